@@ -1,0 +1,69 @@
+# Needs only Python 3.11 or later and make. Each target installs what it needs, inside this folder.
+
+PYTHON ?= python3
+# Options for pytest, for example: make test PYTEST_ARGS="tests/sdk -x"
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+NODE_PEERS := tests/peers/node
+
+# .ci/install-tools puts Node 22, Helm and Kubernetes here.
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: help demo test lint dev peers pins
+.DELETE_ON_ERROR:
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 10
+
+demo: $(VENV)/.runtime ## Show an approval crossing the gateway
+	@$(BIN)/mcp-era-gateway demo
+
+test: dev peers ## Run the tests
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: dev ## Check style, types and imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools in .venv
+
+peers: .peers/mcp1/.installed .peers/cao/.installed ## Install the SDKs and servers that the tests talk to
+ifneq ($(shell PATH="$(PATH)"; command -v npm),)
+peers: $(NODE_PEERS)/node_modules/.installed
+endif
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime $(VENV)/.dev: $(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/python
+	$(BIN)/python $(PIP_INSTALL) --requirement $< --editable .
+	@touch $@
+
+# Each Python peer has its own environment, because their versions of the SDK conflict.
+.peers/%/.installed: requirements/peer-%.txt | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --no-compile --requirement $<
+	@touch $@
+
+$(NODE_PEERS)/node_modules/.installed: $(NODE_PEERS)/package.json $(NODE_PEERS)/package-lock.json
+	cd $(NODE_PEERS) && npm ci
+	@touch $@
+
+# Existing pins stay where they still fit. To move them: make pins PIN_ARGS=--upgrade
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make pins" $(PIN_ARGS)
+EXTRAS := --extra redis --extra otel
+
+pins: ## Rewrite the pinned dependencies (needs uv and npm)
+	$(COMPILE) pyproject.toml $(EXTRAS) --group dev --output-file requirements/dev.txt
+	$(COMPILE) pyproject.toml $(EXTRAS) --constraint requirements/dev.txt --no-annotate --output-file requirements/extras.txt
+	$(COMPILE) pyproject.toml --constraint requirements/dev.txt --no-annotate --output-file requirements/runtime.txt
+	for peer in requirements/*.in; do $(COMPILE) $$peer --output-file $${peer%.in}.txt || exit; done
+	cd $(NODE_PEERS) && npm install --package-lock-only
+
+-include benchmarks/*.mk
