@@ -1,11 +1,14 @@
 """A multi-select form field as one boolean for each option, and the way back for its answer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from gateway_rules.edit import without
 from gateway_rules.model import Json, Refusal
 from gateway_rules.shapes import choices, form_fields, is_number, required_fields
+
+MAX_REPEATED_CHARACTERS: Final = 4_000_000
+"""Each boolean repeats its field's name, title and description, so a small form could grow without bound."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,18 +30,30 @@ def split_form(params: Json) -> tuple[Json, list[SplitField]]:
     required = required_fields(params)
     new_fields: Json = {}
     split = []
+    repeated = 0
     for name, schema in fields.items():
         titles = choices(schema.get("items")) if isinstance(schema, dict) and schema.get("type") == "array" else None
         if titles is None:
             new_fields[name] = schema
             continue
+        labels = (name, schema.get("title"), schema.get("description"))
+        repeated += len(titles) * sum(len(label) for label in labels if isinstance(label, str))
+        if repeated > MAX_REPEATED_CHARACTERS:
+            raise Refusal(
+                f"as booleans for a client before 2025-11-25, the form's multi-select fields would repeat more than "
+                f"{MAX_REPEATED_CHARACTERS} characters; offer fewer options or shorten their field's description"
+            )
+        default = schema.get("default")
+        ticked = {value for value in default if isinstance(value, str)} if isinstance(default, list) else None
         field = SplitField(name, {}, name in required, _bound(schema.get("minItems")), _bound(schema.get("maxItems")))
         for value, title in titles.items():
             key = f"{name}.{value}"
             while key in fields or key in new_fields:
                 key += "_"
             field.options[key] = value
-            new_fields[key] = _checkbox(field, schema, value, title)
+            new_fields[key] = _checkbox(field, schema, title)
+            if ticked is not None:
+                new_fields[key]["default"] = value in ticked
         split.append(field)
     if not split:
         return params, split
@@ -53,7 +68,7 @@ def _bound(value: Any) -> float | None:
     return value if is_number(value) and 0 <= value < 2**31 else None
 
 
-def _checkbox(field: SplitField, schema: Json, value: str, title: str) -> Json:
+def _checkbox(field: SplitField, schema: Json, title: str) -> Json:
     heading = schema["title"] if isinstance(schema.get("title"), str) else field.name
     checkbox: Json = {"type": "boolean", "title": f"{heading}: {title}"}
     notes = [schema["description"]] if isinstance(schema.get("description"), str) else []
@@ -61,8 +76,6 @@ def _checkbox(field: SplitField, schema: Json, value: str, title: str) -> Json:
         notes.append(f"(choose {bounds})")
     if notes:
         checkbox["description"] = " ".join(notes)
-    if isinstance(schema.get("default"), list):
-        checkbox["default"] = value in schema["default"]
     return checkbox
 
 

@@ -133,7 +133,9 @@ def _unmet(schema: Json, value: Any) -> str | None:
         return _TYPE_NAMES[schema["type"]]
     if kind == "array":
         options = _options(schema.get("items"))
-        return None if options is None or all(item in options for item in value) else "made of its listed options"
+        if options is None or {option for option in options if isinstance(option, str)}.issuperset(value):
+            return None
+        return "made of its listed options"
     options = _options(schema)
     return None if options is None or value in options else "one of its listed options"
 
