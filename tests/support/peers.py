@@ -73,7 +73,8 @@ def vanillajs_command():
 
 def cao_command():
     """Set CAO_MCP_APPS_ENABLED=true for its App tools, and HOME to a temporary folder, because it writes there."""
-    return [peer_program("cao", "cao-mcp-server")]
+    offline = ["FASTMCP_CHECK_FOR_UPDATES=off", "FASTMCP_SHOW_SERVER_BANNER=false"]
+    return ["env", *offline, peer_program("cao", "cao-mcp-server")]
 
 
 def inspector_command(*args):
