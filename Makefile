@@ -48,7 +48,7 @@ $(VENV)/.runtime $(VENV)/.dev: $(VENV)/.%: requirements/%.txt pyproject.toml | $
 # Each Python peer has its own environment, because their versions of the SDK conflict.
 .peers/%/.installed: requirements/peer-%.txt | $(BIN)/python
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --no-compile --requirement $<
+	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
 	@touch $@
 
 $(NODE_PEERS)/node_modules/.installed: $(NODE_PEERS)/package.json $(NODE_PEERS)/package-lock.json
