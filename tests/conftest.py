@@ -11,8 +11,15 @@ pytest.register_assert_rewrite("tests.support", "tests.sdk.tour")
 from tests.support.gateways import Gateway  # noqa: E402
 from tests.support.peers import Peer, server_command  # noqa: E402
 from tests.support.processes import Process, free_port  # noqa: E402
+from tests.support.rig import Rig  # noqa: E402
 
 LOG_TAIL_CHARACTERS = 8000
+
+
+@pytest.fixture
+async def rig():
+    async with Rig() as rig:
+        yield rig
 
 
 @pytest.fixture

@@ -1,0 +1,43 @@
+"""Serves `/healthz`, `/readyz` and `/metrics`. Probes come by pod address, so these check no Host."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from gateway.telemetry.metrics import Metrics
+from gateway.wire import codec
+
+Page = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class AdminFront:
+    def __init__(self, metrics: Metrics, readiness: Mapping[str, Callable[[], Awaitable[bool]]]) -> None:
+        self.is_draining = False
+        self.pages: dict[str, Page] = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._metrics}
+        self._registry = metrics.registry
+        self._readiness = readiness
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        page = self.pages.get(request.path.removesuffix("/") or "/")
+        if page is None:
+            return web.Response(status=404, text=f"Not found. This port serves {', '.join(self.pages)}.\n")
+        return await page(request)
+
+    async def _health(self, request: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(text="ok\n")
+
+    async def _ready(self, request: web.BaseRequest) -> web.StreamResponse:
+        """One route that is down must not take the others out of service."""
+        verdicts = await asyncio.gather(*(is_ready() for is_ready in self._readiness.values()))
+        is_ready = any(verdicts) and not self.is_draining
+        body = {
+            "ready": is_ready,
+            "draining": self.is_draining,
+            "routes": dict(zip(self._readiness, verdicts, strict=True)),
+        }
+        return web.Response(status=200 if is_ready else 503, body=codec.dumps(body), content_type="application/json")
+
+    async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -1,0 +1,90 @@
+"""Wiring, start-up and shut-down."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from typing import Self
+
+import structlog
+
+from gateway import __version__
+from gateway.admin.front import AdminFront
+from gateway.auth.authenticator import build_authenticator
+from gateway.config.settings import Settings, decode_state_key
+from gateway.config.values import ConfigError, HostPort
+from gateway.exchange.clock import Clock
+from gateway.listeners.http import HttpFront
+from gateway.listeners.server import HttpServer
+from gateway.listeners.site import Site
+from gateway.pipeline import Stage
+from gateway.route import Route
+from gateway.telemetry.metrics import Metrics
+from gateway.wire.sealing import Sealer, new_key
+
+log = structlog.get_logger()
+
+
+class Gateway:
+    """Make it inside a running event loop. `async with` serves HTTP, and closes everything afterwards."""
+
+    def __init__(self, settings: Settings, clock: Clock | None = None, stages: Sequence[Stage] = ()) -> None:
+        self.settings = settings
+        self.clock = clock or Clock()
+        self.metrics = Metrics()
+        self.replica = secrets.token_urlsafe(9)
+        self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
+        self.routes = {
+            name: Route(name, settings, self.replica, self.clock, self.sealer, self.metrics, stages)
+            for name in settings.routes
+        }
+        self.admin = AdminFront(self.metrics, {name: r.pipeline.upstream.is_ready for name, r in self.routes.items()})
+        self.address: HostPort | None = None
+        self.admin_address: HostPort | None = None
+        self._front: HttpFront | None = None
+        self._servers: list[HttpServer] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.serve_http()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    def url_of(self, route: str) -> str:
+        return f"http://{self.address}{self.settings.prefix_of(route)}/mcp"
+
+    async def serve_http(self) -> None:
+        self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
+        self._servers.append(server := HttpServer(self._front))
+        self.address = await server.start(self.settings.listen, "--listen")
+        await self.serve_admin()
+        for route in self.routes.values():
+            route.pipeline.upstream.warm()
+            log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
+
+    def _site(self, route: Route) -> Site:
+        prefix, authenticator = self.settings.prefix_of(route.name), build_authenticator(self.settings, route.name)
+        return Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
+
+    async def serve_admin(self) -> None:
+        self._servers.append(server := HttpServer(self.admin))
+        try:
+            self.admin_address = await server.start(self.settings.admin_listen, "--admin-listen")
+        except ConfigError as error:
+            if "admin_listen" in self.settings.model_fields_set:
+                raise
+            # Nobody asked for this port, and a second gateway on one machine should still start.
+            log.warning("no_admin_port", error=str(error))
+        else:
+            log.info("admin_listening", url=f"http://{self.admin_address}")
+
+    async def close(self) -> None:
+        self.admin.is_draining = True
+        await asyncio.gather(*(route.close() for route in self.routes.values()))
+        if self._front is not None:
+            self._front.close()
+        await asyncio.gather(*(server.close() for server in self._servers))

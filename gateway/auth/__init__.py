@@ -1,0 +1,1 @@
+"""Who is calling, and what of their credentials crosses to the server."""

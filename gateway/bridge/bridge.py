@@ -1,0 +1,118 @@
+"""Takes a call in the client's revision to a server in its own, and the outcome back."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from gateway.bridge.catalog import ToolCatalog
+from gateway.bridge.description import describe
+from gateway.bridge.feed import Feed
+from gateway.bridge.parameter_headers import call_tool
+from gateway.bridge.relay import Relay, SessionRelay
+from gateway.bridge.session_methods import SESSION_METHODS, serve_session_method
+from gateway.bridge.watchdog import Vigil, Watchdog
+from gateway.config.settings import RouteSettings
+from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Fault, Stale, UnknownOutcome, foreign_state, missing_capability
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Connection, Upstream
+from gateway.exchange.question import Channel
+from gateway.wire import jsonrpc, mcp
+from gateway_rules import Rule, Untranslatable
+
+
+class Bridge:
+    """The innermost handler."""
+
+    def __init__(
+        self, upstream: Upstream, settings: RouteSettings, clock: Clock, fired: Callable[[Call, Rule], None]
+    ) -> None:
+        self._upstream = upstream
+        self._settings = settings
+        self._clock = clock
+        self._fired = fired
+        self._catalog = ToolCatalog()
+        self._watchdog = Watchdog(clock)
+
+    async def __call__(self, call: Call, channel: Channel) -> Outcome:
+        relay = Relay(call, channel, self._fired)
+        if call.session is not None:
+            if call.method == mcp.INITIALIZE:
+                self._attach_feed(call, channel)
+            elif call.method == mcp.LISTEN:
+                await call.session.attachments[Feed].start()
+                return Outcome({})
+        if call.method == mcp.LISTEN:
+            return await self._connect_and_run(call, relay)
+        relay.vigil = vigil = Vigil(self._watchdog, call.silence_timeout or self._settings.timeouts.silence)
+        try:
+            return await self._connect_and_run(call, relay)
+        except asyncio.CancelledError:
+            if vigil.caused_cancellation():
+                cause = f"the server said nothing for {vigil.limit:g} s (timeouts.silence), so the call was cancelled"
+                raise UnknownOutcome(cause) from None
+            raise
+        finally:
+            vigil.end()
+
+    def _attach_feed(self, call: Call, channel: Channel) -> None:
+        """The channel of `initialize` is the session's own, already wrapped by every stage."""
+        assert call.session is not None
+        relay, patience = SessionRelay(call, channel, self._fired), self._settings.timeouts.startup
+        feed = Feed(self._upstream, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
+        call.session.feed = call.session.attachments[Feed] = feed
+
+    async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
+        with contextlib.suppress(Stale):  # the server provably did not run the call, so it may be sent once more
+            return await self._run(call, await self._upstream.connect(call, relay), relay)
+        return await self._run(call, await self._upstream.connect(call, relay), relay)
+
+    async def _run(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
+        try:
+            if call.retry and connection.server.era == "legacy" and "requestState" in call.retry:
+                raise foreign_state()
+            if call.is_notification:
+                await connection.notify(call.method, call.params)
+                return Outcome({})
+            if call.method in (mcp.DISCOVER, mcp.INITIALIZE):
+                return await self._describe(call, connection, relay)
+            if call.session is not None and call.method in SESSION_METHODS:
+                feed = call.session.attachments[Feed]
+                return await serve_session_method(call, connection, feed, self._settings.limits.max_subscriptions)
+            return await self._forward(call, connection, relay)
+        except Untranslatable as error:
+            raise Fault("untranslatable", f"The message cannot cross between the revisions: {error}") from None
+        except Fault as fault:
+            if fault.reason == "question_refused" and relay.lacking:
+                raise missing_capability(relay.lacking) from None
+            raise
+        finally:
+            connection.release()
+
+    async def _describe(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
+        outcome = await connection.request(mcp.DISCOVER, call.params if call.method == mcp.DISCOVER else {})
+        if outcome.is_error:
+            return outcome
+        capabilities = relay.translation.server_capabilities(jsonrpc.object_at(outcome.body, "capabilities"))
+        if call.session is not None and call.method == mcp.INITIALIZE:
+            call.session.attachments[Feed].capabilities = capabilities
+        return Outcome(describe(call.client, connection.server, outcome.body, capabilities))
+
+    async def _forward(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
+        method, translation = call.method, relay.translation
+        params = translation.request(method, call.params)
+        if method == mcp.CALL_TOOL:
+            outcome = await call_tool(self._catalog, call, connection, params)
+        else:
+            outcome = await connection.request(method, params)
+        if relay.lacking and outcome.failed:
+            raise missing_capability(relay.lacking)
+        if outcome.is_error:
+            return Outcome(translation.error(method, call.params, outcome.body), is_error=True)
+        if method == mcp.LIST_TOOLS:
+            self._catalog.learn(call, outcome.body)
+        if call.client.era == "legacy" and outcome.body.get("resultType", "complete") != "complete":
+            # A legacy client would take it for an empty success.
+            raise UnknownOutcome("the server returned a kind of result that this client's revision does not have")
+        return Outcome(translation.result(method, call.params, outcome.body))

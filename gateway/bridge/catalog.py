@@ -1,0 +1,90 @@
+"""What the gateway must know of a server's tools to forward a call. It is never served to a client."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from gateway.exchange.call import Call
+from gateway.exchange.ports import Connection
+from gateway.wire import headers, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+_MAX_CALLERS = 1024
+_MAX_PAGES = 1000
+
+
+@dataclass(slots=True, frozen=True)
+class ToolFacts:
+    mirrors: headers.Mirrors = field(default_factory=dict)
+    task_support: object = None
+
+
+_ORDINARY = ToolFacts()
+
+
+@dataclass(slots=True)
+class _Tools:
+    # Only the tools that are not ordinary.
+    facts: dict[str, ToolFacts] = field(default_factory=dict)
+    is_complete: bool = False
+
+    def learn(self, page: Json) -> None:
+        tools = page.get("tools")
+        for tool in tools if isinstance(tools, list) else ():
+            if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
+                support = jsonrpc.object_at(tool, "execution").get("taskSupport")
+                facts = ToolFacts(
+                    headers.mirrors_of(tool.get("inputSchema")), None if support == "forbidden" else support
+                )
+                if facts == _ORDINARY:
+                    self.facts.pop(name, None)
+                else:
+                    self.facts[name] = facts
+
+
+class ToolCatalog:
+    """Kept for each legacy client's session, or else for each caller, because lists vary."""
+
+    def __init__(self) -> None:
+        self._of_caller: OrderedDict[str, _Tools] = OrderedDict()
+
+    def _tools(self, call: Call) -> _Tools:
+        if call.session is not None:
+            tools: _Tools = call.session.attachments.get(self) or call.session.attachments.setdefault(self, _Tools())
+            return tools
+        owner = call.caller.owner
+        if owner in self._of_caller:
+            self._of_caller.move_to_end(owner)
+            return self._of_caller[owner]
+        if len(self._of_caller) >= _MAX_CALLERS:
+            self._of_caller.popitem(last=False)
+        return self._of_caller.setdefault(owner, _Tools())
+
+    def learn(self, call: Call, page: Json) -> None:
+        """From a `tools/list` result that is on its way to the client."""
+        tools = self._tools(call)
+        tools.learn(page)
+        if call.params.get("cursor") is None and page.get("nextCursor") is None:
+            tools.is_complete = True
+
+    def forget(self, call: Call) -> None:
+        self._tools(call).is_complete = False
+
+    def seen(self, call: Call) -> ToolFacts:
+        """As far as lists have crossed already."""
+        return self._tools(call).facts.get(call.name or "", _ORDINARY)
+
+    async def facts(self, call: Call, connection: Connection) -> ToolFacts:
+        tools = self._tools(call)
+        if not tools.is_complete:
+            fetched = _Tools()
+            params: Json = {}
+            for _ in range(_MAX_PAGES):
+                page = await connection.request(mcp.LIST_TOOLS, params)
+                if page.is_error:
+                    break  # the call itself will show what is wrong
+                fetched.learn(page.body)
+                if page.body.get("nextCursor") in (None, "", params.get("cursor")):
+                    break
+                params = {"cursor": page.body["nextCursor"]}
+            tools.facts, tools.is_complete = fetched.facts, True
+        return tools.facts.get(call.name or "", _ORDINARY)

@@ -1,0 +1,40 @@
+"""`Mcp-Param-*` headers: made for clients that send none, and checked for servers that would not."""
+
+from collections.abc import Mapping
+
+from gateway.bridge.catalog import ToolCatalog
+from gateway.exchange.call import Call
+from gateway.exchange.faults import header_mismatch
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Connection
+from gateway.wire import headers, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+
+async def call_tool(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> Outcome:
+    given = call.parameter_headers
+    if given is None and connection.mirrors_parameters:
+        outcome = await _call_with_made_headers(catalog, call, connection, params)
+        if outcome.code != jsonrpc.HEADER_MISMATCH:
+            return outcome
+        catalog.forget(call)  # the server did not run the tool, and its schema has changed
+        return await _call_with_made_headers(catalog, call, connection, params)
+    if given is not None and not connection.mirrors_parameters and (given or catalog.seen(call).mirrors):
+        await _check(catalog, call, connection, given)
+    return await connection.request(mcp.CALL_TOOL, params, given)
+
+
+async def _call_with_made_headers(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> Outcome:
+    mirrors = (await catalog.facts(call, connection)).mirrors
+    made = headers.mirror(mirrors, params.get("arguments")) if mirrors else None
+    return await connection.request(mcp.CALL_TOOL, params, made)
+
+
+async def _check(catalog: ToolCatalog, call: Call, connection: Connection, given: Mapping[str, str]) -> None:
+    arguments = call.params.get("arguments")
+    mirrors = (await catalog.facts(call, connection)).mirrors
+    if headers.mismatch(mirrors, arguments, given) is None and given.keys() <= mirrors.keys():
+        return
+    catalog.forget(call)  # the client may know a newer schema
+    if (cause := headers.mismatch((await catalog.facts(call, connection)).mirrors, arguments, given)) is not None:
+        raise header_mismatch(cause)

@@ -1,0 +1,103 @@
+"""Translates what a server says during a call, and keeps from a client the questions that it cannot take."""
+
+from collections.abc import Callable
+
+from gateway.bridge.watchdog import Vigil
+from gateway.exchange.call import Call, Server
+from gateway.exchange.faults import ClientFault
+from gateway.exchange.question import Channel, Question
+from gateway.wire import codec, mcp
+from gateway.wire.codec import Json
+from gateway_rules import Rule, Translation, Untranslatable, answer_problem, missing_capability
+
+
+class Relay:
+    __slots__ = ("_call", "_channel", "_fired", "_revision", "_translation", "lacking", "vigil")
+
+    def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None]) -> None:
+        self.vigil: Vigil | None = None
+        # The capabilities for want of which a question was refused.
+        self.lacking: Json | None = None
+        self._call = call
+        self._channel = channel
+        self._fired = fired
+        self._revision: str | None = None
+
+    @property
+    def server(self) -> Server:
+        assert self._call.server is not None
+        return self._call.server
+
+    @property
+    def translation(self) -> Translation:
+        """Follows the server, which may turn out to have another revision when a call connects again."""
+        revision = self.server.revision
+        if revision != self._revision:
+            call, fired = self._call, self._fired
+            self._revision = revision
+            self._translation = Translation(
+                call.client.revision, revision, dumps=codec.dumps_text, fired=lambda rule: fired(call, rule)
+            )
+        return self._translation
+
+    def notify(self, method: str, params: Json) -> None:
+        if self.vigil is not None:
+            self.vigil.sign_of_life()
+        translated = params if method == mcp.ACKNOWLEDGED else self.translation.notification(method, params)
+        if translated is not None:
+            self._channel.notify(method, translated)
+
+    def ask(self, question: Question) -> None:
+        call = self._call
+        # Between two legacy peers, the client refuses for itself and the server checks the answer.
+        is_bridged = "modern" in (call.client.era, self.server.era)
+        if is_bridged and (objection := self._objection(question)) is not None:
+            question.refuse(objection)
+            return
+        try:
+            question.params, map_back = self.translation.question(question.method, question.params)
+        except Untranslatable as error:
+            question.refuse(str(error))
+            return
+        asked = question.params
+
+        def translate_answer(answer: Json) -> Json:
+            try:
+                problem = answer_problem(question.method, asked, answer) if is_bridged else None
+                if problem is None:
+                    return map_back(answer)
+            except Untranslatable as error:
+                problem = str(error)
+            raise ClientFault("malformed_answer", f"The answer to {question.method} was refused: {problem}")
+
+        question.map_answer(translate_answer)
+        if (vigil := self.vigil) is not None:
+            vigil.question_opened()
+            question.when_settled(lambda _: vigil.question_settled())
+        self._channel.ask(question)
+
+    def _objection(self, question: Question) -> str | None:
+        call = self._call
+        if question.method not in mcp.QUESTION_KINDS:
+            return f"The client takes no {question.method[:100]!r} requests."
+        if call.client.era == "modern" and call.method not in mcp.ASKING:
+            return f"The client can be asked nothing during {call.method[:100]}."
+        if (required := missing_capability(question.method, question.params, call.client.capabilities)) is None:
+            return None
+        self.lacking = _union(self.lacking or {}, required)
+        return f"The client did not declare the capability for {question.method}."
+
+
+class SessionRelay(Relay):
+    """For what a server says to a legacy client outside any call."""
+
+    __slots__ = ()
+
+    @property
+    def server(self) -> Server:
+        assert self._call.session is not None and self._call.session.server is not None
+        return self._call.session.server
+
+
+def _union(first: Json, second: Json) -> Json:
+    return first | {name: first.get(name, {}) | flags for name, flags in second.items()}

@@ -1,0 +1,53 @@
+"""The requests that only change a legacy client's session. A modern server has none of them."""
+
+import contextlib
+
+from gateway.bridge.feed import Feed
+from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.faults import ClientFault, Fault, LimitFault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Connection
+from gateway.wire import jsonrpc, mcp
+
+SESSION_METHODS = frozenset({mcp.PING, mcp.SET_LEVEL, mcp.SUBSCRIBE, mcp.UNSUBSCRIBE})
+
+
+async def serve_session_method(call: Call, connection: Connection, feed: Feed, max_subscriptions: int) -> Outcome:
+    session, uri = call.session, call.params.get("uri")
+    assert session is not None
+    is_new = call.method == mcp.SUBSCRIBE and isinstance(uri, str) and uri not in session.subscriptions
+    if is_new and len(session.subscriptions) >= max_subscriptions:
+        raise LimitFault("subscription_limit", f"A session has {max_subscriptions} at most (limits.max_subscriptions).")
+    if connection.server.era == "modern":
+        return await _stand_in(call, session, feed)
+    outcome = await connection.request(call.method, call.params)
+    if not outcome.is_error:
+        _remember(call, session)  # for the next upstream session, should this one be lost
+    return outcome
+
+
+def _remember(call: Call, session: ClientSession) -> None:
+    uri, level = call.params.get("uri"), call.params.get("level")
+    if call.method == mcp.SET_LEVEL and level in mcp.LOG_LEVELS:
+        session.log_level = level
+    elif call.method == mcp.SUBSCRIBE and isinstance(uri, str):
+        session.subscriptions.add(uri)
+    elif call.method == mcp.UNSUBSCRIBE and isinstance(uri, str):
+        session.subscriptions.discard(uri)
+
+
+async def _stand_in(call: Call, session: ClientSession, feed: Feed) -> Outcome:
+    if call.method == mcp.SET_LEVEL:
+        if call.params.get("level") not in mcp.LOG_LEVELS:
+            raise ClientFault("invalid_params", f"The level must be one of {', '.join(mcp.LOG_LEVELS)}.")
+        _remember(call, session)
+    elif call.method != mcp.PING:
+        if not isinstance(uri := call.params.get("uri"), str):
+            raise ClientFault("invalid_params", f"{call.method} needs a uri.")
+        if call.method == mcp.SUBSCRIBE and not await feed.subscribe(uri):
+            return Outcome.error(jsonrpc.INVALID_PARAMS, "The server does not send updates for that resource.")
+        if call.method == mcp.UNSUBSCRIBE and uri in session.subscriptions:
+            _remember(call, session)
+            with contextlib.suppress(Fault):  # the next stream will leave it out
+                await feed.open()
+    return Outcome({})

@@ -1,0 +1,81 @@
+"""The flags that several commands share, and the settings that they stand for."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gateway.config.load import load_settings
+from gateway.config.settings import Settings
+from gateway.config.values import ConfigError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SETTING_OF_FLAG = {
+    "upstream": "upstream.url",
+    "upstream_era": "upstream.era",
+    "listen": "listen",
+    "admin_listen": "admin_listen",
+    "public_url": "public_url",
+    "park_timeout": "timeouts.park",
+    "max_message_bytes": "limits.max_message_bytes",
+    "allow_unauthenticated": "auth.allow_unauthenticated",
+    "log_level": "log.level",
+    "log_format": "log.format",
+    "rules": "rules",
+    "store": "store.url",
+    "record": "record.file",
+}
+
+
+def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def target_options(command: F) -> F:
+    """TARGET, and how the gateway treats it. A command's own arguments go above this decorator."""
+    return _all(
+        click.argument("command", nargs=-1, metavar="[-- COMMAND ARGS...]"),
+        click.option("--upstream", metavar="URL", help="The server's address. For a stdio server, give -- COMMAND."),
+        click.option("--upstream-era", type=click.Choice(["auto", "legacy", "modern"]), help="Pins the server's era."),
+        click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
+        click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
+        click.option("--park-timeout", metavar="SECONDS", help="How long a question waits. [default: 600]"),
+        click.option("--max-message-bytes", metavar="N", help="The largest message. [default: 32MiB]"),
+        click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
+        click.option("--log-format", type=click.Choice(["auto", "json", "text"])),
+    )(command)
+
+
+def settings_from(options: dict[str, Any]) -> Settings:
+    flags = {path: options.get(flag) for flag, path in SETTING_OF_FLAG.items()}
+    if options.get("command"):
+        flags["upstream.command"] = list(options["command"])
+    if options.get("env"):
+        flags["upstream.env"] = dict(_variable(text) for text in options["env"])
+    return load_settings(flags, os.environ, options.get("config"))
+
+
+def only_route(settings: Settings, name: str | None) -> Settings:
+    """For the commands that talk to one server."""
+    if name is None and len(settings.routes) == 1:
+        return settings
+    if name not in settings.routes:
+        raise ConfigError(f"choose a server with --route: {', '.join(settings.routes)}")
+    return settings.model_copy(update={"routes": {name: settings.routes[name]}})
+
+
+def _variable(text: str) -> tuple[str, str | None]:
+    name, equals, value = text.partition("=")
+    if not name:
+        raise ConfigError("--env needs NAME or NAME=VALUE")
+    if not equals and name not in os.environ:
+        raise ConfigError(f"--env {name}: that variable is not set here. Set it, or give {name}=VALUE.")
+    return name, value if equals else None

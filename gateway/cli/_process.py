@@ -1,0 +1,38 @@
+"""What a long-running command needs of its process: an event loop, signals and file descriptors."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from gateway.exchange.clock import resolve
+
+T = TypeVar("T")
+
+# Each parked call holds up to two sockets, and macOS refuses an unlimited request.
+_WANTED_DESCRIPTORS = 65536
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+def stop_signal() -> "asyncio.Future[None]":
+    """Done at SIGINT, SIGTERM or SIGHUP, so that children are reaped whichever ends the process."""
+    loop = asyncio.get_running_loop()
+    stop = loop.create_future()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(number, resolve, stop)
+    return stop

@@ -1,0 +1,32 @@
+"""`mcp-era-gateway serve`."""
+
+from typing import Any
+
+import click
+
+from gateway.app import Gateway
+from gateway.cli._options import settings_from, target_options
+from gateway.cli._process import run, stop_signal
+from gateway.config.settings import Settings
+from gateway.telemetry.logs import configure_logs
+
+
+@click.command()
+@target_options
+@click.option("--listen", metavar="HOST:PORT", help="Where clients connect. [default: 127.0.0.1:8080]")
+@click.option("--admin-listen", metavar="HOST:PORT", help="Health checks and metrics. [default: 127.0.0.1:9464]")
+@click.option("--public-url", metavar="URL", help="The address that clients use, behind a proxy.")
+@click.option(
+    "--allow-unauthenticated", is_flag=True, default=None, help="Serves a stdio server off loopback to anyone."
+)
+def serve(**options: Any) -> None:
+    """Serve clients of both eras over HTTP, at /mcp and /sse."""
+    settings = settings_from(options)
+    configure_logs(settings.log)
+    run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stop = stop_signal()
+    async with Gateway(settings):
+        await stop

@@ -1,0 +1,34 @@
+"""`mcp-era-gateway stdio`."""
+
+from typing import Any
+
+import click
+
+from gateway.app import Gateway
+from gateway.cli._options import only_route, settings_from, target_options
+from gateway.cli._process import run, stop_signal
+from gateway.config.settings import Settings
+from gateway.listeners.stdio import serve_stdio
+from gateway.telemetry.logs import configure_logs
+
+
+@click.command()
+@target_options
+@click.option("--route", metavar="NAME", help="The server to serve, if the configuration has several.")
+@click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
+def stdio(route: str | None, **options: Any) -> None:
+    """Serve a client of either era on standard input and output."""
+    settings = only_route(settings_from(options), route)
+    configure_logs(settings.log)
+    run(_serve(settings, with_admin=options["admin_listen"] is not None))
+
+
+async def _serve(settings: Settings, *, with_admin: bool) -> None:
+    stop, gateway = stop_signal(), Gateway(settings)
+    try:
+        if with_admin:
+            await gateway.serve_admin()
+        (route,) = gateway.routes.values()
+        await serve_stdio(route.endpoint, route.settings.limits, stop)
+    finally:
+        await gateway.close()

@@ -1,0 +1,82 @@
+"""Settings for the server behind a route."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from gateway.config.values import Count, Duration, DurationOrZero, HttpUrl, Section, Words
+
+
+class UpstreamSettings(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    url: HttpUrl | None = Field(default=None, description="The server's Streamable HTTP or HTTP+SSE address.")
+    command: list[str] | None = Field(default=None, min_length=1, description="A stdio server's command and arguments.")
+    env: dict[str, str | None] = Field(
+        default_factory=dict, repr=False, description="Variables for the child. No value passes on the gateway's own."
+    )
+    cwd: Path | None = Field(default=None, description="The child's working directory.")
+    era: Literal["auto", "legacy", "modern"] = Field(default="auto", description="Pins the server's era.")
+    transport: Literal["auto", "streamable-http", "sse"] = Field(default="auto", description="Pins the HTTP transport.")
+    headers: dict[str, str] = Field(
+        default_factory=dict, repr=False, description="The gateway's own headers, sent with every request."
+    )
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.url is None) == (self.command is None):
+            raise ValueError("give either a url (--upstream URL) or a command (-- COMMAND ARGS...)")
+        if self.command is None and (self.env or self.cwd):
+            raise ValueError("env and cwd are for a command, not for a url")
+        if self.url is None and self.headers:
+            raise ValueError("headers are for a url, not for a command")
+        return self
+
+
+class SessionSettings(Section):
+    max_per_caller: Count | None = Field(
+        default=None, description="Upstream sessions for one caller: 256 over HTTP, 16 over stdio."
+    )
+    max_total: Count | None = Field(
+        default=None,
+        description="Upstream sessions in all: 10,000 over HTTP, 32 over stdio. 1 runs the server only once.",
+    )
+    wait: DurationOrZero = Field(default=5, description="How long a call waits for a session at a cap.")
+    idle_timeout: Duration = Field(
+        default=600, description="An upstream session that nobody uses is closed after this."
+    )
+    client_idle_timeout: Duration = Field(
+        default=1800, description="A legacy client's session with no request and no stream ends after this."
+    )
+    anonymous: Literal["auto", "shared", "isolated"] = Field(
+        default="auto",
+        description="Whether requests with no credentials are one caller. `auto`: only when they are local.",
+    )
+    multiplex: bool | Words = Field(
+        default=False, description="Lets calls share a session: `true` for all, or a list of tool names (globs)."
+    )
+    spare: bool = Field(
+        default=True, description="Keeps one stdio process started, so that a new session need not wait."
+    )
+
+
+class TimeoutSettings(Section):
+    connect: Duration = Field(default=10, description="To open a connection to the server.")
+    startup: Duration = Field(default=60, description="For the server to start and answer its handshake.")
+    probe: Duration = Field(default=3, description="How long a silent `server/discover` delays trying `initialize`.")
+    silence: Duration = Field(
+        default=1800, description="A call ends when the server says nothing about it for this long."
+    )
+    park: Duration = Field(default=600, description="How long a question waits for its answer.")
+    repeat: Duration = Field(
+        default=60, description="How long a repeated retry, or a resumed stream, finds its outcome."
+    )
+    hold: Duration = Field(default=50, description="How long a retry is held open while a person acts at a URL.")
+    question_window: DurationOrZero = Field(
+        default=0.01, description="Questions that arrive this close together go out in one round."
+    )
+    sessionless_answer: Duration = Field(
+        default=30,
+        description="How long a server without sessions may stay silent after an answer, which it probably lost.",
+    )

@@ -1,0 +1,1 @@
+"""The side that serves clients. It knows nothing of the server's era."""

@@ -1,0 +1,37 @@
+"""What a route gives to both of its downstreams."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gateway.config.settings import RouteSettings
+from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Fault
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import NoChannel
+from gateway.wire import mcp
+from gateway.wire.sealing import Sealer
+
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+
+
+@dataclass(slots=True)
+class Context:
+    route: str
+    replica: str
+    settings: RouteSettings
+    clock: Clock
+    sealer: Sealer
+    handler: Handler
+    # Told of each request that is refused before it becomes a call.
+    on_refusal: Callable[[Fault], None]
+
+    async def check_caller(self, call: Call) -> None:
+        """Raises the server's challenge if it no longer accepts the call's credentials."""
+        await self.handler(call.aside(mcp.DISCOVER, {}), NoChannel())
+
+
+def trace_headers(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    if headers is None or _TRACE_HEADERS[0] not in headers:
+        return None
+    return {name: headers[name] for name in _TRACE_HEADERS if name in headers}

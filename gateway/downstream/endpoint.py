@@ -1,0 +1,49 @@
+"""One endpoint for both eras: tells from each message which it belongs to."""
+
+from gateway.downstream.context import Context
+from gateway.downstream.legacy.downstream import LegacyDownstream
+from gateway.downstream.modern.downstream import ModernDownstream
+from gateway.exchange.faults import as_fault, invalid_request
+from gateway.exchange.reply import Incoming, Reply, refuse
+from gateway.wire import headers, jsonrpc, mcp
+from gateway.wire.revisions import LEGACY_REVISIONS
+
+
+class DualEndpoint:
+    def __init__(self, context: Context) -> None:
+        self.modern = ModernDownstream(context)
+        self.legacy = LegacyDownstream(context)
+        self._context = context
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        message = incoming.message
+        try:
+            if incoming.verb != "POST" or isinstance(message, list):
+                self.legacy.handle(incoming, reply)
+            elif (problem := jsonrpc.problem(message)) is not None:
+                raise invalid_request(f"Invalid request: {problem}.")
+            elif is_modern(incoming):
+                self.modern.handle(incoming, reply)
+            else:
+                self.legacy.handle(incoming, reply)
+        except Exception as error:
+            fault = as_fault(error)
+            self._context.on_refusal(fault)
+            refuse(reply, jsonrpc.id_of(message), fault)
+
+    def close(self) -> None:
+        self.modern.close()
+        self.legacy.close()
+
+
+def is_modern(incoming: Incoming) -> bool:
+    message = incoming.message
+    meta = jsonrpc.object_at(message.get("params"), "_meta")
+    if mcp.META_VERSION in meta:
+        return incoming.session_id is None or meta[mcp.META_VERSION] not in LEGACY_REVISIONS
+    if incoming.session_id is not None or message.get("method") == mcp.INITIALIZE:
+        return False
+    version = incoming.headers.get(headers.VERSION) if incoming.headers is not None else None
+    if version is not None:
+        return version not in LEGACY_REVISIONS
+    return message.get("method") in mcp.MODERN_ONLY or mcp.META_CAPABILITIES in meta

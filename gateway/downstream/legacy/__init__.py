@@ -1,0 +1,1 @@
+"""Legacy clients: sessions, real requests and streams that can be resumed."""

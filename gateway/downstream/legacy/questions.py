@@ -1,0 +1,123 @@
+"""Questions to a legacy client, as real requests, and their answers."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from gateway.downstream.legacy.streams import Stream
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call, Caller
+from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.faults import Fault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Question, no_answer
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+
+@dataclass(slots=True)
+class _Asked:
+    question: Question
+    request: bytes
+    call: Call | None
+    expiry: Timer
+    stream: Stream | None = None
+    sequence: int = 0
+
+
+class Questions:
+    def __init__(self, clock: Clock, limit: int, any_stream: Callable[[], Stream | None]) -> None:
+        """`any_stream` gives a stream that the client is reading now, if there is one."""
+        self.ids: Iterator[int] = itertools.count(1)
+        self._clock = clock
+        self._limit = limit
+        self._any_stream = any_stream
+        self._open: dict[int, _Asked] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def ask(
+        self,
+        question: Question,
+        patience: float,
+        call: Call | None = None,
+        stream: Stream | None = None,
+        on_expiry: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`on_expiry` returns whether it ended a call, which then releases the server."""
+        if sum(asked.call is call for asked in self._open.values()) >= self._limit:
+            question.refuse(f"More than {self._limit} questions are open (limits.max_questions).")
+            return
+
+        def expire() -> None:
+            if on_expiry():
+                return
+            self._cancel(request_id, asked)
+            spawn(question.answer(no_answer(question.method, "The client did not answer in time.")))
+
+        request_id = next(self.ids)
+        request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
+        self._open[request_id] = asked = _Asked(question, request, call, self._clock.call_later(patience, expire))
+        question.when_settled(lambda answer: self._settled(request_id, asked, answer))
+        self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
+
+    def _send(self, asked: _Asked, stream: Stream | None) -> None:
+        if stream is not None:
+            asked.stream, asked.sequence = stream, stream.send(asked.request)
+            stream.pinned[asked.sequence] = asked.request
+
+    def send_waiting(self, stream: Stream) -> None:
+        """The questions that had no stream to go on."""
+        for asked in list(self._open.values()):
+            if asked.stream is None:
+                self._send(asked, stream)
+
+    def withdraw_all_of(self, call: Call) -> None:
+        """Tells the client now, while the call's stream is open. The upstream releases the server."""
+        for request_id, asked in list(self._open.items()):
+            if asked.call is call:
+                self._cancel(request_id, asked)
+
+    def _settled(self, request_id: int, asked: _Asked, answer: Outcome | None) -> None:
+        if answer is None:
+            self._cancel(request_id, asked)
+        else:
+            self._forget(request_id, asked)
+
+    def _forget(self, request_id: int, asked: _Asked) -> bool:
+        asked.expiry.cancel()
+        if asked.stream is not None:
+            asked.stream.pinned.pop(asked.sequence, None)
+        return self._open.pop(request_id, None) is not None
+
+    def _cancel(self, request_id: int, asked: _Asked) -> None:
+        if self._forget(request_id, asked) and asked.stream is not None:
+            stream = asked.stream if asked.stream.is_reachable else self._any_stream()
+            if stream is not None:
+                stream.send(codec.dumps(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id})))
+
+    def _asked(self, answer: Json) -> _Asked | None:
+        request_id = jsonrpc.id_of(answer)
+        return self._open.get(request_id) if isinstance(request_id, int) else None
+
+    def call_of(self, answer: Json) -> Call | None:
+        asked = self._asked(answer)
+        return None if asked is None else asked.call
+
+    async def answer(self, message: Json, caller: Caller) -> None:
+        """An answer to a question that is no longer open is passed over."""
+        if (asked := self._asked(message)) is None:
+            return
+        if asked.call is not None:
+            asked.call.caller = caller
+        try:
+            send = asked.question.prepare(Outcome.of_response(message))
+        except Fault as fault:
+            # This client cannot try again, so the server must hear that no answer is coming.
+            send = asked.question.prepare(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
+        await send()
+
+    def close(self) -> None:
+        for request_id, asked in list(self._open.items()):
+            self._forget(request_id, asked)

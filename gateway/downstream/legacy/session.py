@@ -1,0 +1,193 @@
+"""One legacy client's session, as the gateway serves it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from gateway.downstream.context import Context, trace_headers
+from gateway.downstream.legacy.questions import Questions
+from gateway.downstream.legacy.running import RunningCall
+from gateway.downstream.legacy.streams import Stream, Streams
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call, Caller, Client, ClientSession
+from gateway.exchange.clock import Timer
+from gateway.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault, invalid_request, method_not_found
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import NoChannel, Question
+from gateway.exchange.reply import Incoming, Reply, refuse
+from gateway.wire import codec, headers, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+_FIRST_WITH_PRIMING = "2025-11-25"
+
+
+class ServedSession:
+    """It is the channel for what the server says outside any call."""
+
+    def __init__(self, context: Context, session_id: str, client: Client, handshake: Json, incoming: Incoming) -> None:
+        caller, limits, timeouts = incoming.caller, context.settings.limits, context.settings.timeouts
+        self.state = ClientSession(session_id, client, caller.id, caller, handshake, self)
+        self.opener = caller
+        self.calls: dict[RunningCall, None] = {}
+        self.is_over_http = incoming.headers is not None
+        self._context = context
+        primes = client.revision >= _FIRST_WITH_PRIMING
+        self._streams = Streams(limits.max_replay_bytes, timeouts.repeat, context.clock, primes=primes)
+        self._own_stream = Stream(self._streams, None, resumable=self.is_over_http)
+        self._own_stream.on_detach = self._count_activity
+        self.questions = Questions(context.clock, limits.max_questions, self._any_stream)
+        self.last_active = context.clock.now()
+        self._expiry: Timer = context.clock.call_later(context.settings.sessions.client_idle_timeout, self._check_idle)
+        self.state.on_close.append(self._closed)
+
+    def notify(self, method: str, params: Json) -> None:
+        if not self.state.closed:
+            self._own_stream.send(codec.dumps(jsonrpc.notification(method, params)))
+
+    def ask(self, question: Question) -> None:
+        self.questions.ask(question, self._context.settings.timeouts.park)
+
+    def _any_stream(self) -> Stream | None:
+        streams = (self._own_stream, *(running.stream for running in reversed(self.calls)))
+        return next((stream for stream in streams if stream.reply is not None), None)
+
+    def admit(self, caller: Caller) -> Caller | None:
+        """None for a caller whose session this is not. Without verified credentials, its id is the proof."""
+        if self.opener.verified and caller.id != self.opener.id:
+            return None
+        if self.opener.checked_upstream and not caller.checked_upstream:
+            caller = replace(caller, checked_upstream=True)
+        self.state.caller = caller
+        self.last_active = self._context.clock.now()
+        return caller
+
+    def call(self, method: str, params: Json) -> Call:
+        state = self.state
+        return Call(self._context.route, method, params, state.caller, state.client, state, state.log_level)
+
+    async def initialize(self) -> Outcome:
+        self.state.activity += 1
+        try:
+            return await self._context.handler(self.call(mcp.INITIALIZE, self.state.handshake), self)
+        finally:
+            self._count_activity()
+
+    def post(self, incoming: Incoming, reply: Reply, *, resumable: bool) -> None:
+        message = incoming.message
+        method, params, caller = message.get("method"), message.get("params") or {}, self.state.caller
+        if method is None:
+            self._accept(lambda: self._answer(message, caller), reply)
+        elif "id" in message:
+            self._start(self.call(method, params), incoming, reply, resumable=resumable)
+        elif method == mcp.CANCELLED:
+            self._cancel(params.get("requestId"))
+            reply.finish(None, 202)
+        elif method == mcp.INITIALIZED:  # each upstream session gets its own
+            reply.finish(None, 202)
+        else:
+            call = self.call(method, params)
+            call.is_notification = True
+            self._accept(lambda: self._context.handler(call, NoChannel()), reply)
+
+    def _start(self, call: Call, incoming: Incoming, reply: Reply, *, resumable: bool) -> None:
+        request_id = incoming.message["id"]
+        if call.method == mcp.INITIALIZE or call.method in mcp.MODERN_ONLY:
+            in_batch = invalid_request("initialize cannot be part of a batch.")
+            fault = in_batch if call.method == mcp.INITIALIZE else method_not_found(call.method)
+            reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())))
+            return
+        call.trace_headers = trace_headers(incoming.headers)
+        stream = Stream(self._streams, reply, resumable=resumable and self.is_over_http)
+        self.calls[RunningCall(self._context, call, request_id, stream, self.questions, self._call_ended)] = None
+        self._count_activity()
+        self.questions.send_waiting(stream)
+
+    async def _answer(self, message: Json, caller: Caller) -> None:
+        call = self.questions.call_of(message)
+        try:
+            await self.questions.answer(message, caller)
+        except Challenge:
+            raise
+        except Fault as fault:
+            # The answer cannot be sent again, and without it the call would wait for ever.
+            for running in list(self.calls):
+                if running.call is call:
+                    running.interrupt("failed", fault)
+            raise
+
+    def _call_ended(self, running: RunningCall) -> None:
+        del self.calls[running]
+        self._count_activity()
+
+    def _cancel(self, request_id: object) -> None:
+        for running in list(self.calls):
+            if type(running.request_id) is type(request_id) and running.request_id == request_id:
+                running.interrupt("cancelled", None)
+
+    def _accept(self, work: Callable[[], Awaitable[object]], reply: Reply) -> None:
+        """For a message that gets no response. Only a challenge is worth failing the client's transport for."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Challenge as challenge:
+                refuse(reply, None, challenge)
+            except Exception as error:
+                self._context.on_refusal(as_fault(error))
+            reply.finish(None, 202)
+
+        spawn(run())
+
+    def open_stream(self, incoming: Incoming, reply: Reply) -> None:
+        stream, after = self._own_stream, None
+        if incoming.headers is not None and (event_id := incoming.headers.get(headers.LAST_EVENT)):
+            found = self._streams.find(event_id)
+            if found is None:
+                raise invalid_request("Last-Event-ID names no stream that can still be resumed (timeouts.repeat).")
+            stream, after = found
+        reply.on_hang_up = spawn(self._attach(stream, after, reply)).cancel
+
+    async def _attach(self, stream: Stream, after: int | None, reply: Reply) -> None:
+        listen = self.call(mcp.LISTEN, {})
+        listen.is_internal = True
+        try:
+            if listen.caller.checked_upstream:
+                await self._context.check_caller(listen)
+        except Fault as fault:
+            refuse(reply, None, fault)
+            return
+        if stream is self._own_stream:
+            # Before the stream opens, so that a client which sees it open misses no change.
+            await asyncio.wait([spawn(self._listen(listen))])
+        if self.state.closed:
+            reply.finish(None, 404)
+            return
+        stream.attach(reply, after)
+        if stream.reply is reply:
+            self.questions.send_waiting(stream)
+        self._count_activity()
+
+    async def _listen(self, listen: Call) -> None:
+        await self._context.handler(listen, self)
+
+    def _count_activity(self) -> None:
+        self.state.activity = len(self.calls) + (self._own_stream.reply is not None)
+        self.last_active = self._context.clock.now()
+
+    def _check_idle(self) -> None:
+        clock, limit = self._context.clock, self._context.settings.sessions.client_idle_timeout
+        left = limit if self.state.activity else self.last_active + limit - clock.now()
+        if left > 0:
+            self._expiry = clock.call_later(left, self._check_idle)
+        else:
+            self.state.close()
+
+    def interrupt_calls(self, why: str, fault: Fault) -> None:
+        for running in list(self.calls):
+            running.interrupt(why, fault)
+
+    def _closed(self) -> None:
+        self._expiry.cancel()
+        self.interrupt_calls("cancelled", UnknownOutcome("the session ended before the call did"))
+        self.questions.close()
+        self._own_stream.end()

@@ -1,0 +1,172 @@
+"""A legacy client's event streams, which it can pick up again with `Last-Event-ID`."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from gateway.exchange.clock import Clock
+from gateway.exchange.reply import Reply
+
+# What an event costs beyond its text, so that many tiny ones are bounded too.
+_EVENT_OVERHEAD_BYTES = 200
+
+
+class Streams:
+    """The streams of one session, and their shared buffer. The oldest events go first."""
+
+    def __init__(self, max_bytes: int, linger: float, clock: Clock, *, primes: bool) -> None:
+        # Clients before 2025-11-25 fail on an event with no data.
+        self.primes = primes
+        self._max_bytes = max_bytes
+        self._linger = linger
+        self._clock = clock
+        self._numbers = itertools.count(1)
+        self._resumable: dict[int, Stream] = {}
+        self._order: deque[tuple[Stream, int, int]] = deque()
+        self._bytes = 0
+
+    def register(self, stream: "Stream") -> int:
+        number = next(self._numbers)
+        self._resumable[number] = stream
+        return number
+
+    def find(self, event_id: str) -> "tuple[Stream, int] | None":
+        number, _, sequence = event_id.strip().partition("-")
+        if not all(part.isascii() and part.isdigit() and len(part) < 20 for part in (number, sequence)):
+            return None
+        stream = self._resumable.get(int(number))
+        return None if stream is None else (stream, int(sequence))
+
+    def account(self, stream: "Stream", sequence: int, size: int) -> None:
+        self._order.append((stream, sequence, size + _EVENT_OVERHEAD_BYTES))
+        self._bytes += size + _EVENT_OVERHEAD_BYTES
+        while self._bytes > self._max_bytes and len(self._order) > 1:
+            oldest, evicted, freed = self._order.popleft()
+            oldest.kept.pop(evicted, None)
+            self._bytes -= freed
+
+    def forget_later(self, stream: "Stream") -> None:
+        self._clock.call_later(self._linger, lambda: self.forget(stream))
+
+    def forget(self, stream: "Stream") -> None:
+        self._resumable.pop(stream.number, None)
+        stream.kept.clear()
+
+
+class Stream:
+    """A call's stream or the session's own. It outlives the HTTP responses that carry it."""
+
+    __slots__ = (
+        "_ending",
+        "_is_resumable",
+        "_sent",
+        "_sequence",
+        "_streams",
+        "kept",
+        "number",
+        "on_detach",
+        "pinned",
+        "reply",
+    )
+
+    def __init__(self, streams: Streams, reply: Reply | None, *, resumable: bool) -> None:
+        self.reply: Reply | None = None
+        self.on_detach: Callable[[], None] | None = None
+        self.number = 0
+        self.kept: dict[int, bytes] = {}
+        # Open questions, which no limit may drop.
+        self.pinned: dict[int, bytes] = {}
+        self._streams = streams
+        self._is_resumable = resumable
+        self._sequence = self._sent = 0
+        # The last event's number, and what stands in for it once the buffer has dropped it.
+        self._ending: tuple[int, bytes] | None = None
+        if reply is None:
+            self.number = streams.register(self)
+        else:
+            self._take(reply)
+            reply.on_stream = self._started
+
+    @property
+    def is_reachable(self) -> bool:
+        """The client is reading it, or may come back to it."""
+        return self._ending is None and (self.reply is not None or self.number > 0)
+
+    def _take(self, reply: Reply) -> None:
+        self.reply = reply
+        reply.on_hang_up = lambda: self._hung_up(reply)
+
+    def _hung_up(self, reply: Reply) -> None:
+        if self.reply is reply:
+            self.reply = None
+            if self.on_detach is not None:
+                self.on_detach()
+
+    def _started(self) -> None:
+        if self._is_resumable and self.reply is not None:
+            self.number = self._streams.register(self)
+            self._prime(self.reply, 0)
+
+    def _prime(self, reply: Reply, sequence: int) -> None:
+        if self._is_resumable and self._streams.primes:
+            reply.send(b"", self._event_id(sequence))
+
+    def _event_id(self, sequence: int) -> str | None:
+        return f"{self.number}-{sequence}" if self._is_resumable else None
+
+    def send(self, data: bytes) -> int:
+        if self.reply is not None:
+            self.reply.start_stream()
+        sequence = self._keep(data)
+        if self.reply is not None:
+            self._sent = sequence
+            self.reply.send(data, self._event_id(sequence))
+        return sequence
+
+    def _keep(self, data: bytes) -> int:
+        self._sequence += 1
+        if self.number and (self._is_resumable or self.reply is None):
+            self.kept[self._sequence] = data
+            self._streams.account(self, self._sequence, len(data))
+        return self._sequence
+
+    def finish(
+        self, data: bytes, status: int, headers: Mapping[str, str] | None, if_dropped: Callable[[], bytes]
+    ) -> None:
+        event_id = None
+        if self.number:
+            self._ending = (sequence := self._keep(data), if_dropped())
+            event_id = self._event_id(sequence)
+            self._streams.forget_later(self)
+        reply, self.reply = self.reply, None
+        if reply is not None:
+            reply.finish(data, status, headers, event_id)
+
+    def end(self) -> None:
+        """With no response, as for a cancelled call."""
+        self._streams.forget(self)
+        self.number = 0
+        reply, self.reply = self.reply, None
+        if reply is not None:
+            reply.on_stream = None
+            reply.start_stream()
+            reply.finish(None)
+
+    def attach(self, reply: Reply, after: int | None = None) -> None:
+        """Replays what follows event `after`, or else what was never sent. An earlier reader is let go."""
+        if self.reply is not None:
+            self.reply.finish(None)
+        self._take(reply)
+        reply.start_stream()
+        if after is None:
+            self._prime(reply, after := self._sent)
+        events = self.kept | self.pinned
+        if self._ending is not None:
+            events.setdefault(*self._ending)
+        for sequence in sorted(events):
+            if sequence > after:
+                reply.send(events[sequence], self._event_id(sequence))
+        self._sent = self._sequence
+        if self._ending is not None:
+            self.reply = None
+            reply.finish(None)

@@ -1,0 +1,1 @@
+"""Modern clients: the envelope, parked calls and `requestState`."""

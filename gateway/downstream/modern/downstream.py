@@ -1,0 +1,107 @@
+"""Serves modern clients: a request starts a call, or is a retry of one that is parked."""
+
+from gateway.downstream.context import Context
+from gateway.downstream.modern.envelope import check_listen_filter, open_envelope
+from gateway.downstream.modern.lot import Lot
+from gateway.downstream.modern.running import RunningCall
+from gateway.downstream.modern.state import State, expired, open_state
+from gateway.downstream.modern.waiter import Waiter
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call
+from gateway.exchange.faults import ClientFault, StateFault, as_fault, foreign_state, invalid_request, shutting_down
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.reply import Incoming, Reply
+from gateway.wire import mcp, sealing
+from gateway.wire.codec import Json
+
+
+class ModernDownstream:
+    def __init__(self, context: Context) -> None:
+        self.lot: Lot[RunningCall] = Lot(context.settings.limits, context.clock)
+        self.running: set[RunningCall] = set()
+        self._context = context
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        message = incoming.message
+        if "method" not in message:
+            raise invalid_request("A modern client sends no responses: put answers in a retry's inputResponses.")
+        if "id" not in message:
+            reply.finish(None, 202)
+            return
+        call = open_envelope(self._context.route, incoming)
+        waiter = Waiter(reply, message["id"], call)
+        if call.method == mcp.LISTEN:
+            check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
+        if call.retry and (state := self._own_state(call, call.retry)) is not None:
+            self._resume(state, call, waiter)
+        else:
+            RunningCall(self._context, self.lot, self.running, call, waiter)
+
+    def _own_state(self, call: Call, retry: Json) -> State | None:
+        """The state of a parked call. Otherwise it leaves in `call.retry` what a modern server may be sent."""
+        token = retry.get("requestState")
+        if token is not None and not isinstance(token, str):
+            raise StateFault("tampered", "The requestState must be the string that was given.")
+        if token is None or not sealing.looks_sealed(token):
+            if call.caller.hidden_from_server:
+                if token is not None:
+                    raise foreign_state()
+                call.retry = None
+            return None
+        state = open_state(self._context.sealer, token)
+        state.check(call)
+        if state.call is not None:
+            return state
+        if state.expires < self._context.clock.wall():
+            raise expired()
+        del retry["requestState"]
+        if state.server_state is not None:
+            retry["requestState"] = state.server_state
+        return None
+
+    def _resume(self, state: State, retry: Call, waiter: Waiter) -> None:
+        answers = (retry.retry or {}).get("inputResponses", {})
+        if not isinstance(answers, dict):
+            raise ClientFault("malformed_answer", "inputResponses must be an object.")
+        running = self._find(state)
+        if retry.caller.checked_upstream and not running.takes_answers(state.round, answers):
+            task = spawn(self._check_and_resume(state, answers, retry, waiter))
+            waiter.reply.on_hang_up = task.cancel
+        else:
+            running.retry(state.round, answers, retry, waiter)
+
+    async def _check_and_resume(self, state: State, answers: Json, retry: Call, waiter: Waiter) -> None:
+        try:
+            await self._context.check_caller(retry)
+            self._find(state).retry(state.round, answers, retry, waiter)
+        except Exception as error:
+            self._context.on_refusal(fault := as_fault(error))
+            waiter.finish(fault)
+
+    def _find(self, state: State) -> RunningCall:
+        if (running := self.lot.calls.get(state.call or "")) is not None:
+            return running
+        if state.expires < self._context.clock.wall():
+            raise expired()
+        if state.replica != self._context.replica:
+            raise StateFault(
+                "other_replica",
+                "The call was parked in another gateway process, which was restarted or is a replica with no shared "
+                "--store. Its outcome is unknown; check before you start it again.",
+            )
+        raise StateFault(
+            "ended",
+            "The call has ended and its outcome is no longer kept (timeouts.repeat). Check before you start it again.",
+        )
+
+    def end_listens(self) -> None:
+        """With a result, which tells each client that it may listen again elsewhere."""
+        for running in list(self.running):
+            if running.call.method == mcp.LISTEN:
+                running.interrupt("shutdown", Outcome({}))
+
+    def close(self) -> None:
+        self.end_listens()
+        for running in list(self.running):
+            running.interrupt("shutdown", shutting_down())
+        self.lot.clear()

@@ -1,0 +1,63 @@
+"""Where calls are found again by their `requestState`, within the limits on parked calls and kept outcomes."""
+
+from collections import Counter
+from typing import Generic, TypeVar
+
+from gateway.config.limits import LimitSettings
+from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.faults import Fault
+
+T = TypeVar("T")
+
+
+class Lot(Generic[T]):
+    def __init__(self, limits: LimitSettings, clock: Clock) -> None:
+        self.calls: dict[str, T] = {}
+        # The calls whose client is away: their caller, and since when.
+        self.parked: dict[str, tuple[str, float]] = {}
+        self._limits = limits
+        self._clock = clock
+        self._parked_by: Counter[str] = Counter()
+        self._kept: dict[str, tuple[int, Timer]] = {}
+        self._kept_bytes = 0
+
+    def check_room(self, caller: str) -> None:
+        if self._parked_by[caller] >= self._limits.max_parked_per_caller:
+            cause = f"this caller has {self._parked_by[caller]} calls waiting (limits.max_parked_per_caller)"
+        elif len(self.parked) >= self._limits.max_parked:
+            cause = f"{len(self.parked)} calls are waiting (limits.max_parked)"
+        else:
+            return
+        raise Fault("parked_limit", f"The call needed an answer and was cancelled, because {cause}.")
+
+    def park(self, call_id: str, caller: str, call: T) -> None:
+        self.calls[call_id] = call
+        self.parked[call_id] = (caller, self._clock.now())
+        self._parked_by[caller] += 1
+
+    def unpark(self, call_id: str) -> None:
+        if (entry := self.parked.pop(call_id, None)) is not None:
+            self._parked_by[entry[0]] -= 1
+            if not self._parked_by[entry[0]]:
+                del self._parked_by[entry[0]]
+
+    def keep(self, call_id: str, size: int, seconds: float) -> None:
+        """Holds an ended call for repeated and late retries. At a limit the oldest goes first."""
+        self._release(call_id)
+        self._kept[call_id] = (size, self._clock.call_later(seconds, lambda: self.forget(call_id)))
+        self._kept_bytes += size
+        while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.max_kept_bytes:
+            self.forget(next(iter(self._kept)))
+
+    def forget(self, call_id: str) -> None:
+        self._release(call_id)
+        self.calls.pop(call_id, None)
+
+    def _release(self, call_id: str) -> None:
+        if (kept := self._kept.pop(call_id, None)) is not None:
+            self._kept_bytes -= kept[0]
+            kept[1].cancel()
+
+    def clear(self) -> None:
+        for call_id in list(self.calls):
+            self.forget(call_id)

@@ -1,0 +1,94 @@
+"""The questions of one call, and which answers each round took. No I/O and no time."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from gateway.exchange.faults import ClientFault, Fault, StateFault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Question
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+# A client repeats its latest retry, so older rounds only take up memory.
+_ROUNDS_KEPT = 4
+_LONGEST_KEY = 100
+
+
+@dataclass(slots=True)
+class Round:
+    number: int
+    keys: tuple[str, ...]
+    # A digest of each answer that the retry brought. None until the round is spent.
+    given: dict[str, str] | None = None
+    # The same for the answers that reached the server, which stay given even if the retry then failed.
+    delivered: dict[str, str] = field(default_factory=dict)
+    # What the retry was told.
+    reply: Outcome | Fault | None = None
+
+    def digests(self, answers: Json) -> dict[str, str]:
+        """Raises if they contradict what the round has already taken. Unknown keys count for nothing."""
+        given = {key: codec.digest(answers[key]) for key in self.keys if key in answers}
+        contradicts = any(given.get(key, digest) != digest for key, digest in self.delivered.items())
+        if contradicts or (self.given is not None and given != self.given):
+            raise spent()
+        return given
+
+
+@dataclass(slots=True)
+class Delivery:
+    key: str
+    question: Question
+    send: Callable[[], Awaitable[None]]
+    opens_url: bool
+
+
+class Rounds:
+    def __init__(self) -> None:
+        self.questions: dict[str, Question] = {}
+        self.latest = 0
+        self._rounds: dict[int, Round] = {}
+        self._keys: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def add(self, question: Question) -> None:
+        key = self._key_for(question)
+        self._keys.add(key)
+        self.questions[key] = question
+        question.when_settled(lambda _: self.questions.pop(key))
+
+    def _key_for(self, question: Question) -> str:
+        fields = jsonrpc.object_at(question.params.get("requestedSchema"), "properties")
+        key = next(iter(fields)) if question.method == mcp.ELICIT and len(fields) == 1 else ""
+        # `__proto__` is no ordinary member in JavaScript.
+        while not key or key in self._keys or len(key) > _LONGEST_KEY or key == "__proto__":
+            self._counts[question.kind] += 1
+            key = f"{question.kind}_{self._counts[question.kind]}"
+        return key
+
+    def issue(self) -> Json:
+        """Starts a round with every open question, and returns its `inputRequests`."""
+        self.latest += 1
+        self._rounds[self.latest] = Round(self.latest, tuple(self.questions))
+        self._rounds.pop(self.latest - _ROUNDS_KEPT, None)
+        return {key: {"method": asked.method, "params": asked.params} for key, asked in self.questions.items()}
+
+    def get(self, number: int) -> Round:
+        if number not in self._rounds:
+            raise spent()
+        return self._rounds[number]
+
+    def deliveries(self, round_: Round, answers: Json) -> list[Delivery]:
+        """Raises for the first malformed answer, before any is sent."""
+        deliveries = []
+        for key in round_.keys:
+            if key in answers and (question := self.questions.get(key)) is not None:
+                if not isinstance(answer := answers[key], dict):
+                    raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
+                opens_url = question.opens_url and answer.get("action") == "accept"
+                deliveries.append(Delivery(key, question, question.prepare(Outcome(answer)), opens_url))
+        return deliveries
+
+
+def spent() -> StateFault:
+    return StateFault("spent", "This round was already answered, and its answers cannot be changed.")

@@ -1,0 +1,73 @@
+"""`requestState`: what it binds, and why one is refused."""
+
+from dataclasses import asdict, dataclass
+
+from gateway.exchange.call import Call
+from gateway.exchange.faults import StateFault
+from gateway.wire import codec
+from gateway.wire.codec import Json
+from gateway.wire.sealing import BrokenSealError, Sealer, UnknownKeyError
+
+_PURPOSE = "requestState"
+
+
+@dataclass(slots=True, frozen=True)
+class State:
+    """The field names are a stored format: add to them, with defaults, but change none."""
+
+    route: str
+    caller: str
+    method: str
+    params: str
+    expires: float
+    # Set for a call that is parked in a gateway.
+    replica: str | None = None
+    call: str | None = None
+    round: int = 0
+    # Otherwise: a modern server's own state, if it gave any, sealed to the caller.
+    server_state: str | None = None
+
+    def seal(self, sealer: Sealer) -> str:
+        return sealer.seal(_PURPOSE, codec.dumps({name: getattr(self, name) for name in _FIELDS}))
+
+    def check(self, retry: Call) -> None:
+        if self.route != retry.route:
+            raise StateFault("wrong_route", "The requestState was issued for another server behind this gateway.")
+        if self.caller != retry.caller.owner:
+            raise StateFault(
+                "wrong_caller",
+                "The requestState was issued to other credentials. If your token was refreshed, start the call again; "
+                "the operator can avoid this by letting the gateway verify tokens by JWKS.",
+            )
+        if self.method != retry.method or self.params != digest_of(retry.params):
+            raise StateFault(
+                "wrong_request", "The requestState belongs to another request. Retry with the original parameters."
+            )
+
+
+_FIELDS = tuple(asdict(State("", "", "", "", 0)))
+
+
+def digest_of(params: Json) -> str:
+    """`_meta` is left out, because progress tokens and trace context change from round to round."""
+    return codec.digest({name: value for name, value in params.items() if name != "_meta"})
+
+
+def open_state(sealer: Sealer, token: str) -> State:
+    try:
+        members = codec.loads(sealer.open(_PURPOSE, token))
+    except UnknownKeyError:
+        raise StateFault(
+            "unknown_key",
+            "The requestState was sealed with a key that this gateway does not have: it was restarted, or its replicas "
+            "do not share MCP_GATEWAY_STATE_KEYS. Start the call again.",
+        ) from None
+    except BrokenSealError:
+        raise StateFault("tampered", "The requestState was altered. Send it back exactly as it was given.") from None
+    return State(**{name: members[name] for name in _FIELDS if name in members})
+
+
+def expired() -> StateFault:
+    return StateFault(
+        "expired", "The requestState has expired: the answer came too late (--park-timeout). Start again."
+    )

@@ -1,0 +1,32 @@
+"""Work that nobody waits for."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import structlog
+
+from gateway.exchange.faults import Fault
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+# The event loop keeps only weak references to its tasks.
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A fault in the work is expected and only logged at debug level; any other exception is a bug."""
+    task = asyncio.get_running_loop().create_task(work)
+    _running.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    error = None if task.cancelled() else task.exception()
+    if isinstance(error, Fault):
+        log.debug("background_fault", reason=error.reason, error=error.message)
+    elif error is not None:
+        log.error("internal_error", exc_info=error)

@@ -1,0 +1,147 @@
+"""A call, and who is on either end of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gateway.exchange.question import Channel
+from gateway.wire import mcp
+from gateway.wire.codec import Json
+from gateway_rules import Rule
+
+Era = Literal["legacy", "modern"]
+
+
+@dataclass(slots=True, frozen=True)
+class Caller:
+    """Whose sessions, state and tasks a request may touch."""
+
+    id: str
+    # What crosses to the server with this caller's requests: headers over HTTP, variables for a child process.
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The gateway itself checked the credentials, so `id` outlives a token refresh.
+    verified: bool = False
+    # The server has the last word on the credentials: ask it before serving anything that was kept.
+    checked_upstream: bool = False
+    # No credentials, on a listener that anyone may reach. `id` is new for each request.
+    stranger: bool = False
+    scopes: frozenset[str] = frozenset()
+
+    @property
+    def owner(self) -> str:
+        """What sealed state is bound to. A stranger's state belongs to whoever holds it."""
+        return "" if self.stranger else self.id
+
+    @property
+    def hidden_from_server(self) -> bool:
+        """The server sees one principal for all callers, so the gateway must keep their state apart."""
+        return self.verified and not self.checked_upstream
+
+
+LOCAL_CALLER = Caller("local")
+
+
+@dataclass(slots=True)
+class Client:
+    era: Era
+    revision: str
+    capabilities: Json
+    info: Json | None = None
+
+
+@dataclass(slots=True)
+class Server:
+    era: Era
+    revision: str
+    # The `initialize` or `server/discover` result, in the server's own shape.
+    description: Json = field(default_factory=dict)
+
+    @property
+    def info(self) -> Json | None:
+        """A legacy server's name and version. A modern one puts them in each result."""
+        info = self.description.get("serverInfo")
+        return info if isinstance(info, dict) else None
+
+    @property
+    def capabilities(self) -> Json:
+        capabilities = self.description.get("capabilities")
+        return capabilities if isinstance(capabilities, dict) else {}
+
+
+@dataclass(slots=True, eq=False)
+class ClientSession:
+    """What a legacy client expects its server to remember."""
+
+    id: str = field(repr=False)
+    client: Client
+    # The id of the caller who opened it.
+    owner: str
+    # Of the latest request, so that long-lived streams use fresh credentials.
+    caller: Caller
+    # The parameters of `initialize`, for each upstream session that is opened on this client's behalf.
+    handshake: Json
+    # Takes what the server says outside any call.
+    feed: Channel
+    server: Server | None = None
+    log_level: str | None = None
+    subscriptions: set[str] = field(default_factory=set)
+    # Requests and streams that the client has open.
+    activity: int = 0
+    # What the stages keep for this session, each under a key of its own.
+    attachments: dict[object, Any] = field(default_factory=dict)
+    closed: bool = False
+    on_close: list[Callable[[], object]] = field(default_factory=list)
+
+    def close(self) -> None:
+        self.closed = True
+        while self.on_close:
+            self.on_close.pop()()
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One object from the client's request to the outcome, over all rounds. Stages change it in place."""
+
+    route: str
+    method: str
+    # In the client's revision, without the modern envelope and the members of a retry. Replace it; never mutate it.
+    params: Json = field(repr=False)
+    # Of the latest request that belongs to the call: an answer goes upstream with its own credentials.
+    caller: Caller
+    client: Client
+    session: ClientSession | None = None
+    log_level: str | None = None
+    # The client's own `Mcp-Param-*` headers, or None where its era or transport has none.
+    parameter_headers: Mapping[str, str] | None = field(default=None, repr=False)
+    # The client drives a modern server's input rounds itself. `retry` has its `requestState` and `inputResponses`.
+    relays_rounds: bool = False
+    retry: Json | None = field(default=None, repr=False)
+    is_notification: bool = False
+    # Made by the gateway, so it is neither counted nor recorded.
+    is_internal: bool = False
+    # Trace context that came in HTTP headers.
+    trace_headers: Mapping[str, str] | None = None
+
+    # Set by the operator's rules; None means the route's setting.
+    park_timeout: float | None = None
+    silence_timeout: float | None = None
+    replayable: bool = False
+    promote_after: float | None = None
+
+    # Filled in on the way.
+    server: Server | None = None
+    rules_fired: list[Rule] = field(default_factory=list)
+    # Why the call was interrupted, if not because the client cancelled it.
+    interruption: str | None = None
+    attachments: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str | None:
+        """The tool, prompt or resource that the call acts on."""
+        name = self.params.get(mcp.NAME_PARAMETERS[self.method]) if self.method in mcp.ASKING else None
+        return name if isinstance(name, str) else None
+
+    def aside(self, method: str, params: Json) -> "Call":
+        """Another call for the same caller, made by the gateway."""
+        return Call(self.route, method, params, self.caller, self.client, self.session, is_internal=True)

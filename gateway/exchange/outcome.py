@@ -1,0 +1,46 @@
+"""How a request ended, in either direction."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from gateway.exchange.faults import Fault
+from gateway.wire import jsonrpc
+from gateway.wire.codec import Json
+
+
+@dataclass(slots=True)
+class Outcome:
+    """`body` is the result, or the JSON-RPC error object if `is_error`."""
+
+    body: Json
+    is_error: bool = False
+
+    @classmethod
+    def error(cls, code: int, message: str) -> Self:
+        return cls({"code": code, "message": message}, is_error=True)
+
+    @classmethod
+    def of_response(cls, message: Json) -> Self:
+        if (error := message.get("error")) is not None:
+            if isinstance(error, dict) and type(error.get("code")) is int and isinstance(error.get("message"), str):
+                return cls(error, is_error=True)
+            raise Fault("malformed_response", "The peer answered with an error that lacks a code or a message.")
+        if not isinstance(result := message.get("result"), dict):
+            raise Fault("malformed_response", "The peer answered with a result that is not a JSON object.")
+        return cls(result)
+
+    def as_response(self, request_id: jsonrpc.RequestId) -> Json:
+        return {"jsonrpc": "2.0", "id": request_id, "error" if self.is_error else "result": self.body}
+
+    @property
+    def code(self) -> int | None:
+        return self.body["code"] if self.is_error else None
+
+    @property
+    def failed(self) -> bool:
+        """A protocol error, or a tool that reported one."""
+        return self.is_error or self.body.get("isError") is True
+
+    @property
+    def needs_input(self) -> bool:
+        return not self.is_error and self.body.get("resultType") == "input_required"

@@ -1,0 +1,53 @@
+"""What passes between a listener and a downstream: a client's request in, encoded messages out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from gateway.exchange.call import Caller
+from gateway.exchange.faults import Fault
+from gateway.wire import codec, jsonrpc
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A message, or a legacy client's wish to open its session's stream (GET) or to end the session (DELETE)."""
+
+    verb: Literal["POST", "GET", "DELETE"]
+    message: Any
+    caller: Caller
+    # With case-insensitive names. None on stdio and HTTP+SSE, where no header mirrors the message.
+    headers: Mapping[str, str] | None = None
+    session_id: str | None = None
+
+
+class Reply(Protocol):
+    """The way back for one `Incoming`. No method blocks, and all do nothing once the client has gone."""
+
+    # Called if the client goes away before `finish`.
+    on_hang_up: Callable[[], object] | None
+    # Called just before the first event of a stream. It may `send`.
+    on_stream: Callable[[], object] | None
+
+    def start_stream(self) -> None:
+        """Stops holding the response's status back."""
+
+    def send(self, data: bytes, event_id: str | None = None) -> None: ...
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        """Status and headers count only if the stream has not started."""
+
+
+class Endpoint(Protocol):
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        """Never raises: every problem finishes the reply."""
+
+
+def refuse(reply: Reply, request_id: jsonrpc.RequestId | None, fault: Fault) -> None:
+    reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), fault.status, fault.headers)

@@ -1,0 +1,162 @@
+"""Serves a client whose transport has one stream for everything, as stdio and HTTP+SSE do."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gateway.exchange.call import Caller
+from gateway.exchange.clock import resolve
+from gateway.exchange.faults import Fault
+from gateway.exchange.reply import Endpoint, Incoming
+from gateway.listeners.outbox import Outbox
+from gateway.wire import codec, headers, jsonrpc, mcp
+
+
+class Strand:
+    """The reply to one message, written into the shared stream."""
+
+    def __init__(self, outbox: Outbox, message: Any, on_finish: Callable[["Strand"], None]) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self.message = message
+        self.status = 202
+        self.headers: Mapping[str, str] | None = None
+        self.body: bytes | None = None
+        # Done at the first message or at the end: from then on the status cannot change.
+        self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # While set, a challenge is left for the listener to send as an HTTP status.
+        self.holds_challenge = False
+        self._outbox = outbox
+        self._on_finish: Callable[[Strand], None] | None = on_finish
+
+    def start_stream(self) -> None:
+        """The shared stream is always open."""
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        if self._on_finish is not None:
+            resolve(self.settled)
+            self._outbox.send(data)
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        on_finish, self._on_finish = self._on_finish, None
+        if on_finish is None:
+            return
+        self.headers = headers
+        if status in (401, 403) and self.holds_challenge and not self.settled.done():
+            self.status, self.body = status, data
+        elif data is not None and self._expects_reply():
+            self._outbox.send(data)
+        resolve(self.settled)
+        on_finish(self)
+
+    def _expects_reply(self) -> bool:
+        message = self.message
+        if message is None:
+            return False
+        return jsonrpc.problem(message) is not None or ("method" in message and "id" in message)
+
+    def hang_up(self) -> None:
+        callback = self.on_hang_up if self._on_finish is not None else None
+        self.finish(None)
+        if callback is not None:
+            callback()
+
+
+class Conduit:
+    """It keeps the session id, which such a client never sees."""
+
+    def __init__(
+        self, endpoint: Endpoint, outbox: Outbox, caller: Caller, on_session_end: Callable[[], object]
+    ) -> None:
+        self.caller = caller
+        self._endpoint = endpoint
+        self._outbox = outbox
+        self._on_session_end = on_session_end
+        self._session_id: str | None = None
+        self._session_stream: Strand | None = None
+        self._strands: dict[Strand, None] = {}
+        # What a client sent without waiting for the answer to `initialize`.
+        self._queued: list[tuple[Strand, Caller]] | None = None
+
+    def post(self, message: Any, caller: Caller, *, holds_challenge: bool = False) -> Strand:
+        self.caller = caller
+        strand = Strand(self._outbox, [] if message is None else message, self._finished)
+        strand.holds_challenge = holds_challenge
+        self._strands[strand] = None
+        self._dispatch(strand, caller)
+        return strand
+
+    def refuse(self, fault: Fault) -> None:
+        self._outbox.send(codec.dumps(jsonrpc.error(None, fault.as_error())))
+
+    def _dispatch(self, strand: Strand, caller: Caller) -> None:
+        message = strand.message
+        method = message.get("method") if isinstance(message, dict) else None
+        if self._queued is not None:
+            self._queued.append((strand, caller))
+        elif method == mcp.CANCELLED and self._cancel_modern(jsonrpc.object_at(message, "params").get("requestId")):
+            strand.finish(None)
+        else:
+            if method == mcp.INITIALIZE:
+                self._end_session()
+                self._queued = []
+            self._endpoint.handle(Incoming("POST", message, caller, None, self._session_id), strand)
+
+    def _cancel_modern(self, request_id: object) -> bool:
+        """A modern client cancels with a notification here, where over HTTP it would hang up."""
+        found = [strand for strand in self._strands if _is_modern_request(strand.message, request_id)]
+        for strand in found:
+            strand.hang_up()
+        return bool(found)
+
+    def _finished(self, strand: Strand) -> None:
+        del self._strands[strand]
+        message = strand.message
+        if self._queued is None or not isinstance(message, dict) or message.get("method") != mcp.INITIALIZE:
+            return
+        queued, self._queued = self._queued, None
+        self._session_id = (strand.headers or {}).get(headers.SESSION)
+        if self._session_id is not None:
+            self._session_stream = stream = Strand(self._outbox, None, self._session_stream_ended)
+            self._endpoint.handle(Incoming("GET", None, self.caller, None, self._session_id), stream)
+        for waiting, caller in queued:
+            if waiting in self._strands:
+                self._dispatch(waiting, caller)
+
+    def _session_stream_ended(self, stream: Strand) -> None:
+        if stream is self._session_stream:
+            self._on_session_end()
+
+    def _end_session(self) -> None:
+        session_id, self._session_id, self._session_stream = self._session_id, None, None
+        if session_id is not None:
+            goodbye = Strand(self._outbox, None, lambda _: None)
+            self._endpoint.handle(Incoming("DELETE", None, self.caller, None, session_id), goodbye)
+
+    @property
+    def is_busy(self) -> bool:
+        """Some request other than a listen still waits for its response."""
+        return any(not _is_listen(strand.message) for strand in self._strands)
+
+    def close(self) -> None:
+        self._queued = None
+        self._end_session()
+        for strand in list(self._strands):
+            strand.hang_up()
+
+
+def _is_listen(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("method") == mcp.LISTEN
+
+
+def _is_modern_request(message: Any, request_id: object) -> bool:
+    own_id = jsonrpc.id_of(message)
+    if own_id is None or type(own_id) is not type(request_id) or own_id != request_id:
+        return False
+    return mcp.META_VERSION in jsonrpc.object_at(message.get("params"), "_meta")

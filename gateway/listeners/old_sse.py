@@ -1,0 +1,72 @@
+"""HTTP+SSE, the transport of 2024-11-05: one stream down, and POSTs to an address that the stream names."""
+
+import asyncio
+import secrets
+
+from aiohttp import web
+
+from gateway.exchange.call import Caller
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import LimitFault, invalid_request
+from gateway.listeners.conduit import Conduit
+from gateway.listeners.http_io import json_response, read_message, stream_response
+from gateway.listeners.outbox import Outbox
+from gateway.listeners.site import Site
+from gateway.wire import mcp, sse
+
+# Clients post one message at a time, so waiting to see whether the server refuses the credentials must be brief.
+_CHALLENGE_SECONDS = 0.25
+
+
+class OldSseStreams:
+    methods = ("GET",)
+
+    def __init__(self, site: Site, clock: Clock, keep_alive: float, messages_path: str) -> None:
+        self.site = site
+        self.conduits: dict[str, tuple[Conduit, Caller, Outbox]] = {}
+        self._clock = clock
+        self._keep_alive = keep_alive
+        self._messages_path = messages_path
+
+    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        limits = self.site.limits
+        if len(self.conduits) >= limits.max_client_sessions:
+            raise LimitFault("session_limit", "The gateway has too many streams open (limits.max_client_sessions).")
+        conduit_id, outbox = secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
+        outbox.start_stream()
+        conduit = Conduit(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
+        self.conduits[conduit_id] = (conduit, caller, outbox)
+        try:
+            opening = sse.encode(f"{self._messages_path}?session={conduit_id}".encode(), name=b"endpoint")
+            return await stream_response(request, outbox, self._clock, self._keep_alive, opening)
+        finally:
+            del self.conduits[conduit_id]
+            outbox.finish(None)
+            conduit.close()
+
+    def close(self) -> None:
+        for _, _, outbox in self.conduits.values():
+            outbox.finish(None)
+
+
+class OldSseMessages:
+    methods = ("POST",)
+
+    def __init__(self, streams: OldSseStreams) -> None:
+        self.site = streams.site
+        self._streams = streams
+
+    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        message = await read_message(request, self.site.limits)
+        found = self._streams.conduits.get(request.query.get("session", ""))
+        if found is None or (found[1].verified and found[1].id != caller.id):
+            cause = "Session not found: its event stream has ended, or is open on another replica. Open it again."
+            raise invalid_request(cause, status=404, reason="unknown_session")
+        is_greeting = isinstance(message, dict) and message.get("method") == mcp.INITIALIZE
+        strand = found[0].post(message, caller, holds_challenge=is_greeting or caller.checked_upstream)
+        try:
+            if strand.holds_challenge:
+                await asyncio.wait([strand.settled], timeout=None if is_greeting else _CHALLENGE_SECONDS)
+        finally:
+            strand.holds_challenge = False
+        return json_response(strand.body, strand.status, strand.headers if strand.body else None)

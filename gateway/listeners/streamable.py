@@ -1,0 +1,61 @@
+"""Streamable HTTP, for both eras."""
+
+from typing import Literal, cast
+
+from aiohttp import web
+
+from gateway.exchange.call import Caller
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import invalid_request
+from gateway.exchange.reply import Incoming
+from gateway.listeners.http_io import json_response, read_message, stream_response
+from gateway.listeners.outbox import Outbox
+from gateway.listeners.site import Site
+from gateway.wire import headers, mcp, sse
+
+_ACCEPTABLE = ("application/json", sse.CONTENT_TYPE, "*/*", "application/*", "text/*")
+
+
+class StreamableListener:
+    methods = ("POST", "GET", "DELETE")
+
+    def __init__(self, site: Site, clock: Clock, keep_alive: float) -> None:
+        self.site = site
+        self._clock = clock
+        self._keep_alive = keep_alive
+
+    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        site, verb = self.site, cast(Literal["POST", "GET", "DELETE"], request.method)
+        accept = request.headers.get("Accept")
+        if accept and _ACCEPTABLE[0] not in accept and not any(kind in accept.lower() for kind in _ACCEPTABLE):
+            raise invalid_request("The Accept header must list application/json and text/event-stream.", status=406)
+        message = await read_message(request, site.limits) if verb == "POST" else None
+        outbox = Outbox(site.limits.max_backlog_bytes)
+        try:
+            incoming = Incoming(verb, message, caller, request.headers, request.headers.get(headers.SESSION))
+            site.endpoint.handle(incoming, outbox)
+            if not outbox.is_finished and not outbox.is_stream:
+                await self._hold_status(outbox, message)
+            if outbox.is_stream:
+                return await stream_response(request, outbox, self._clock, self._keep_alive)
+            return json_response(outbox.body, outbox.status, outbox.headers)
+        finally:
+            outbox.hang_up()
+
+    async def _hold_status(self, outbox: Outbox, message: object) -> None:
+        """An error may still need its HTTP status, so the response starts only when there is something to send."""
+        if not _may_become_stream(message):
+            await outbox.changed()
+            return
+        timer = self._clock.call_later(self._keep_alive, outbox.start_stream)
+        try:
+            await outbox.changed()
+        finally:
+            timer.cancel()
+
+
+def _may_become_stream(message: object) -> bool:
+    """The answer to `initialize` carries the session's header, and what is not a request gets only a status."""
+    if isinstance(message, dict):
+        return "id" in message and message.get("method", mcp.INITIALIZE) != mcp.INITIALIZE
+    return isinstance(message, list)

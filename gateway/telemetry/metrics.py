@@ -1,0 +1,50 @@
+"""The metrics. Every label that a client chooses is bounded."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from gateway import __version__
+
+_CALL_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
+_WAIT_BUCKETS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
+_CALL_LABELS = ("route", "mcp_method_name", "client_era", "server_era", "outcome")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"mcp_gateway_{name}", meaning, ("route", *labels), registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"mcp_gateway_{name}", meaning, ("route", *labels), registry=registry)
+
+        build = Gauge("mcp_gateway_build_info", "The gateway's version.", ("version",), registry=registry)
+        build.labels(__version__).set(1)
+        self.calls = counter("calls", "Calls that ended.", *_CALL_LABELS[1:], "client_revision")
+        self.duration = Histogram(
+            "mcp_server_operation_duration_seconds",
+            "A call's time from its first request to its outcome, waiting on people included.",
+            _CALL_LABELS,
+            buckets=_CALL_BUCKETS,
+            registry=registry,
+        )
+        self.questions = counter(
+            "questions", "Questions that were put to a client, by how they ended.", "kind", "action"
+        )
+        self.waiting = Histogram(
+            "mcp_gateway_question_wait_seconds",
+            "Time from a question to its answer or withdrawal.",
+            ("route", "kind"),
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
+        self.rejected_state = counter("rejected_state", "Retries whose requestState was refused.", "reason")
+        self.refused = counter("refused_requests", "Requests that were refused before they became calls.", "reason")
+        self.lossy_rewrites = counter("lossy_rewrites", "Translations that lost something, by rule.", "rule")
+        self.calls_in_flight = gauge("calls_in_flight", "Calls that are running or parked, and listen streams.")
+        self.parked_calls = gauge("parked_calls", "Calls that are held open upstream while a modern client answers.")
+        self.upstream_sessions = gauge("upstream_sessions", "Upstream sessions and child processes.", "state")
+        self.client_sessions = gauge("client_sessions", "Sessions of legacy clients.")

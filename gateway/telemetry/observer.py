@@ -1,0 +1,145 @@
+"""The outermost stage: one log line and one count for each call, however it ends."""
+
+import asyncio
+
+import structlog
+from prometheus_client import Counter, Histogram
+
+from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import ClientFault, Fault, StateFault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel, Question
+from gateway.telemetry.metrics import Metrics
+from gateway.wire import mcp
+from gateway.wire.codec import Json
+from gateway_rules import Rule
+
+log = structlog.get_logger()
+
+_LONGEST_NAME = 200
+_ACTIONS = ("accept", "decline", "cancel")
+
+
+class Observer:
+    def __init__(self, route: str, metrics: Metrics, clock: Clock) -> None:
+        self.route = route
+        self.metrics = metrics
+        self.clock = clock
+        self.in_flight = 0
+        self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
+        metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
+
+    def stage(self, inner: Handler) -> Handler:
+        async def observe(call: Call, channel: Channel) -> Outcome:
+            if call.is_internal or call.is_notification:
+                return await inner(call, channel)
+            name, started, watched = call.name, self.clock.now(), _Watched(self, channel)
+            label, fault = "internal_error", None
+            self.in_flight += 1
+            try:
+                outcome = await inner(call, watched)
+                label = _label_of(outcome)
+                return outcome
+            except asyncio.CancelledError:
+                label = call.interruption or "cancelled"
+                raise
+            except Fault as error:
+                label, fault = error.reason, error
+                if isinstance(error, StateFault):
+                    self.metrics.rejected_state.labels(self.route, error.reason).inc()
+                    label = "rejected_state"
+                raise
+            finally:
+                self.in_flight -= 1
+                self._ended(call, name, label, fault, self.clock.now() - started, watched.questions)
+
+        return observe
+
+    def _ended(self, call: Call, name: str | None, label: str, fault: Fault | None, seconds: float, asked: int) -> None:
+        client, server = call.client, call.server
+        method = call.method if call.method in mcp.KNOWN_METHODS else "_OTHER"
+        key = (self.route, method, client.era, server.era if server else "unknown", label, client.revision)
+        if (series := self._series.get(key)) is None:
+            series = self._series[key] = (self.metrics.calls.labels(*key), self.metrics.duration.labels(*key[:-1]))
+        series[0].inc()
+        if method != mcp.LISTEN:
+            series[1].observe(seconds)
+        line: Json = {"route": self.route, "method": call.method[:_LONGEST_NAME]}
+        if name is not None:
+            line["name"] = loggable_name(call.method, name)
+        line["outcome"] = label
+        line["duration_ms"] = round(seconds * 1000, 1)
+        line["client_revision"] = client.revision
+        line["server_revision"] = server and server.revision
+        if client.info is not None and isinstance(client_name := client.info.get("name"), str):
+            line["client"] = client_name[:_LONGEST_NAME]
+        if asked:
+            line["questions"] = asked
+        if fault is None:
+            log.info("call", **line)
+        else:
+            # What a client said in refusing a question is an answer of a kind.
+            detail = {} if fault.reason == "question_refused" else {"error": fault.message}
+            (log.info if isinstance(fault, ClientFault) else log.warning)("call", **line, **detail)
+
+    def refused(self, fault: Fault) -> None:
+        counter = self.metrics.rejected_state if isinstance(fault, StateFault) else self.metrics.refused
+        counter.labels(self.route, fault.reason).inc()
+        log.info("refused", route=self.route, reason=fault.reason, error=fault.message)
+
+    def fired(self, call: Call, rule: Rule) -> None:
+        if rule not in call.rules_fired:
+            call.rules_fired.append(rule)
+        if rule.loses is not None:
+            self.metrics.lossy_rewrites.labels(self.route, rule.id).inc()
+
+
+class _Watched:
+    __slots__ = ("_channel", "_observer", "questions")
+
+    def __init__(self, observer: Observer, channel: Channel) -> None:
+        self.questions = 0
+        self._observer = observer
+        self._channel = channel
+
+    def notify(self, method: str, params: Json) -> None:
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        observer, asked_at = self._observer, self._observer.clock.now()
+
+        def settled(answer: Outcome | None) -> None:
+            observer.metrics.questions.labels(observer.route, question.kind, action_of(question, answer)).inc()
+            observer.metrics.waiting.labels(observer.route, question.kind).observe(observer.clock.now() - asked_at)
+
+        self.questions += 1
+        question.when_settled(settled)
+        self._channel.ask(question)
+
+
+def loggable_name(method: str, name: str) -> str:
+    """A URI's user, query and fragment may hold secrets."""
+    if method == mcp.READ_RESOURCE:
+        scheme, slashes, rest = name.partition("?")[0].partition("#")[0].partition("//")
+        authority, slash, path = rest.partition("/")
+        name = scheme + slashes + authority.rpartition("@")[2] + slash + path
+    return name[:_LONGEST_NAME]
+
+
+def action_of(question: Question, answer: Outcome | None) -> str:
+    if answer is None:
+        return "withdrawn"
+    if answer.is_error:
+        return "error"
+    action = answer.body.get("action") if question.method == mcp.ELICIT else None
+    return str(action) if action in _ACTIONS else "answered"
+
+
+def _label_of(outcome: Outcome) -> str:
+    if outcome.is_error:
+        return "error"
+    if outcome.failed:
+        return "tool_error"
+    return "input_required" if outcome.needs_input else "ok"

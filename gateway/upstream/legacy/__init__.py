@@ -1,0 +1,1 @@
+"""Legacy servers: sessions, leases and real requests."""

@@ -1,0 +1,116 @@
+"""Opens a link to a legacy server, on whichever transport it has, and initializes it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Protocol
+
+from gateway.exchange.call import Caller, Server
+from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, Stale
+from gateway.exchange.outcome import Outcome
+from gateway.upstream.target import Target
+from gateway.upstream.transports.http_client import HttpError
+from gateway.upstream.transports.link import Link, Peer
+from gateway.upstream.transports.old_sse import OldSseLink
+from gateway.upstream.transports.stdio import StdioLink
+from gateway.upstream.transports.streamable import StreamableLink
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway.wire.revisions import LEGACY_REVISIONS
+
+
+class Opening(Peer, Protocol):
+    """The session that is being opened. It owns `link` from the moment that one is set."""
+
+    caller: Caller
+    link: Link | None
+    ids: Iterator[int]
+
+
+class Dialer:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.transport = "stdio" if target.launcher else target.settings.upstream.transport
+        # A server without sessions may see all links as one, so their ids must not repeat.
+        self._sessionless_ids = itertools.count(2)
+
+    async def initialize(self, session: Opening, params: Json) -> Server:
+        try:
+            server = await self._connect(session, params)
+        except Fault as fault:
+            if self._target.http is not None:
+                self.transport = self._target.settings.upstream.transport
+            if isinstance(fault, NotDelivered) and not isinstance(fault, Stale):
+                raise
+            raise HandshakeRefused(f"The server did not complete `initialize`: {_cause(fault)}") from None
+        assert session.link is not None
+        session.link.revision = server.revision
+        if not session.link.has_session:
+            session.ids = self._sessionless_ids
+        return server
+
+    async def _connect(self, session: Opening, params: Json) -> Server:
+        http, launcher = self._target.http, self._target.launcher
+        if launcher is not None:
+            process = await launcher.start(session.caller.environment)
+            session.link = StdioLink(process, session, self._target.settings.limits)
+            server = await self._negotiate(session, params)
+            launcher.warm()
+            return server
+        assert http is not None
+        if self.transport == "sse":
+            return await self._connect_by_old_sse(session, params)
+        try:
+            session.link = StreamableLink(http, session, self._target.clock)
+            server = await self._negotiate(session, params)
+        except HttpError as refusal:
+            if self.transport != "auto" or refusal.http_status not in (400, 404, 405):
+                raise
+            try:
+                return await self._connect_by_old_sse(session, params)
+            except Challenge:
+                raise
+            except Fault:
+                raise refusal from None
+        self.transport = "streamable-http"
+        return server
+
+    async def _connect_by_old_sse(self, session: Opening, params: Json) -> Server:
+        assert self._target.http is not None
+        session.link = link = OldSseLink(self._target.http, session)
+        await link.open()
+        server = await self._negotiate(session, params)
+        self.transport = "sse"
+        return server
+
+    async def _negotiate(self, session: Opening, params: Json) -> Server:
+        outcome = await _initialize(session, params)
+        if outcome.is_error and (offered := _offered_revision(outcome.body)) not in (None, params["protocolVersion"]):
+            with contextlib.suppress(Fault):
+                outcome = await _initialize(session, params | {"protocolVersion": offered})
+        if outcome.is_error:
+            raise HandshakeRefused(f"The server refused `initialize`: {outcome.body['message'][:300]}")
+        revision = outcome.body.get("protocolVersion")
+        if revision not in LEGACY_REVISIONS:
+            raise HandshakeRefused(
+                f"The server chose the revision {str(revision)[:40]!r}, which has no handshake here."
+            )
+        return Server("legacy", revision, outcome.body)
+
+
+async def _initialize(session: Opening, params: Json) -> Outcome:
+    assert session.link is not None
+    message = jsonrpc.request(next(session.ids), mcp.INITIALIZE, params)
+    return Outcome.of_response(await session.link.request(message, session, session.receive))
+
+
+def _offered_revision(error: Json) -> str | None:
+    supported = jsonrpc.object_at(error, "data").get("supported")
+    return (
+        max((item for item in supported if item in LEGACY_REVISIONS), default=None) if type(supported) is list else None
+    )
+
+
+def _cause(fault: Fault) -> str:
+    cause = getattr(fault, "cause", None)
+    return f"{cause}." if cause else fault.message

@@ -1,0 +1,152 @@
+"""`subscriptions/listen` on a legacy server, across all of one caller's sessions."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from gateway.exchange.call import Call
+from gateway.exchange.clock import back_off
+from gateway.exchange.faults import Challenge, Fault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Channel
+from gateway.upstream.legacy.session import Session
+from gateway.upstream.pool import Use
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+
+# A server that tells every session of a change would otherwise reach a stream once for each.
+_COALESCE_SECONDS = 0.02
+_MAX_REOPEN_ATTEMPTS = 10
+
+
+class Watchers:
+    """The open watches of each caller."""
+
+    def __init__(self) -> None:
+        self._of_caller: dict[str, set[Watch]] = {}
+
+    def add(self, watch: "Watch") -> None:
+        self._of_caller.setdefault(watch.owner, set()).add(watch)
+
+    def remove(self, watch: "Watch") -> None:
+        watches = self._of_caller.get(watch.owner, set())
+        watches.discard(watch)
+        if not watches:
+            self._of_caller.pop(watch.owner, None)
+
+    def publish(self, source: Session, method: str, params: Json) -> None:
+        for watch in list(self._of_caller.get(source.owner, ())):
+            watch.offer(source, method, params)
+
+
+class Watch:
+    """A connection that only listens. It moves to a new session when its own is retired."""
+
+    mirrors_parameters = False
+
+    def __init__(
+        self,
+        session: Session,
+        call: Call,
+        channel: Channel,
+        watchers: Watchers,
+        reacquire: Callable[[], Awaitable[Session]],
+    ) -> None:
+        self.server = call.server = session.server
+        self.owner = session.owner
+        self._session: Session | None = session
+        self._target = session.target
+        self._call = call
+        self._channel = channel
+        self._watchers = watchers
+        self._reacquire = reacquire
+        self._methods: set[str] = set()
+        self._asked_uris: list[str] = []
+        self._uris: list[str] = []
+        self._delayed: dict[tuple[str, object], Json] = {}
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        wanted, capabilities = jsonrpc.object_at(params, "notifications"), self.server.capabilities
+        honoured: Json = {}
+        for flag, (feature, notification) in mcp.LIST_CHANGES.items():
+            if wanted.get(flag) is True and mcp.offers(capabilities, feature, "listChanged"):
+                honoured[flag] = True
+                self._methods.add(notification)
+        uris = wanted.get(mcp.RESOURCE_SUBSCRIPTIONS) if mcp.offers(capabilities, "resources", "subscribe") else None
+        self._uris = await self._settle_in(list(dict.fromkeys(uris or ())))
+        if self._uris:
+            honoured[mcp.RESOURCE_SUBSCRIPTIONS] = self._uris
+        self._channel.notify(mcp.ACKNOWLEDGED, {"notifications": honoured})
+        if not honoured:
+            return Outcome({})
+        self._watchers.add(self)
+        while True:
+            assert self._session is not None
+            await asyncio.shield(self._session.retired)
+            await self._move()
+
+    async def _settle_in(self, uris: list[str]) -> list[str]:
+        session = self._session
+        assert session is not None and session.link is not None
+        session.caller = self._call.caller
+        if session.must_check(self._call):
+            await session.ask_server(mcp.PING, {})
+        await session.link.listen()
+        self._asked_uris = uris
+        return await session.subscriptions.add(uris)
+
+    async def _move(self) -> None:
+        for attempt in range(_MAX_REOPEN_ATTEMPTS):
+            self._leave()
+            await asyncio.sleep(back_off(attempt, first=0.05))
+            try:
+                self._session = await self._reacquire()
+                await self._settle_in(self._uris)
+                break
+            except Fault as fault:
+                if isinstance(fault, Challenge) or attempt == _MAX_REOPEN_ATTEMPTS - 1:
+                    raise
+        # Anything may have changed while no session was listening.
+        for method in self._methods:
+            self._channel.notify(method, {})
+        for uri in self._uris:
+            self._channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
+
+    def offer(self, source: Session, method: str, params: Json) -> None:
+        uri = params.get("uri") if method == mcp.RESOURCE_UPDATED else None
+        if method not in self._methods and not (isinstance(uri, str) and self._covers(uri)):
+            return
+        if source is self._session:
+            self._delayed.pop((method, uri), None)
+            self._channel.notify(method, params)
+            return
+        if not self._delayed:
+            asyncio.get_running_loop().call_later(_COALESCE_SECONDS, self._flush)
+        self._delayed[method, uri] = params
+
+    def _covers(self, uri: str) -> bool:
+        """An update may name a part of the resource that was subscribed to."""
+        return any(uri == own or uri.startswith(own if own.endswith("/") else f"{own}/") for own in self._uris)
+
+    def _flush(self) -> None:
+        delayed, self._delayed = self._delayed, {}
+        for (method, _), params in delayed.items():
+            self._channel.notify(method, params)
+
+    async def notify(self, method: str, params: Json) -> None:
+        raise NotImplementedError("a watch only listens")
+
+    def abandon(self) -> None:
+        """A watch starts no work."""
+
+    def release(self) -> None:
+        self._watchers.remove(self)
+        self._delayed.clear()
+        self._leave()
+
+    def _leave(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            stays_open = not session.retired.done() and not session.is_disposable
+            session.subscriptions.remove(self._asked_uris, tell_server=stays_open)
+            self._asked_uris = []
+            self._target.pool.release(session, Use.WATCH)

@@ -1,0 +1,1 @@
+"""Modern servers: the envelope, mirrored headers and input rounds."""

@@ -1,0 +1,155 @@
+"""Carries one modern request to the server, over HTTP or to a child process."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from typing import Protocol
+
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Caller
+from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
+from gateway.exchange.outcome import Outcome
+from gateway.upstream.pool import Pooled
+from gateway.upstream.target import GATEWAY_INFO, Target
+from gateway.upstream.transports.http_client import HttpClient, HttpError
+from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader
+from gateway.upstream.transports.link import Receiver, Sender
+from gateway.upstream.transports.stdio import StdioLink
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire import headers as names
+from gateway.wire.codec import Json
+from gateway.wire.revisions import MODERN_REVISIONS
+from gateway_rules import LATEST
+
+PROBE = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
+_MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
+
+
+def revision_offered(response: Json) -> str | None:
+    """The newest modern revision in an answer to the probe that the gateway speaks too."""
+    error = jsonrpc.object_at(response, "error")
+    if error.get("code") == jsonrpc.UNSUPPORTED_VERSION:
+        offered = jsonrpc.object_at(error, "data").get("supported")
+        offered = [revision for revision in offered if revision != LATEST] if isinstance(offered, list) else None
+    else:
+        offered = jsonrpc.object_at(response, "result").get("supportedVersions")
+    return max((item for item in offered if item in MODERN_REVISIONS), default=None) if type(offered) is list else None
+
+
+class Carrier(Protocol):
+    def next_id(self) -> int: ...
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        """Returns the response. Cancelling it cancels the request."""
+
+
+class HttpCarrier:
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
+        self._ids = itertools.count(1)
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        method, params = message["method"], message["params"]
+        if not (method.isascii() and method.isprintable()):
+            raise NotDelivered("illegal_header", "The method's name cannot be put in a header.", status=400)
+        sent = {
+            **POST_HEADERS,
+            **(headers or {}),
+            names.VERSION: params["_meta"][mcp.META_VERSION],
+            names.METHOD: method,
+        }
+        if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
+            sent[names.NAME] = names.encode_value(name)
+        try:
+            response = await self._client.open("POST", self._client.url, sender.caller, sent, codec.dumps(message))
+        except HttpError as error:
+            if error.body is not None and error.error:
+                echoed = jsonrpc.id_of(error.body) == message["id"]
+                if error.error.get("code") in _MODERN_ERRORS or (echoed and error.error.get("code") != -32000):
+                    return error.body
+            if error.http_status in (400, 404, 405):
+                raise Stale("upstream_refused", f"The request was refused: {error.cause}.") from None
+            raise
+        return await ReplyReader(self._client, message["id"], receive).read(response)
+
+
+class Child(Pooled):
+    """A modern stdio server, shared by all calls of one caller."""
+
+    def __init__(self, target: Target, caller: Caller) -> None:
+        super().__init__(caller)
+        self.caller = caller
+        self._target = target
+        self._link: StdioLink | None = None
+        self._ids = itertools.count(1)
+        self._receivers: dict[jsonrpc.RequestId, Receiver] = {}
+        # The requests that could have caused a log line, and whether each asked for logs.
+        self._talkers: dict[jsonrpc.RequestId, bool] = {}
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    async def open(self) -> None:
+        await self._target.within_startup(self._open())
+
+    async def _open(self) -> None:
+        launcher = self._target.launcher
+        assert launcher is not None
+        self._link = StdioLink(await launcher.start(self.caller.environment), self, self._target.settings.limits)
+        try:
+            response = await self.carry(jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE), self, _ignore, None)
+        except Fault as fault:
+            raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
+        if revision_offered(response) is None:
+            raise HandshakeRefused("The server did not offer a modern revision in answer to `server/discover`.")
+        launcher.warm()
+
+    async def close(self) -> None:
+        if self._link is not None:
+            await self._link.close()
+
+    def lost(self, fault: Fault) -> None:
+        if self.opening is not None and self.opening.done():
+            self._target.pool.retire(self)
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        assert self._link is not None
+        request_id = message["id"]
+        self._receivers[request_id] = receive
+        if message["method"] != mcp.LISTEN:
+            self._talkers[request_id] = mcp.META_LOG_LEVEL in message["params"]["_meta"]
+        try:
+            return await self._link.request(message, sender, receive)
+        except asyncio.CancelledError:
+            spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id}), sender))
+            raise
+        finally:
+            del self._receivers[request_id]
+            self._talkers.pop(request_id, None)
+
+    def receive(self, message: Json) -> None:
+        assert self._link is not None
+        method, params = message["method"], message.get("params") or {}
+        if "id" in message:
+            refusal = Outcome.error(jsonrpc.METHOD_NOT_FOUND, "A modern server sends no requests.")
+            spawn(self._link.send(refusal.as_response(message["id"]), self))
+        elif method == mcp.CANCELLED:  # the server may only use it to end a subscription
+            if jsonrpc.is_id(ended := params.get("requestId")) and ended not in self._talkers:
+                self._link.dispatch(jsonrpc.result(ended, {"resultType": "complete"}))
+        elif jsonrpc.is_id(owner := self._owner_of(method, params)) and owner in self._receivers:
+            self._receivers[owner](message)
+
+    def _owner_of(self, method: str, params: Json) -> object:
+        if (subscription := jsonrpc.object_at(params, "_meta").get(mcp.META_SUBSCRIPTION)) is not None:
+            return subscription
+        if method == mcp.PROGRESS:
+            return params.get(mcp.PROGRESS_TOKEN)  # the token is the request's id
+        owners = [owner for owner, wants_logs in self._talkers.items() if wants_logs or method != mcp.LOG]
+        return owners[0] if len(owners) == 1 else None
+
+
+def _ignore(message: Json) -> None:
+    """The handshake has no client to tell."""

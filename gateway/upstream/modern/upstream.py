@@ -1,0 +1,111 @@
+"""Sends calls to a modern server, each in its envelope."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from gateway.exchange.call import Call, Server
+from gateway.exchange.faults import Stale, UnknownOutcome
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Connection
+from gateway.exchange.question import Channel
+from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
+from gateway.upstream.modern.rounds import Rounds
+from gateway.upstream.pool import Use
+from gateway.upstream.target import Target, declared_capabilities
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules import LATEST
+
+
+class ModernUpstream:
+    def __init__(self, target: Target, on_refusal: Callable[[], None]) -> None:
+        """`on_refusal` is told when the server seems to have left the modern era."""
+        self.target = target
+        self.server = Server("modern", LATEST)
+        self.http = HttpCarrier(target.http) if target.http else None
+        self.on_refusal = on_refusal
+
+    async def connect(self, call: Call, channel: Channel) -> Connection:
+        if self.http is not None:
+            return ModernConnection(self, self.http, call, channel)
+        caller = call.caller
+        if call.session is not None and not caller.verified:
+            # The session, and not a token that may be refreshed, is what holds this client's calls together.
+            caller = replace(caller, id=call.session.owner, stranger=False)
+        child = await self.target.pool.acquire(caller.id, caller.id, Use.RIDE, lambda: Child(self.target, caller))
+        return ModernConnection(self, child, call, channel)
+
+
+class ModernConnection:
+    def __init__(self, upstream: ModernUpstream, carrier: Carrier, call: Call, channel: Channel) -> None:
+        self.server = call.server = upstream.server
+        self.mirrors_parameters = carrier is upstream.http
+        self.capabilities = declared_capabilities(call.client, self.server.revision)
+        if call.session is not None:
+            call.session.server = self.server
+        self._upstream = upstream
+        self._carrier = carrier
+        self._call = call
+        self._channel = channel
+        self._token: object = None
+        self._has_acted = False
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        call = self._call
+        if method == call.method and call.relays_rounds:
+            return await self._send(method, params | call.retry if call.retry else params, headers)
+        outcome = await self._send(method, params, headers)
+        if not outcome.needs_input:
+            return outcome
+        rounds = Rounds(
+            self._upstream.target, call, self._channel, lambda more: self._send(method, params | more, headers)
+        )
+        return await rounds.finish(outcome)
+
+    async def _send(self, method: str, params: Json, headers: Mapping[str, str] | None) -> Outcome:
+        call, request_id = self._call, self._carrier.next_id()
+        meta = {
+            **jsonrpc.object_at(params, "_meta"),
+            mcp.META_VERSION: self.server.revision,
+            mcp.META_CAPABILITIES: self.capabilities,
+        }
+        if call.client.info is not None:
+            meta[mcp.META_CLIENT_INFO] = call.client.info
+        if call.log_level is not None:
+            meta[mcp.META_LOG_LEVEL] = call.log_level
+        if meta.get(mcp.PROGRESS_TOKEN) is not None:
+            self._token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
+        message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
+        has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
+        try:
+            outcome = Outcome.of_response(await self._carrier.carry(message, call, self._receive, headers))
+            if outcome.code == jsonrpc.UNSUPPORTED_VERSION:
+                raise Stale("upstream_refused", f"The server no longer speaks {self.server.revision}.")
+        except Stale:
+            self._upstream.on_refusal()
+            if has_acted:
+                raise UnknownOutcome("the server changed in the middle of the call") from None
+            raise
+        if not outcome.is_error and "resultType" not in outcome.body:
+            self._upstream.on_refusal()  # a lax legacy server runs whatever it is sent
+        return outcome
+
+    def _receive(self, message: Json) -> None:
+        if "id" in message:
+            return  # a modern server has no way to take an answer
+        method, params = message["method"], message.get("params") or {}
+        if method == mcp.PROGRESS:
+            if self._token is not None:
+                self._channel.notify(method, params | {mcp.PROGRESS_TOKEN: self._token})
+        elif method != mcp.CANCELLED:
+            self._channel.notify(method, mcp.without_meta(params, mcp.META_SUBSCRIPTION))
+
+    async def notify(self, method: str, params: Json) -> None:
+        """The modern era has no notifications from clients but cancellation, which the carrier sends."""
+
+    def abandon(self) -> None:
+        """Every message of a modern server names its call."""
+
+    def release(self) -> None:
+        if isinstance(self._carrier, Child):
+            self._upstream.target.pool.release(self._carrier, Use.RIDE)

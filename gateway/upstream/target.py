@@ -1,0 +1,62 @@
+"""What both eras of an upstream share: the route's settings, its way to the server, and its sessions."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from gateway import __version__
+from gateway.config.settings import RouteSettings
+from gateway.exchange.call import Client
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import NotDelivered
+from gateway.upstream.pool import Pool
+from gateway.upstream.transports.http_client import HttpClient
+from gateway.upstream.transports.launcher import Launcher
+from gateway.wire import codec
+from gateway_rules import Translation
+
+T = TypeVar("T")
+
+GATEWAY_INFO = {"name": "mcp-era-gateway", "version": __version__}
+# How long a cancelled call may take to tell its server.
+CANCEL_SECONDS = 3.0
+
+
+def declared_capabilities(client: Client, revision: str) -> codec.Json:
+    """What a server of this revision is told that the client can do."""
+    if client.revision == revision:
+        return client.capabilities
+    translation = Translation(client.revision, revision, dumps=codec.dumps_text, fired=lambda rule: None)
+    return translation.client_capabilities(client.capabilities)
+
+
+class Target:
+    """Exactly one of `http` and `launcher` is set."""
+
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
+        self.route = route
+        self.settings = settings
+        self.clock = clock
+        self.pool = Pool(settings, clock)
+        self.http = HttpClient(settings) if settings.upstream.url else None
+        self.launcher = None if self.http else Launcher(route, settings, self.pool.max_total, clock)
+
+    async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:
+        budget = self.settings.timeouts.startup
+        task = asyncio.ensure_future(handshake)
+        try:
+            if await self.clock.wait(budget, task):
+                return task.result()
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+        raise NotDelivered(
+            "startup_timeout", f"The server did not finish its handshake within {budget:g} s (timeouts.startup)."
+        )
+
+    async def close(self) -> None:
+        await self.pool.close(CANCEL_SECONDS)
+        if self.http is not None:
+            await self.http.close()
+        if self.launcher is not None:
+            await self.launcher.close()

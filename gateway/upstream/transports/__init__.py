@@ -1,0 +1,1 @@
+"""How messages reach a server: Streamable HTTP, HTTP+SSE and stdio."""

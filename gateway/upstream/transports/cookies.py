@@ -1,0 +1,26 @@
+"""The cookies of one upstream session. Load balancers use them to keep a session on its server."""
+
+from gateway.upstream.transports.http_client import Response
+
+_MAX_COOKIES = 50
+
+
+class Cookies:
+    """A session talks to one origin, so domains and paths decide nothing."""
+
+    __slots__ = ("header", "values")
+
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}
+        self.header: dict[str, str] = {}
+
+    def take(self, response: Response) -> None:
+        if "Set-Cookie" not in response.headers:
+            return
+        for name, cookie in response.cookies.items():
+            if not cookie.value or cookie["max-age"] == "0":
+                self.values.pop(name, None)
+            elif name in self.values or len(self.values) < _MAX_COOKIES:
+                self.values[name] = cookie.coded_value
+        text = "; ".join(f"{name}={value}" for name, value in self.values.items())
+        self.header = {"cookie": text} if text else {}

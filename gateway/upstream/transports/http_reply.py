@@ -1,0 +1,104 @@
+"""Reads the messages in a server's HTTP response, be it JSON or a stream of events."""
+
+import asyncio
+import contextlib
+
+from gateway.exchange.background import spawn
+from gateway.exchange.faults import Fault, UnknownOutcome
+from gateway.upstream.transports.http_client import HttpClient, Response, StreamCut, read_chunk, too_large
+from gateway.upstream.transports.link import Receiver, messages_in
+from gateway.wire import codec, jsonrpc, sse
+from gateway.wire.codec import Json
+from gateway.wire.lines import TooLargeError
+
+POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+# A stream usually ends just after its response, and waiting for that lets the connection be used again.
+_LINGER_SECONDS = 1.0
+
+
+def is_stream(response: Response) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith(sse.CONTENT_TYPE)
+
+
+class ReplyReader:
+    """Outlives one response, so that a stream can be resumed from `last_id`."""
+
+    __slots__ = ("_client", "_receive", "_request_id", "last_id", "retry")
+
+    def __init__(self, client: HttpClient, request_id: jsonrpc.RequestId | None, receive: Receiver) -> None:
+        self._client = client
+        self._request_id = request_id
+        self._receive = receive
+        self.last_id: str | None = None
+        self.retry: float | None = None
+
+    async def read(self, response: Response) -> Json:
+        """Returns the request's response, or raises `StreamCut`. It always releases `response`."""
+        try:
+            found = await (self._read_stream(response) if is_stream(response) else self._read_json(response))
+        except TooLargeError:
+            response.close()
+            raise too_large(self._client.max_bytes) from None
+        except BaseException:
+            response.close()
+            raise
+        if response.content.is_eof():
+            response.release()
+        else:
+            spawn(_linger(response))
+        return found
+
+    async def _read_json(self, response: Response, first: bytes = b"") -> Json:
+        body = await self._client.read(response, first)
+        if not body.strip():
+            raise UnknownOutcome(f"the server answered HTTP {response.status} with no message")
+        found = self._take(body)
+        if found is None:
+            raise UnknownOutcome("the server's reply held no response to the request")
+        return found
+
+    async def _read_stream(self, response: Response) -> Json:
+        chunk = await read_chunk(response)
+        while chunk.isspace():
+            chunk = await read_chunk(response)
+        if chunk.lstrip().startswith(b"{"):  # plain JSON under the wrong label
+            return await self._read_json(response, chunk)
+        parser = sse.Parser(self._client.max_bytes)
+        while chunk:
+            events = parser.feed(chunk)
+            if parser.last_id is not None:
+                self.last_id = parser.last_id or None
+            if parser.retry is not None:
+                self.retry = parser.retry
+            for name, data in events:
+                if name == b"message" and (found := self._take(data, tolerate_noise=True)) is not None:
+                    return found
+            chunk = await read_chunk(response)
+        raise StreamCut
+
+    def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:
+        try:
+            value = codec.loads_from_server(data)
+        except codec.InvalidJsonError as error:
+            if tolerate_noise and b'"jsonrpc"' not in data:
+                return None
+            raise UnknownOutcome(f"the server's reply is not valid JSON ({error})") from None
+        if self._request_id is not None and isinstance(value, dict) and value.get("error") and value.get("id") is None:
+            return value  # on the request's own stream, an error with no id can only be its answer
+        found = None
+        for message in messages_in(value):
+            if "method" in message:
+                self._receive(message)
+            elif self._request_id is not None and jsonrpc.id_of(message) == self._request_id:
+                found = message
+        return found
+
+
+async def _linger(response: Response) -> None:
+    try:
+        with contextlib.suppress(TimeoutError, Fault):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await read_chunk(response):
+                    pass
+    finally:
+        response.release()

@@ -1,0 +1,111 @@
+"""Starts a route's child processes: a minimal environment, a warm spare, and back-off after crashes."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+
+from gateway.config.settings import RouteSettings
+from gateway.exchange.background import spawn
+from gateway.exchange.clock import Clock, back_off
+from gateway.exchange.faults import LimitFault, NotDelivered
+from gateway.upstream.transports.process import Process
+
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
+# A process that lived this long did not crash on start.
+_HEALTHY_SECONDS = 10.0
+_HANDOVER_SECONDS = 5.0
+
+
+class Launcher:
+    def __init__(self, route: str, settings: RouteSettings, max_processes: int, clock: Clock) -> None:
+        assert settings.upstream.command is not None
+        self.runs_once = max_processes == 1
+        self._route = route
+        self._settings = settings
+        self._command = settings.upstream.command
+        self._max_processes = max_processes
+        self._clock = clock
+        wanted = dict.fromkeys(INHERITED) | settings.upstream.env
+        values = {name: os.environ.get(name) if value is None else value for name, value in wanted.items()}
+        self._environment = {name: value for name, value in values.items() if value is not None}
+        self._processes: set[Process] = set()
+        self._starting: set[asyncio.Task[Process]] = set()
+        self._spare: asyncio.Task[Process] | None = None
+        self._turn = asyncio.Lock()
+        self._crashes = 0
+        self._closed = False
+
+    async def start(self, environment: Mapping[str, str]) -> Process:
+        """A process that nobody has spoken to. The taker must stop it."""
+        if self._crashes > 1:
+            await asyncio.sleep(back_off(self._crashes - 2))
+        if self.runs_once:
+            async with self._turn:
+                await self._wait_until_alone()
+                return await self._claim(self._launch(environment))
+        if self._spare is not None and not environment:
+            spare, self._spare = self._spare, None
+            process = await self._claim(spare)
+            if process.is_writable:
+                return process
+            await process.stop()
+        return await self._claim(self._launch(environment))
+
+    def warm(self) -> None:
+        wanted = self._settings.sessions.spare and not self.runs_once and not self._closed
+        if wanted and self._spare is None and len(self._processes) + len(self._starting) < self._max_processes:
+            self._spare = self._launch({})
+
+    async def _wait_until_alone(self) -> None:
+        if self._processes:
+            await asyncio.wait([process.exited for process in self._processes], timeout=_HANDOVER_SECONDS)
+        if any(not process.exited.done() for process in self._processes):
+            raise LimitFault("session_cap", "The server runs only once (sessions.max_total is 1), and it is in use.")
+
+    def _launch(self, environment: Mapping[str, str]) -> "asyncio.Task[Process]":
+        task = spawn(self._exec(environment))
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+        return task
+
+    async def _claim(self, launch: "asyncio.Task[Process]") -> Process:
+        try:
+            return await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            spawn(self._discard(launch))
+            raise
+
+    async def _discard(self, launch: "asyncio.Task[Process]") -> None:
+        await (await launch).stop()
+
+    async def _exec(self, environment: Mapping[str, str]) -> Process:
+        if self._closed:
+            raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+        try:
+            _, process = await asyncio.get_running_loop().subprocess_exec(
+                lambda: Process(self._route, self._settings.limits.max_message_bytes),
+                *self._command,
+                env=self._environment | dict(environment),
+                cwd=self._settings.upstream.cwd,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "an argument or a variable is not valid"
+            raise NotDelivered("upstream_unreachable", f"Cannot start {self._command[0]!r}: {cause}.") from None
+        self._processes.add(process)
+        started = self._clock.now()
+        process.exited.add_done_callback(lambda _: self._note_exit(process, started))
+        return process
+
+    def _note_exit(self, process: Process, started: float) -> None:
+        self._processes.discard(process)
+        if process.is_probe:
+            return
+        crashed = not process.is_stopping and self._clock.now() - started < _HEALTHY_SECONDS
+        self._crashes = self._crashes + 1 if crashed else 0
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._starting:
+            await asyncio.wait(self._starting)
+        await asyncio.gather(*(process.stop() for process in list(self._processes)))

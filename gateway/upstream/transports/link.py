@@ -1,0 +1,109 @@
+"""One conversation with a server, on any transport."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from gateway.exchange.call import Caller
+from gateway.exchange.faults import Fault, Stale
+from gateway.wire import jsonrpc
+from gateway.wire.codec import Json
+
+Receiver = Callable[[Json], None]
+
+
+class Sender(Protocol):
+    """Whoever a message is sent for. `caller` is read anew for each HTTP request, so credentials stay fresh."""
+
+    caller: Caller
+
+
+class Peer(Protocol):
+    """The owner of a link."""
+
+    @property
+    def caller(self) -> Caller: ...
+
+    def receive(self, message: Json) -> None:
+        """A request or a notification that names no call."""
+
+    def lost(self, fault: Fault) -> None: ...
+
+
+class Link(ABC):
+    # False for an HTTP server that gave no session id: nothing ties its messages to this link.
+    has_session = True
+    revision: str | None = None
+
+    @abstractmethod
+    async def request(
+        self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        """Returns the response. `related` gets what the transport ties to this request."""
+
+    @abstractmethod
+    async def send(self, message: Json, sender: Sender) -> None:
+        """A notification or a response."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def listen(self) -> None:  # noqa: B027 - only Streamable HTTP has anything to do
+        """Makes sure, as far as the server allows, that messages outside any request can arrive."""
+
+
+class PipeLink(Link):
+    """A transport with one stream for everything that the server says."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._pending: dict[jsonrpc.RequestId, asyncio.Future[Json | Fault]] = {}
+        self._ended = False
+
+    async def request(
+        self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        response: asyncio.Future[Json | Fault] = asyncio.get_running_loop().create_future()
+        self._pending[message["id"]] = response
+        try:
+            await self.send(message, sender)
+            outcome = await response
+        finally:
+            del self._pending[message["id"]]
+        if isinstance(outcome, Fault):
+            raise outcome
+        return outcome
+
+    def _check_open(self) -> None:
+        if self._ended:
+            raise Stale("session_lost", "The connection to the server ended before the message was sent.")
+
+    def dispatch(self, message: Json) -> None:
+        if "method" in message:
+            self._peer.receive(message)
+            return
+        request_id = jsonrpc.id_of(message)
+        response = None if request_id is None else self._pending.get(request_id)
+        if response is not None and not response.done():
+            response.set_result(message)
+
+    def _end(self, fault: Fault) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        for response in self._pending.values():
+            if not response.done():
+                response.set_result(fault)
+        self._peer.lost(fault)
+
+
+def messages_in(value: object) -> list[Json]:
+    """The well-formed messages in a value, which a 2025-03-26 server may have batched."""
+    values = value if isinstance(value, list) else (value,)
+    return [item for item in values if isinstance(item, dict) and _is_message(item)]
+
+
+def _is_message(item: Json) -> bool:
+    # Some servers write `"error": null` beside a result.
+    return jsonrpc.problem(item) is None if "method" in item else "id" in item and ("result" in item or "error" in item)

@@ -1,0 +1,84 @@
+"""A legacy session over HTTP+SSE, the transport of 2024-11-05."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from yarl import URL
+
+from gateway.exchange.background import spawn
+from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
+from gateway.upstream.transports.cookies import Cookies
+from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, read_chunk, same_origin, too_large
+from gateway.upstream.transports.http_reply import is_stream
+from gateway.upstream.transports.link import Peer, PipeLink, Sender, messages_in
+from gateway.wire import codec, sse
+from gateway.wire.codec import Json
+from gateway.wire.lines import TooLargeError
+
+# A Streamable HTTP server may also open a stream on GET, but never names an endpoint.
+_ENDPOINT_SECONDS = 5.0
+
+
+class OldSseLink(PipeLink):
+    def __init__(self, client: HttpClient, peer: Peer) -> None:
+        super().__init__(peer)
+        self._client = client
+        self._cookies = Cookies()
+        self._endpoint: asyncio.Future[URL | None] = asyncio.get_running_loop().create_future()
+        self._reader: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        response = await self._client.open("GET", self._client.url, self._peer.caller, {"Accept": sse.CONTENT_TYPE})
+        self._cookies.take(response)
+        if is_stream(response):
+            self._reader = spawn(self._read(response))
+            self._reader.add_done_callback(lambda _: response.close())
+            either: list[asyncio.Future[Any]] = [self._endpoint, self._reader]
+            await asyncio.wait(either, timeout=_ENDPOINT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not self._endpoint.done() or self._endpoint.result() is None:
+            response.close()
+            raise HandshakeRefused("The server's event stream named no endpoint within its own origin.")
+
+    async def _read(self, response: Response) -> None:
+        parser = sse.Parser(self._client.max_bytes)
+        fault: Fault = UnknownOutcome("the server's event stream ended")
+        try:
+            with contextlib.suppress(Fault):
+                while chunk := await read_chunk(response):
+                    for name, data in parser.feed(chunk):
+                        self._take(name, data, response.url)
+        except TooLargeError:
+            fault = too_large(self._client.max_bytes)
+        except codec.InvalidJsonError as error:
+            fault = UnknownOutcome(f"the server sent a message that is not valid JSON ({error})")
+        finally:
+            if self._endpoint.done():
+                self._end(fault)
+
+    def _take(self, name: bytes, data: bytes, base: URL) -> None:
+        if name == b"endpoint" and not self._endpoint.done():
+            self._endpoint.set_result(same_origin(base, data.decode(errors="replace").strip()))
+        elif name == b"message" and b'"jsonrpc"' in data:
+            for message in messages_in(codec.loads_from_server(data)):
+                self.dispatch(message)
+
+    async def send(self, message: Json, sender: Sender) -> None:
+        self._check_open()
+        endpoint = self._endpoint.result()
+        assert endpoint is not None
+        headers = {"Content-Type": "application/json", **self._cookies.header}
+        try:
+            (await self._client.open("POST", endpoint, sender.caller, headers, codec.dumps(message))).release()
+        except HttpError as error:
+            if error.http_status in (404, 410):
+                self._end(UnknownOutcome("the server no longer knows the session"))
+                raise Stale("session_lost", f"The server no longer knows the session: {error.cause}.") from None
+            if error.http_status < 500:
+                raise NotDelivered(error.reason, error.message, status=error.status, headers=error.headers) from None
+            raise
+
+    async def close(self) -> None:
+        if self._reader is not None:
+            self._reader.cancel()
+            await asyncio.wait([self._reader])

@@ -1,0 +1,54 @@
+"""A conversation with a child process, one message a line."""
+
+import structlog
+
+from gateway.config.limits import LimitSettings
+from gateway.exchange.faults import LimitFault, Stale, UnknownOutcome
+from gateway.upstream.transports.http_client import too_large
+from gateway.upstream.transports.link import Peer, PipeLink, Sender, messages_in
+from gateway.upstream.transports.process import Process
+from gateway.wire import codec
+from gateway.wire.codec import Json
+
+log = structlog.get_logger()
+
+
+class StdioLink(PipeLink):
+    def __init__(self, process: Process, peer: Peer, limits: LimitSettings) -> None:
+        super().__init__(peer)
+        self.process = process
+        self._limits = limits
+        process.on_line = self._take
+        process.silent.add_done_callback(lambda _: self._end(UnknownOutcome(f"the server process {process.ending}")))
+
+    async def send(self, message: Json, sender: Sender) -> None:
+        self._check_open()
+        if not self.process.is_writable:
+            fault = Stale("session_lost", f"The server process {self.process.ending}.")
+            self._peer.lost(fault)
+            raise fault
+        # Answers and cancellations are never held back: they are what frees a stuck server.
+        if "id" in message and "method" in message and self.process.unwritten_bytes > self._limits.max_backlog_bytes:
+            raise LimitFault("backlog", "The server is not reading its input (limits.max_backlog_bytes).", status=503)
+        self.process.write_line(codec.dumps(message))
+
+    def _take(self, line: bytes | None) -> None:
+        # A message that cannot be read names no request, so every request that waits for one must end.
+        if line is None:
+            self._end(too_large(self._limits.max_message_bytes))
+            return
+        looks_like_message = line.lstrip().startswith((b"{", b"[{")) and b'"jsonrpc"' in line
+        try:
+            messages = messages_in(codec.loads_from_server(line)) if looks_like_message else []
+        except codec.InvalidJsonError as error:
+            self._end(UnknownOutcome(f"the server sent a message that is not valid JSON ({error})"))
+            return
+        for message in messages:
+            self.dispatch(message)
+        if b'"jsonrpc"' not in line:
+            self.process.log_output("server_stdout_noise", line)
+        elif not messages:  # its text may hold answers
+            log.warning("server_message_skipped", pid=self.process.pid, bytes=len(line))
+
+    async def close(self) -> None:
+        await self.process.stop()

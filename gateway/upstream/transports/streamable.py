@@ -1,0 +1,192 @@
+"""A legacy session over Streamable HTTP: POSTs, the GET stream, and resumption."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Mapping
+
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Caller
+from gateway.exchange.clock import Clock, back_off, resolve
+from gateway.exchange.faults import Challenge, Fault, NotDelivered, Stale, UnknownOutcome
+from gateway.upstream.transports.cookies import Cookies
+from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, StreamCut
+from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
+from gateway.upstream.transports.link import Link, Peer, Receiver, Sender
+from gateway.wire import codec, jsonrpc, mcp, sse
+from gateway.wire import headers as names
+from gateway.wire.codec import Json
+
+# Some servers send a stream's headers only with its first event.
+_STREAM_HEADERS_SECONDS = 2.0
+# The first refusal may only mean that the server wants `notifications/initialized` first.
+_STREAM_ATTEMPTS = 2
+_GOODBYE_SECONDS = 2.0
+_MAX_RESUME_FAILURES = 6
+_MAX_RETRY_SECONDS = 60.0
+_NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not found|server not initialized", re.I)
+
+
+class StreamableLink(Link):
+    def __init__(self, client: HttpClient, peer: Peer, clock: Clock) -> None:
+        self.session_id: str | None = None
+        self.cookies = Cookies()
+        self.has_session = False
+        self._client = client
+        self._peer = peer
+        self._clock = clock
+        self._stream: asyncio.Task[None] | None = None
+        self._attempted: asyncio.Future[None] | None = None
+        self._is_listening = False
+        self._stream_worked = False
+        self._refusals = 0
+
+    async def request(
+        self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        try:
+            response = await self._open("POST", sender.caller, {**POST_HEADERS, **(headers or {})}, message)
+        except HttpError as error:
+            if error.error and jsonrpc.id_of(error.body) == message["id"] and error.body is not None:
+                return error.body
+            raise
+        if message["method"] == mcp.INITIALIZE:
+            self.session_id = response.headers.get(names.SESSION) or None
+            self.has_session = self.session_id is not None
+        reader = ReplyReader(self._client, message["id"], related)
+        try:
+            return await reader.read(response)
+        except StreamCut:
+            if reader.last_id is None:
+                raise
+        return await self.resume(reader, sender)
+
+    async def resume(self, reader: ReplyReader, sender: Sender) -> Json:
+        """Picks a request's stream up after the last event that `reader` saw."""
+        failures = 0
+        while failures < _MAX_RESUME_FAILURES:
+            await self._pause(reader, failures)
+            seen = reader.last_id
+            try:
+                return await reader.read(await self._open_stream(sender.caller, seen))
+            except StreamCut:
+                # A server that sets `retry` closes its streams on purpose, and expects to be polled.
+                failures = 0 if reader.last_id != seen or reader.retry is not None else failures + 1
+            except (Stale, Challenge):
+                break
+            except (NotDelivered, HttpError, UnknownOutcome):
+                failures += 1
+        raise UnknownOutcome("the server's stream ended without a response, and could not be resumed")
+
+    async def _pause(self, reader: ReplyReader, failures: int) -> None:
+        await asyncio.sleep(max(min(reader.retry or 0, _MAX_RETRY_SECONDS), back_off(failures, first=0.02)))
+
+    async def send(self, message: Json, sender: Sender) -> None:
+        try:
+            (await self._open("POST", sender.caller, POST_HEADERS, message)).release()
+        except HttpError as error:
+            if error.http_status < 500:
+                raise NotDelivered(error.reason, error.message, status=error.status, headers=error.headers) from None
+            raise
+
+    async def _open(
+        self, method: str, caller: Caller, headers: Mapping[str, str], message: Json | None = None
+    ) -> Response:
+        headers = {**headers, **self.cookies.header}
+        if self.session_id is not None:
+            headers[names.SESSION] = self.session_id
+        if self.revision is not None:
+            headers[names.VERSION] = self.revision
+        body = None if message is None else codec.dumps(message)
+        try:
+            response = await self._client.open(method, self._client.url, caller, headers, body)
+        except HttpError as error:
+            # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
+            if (method == "POST" or self._stream_worked) and self._is_gone(error):
+                fault = Stale("session_lost", f"The server no longer knows the session: {error.cause}.")
+                self._peer.lost(fault)
+                raise fault from None
+            raise
+        self.cookies.take(response)
+        return response
+
+    def _is_gone(self, error: HttpError) -> bool:
+        if self.revision is None:
+            return False
+        code = error.error.get("code")
+        if code in (jsonrpc.UNSUPPORTED_VERSION, jsonrpc.HEADER_MISMATCH):
+            return error.http_status == 400  # the server was upgraded
+        if error.http_status == 404:
+            return self.has_session and code != jsonrpc.METHOD_NOT_FOUND
+        said = str(error.error.get("message"))
+        return error.http_status == 400 and (bool(_NO_SUCH_SESSION.search(said)) or mcp.META_VERSION in said)
+
+    async def _open_stream(self, caller: Caller, last_id: str | None) -> Response:
+        headers = {"Accept": sse.CONTENT_TYPE}
+        if last_id is not None:
+            headers[names.LAST_EVENT] = last_id
+        return await self._open("GET", caller, headers)
+
+    async def listen(self) -> None:
+        if self._is_listening or self._refusals >= _STREAM_ATTEMPTS:
+            return
+        if self._attempted is None or self._attempted.done():
+            if self._stream is not None:
+                self._stream.cancel()  # it is backing off, and a call needs the stream now
+            self._attempted = asyncio.get_running_loop().create_future()
+            self._stream = spawn(self._keep_stream(self._attempted))
+        attempted = self._attempted
+        await asyncio.wait([attempted], timeout=_STREAM_HEADERS_SECONDS)
+        if not attempted.done():
+            self._is_listening = True
+
+    async def _keep_stream(self, attempted: "asyncio.Future[None]") -> None:
+        reader = ReplyReader(self._client, None, self._peer.receive)
+        failures = 0
+        try:
+            while True:
+                opened = self._clock.now()
+                with contextlib.suppress(UnknownOutcome):
+                    if not await self._follow_stream(reader, attempted):
+                        return
+                self._is_listening = False
+                resolve(attempted)
+                failures = 0 if self._clock.now() - opened > 1 else failures + 1
+                await self._pause(reader, failures)
+        finally:
+            if self._stream is asyncio.current_task():
+                self._is_listening = False
+            resolve(attempted)
+
+    async def _follow_stream(self, reader: ReplyReader, attempted: "asyncio.Future[None]") -> bool:
+        """Whether it is worth opening the stream again without waiting for the next call."""
+        try:
+            response = await self._open_stream(self._peer.caller, reader.last_id)
+        except (Stale, Challenge):
+            return False
+        except NotDelivered:
+            return True
+        except HttpError as error:
+            reader.last_id = None
+            if self._stream_worked:
+                return True
+            self._refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
+            return False
+        if not is_stream(response):
+            response.close()
+            self._refusals = _STREAM_ATTEMPTS
+            return False
+        self._is_listening = self._stream_worked = True
+        resolve(attempted)
+        with contextlib.suppress(Fault):
+            await reader.read(response)
+        return True
+
+    async def close(self) -> None:
+        self._refusals = _STREAM_ATTEMPTS
+        if self._stream is not None:
+            self._stream.cancel()
+        if self.has_session:
+            with contextlib.suppress(Fault, TimeoutError):
+                async with asyncio.timeout(_GOODBYE_SECONDS):
+                    (await self._open("DELETE", self._peer.caller, {})).release()

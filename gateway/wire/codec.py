@@ -1,0 +1,191 @@
+"""JSON that crosses exactly: every digit of a number, lone surrogates, and large payloads left unparsed."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+import msgspec
+import orjson
+
+Json = dict[str, Any]
+
+# Below this size one full parse is cheaper than splitting the message first.
+_LAZY_FROM_BYTES = 32 * 1024
+# Python refuses to convert longer integers, because that takes quadratic time.
+_LONGEST_INTEGER = 4000
+
+
+class InvalidJsonError(ValueError):
+    """The bytes are not one JSON value in UTF-8. The message quotes none of them."""
+
+
+class ExactNumber(float):
+    """A number that a float would respell or round."""
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.text,)
+
+
+class LazyObject(Mapping[str, Any]):
+    """A JSON object kept as text until someone looks inside."""
+
+    __slots__ = ("_members", "text")
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self._members: Json | None = None
+
+    def _parsed(self) -> Json:
+        if self._members is None:
+            self._members = loads(self.text)
+        return self._members
+
+    def __getitem__(self, key: str) -> Any:
+        return self._parsed()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parsed())
+
+    def __len__(self) -> int:
+        return len(self._parsed())
+
+
+class _Response(msgspec.Struct, forbid_unknown_fields=True):
+    jsonrpc: str
+    id: int | str
+    result: dict[str, msgspec.Raw]
+
+
+def _fraction(text: str) -> float:
+    number = float(text)
+    return number if "e" not in text and repr(number) == text and abs(number) >= 1e-3 else ExactNumber(text)
+
+
+def _integer(text: str) -> float:
+    return int(text) if len(text) <= _LONGEST_INTEGER else ExactNumber(text)
+
+
+def _constant(name: str) -> NoReturn:
+    raise InvalidJsonError(f"{name} is not a JSON value")
+
+
+_decode = msgspec.json.Decoder(float_hook=_fraction).decode
+_decode_response = msgspec.json.Decoder(_Response).decode
+
+
+def loads(data: bytes) -> Any:
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return _loads_leniently(data)
+    except RecursionError:
+        raise InvalidJsonError("it is nested too deeply") from None
+
+
+def _loads_leniently(data: bytes) -> Any:
+    """The standard parser keeps lone surrogates, and its errors say where."""
+    try:
+        return json.loads(data.decode("utf-8-sig"), parse_float=_fraction, parse_int=_integer, parse_constant=_constant)
+    except UnicodeDecodeError as error:
+        raise InvalidJsonError(f"byte {error.start} is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise InvalidJsonError(f"{error.msg} at character {error.pos}") from None
+    except RecursionError:
+        raise InvalidJsonError("it is nested too deeply") from None
+
+
+def loads_from_server(data: bytes) -> Any:
+    """Like `loads`, but a large result's `structuredContent` object becomes a `LazyObject`."""
+    if len(data) < _LAZY_FROM_BYTES:
+        return loads(data)
+    try:
+        response = _decode_response(data)
+        result = {name: _member(name, bytes(raw)) for name, raw in response.result.items()}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return loads(data)
+    return {"jsonrpc": response.jsonrpc, "id": response.id, "result": result}
+
+
+def _member(name: str, text: bytes) -> Any:
+    if name != "structuredContent" or not text.startswith(b"{"):
+        return loads(text)
+    if not text.isascii():
+        text.decode()  # msgspec does not check the encoding of what it skips
+    # Line breaks can only be white space here, and they would break SSE and stdio framing.
+    for line_break in (b"\n", b"\r"):
+        if line_break in text:
+            text = text.replace(line_break, b" ")
+    return LazyObject(text)
+
+
+def _fragment(value: object) -> orjson.Fragment:
+    if isinstance(value, ExactNumber | LazyObject):
+        return orjson.Fragment(value.text)
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+def dumps(value: object) -> bytes:
+    """One line of JSON."""
+    try:
+        return orjson.dumps(value, default=_fragment)
+    except orjson.JSONEncodeError:
+        return _spell(value, sort=False)
+
+
+def dumps_text(value: object) -> str:
+    return dumps(value).decode()
+
+
+def digest(value: object) -> str:
+    """A hash that does not depend on the order of members."""
+    try:
+        canonical = orjson.dumps(value, default=_fragment, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:
+        canonical = _spell(value, sort=True)
+    return hashlib.blake2b(canonical, digest_size=16).hexdigest()
+
+
+def _spell(root: object, *, sort: bool) -> bytes:
+    """Writes what orjson refuses: huge integers, lone surrogates and deep nesting."""
+    parts: list[bytes] = []
+    todo = [root]
+    while todo:
+        value = todo.pop()
+        if isinstance(value, bytes):
+            parts.append(value)
+        elif isinstance(value, dict):
+            parts.append(b"{")
+            todo.append(b"}")
+            names = sorted(value) if sort else list(value)
+            for index in reversed(range(len(names))):
+                todo += (value[names[index]], b":", names[index], b"," if index else b"")
+        elif isinstance(value, list | tuple):
+            parts.append(b"[")
+            todo.append(b"]")
+            for index in reversed(range(len(value))):
+                todo += (value[index], b"," if index else b"")
+        else:
+            try:
+                parts.append(orjson.dumps(value, default=_fragment))
+            except orjson.JSONEncodeError:
+                parts.append(json.dumps(value).encode())
+    return b"".join(parts)
+
+
+def nests_deeper_than(limit: int, value: object) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
