@@ -4,6 +4,12 @@ import pytest
 
 from tests.conformance.suite import required_scenarios, run_requirements, start_fixture, unscored_scenarios
 
+# The suite runs these without scoring them. They pass, so they are held to that.
+ALSO_PASSING = {
+    "2026-07-28": {"http-custom-header-server-validation", "http-header-validation", "json-schema-2020-12"},
+    "2025-11-25": {"json-schema-2020-12", "server-session-lifecycle"},
+}
+
 
 @pytest.mark.parametrize(
     ("revision", "fixture_era", "required_count", "accepted_warnings"),
@@ -30,3 +36,4 @@ def test_every_required_scenario_passes(
     assert report.with_status("SKIPPED", required) == {}
     assert report.with_status("WARNING", required).keys() == accepted_warnings
     assert report.exit_status == 0
+    assert ALSO_PASSING[revision] <= report.passed
