@@ -1,25 +1,25 @@
 """Wiring, start-up and shut-down."""
 
 import asyncio
-import secrets
-from collections.abc import Sequence
 from typing import Self
 
 import structlog
 
 from gateway import __version__
+from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
 from gateway.auth.authenticator import build_authenticator
-from gateway.config.settings import Settings, decode_state_key
+from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.exchange.clock import Clock
 from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
 from gateway.listeners.site import Site
-from gateway.pipeline import Stage
+from gateway.migration.recorder import Recorder
+from gateway.pipeline import Shared
 from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
-from gateway.wire.sealing import Sealer, new_key
+from gateway.telemetry.traces import Traces
 
 log = structlog.get_logger()
 
@@ -27,17 +27,18 @@ log = structlog.get_logger()
 class Gateway:
     """Make it inside a running event loop. `async with` serves HTTP, and closes everything afterwards."""
 
-    def __init__(self, settings: Settings, clock: Clock | None = None, stages: Sequence[Stage] = ()) -> None:
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
         self.settings = settings
-        self.clock = clock or Clock()
+        self.shared = shared = Shared(settings, clock)
+        self.clock = shared.clock
         self.metrics = Metrics()
-        self.replica = secrets.token_urlsafe(9)
-        self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
-        self.routes = {
-            name: Route(name, settings, self.replica, self.clock, self.sealer, self.metrics, stages)
-            for name in settings.routes
-        }
+        self._traces = Traces(settings.tracing)
+        self._recorder = Recorder(settings.record, self.clock)
+        console = Console(settings, self.clock)
+        outer, inner = [self._traces.server_stage, console.stage, self._recorder.stage], [self._traces.client_stage]
+        self.routes = {name: Route(name, shared, self.metrics, outer, inner) for name in settings.routes}
         self.admin = AdminFront(self.metrics, {name: r.pipeline.upstream.is_ready for name, r in self.routes.items()})
+        self.admin.pages |= console.pages(self.routes)
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None
         self._front: HttpFront | None = None
@@ -55,19 +56,22 @@ class Gateway:
         await self.close()
 
     def url_of(self, route: str) -> str:
-        return f"http://{self.address}{self.settings.prefix_of(route)}/mcp"
+        return f"{self._front.scheme if self._front else 'http'}://{self.address}{self.settings.prefix_of(route)}/mcp"
 
     async def serve_http(self) -> None:
         self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
         self._servers.append(server := HttpServer(self._front))
-        self.address = await server.start(self.settings.listen, "--listen")
+        self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
         await self.serve_admin()
         for route in self.routes.values():
             route.pipeline.upstream.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
 
     def _site(self, route: Route) -> Site:
-        prefix, authenticator = self.settings.prefix_of(route.name), build_authenticator(self.settings, route.name)
+        prefix, authenticator = (
+            self.settings.prefix_of(route.name),
+            build_authenticator(self.settings, route.name, self.clock),
+        )
         return Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
 
     async def serve_admin(self) -> None:
@@ -86,5 +90,7 @@ class Gateway:
         self.admin.is_draining = True
         await asyncio.gather(*(route.close() for route in self.routes.values()))
         if self._front is not None:
-            self._front.close()
+            await self._front.close()
         await asyncio.gather(*(server.close() for server in self._servers))
+        for part in (self.shared, self._recorder, self._traces):
+            part.close()

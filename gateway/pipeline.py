@@ -1,37 +1,58 @@
 """The stages that a route's calls pass between the downstream and the upstream."""
 
+import secrets
 from collections.abc import Callable, Sequence
 
 from gateway.bridge.bridge import Bridge
-from gateway.config.settings import Settings
+from gateway.bridge.tasks.stage import Tasks
+from gateway.config.settings import Settings, decode_state_key
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
+from gateway.policy.policy import Policy
 from gateway.upstream.detection import DetectingUpstream
-from gateway.wire.sealing import Sealer
+from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
 Stage = Callable[[Handler], Handler]
 
 
+class Shared:
+    """What all routes of one process have in common."""
+
+    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+        self.settings = settings
+        self.clock = clock or Clock()
+        self.replica = secrets.token_urlsafe(9)
+        self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
+        self.policy = Policy(settings, self.clock)
+
+    def close(self) -> None:
+        self.policy.close()
+
+
 class Pipeline:
-    """Everything of a route that faces the server. `stages` are given outermost first."""
+    """Everything of a route that faces the server.
+
+    Outermost first: tasks, so that a call which became one still passes all the rest; the `outer` stages, which see
+    what the client sees; the operator's rules; the `inner` stages, which see the server's names; the bridge.
+    """
 
     def __init__(
         self,
         route: str,
-        settings: Settings,
-        clock: Clock,
-        sealer: Sealer,
+        shared: Shared,
         fired: Callable[[Call, Rule], None],
-        stages: Sequence[Stage] = (),
+        outer: Sequence[Stage] = (),
+        inner: Sequence[Stage] = (),
     ) -> None:
-        own = settings.routes[route]
-        self.upstream = DetectingUpstream(route, own, clock)
-        self.bridge = Bridge(self.upstream, own, clock, fired)
-        self.handler: Handler = self.bridge
-        for stage in reversed(stages):
+        settings = shared.settings.routes[route]
+        self.upstream = DetectingUpstream(route, settings, shared.clock)
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica)
+        self.handler: Handler = Bridge(self.upstream, settings, shared.clock, fired)
+        for stage in reversed([self.tasks.stage, *outer, shared.policy.stage, *inner]):
             self.handler = stage(self.handler)
 
     async def close(self) -> None:
+        self.tasks.close()
         await self.upstream.close()

@@ -8,6 +8,7 @@ from typing import Protocol
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.exchange.call import LOCAL_CALLER, Caller
+from gateway.exchange.clock import Clock
 
 
 class Authenticator(Protocol):
@@ -39,7 +40,7 @@ def _was_proxied(headers: Mapping[str, str]) -> bool:
     return any(name.lower().startswith(("forwarded", "x-forwarded-")) for name in headers)
 
 
-def build_authenticator(settings: Settings, route: str) -> Authenticator:
+def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authenticator:
     own = settings.routes[route]
     if own.upstream.command and not is_loopback(settings.listen.host) and not own.auth.allow_unauthenticated:
         raise ConfigError(

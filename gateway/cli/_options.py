@@ -47,6 +47,7 @@ def target_options(command: F) -> F:
         click.option("--upstream-era", type=click.Choice(["auto", "legacy", "modern"]), help="Pins the server's era."),
         click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
         click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
+        click.option("--rules", metavar="FILE", help="The operator's rules."),
         click.option("--park-timeout", metavar="SECONDS", help="How long a question waits. [default: 600]"),
         click.option("--max-message-bytes", metavar="N", help="The largest message. [default: 32MiB]"),
         click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),

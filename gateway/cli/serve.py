@@ -15,6 +15,8 @@ from gateway.telemetry.logs import configure_logs
 @target_options
 @click.option("--listen", metavar="HOST:PORT", help="Where clients connect. [default: 127.0.0.1:8080]")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Health checks and metrics. [default: 127.0.0.1:9464]")
+@click.option("--store", metavar="URL", help="Redis or Valkey, for several replicas.")
+@click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--public-url", metavar="URL", help="The address that clients use, behind a proxy.")
 @click.option(
     "--allow-unauthenticated", is_flag=True, default=None, help="Serves a stdio server off loopback to anyone."

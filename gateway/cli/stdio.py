@@ -15,6 +15,7 @@ from gateway.telemetry.logs import configure_logs
 @click.command()
 @target_options
 @click.option("--route", metavar="NAME", help="The server to serve, if the configuration has several.")
+@click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
 def stdio(route: str | None, **options: Any) -> None:
     """Serve a client of either era on standard input and output."""

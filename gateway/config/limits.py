@@ -26,3 +26,5 @@ class LimitSettings(Section):
     max_replay_bytes: Size = Field(
         default=2**20, description="What a legacy client's session keeps for `Last-Event-ID`."
     )
+    max_tasks: Count = Field(default=10_000, description="Tasks that a route holds, finished ones included.")
+    max_tasks_per_caller: Count = Field(default=1_000, description="The same, for one caller.")

@@ -2,13 +2,18 @@
 
 import base64
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.auth import AuthSettings
+from gateway.config.cluster import DrainSettings, StoreSettings
+from gateway.config.console import ConsoleSettings
 from gateway.config.limits import LimitSettings
 from gateway.config.listener import HttpSettings
+from gateway.config.record import RecordSettings
+from gateway.config.tracing import TracingSettings
 from gateway.config.upstream import SessionSettings, TimeoutSettings, UpstreamSettings
 from gateway.config.values import Address, HostPort, HttpUrl, Section, Words
 
@@ -72,6 +77,12 @@ class Settings(Section):
     state_keys: Annotated[Words, AfterValidator(_state_keys)] = Field(
         default=[], repr=False, description="Base64 32-byte keys for `requestState`. The first seals, and all open."
     )
+    rules: Path | None = Field(default=None, description="The operator's rule file.")
+    store: StoreSettings = StoreSettings()
+    drain: DrainSettings = DrainSettings()
+    record: RecordSettings = RecordSettings()
+    console: ConsoleSettings = ConsoleSettings()
+    tracing: TracingSettings = TracingSettings()
     http: HttpSettings = HttpSettings()
     log: LogSettings = LogSettings()
     routes: dict[Annotated[str, AfterValidator(_route_name)], RouteSettings]

@@ -80,3 +80,4 @@ class TimeoutSettings(Section):
         default=30,
         description="How long a server without sessions may stay silent after an answer, which it probably lost.",
     )
+    task_ttl: Duration = Field(default=86_400, description="The longest life of a task that the gateway holds.")

@@ -1,5 +1,6 @@
 """The HTTP front: finds a request's route and transport, checks where it came from, and who sent it."""
 
+import ssl
 from collections.abc import Iterable
 from typing import Protocol
 from urllib.parse import quote, urlsplit
@@ -29,6 +30,8 @@ class _Listener(Protocol):
 
 class HttpFront:
     def __init__(self, settings: Settings, sites: Iterable[Site], clock: Clock) -> None:
+        self.tls: ssl.SSLContext | None = None
+        self.scheme = "http"
         self._guard = OriginGuard(settings)
         self._listeners: dict[str, _Listener] = {}
         self._old_streams: list[OldSseStreams] = []
@@ -58,6 +61,6 @@ class HttpFront:
                 listener.site.on_refusal(fault)
             return fault_response(fault)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         for streams in self._old_streams:
             streams.close()

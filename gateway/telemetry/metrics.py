@@ -47,4 +47,10 @@ class Metrics:
         self.calls_in_flight = gauge("calls_in_flight", "Calls that are running or parked, and listen streams.")
         self.parked_calls = gauge("parked_calls", "Calls that are held open upstream while a modern client answers.")
         self.upstream_sessions = gauge("upstream_sessions", "Upstream sessions and child processes.", "state")
+        self.tasks = gauge("tasks", "Tasks that the gateway holds, finished ones included until they expire.")
+        self.relayed = counter("relayed_requests", "Requests that were relayed to the replica that owns them.")
+        self.takeovers = counter("takeovers", "Attempts to finish the call of a dead replica.", "method")
+        self.store_up = Gauge(
+            "mcp_gateway_store_up", "1 while the store answers, or if none is used.", registry=registry
+        )
         self.client_sessions = gauge("client_sessions", "Sessions of legacy clients.")

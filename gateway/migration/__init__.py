@@ -1,0 +1,1 @@
+"""Migration testing: check, record, replay and their reports."""
