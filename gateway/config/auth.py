@@ -1,20 +1,156 @@
 """Settings for who may call a route."""
 
-from typing import Literal
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
-from gateway.config.values import Section, Words
+from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Words, is_loopback
+from gateway.wire.headers import is_token
+
+ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+# Each hop builds these for itself.
+_HOP_HEADERS = re.compile(
+    r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|accept(-encoding)?|last-event-id"
+    r"|content-(type|length|encoding)|mcp-.*"
+)
+
+
+def _header_name(name: str) -> str:
+    if not is_token(name) or "*" in name:
+        raise ValueError("expected the exact name of a header, such as X-Tenant")
+    if _HOP_HEADERS.fullmatch(name.lower()):
+        raise ValueError(f"the gateway sets {name} itself")
+    return name
+
+
+def _header_names(names: list[str]) -> list[str]:
+    return [_header_name(name) for name in names]
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("expected the name of an environment variable, such as GITHUB_TOKEN")
+    return name
+
+
+def _scopes(words: list[str]) -> list[str]:
+    scopes = [scope for word in words for scope in word.split()]
+    if not all(re.fullmatch(r"[!#-\[\]-~]+", scope) for scope in scopes):
+        raise ValueError("a scope is printable ASCII with no quote or backslash")
+    return scopes
+
+
+def _algorithms(names: list[str]) -> list[str]:
+    if not names or not set(names) <= set(ALGORITHMS):
+        raise ValueError(f"expected public-key algorithms out of {', '.join(ALGORITHMS)}")
+    return names
+
+
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Scopes = Annotated[Words, AfterValidator(_scopes)]
+
+
+class JwtSettings(Section):
+    issuer: str = Field(min_length=1, description="The tokens' exact `iss`.")
+    audience: Words = Field(default=[], description="Accepted `aud` values. The default is the route's public URL.")
+    jwks_url: HttpUrl | None = Field(
+        default=None, description="The issuer's public keys. The default is what the issuer's metadata names."
+    )
+    ca_file: Path | None = Field(default=None, description="A private certificate authority for the issuer.")
+    allow_http: bool = Field(default=False, description="Lets keys be fetched without TLS from beyond loopback.")
+    algorithms: Annotated[Words, AfterValidator(_algorithms)] = Field(
+        default=["RS256", "PS256", "ES256", "EdDSA"], description="The signature algorithms to accept."
+    )
+    required_scopes: Scopes = Field(default=[], description="Scopes that every request needs.")
+    leeway: DurationOrZero = Field(default=30, description="Allowed clock skew for `exp` and `nbf`.")
+    refresh: Duration = Field(default=300, description="The keys are fetched again when they are this old.")
+    max_stale: Duration = Field(
+        default=86_400, description="How long the last keys stay in use while the issuer cannot be reached."
+    )
+
+    def may_fetch(self, url: str) -> bool:
+        parts = urlsplit(url)
+        if parts.scheme == "http":
+            return self.allow_http or is_loopback(parts.hostname or "")
+        return parts.scheme == "https"
+
+    @model_validator(mode="after")
+    def _keys_are_safe_to_fetch(self) -> Self:
+        if self.jwks_url is None and not self.issuer.startswith(("http://", "https://")):
+            raise ValueError("the issuer is not a URL, so give jwks_url")
+        if not self.may_fetch(self.jwks_url or self.issuer):
+            raise ValueError("whoever can change the keys on their way can sign in: use https://, or set allow_http")
+        if self.max_stale < self.refresh:
+            raise ValueError("max_stale cannot be shorter than refresh")
+        return self
+
+
+class ApiKeySettings(Section):
+    value: str | None = Field(default=None, repr=False, description="The key itself. A bare string means this.")
+    file: Path | None = Field(default=None, description="A file with the key, or one key a line. Changes are noticed.")
+    env: VariableName | None = Field(default=None, description="The environment variable that holds the key.")
+    scopes: Scopes = Field(default=[], description="The scopes that this key has, for rules that require some.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_value(cls, value: Any) -> Any:
+        return {"value": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if [self.value, self.file, self.env].count(None) != 2:
+            raise ValueError("give exactly one of value, file and env")
+        return self
 
 
 class AuthSettings(Section):
-    mode: Literal["forward"] = Field(
-        default="forward", description="`forward`: the server checks each request's credentials."
+    mode: Literal["forward", "jwt", "keys"] = Field(
+        default="forward",
+        description="`forward`: the server checks each request's credentials. `jwt`, `keys`: the gateway does.",
     )
-    forward_headers: Words = Field(
-        default=["Authorization"], description="The request headers that cross to the server. They identify the caller."
+    jwt: JwtSettings | None = Field(
+        default=None, description="How to verify tokens. With `forward`, it keeps a caller across token refreshes."
     )
+    keys: dict[str, ApiKeySettings] = Field(
+        default_factory=dict, repr=False, description="API keys by the name of their caller."
+    )
+    key_header: HeaderName = Field(
+        default="X-API-Key", description="The header that carries an API key, besides `Authorization: Bearer`."
+    )
+    forward_headers: Annotated[Words, AfterValidator(_header_names)] = Field(
+        default=["Authorization"],
+        description="The request headers that cross to the server. They identify the caller. "
+        "With `jwt` and `keys`, the client's credential never crosses.",
+    )
+    header_env: dict[HeaderName, VariableName] = Field(
+        default_factory=dict,
+        description="Request headers that become variables of the caller's own stdio child: `HEADER: VARIABLE`.",
+    )
+    authorization_servers: Words = Field(
+        default=[],
+        description="For the protected-resource metadata. The default is the server's own list, or `jwt.issuer`.",
+    )
+    scopes_supported: Scopes = Field(default=[], description="The scopes that the protected-resource metadata lists.")
     allow_unauthenticated: bool = Field(
         default=False,
-        description="Lets a stdio server be served on a listener other than loopback with no authentication.",
+        description="Lets a listener other than loopback serve a route where nothing checks the client: "
+        "a stdio server, or one that gets the gateway's own credentials.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_imply_their_mode(cls, value: Any) -> Any:
+        """Keys that were set and then not checked would leave the route open."""
+        return {"mode": "keys", **value} if isinstance(value, dict) and value.get("keys") else value
+
+    @model_validator(mode="after")
+    def _mode_has_its_settings(self) -> Self:
+        if self.mode == "jwt" and self.jwt is None:
+            raise ValueError("the mode jwt needs jwt.issuer")
+        if self.mode == "keys" and not self.keys:
+            raise ValueError("the mode keys needs at least one entry in keys")
+        return self

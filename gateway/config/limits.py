@@ -11,6 +11,16 @@ class LimitSettings(Section):
     )
     max_nesting: Count = Field(default=200, description="Levels of arrays and objects in a client's message.")
     max_batch: Count = Field(default=100, description="Messages in one JSON-RPC batch.")
+    max_calls: Count = Field(
+        default=50_000, description="Calls in flight on a route, parked ones and listens included."
+    )
+    max_calls_per_caller: Count = Field(default=20_000, description="The same, for one caller.")
+    requests_per_second: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, description="New requests of one caller over HTTP. Unset: no limit."
+    )
+    request_burst: Count | None = Field(
+        default=None, description="Requests that may come at once. The default is two seconds' worth, at least 10."
+    )
     max_rounds: Count = Field(default=100, description="Rounds of questions in one call.")
     max_questions: Count = Field(default=100, description="Open questions of one call or one client session.")
     max_parked: Count = Field(default=20_000, description="Calls of a route that wait for a modern client's answer.")

@@ -1,8 +1,15 @@
 """Settings for the HTTP listener."""
 
+from pathlib import Path
+
 from pydantic import Field
 
 from gateway.config.values import Duration, Section, Words
+
+
+class ListenerTlsSettings(Section):
+    cert_file: Path = Field(description="The certificate chain, in PEM. A renewed one is noticed.")
+    key_file: Path | None = Field(default=None, description="Its unencrypted private key, if not in `cert_file`.")
 
 
 class HttpSettings(Section):
@@ -11,9 +18,17 @@ class HttpSettings(Section):
         description="`Host` names to accept besides loopback and the public URL. Off loopback, empty accepts any.",
     )
     allowed_origins: Words = Field(
-        default=[], description="Browser origins to accept besides loopback and the public URL."
+        default=[],
+        description="Browser origins that may call, and read the answers (CORS). `*` means any.",
     )
     keep_alive: Duration = Field(
         default=15,
         description="The gap between keep-alive comments, and the longest that a response's status is held back.",
     )
+    read_timeout: Duration = Field(
+        default=60, description="A client that sends nothing more of its request for this long is dropped."
+    )
+    write_timeout: Duration = Field(
+        default=60, description="A client that takes nothing more of its response for this long is dropped."
+    )
+    tls: ListenerTlsSettings | None = Field(default=None, description="Serves HTTPS instead of HTTP.")

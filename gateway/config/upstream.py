@@ -5,7 +5,32 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from gateway.config.auth import HeaderName, VariableName
 from gateway.config.values import Count, Duration, DurationOrZero, HttpUrl, Section, Words
+
+
+class CredentialSettings(Section):
+    file: Path | None = Field(default=None, description="A file that holds the secret. Changes are noticed.")
+    env: VariableName | None = Field(default=None, description="The environment variable that holds the secret.")
+    scheme: str | None = Field(default=None, description="A word to put before the secret, such as `Bearer`.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.file is None) == (self.env is None):
+            raise ValueError("give either file or env")
+        return self
+
+
+class UpstreamTlsSettings(Section):
+    ca_file: Path | None = Field(default=None, description="A private certificate authority, in place of the system's.")
+    cert_file: Path | None = Field(default=None, description="A client certificate chain, in PEM.")
+    key_file: Path | None = Field(default=None, description="Its unencrypted private key, if not in `cert_file`.")
+
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        return self
 
 
 class UpstreamSettings(Section):
@@ -22,6 +47,11 @@ class UpstreamSettings(Section):
     headers: dict[str, str] = Field(
         default_factory=dict, repr=False, description="The gateway's own headers, sent with every request."
     )
+    credentials: dict[HeaderName, CredentialSettings] = Field(
+        default_factory=dict,
+        description="The gateway's own secrets, by header for a url, and by variable for a command.",
+    )
+    tls: UpstreamTlsSettings | None = Field(default=None, description="Certificates for an `https://` url.")
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -31,6 +61,8 @@ class UpstreamSettings(Section):
             raise ValueError("env and cwd are for a command, not for a url")
         if self.url is None and self.headers:
             raise ValueError("headers are for a url, not for a command")
+        if self.tls is not None and not (self.url or "").lower().startswith("https://"):
+            raise ValueError("tls is for a url that starts with https://")
         return self
 
 
