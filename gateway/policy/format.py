@@ -1,0 +1,175 @@
+"""The shape of a rule file. The JSON Schema for editors is generated from these models."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+
+from gateway.config.values import Duration, DurationOrZero, Section
+
+BUILT_IN = "builtin:"
+NAMED_KINDS = ("tool", "prompt", "resource")
+ListName = Literal["tools", "prompts", "resources", "templates", "discover"]
+Decline = Literal["always", "if_unsupported", "never"]
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _scope(scope: str) -> str:
+    # RFC 6749, section 3.3. It ends up inside a quoted string of a WWW-Authenticate header.
+    if not re.fullmatch(r"[\x21\x23-\x5b\x5d-\x7e]+", scope):
+        raise ValueError("a scope is printable ASCII with no space, quote or backslash")
+    return scope
+
+
+def _scopes(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else _listed(value)
+
+
+def _decline(value: object) -> object:
+    return ("always" if value else "never") if isinstance(value, bool) else value
+
+
+def _switch(value: object) -> object:
+    """YAML 1.1 taught people these, and YAML 1.2 reads them as text."""
+    words = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number of milliseconds")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Switch = Annotated[StrictBool, BeforeValidator(_switch)]
+Globs = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
+ListNames = Annotated[
+    list[ListName], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=ListName | list[ListName])
+]
+Scopes = Annotated[
+    list[Annotated[str, AfterValidator(_scope)]],
+    Field(min_length=1),
+    BeforeValidator(_scopes, json_schema_input_type=str | list[str]),
+]
+Declining = Annotated[
+    Decline, BeforeValidator(_decline, json_schema_input_type=bool | Decline), BeforeValidator(_switch)
+]
+
+
+class _Part(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_empty_values(cls, value: Any) -> Any:
+        """`tool:` with nothing after it must not widen a rule to everything."""
+        for name, member in value.items() if isinstance(value, dict) else ():
+            if member is None and name in cls.model_fields:
+                raise ValueError(f"{name} has no value")
+        return value
+
+
+class Match(_Part):
+    """Every condition that is given must hold. In a glob, `*` is any text and `?` is one character."""
+
+    route: Globs | None = Field(default=None, description="Route names. A lone upstream is the route `default`.")
+    tool: Globs | None = Field(default=None, description="Tool names, as the server spells them.")
+    prompt: Globs | None = Field(default=None, description="Prompt names, as the server spells them.")
+    resource: Globs | None = Field(default=None, description="Resource URIs and URI templates.")
+    list: ListNames | None = Field(default=None, description="Lists, for `ttlMs` and `cacheScope`.")
+    client: Globs | None = Field(default=None, description="The name that a client gives for itself. Not verified.")
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(kind for kind in (*NAMED_KINDS, "list") if getattr(self, kind) is not None)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.kinds) > 1:
+            raise ValueError(f"nothing is both a {self.kinds[0]} and a {self.kinds[1]}; write a rule for each")
+        return self
+
+
+class Timeouts(_Part):
+    park: Duration | None = Field(default=None, description="How long a question waits for its answer.")
+    silence: Duration | None = Field(default=None, description="How long the server may say nothing about a call.")
+
+
+class Root(_Part):
+    uri: Text = Field(description="A `file://` URI, or an absolute path on the server's machine.")
+    name: Text | None = Field(default=None, description="A name for people.")
+
+
+def _root(value: object) -> object:
+    return {"uri": value} if isinstance(value, str) else value
+
+
+_Root = Annotated[Root, BeforeValidator(_root, json_schema_input_type=Text | Root)]
+Roots = Annotated[list[_Root], BeforeValidator(_listed, json_schema_input_type=Text | list[Text | Root])]
+
+
+class Rule(_Part):
+    """Where several rules set one action, the last wins. Only `scopes` add up."""
+
+    id: Text | None = Field(default=None, description="Names the rule in the console. The default is its line.")
+    match: Match = Field(default=Match(), description="What the rule acts on. Without it, everything.")
+    hide: Switch | None = Field(default=None, description="Leaves it out of lists, and refuses every use of it.")
+    rename: Text | None = Field(
+        default=None, description="The name that clients see. A `*` stands for what the glob's `*` matched."
+    )
+    ttlMs: Annotated[int, Field(ge=0, le=2**53 - 1), BeforeValidator(_number)] | None = Field(
+        default=None, description="How long a modern client may cache the result, in milliseconds."
+    )
+    cacheScope: Literal["private", "public"] | None = Field(
+        default=None, description="`public` lets shared caches serve the result to any caller."
+    )
+    timeouts: Timeouts | None = Field(default=None, description="Replaces the route's time-outs.")
+    replayable: Switch | None = Field(
+        default=None, description="Running the tool twice is safe, so another replica may run it again."
+    )
+    promote_after: DurationOrZero | None = Field(
+        default=None, description="A call that lasts this long becomes a task, for modern clients that take tasks."
+    )
+    app: Text | None = Field(
+        default=None, description="An MCP App for the tool's forms: an HTML file, or `builtin:approval`."
+    )
+    roots: Roots | None = Field(default=None, description="The gateway answers `roots/list` with these.")
+    decline: Declining | None = Field(
+        default=None, description="Declines elicitation and sampling: `always`, `if_unsupported` or `never`."
+    )
+    scopes: Scopes | None = Field(default=None, description="A verified caller must hold all of these scopes.")
+
+    @property
+    def actions(self) -> tuple[str, ...]:
+        return tuple(action for action in SUBJECTS if getattr(self, action) is not None)
+
+
+# What each action may be matched on. None stands for a rule that names no tool, prompt, resource or list.
+SUBJECTS: dict[str, tuple[str | None, ...]] = {
+    "hide": NAMED_KINDS,
+    "rename": ("tool", "prompt"),
+    "ttlMs": ("list", "resource", None),
+    "cacheScope": ("list", "resource", None),
+    "timeouts": (*NAMED_KINDS, None),
+    "replayable": ("tool",),
+    "promote_after": ("tool", None),
+    "app": ("tool", None),
+    "roots": (None,),
+    "decline": (*NAMED_KINDS, None),
+    "scopes": (*NAMED_KINDS, None),
+}
+# A client can give any name, so that name must not decide what it may see or do.
+NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope")
+
+
+class RuleFile(Section):
+    """The operator's rules for mcp-era-gateway."""
+
+    model_config = ConfigDict(title="mcp-era-gateway rules")
+
+    version: Literal[1] = Field(default=1, description="The version of this format.")
+    rules: list[Rule] = Field(description="Applied in order.")
