@@ -1,11 +1,16 @@
-"""Tells callers apart by their credentials."""
+"""Tells callers apart by their credentials, and decides what of a request's headers reaches the server."""
 
-import hashlib
 import secrets
 from collections.abc import Mapping
 from typing import Protocol
+from urllib.parse import quote
 
-from gateway.config.settings import Settings
+from gateway.auth.api_keys import ApiKeys
+from gateway.auth.challenges import bearer_token
+from gateway.auth.identity import digest, variant_of
+from gateway.auth.resource import ENDPOINTS
+from gateway.auth.secret_sources import own_header_names
+from gateway.config.settings import RouteSettings, Settings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.exchange.call import LOCAL_CALLER, Caller
 from gateway.exchange.clock import Clock
@@ -15,36 +20,128 @@ class Authenticator(Protocol):
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         """Raises a `Challenge` for a request that may not pass."""
 
+    async def close(self) -> None: ...
+
+
+class _Passage:
+    """The allowlist of one route."""
+
+    def __init__(self, route: RouteSettings) -> None:
+        auth, is_http = route.auth, route.upstream.url is not None
+        consumed = {"forward": set(), "jwt": {"authorization"}, "keys": {"authorization", auth.key_header.lower()}}
+        self.listed = sorted({name.lower() for name in auth.forward_headers} - consumed[auth.mode])
+        replaced = own_header_names(route.upstream)
+        self.crossing = [name for name in self.listed if is_http and name not in replaced]
+        self.variables = {} if is_http else {name.lower(): variable for name, variable in auth.header_env.items()}
+        if leaked := consumed[auth.mode] & self.variables.keys():
+            raise ConfigError(
+                f"auth.header_env: {min(leaked)} holds the client's credential for the gateway, which the mode "
+                f"{auth.mode} never passes on. Have clients send the server's secret in another header."
+            )
+
+    def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        return {name: headers[name] for name in self.crossing if name in headers}
+
+    def environment(self, headers: Mapping[str, str]) -> dict[str, str]:
+        return {
+            variable: (name == "authorization" and bearer_token(headers)) or headers[name]
+            for name, variable in self.variables.items()
+            if name in headers
+        }
+
 
 class Forwarding:
-    """The server checks the credentials, and their digest is the caller."""
+    """The gateway checks nothing, and a digest of the credentials is the caller."""
 
-    def __init__(self, settings: Settings, route: str) -> None:
-        own = settings.routes[route]
-        self._names = sorted({name.lower() for name in own.auth.forward_headers})
-        self._has_http_upstream = own.upstream.url is not None
-        self._anonymous = own.sessions.anonymous
+    def __init__(self, settings: Settings, route: str, passage: _Passage) -> None:
+        self._passage = passage
+        self._identifying = sorted({*passage.listed, *passage.variables})
+        self._anonymous = settings.routes[route].sessions.anonymous
         self._is_local = is_loopback(settings.listen.host) and settings.public_url is None
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
-        forwarded = {name: headers[name] for name in self._names if name in headers}
-        if forwarded:
-            digest = hashlib.sha256(repr(forwarded).encode()).hexdigest()[:32]
-            return Caller(f"digest:{digest}", forwarded, checked_upstream=self._has_http_upstream)
+        if identity := [(name, headers[name]) for name in self._identifying if name in headers]:
+            crossing, environment = self._passage.headers(headers), self._passage.environment(headers)
+            return Caller(f"digest:{digest(identity)}", crossing, environment, checked_upstream=bool(crossing))
         if self._anonymous == "shared" or (self._anonymous == "auto" and self._is_local and not _was_proxied(headers)):
             return LOCAL_CALLER
         return Caller(f"stranger:{secrets.token_hex(12)}", stranger=True)
+
+    async def close(self) -> None:
+        """It holds nothing open."""
 
 
 def _was_proxied(headers: Mapping[str, str]) -> bool:
     return any(name.lower().startswith(("forwarded", "x-forwarded-")) for name in headers)
 
 
+class Passing:
+    """Adds what crosses to a caller whom the gateway has verified."""
+
+    def __init__(self, verifier: Authenticator, passage: _Passage) -> None:
+        self._verifier = verifier
+        self._passage = passage
+
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
+        caller = await self._verifier.identify(headers)
+        crossing, environment = self._passage.headers(headers), self._passage.environment(headers)
+        # The verified token is left out of the id, which must outlive it.
+        others = [item for item in crossing.items() if item[0] != "authorization"]
+        return Caller(
+            variant_of(caller.id, others, environment) if others or environment else caller.id,
+            crossing,
+            environment,
+            verified=True,
+            checked_upstream="authorization" in crossing,
+            scopes=caller.scopes,
+        )
+
+    async def close(self) -> None:
+        await self._verifier.close()
+
+
 def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authenticator:
     own = settings.routes[route]
-    if own.upstream.command and not is_loopback(settings.listen.host) and not own.auth.allow_unauthenticated:
-        raise ConfigError(
-            f"nothing checks credentials for a stdio server, so anyone who reaches {settings.listen} could use "
-            f"{own.upstream.command[0]!r}. Listen on loopback, or waive authentication with --allow-unauthenticated."
-        )
-    return Forwarding(settings, route)
+    auth, passage = own.auth, _Passage(own)
+    verifier: Authenticator
+    if auth.mode == "keys":
+        verifier = ApiKeys(auth, clock)
+    elif auth.jwt is not None:
+        from gateway.auth.tokens import TokenVerifier  # PyJWT is slow to import
+
+        verifier = TokenVerifier(auth.jwt, auth.jwt.audience or _own_audiences(settings, route), clock)
+    else:
+        if not is_loopback(settings.listen.host) and not auth.allow_unauthenticated:
+            _refuse_unchecked(settings, route, passage)
+        return Forwarding(settings, route, passage)
+    return Passing(verifier, passage) if passage.crossing or passage.variables else verifier
+
+
+def _own_audiences(settings: Settings, route: str) -> list[str]:
+    """Never taken from `Host`, where a client could name whatever resource its token was made for."""
+    listen, scheme = settings.listen, "https" if settings.http.tls else "http"
+    if settings.public_base is not None:
+        bases = [settings.public_base]
+    elif is_loopback(listen.host) and listen.port:
+        bases = [f"{scheme}://{listen}", f"{scheme}://localhost:{listen.port}"]
+    else:
+        raise ConfigError(f"route {route}: tokens need an audience. Set --public-url or auth.jwt.audience.")
+    return [f"{base}{quote(settings.prefix_of(route))}{endpoint}" for base in bases for endpoint in ENDPOINTS]
+
+
+def _refuse_unchecked(settings: Settings, route: str, passage: _Passage) -> None:
+    upstream = settings.routes[route].upstream
+    replaced = own_header_names(upstream)
+    has_credentials = bool(replaced or (upstream.tls and upstream.tls.cert_file))
+    if upstream.command:
+        risk = f"nothing checks credentials for a stdio server, so anyone who reaches {settings.listen} could use "
+        risk += repr(upstream.command[0])
+    elif not replaced.isdisjoint(passage.listed) or (has_credentials and not passage.crossing):
+        risk = f"route {route}: the server gets the gateway's own credentials in place of the client's, so anyone "
+        risk += f"who reaches {settings.listen} could use them"
+    else:
+        return
+    raise ConfigError(
+        f"{risk}. Set auth.mode to jwt or keys, listen on loopback, or waive authentication with "
+        "--allow-unauthenticated."
+    )

@@ -26,9 +26,14 @@ class HttpSettings(Section):
         description="The gap between keep-alive comments, and the longest that a response's status is held back.",
     )
     read_timeout: Duration = Field(
-        default=60, description="A client that sends nothing more of its request for this long is dropped."
+        default=60, description="A client that sends nothing more of its body for this long is dropped."
     )
     write_timeout: Duration = Field(
         default=60, description="A client that takes nothing more of its response for this long is dropped."
+    )
+    idle_timeout: Duration = Field(
+        default=650,
+        description="A connection on which no request's headers are completed for this long is closed. "
+        "Keep it above the load balancer's own.",
     )
     tls: ListenerTlsSettings | None = Field(default=None, description="Serves HTTPS instead of HTTP.")

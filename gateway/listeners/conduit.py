@@ -6,10 +6,13 @@ from typing import Any
 
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import resolve
-from gateway.exchange.faults import Fault
-from gateway.exchange.reply import Endpoint, Incoming
+from gateway.exchange.faults import Fault, LimitFault
+from gateway.exchange.reply import Endpoint, Incoming, refuse
+from gateway.listeners.messages import refusal
 from gateway.listeners.outbox import Outbox
-from gateway.wire import codec, headers, jsonrpc, mcp
+from gateway.wire import headers, jsonrpc, mcp
+
+MAX_QUEUED = 1_000
 
 
 class Strand:
@@ -93,12 +96,15 @@ class Conduit:
         return strand
 
     def refuse(self, fault: Fault) -> None:
-        self._outbox.send(codec.dumps(jsonrpc.error(None, fault.as_error())))
+        self._outbox.send(refusal(fault))
 
     def _dispatch(self, strand: Strand, caller: Caller) -> None:
         message = strand.message
         method = message.get("method") if isinstance(message, dict) else None
-        if self._queued is not None:
+        if self._queued is not None and len(self._queued) >= MAX_QUEUED:
+            cause = f"{MAX_QUEUED} messages already wait for the answer to initialize. Send this one after it."
+            refuse(strand, jsonrpc.id_of(message), LimitFault("backlog", cause))
+        elif self._queued is not None:
             self._queued.append((strand, caller))
         elif method == mcp.CANCELLED and self._cancel_modern(jsonrpc.object_at(message, "params").get("requestId")):
             strand.finish(None)

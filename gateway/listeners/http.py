@@ -1,66 +1,138 @@
 """The HTTP front: finds a request's route and transport, checks where it came from, and who sent it."""
 
+import asyncio
+import re
 import ssl
-from collections.abc import Iterable
-from typing import Protocol
-from urllib.parse import quote, urlsplit
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 
+from gateway.auth.resource import ENDPOINTS, WELL_KNOWN, Resource
+from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, as_fault, invalid_request
-from gateway.listeners.http_io import fault_response
+from gateway.listeners import cors
+from gateway.listeners.bodies import BodyReader
+from gateway.listeners.http_io import fault_response, json_response
 from gateway.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.listeners.origins import OriginGuard
+from gateway.listeners.rate import RateLimited
 from gateway.listeners.site import Site
 from gateway.listeners.streamable import StreamableListener
-from gateway.wire import jsonrpc
+from gateway.wire import codec, jsonrpc
+
+_AUTHORITY = re.compile(r"[\w.:\[\]-]{1,260}", re.ASCII)
 
 
 class _Listener(Protocol):
-    site: Site
-
     @property
     def methods(self) -> tuple[str, ...]: ...
 
-    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse: ...
+    async def serve(
+        self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
+    ) -> web.StreamResponse:
+        """A stream sends its headers at once, so it is given those that other responses get afterwards."""
+
+
+class _Page(NamedTuple):
+    site: Site
+    resource: Resource
+    # The address, after the route's prefix, that the client knows the resource by.
+    endpoint: str
+    # None for the resource's metadata, which is public.
+    listener: _Listener | None
 
 
 class HttpFront:
     def __init__(self, settings: Settings, sites: Iterable[Site], clock: Clock) -> None:
-        self.tls: ssl.SSLContext | None = None
-        self.scheme = "http"
+        self.tls: ssl.SSLContext | None = listener_context(settings.http.tls, clock) if settings.http.tls else None
+        self.scheme = "https" if self.tls else "http"
+        self._settings = settings
         self._guard = OriginGuard(settings)
-        self._listeners: dict[str, _Listener] = {}
+        self._bodies = BodyReader(settings.http.read_timeout, clock)
+        self._pages: dict[str, _Page] = {}
         self._old_streams: list[OldSseStreams] = []
-        keep_alive, public_path = settings.http.keep_alive, urlsplit(settings.public_base or "").path
-        for site in sites:
-            streams = OldSseStreams(site, clock, keep_alive, f"{public_path}{quote(site.prefix)}/messages")
-            self._old_streams.append(streams)
-            self._listeners[f"{site.prefix}/mcp"] = StreamableListener(site, clock, keep_alive)
-            self._listeners[f"{site.prefix}/sse"] = streams
-            self._listeners[f"{site.prefix}/messages"] = OldSseMessages(streams)
+        self._routes = [(site, Resource(settings, site.name, clock)) for site in sites]
+        for site, resource in self._routes:
+            self._add_transports(site, resource, clock)
+            self._add_metadata(site, resource)
+
+    def _add_transports(self, site: Site, resource: Resource, clock: Clock) -> None:
+        if site.limits.requests_per_second is not None:
+            site = replace(site, endpoint=RateLimited(site.endpoint, site.limits, clock, site.on_refusal))
+        keep_alive, public_path = self._settings.http.keep_alive, urlsplit(self._settings.public_base or "").path
+        streamable = StreamableListener(site, clock, keep_alive, self._bodies)
+        streams = OldSseStreams(site, clock, keep_alive, f"{public_path}{quote(site.prefix)}/messages")
+        self._old_streams.append(streams)
+        self._pages[f"{site.prefix}/mcp"] = _Page(site, resource, "/mcp", streamable)
+        self._pages[f"{site.prefix}/sse"] = _Page(site, resource, "/sse", streams)
+        self._pages[f"{site.prefix}/messages"] = _Page(site, resource, "/sse", OldSseMessages(streams, self._bodies))
+
+    def _add_metadata(self, site: Site, resource: Resource) -> None:
+        """Challenges name the address under the public URL's path. RFC 9728 has clients look above that path."""
+        public_path = unquote(urlsplit(self._settings.public_base or "").path)
+        for endpoint in ENDPOINTS:
+            page = _Page(site, resource, endpoint, None)
+            self._pages[f"{WELL_KNOWN}{site.prefix}{endpoint}"] = page
+            self._pages.setdefault(f"{WELL_KNOWN}{public_path}{site.prefix}{endpoint}", page)
+        if not site.prefix or len(self._routes) == 1:
+            self._pages[WELL_KNOWN] = _Page(site, resource, "/mcp", None)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        listener = self._listeners.get(request.path.removesuffix("/"))
+        page, headers = self._pages.get(request.path.removesuffix("/")), request.headers
+        origin = headers.get("Origin")
+        shared = cors.response_headers(origin) if origin is not None and self._guard.lists_origin(origin) else None
+        response: web.StreamResponse
         try:
-            self._guard.check(request.headers.get("Host", ""), request.headers.get("Origin"))
-            if listener is None:
-                where = "/mcp" if "/mcp" in self._listeners else "/NAME/mcp, where NAME is the route"
+            self._guard.check(headers.get("Host", ""), origin)
+            if page is None:
+                where = "/mcp" if "/mcp" in self._pages else "/NAME/mcp, where NAME is the route"
                 raise invalid_request(f"Nothing is served at this path. The endpoint is {where}.", status=404)
-            if request.method not in listener.methods:
-                allow = {"Allow": ", ".join(listener.methods)}
-                cause = f"This path takes {allow['Allow']}."
-                raise Fault("invalid_request", cause, code=jsonrpc.INVALID_REQUEST, status=405, headers=allow)
-            return await listener.serve(request, await listener.site.authenticator.identify(request.headers))
+            if page.listener is not None and request.method in page.listener.methods:
+                response = await page.listener.serve(request, await page.site.authenticator.identify(headers), shared)
+            else:
+                response = await self._serve_without_caller(request, page, origin)
         except Exception as error:
             fault = as_fault(error)
-            if listener is not None:
-                listener.site.on_refusal(fault)
-            return fault_response(fault)
+            if page is not None:
+                page.site.on_refusal(fault)
+            response = fault_response(fault)
+        if response.status >= 401 and page is not None:
+            self._name_metadata(request, response, page)
+        if shared is not None and not response.prepared:
+            response.headers.update(shared)
+        return response
+
+    async def _serve_without_caller(self, request: web.BaseRequest, page: _Page, origin: str | None) -> web.Response:
+        methods = ("GET", "HEAD") if page.listener is None else page.listener.methods
+        if origin is not None and cors.is_preflight(request.method, request.headers):
+            self._guard.check_listed(origin)
+            return web.Response(status=204, headers=cors.preflight_headers(request.headers, methods))
+        if request.method not in methods:
+            allow = {"Allow": ", ".join(methods)}
+            cause = f"This path takes {allow['Allow']}."
+            raise Fault("invalid_request", cause, code=jsonrpc.INVALID_REQUEST, status=405, headers=allow)
+        document = await page.resource.metadata(self._base_of(request), page.endpoint)
+        return json_response(codec.dumps(document), 200, {"Cache-Control": "no-cache"})
+
+    def _name_metadata(self, request: web.BaseRequest, response: web.StreamResponse, page: _Page) -> None:
+        """Every challenge passes here, whether the server, the authenticator or a rule made it."""
+        given = response.headers.get("WWW-Authenticate", "")
+        if response.status == 401 or (response.status == 403 and given):
+            response.headers["WWW-Authenticate"] = page.resource.challenge(given, self._base_of(request), page.endpoint)
+
+    def _base_of(self, request: web.BaseRequest) -> str:
+        host = request.headers.get("Host", "")
+        authority = host if _AUTHORITY.fullmatch(host) else self._settings.listen
+        return self._settings.public_base or f"{self.scheme}://{authority}"
 
     async def close(self) -> None:
+        self._bodies.close()
         for streams in self._old_streams:
             streams.close()
+        await asyncio.gather(*(part.close() for site, own in self._routes for part in (site.authenticator, own)))

@@ -2,14 +2,19 @@
 
 import asyncio
 import secrets
+from collections import Counter
+from collections.abc import Mapping
 
 from aiohttp import web
 
+from gateway.auth.identity import principal_of
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import LimitFault, invalid_request
+from gateway.listeners.bodies import BodyReader
 from gateway.listeners.conduit import Conduit
-from gateway.listeners.http_io import json_response, read_message, stream_response
+from gateway.listeners.http_io import json_response, stream_response
+from gateway.listeners.messages import TooDeep
 from gateway.listeners.outbox import Outbox
 from gateway.listeners.site import Site
 from gateway.wire import mcp, sse
@@ -24,23 +29,33 @@ class OldSseStreams:
     def __init__(self, site: Site, clock: Clock, keep_alive: float, messages_path: str) -> None:
         self.site = site
         self.conduits: dict[str, tuple[Conduit, Caller, Outbox]] = {}
+        self._per_caller: Counter[str] = Counter()
         self._clock = clock
         self._keep_alive = keep_alive
         self._messages_path = messages_path
 
-    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
-        limits = self.site.limits
+    async def serve(
+        self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
+    ) -> web.StreamResponse:
+        limits, owner = self.site.limits, principal_of(caller.id)
+        if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
+            cause = "This caller has too many streams open (limits.max_client_sessions_per_caller)."
+            raise LimitFault("session_limit", cause)
         if len(self.conduits) >= limits.max_client_sessions:
             raise LimitFault("session_limit", "The gateway has too many streams open (limits.max_client_sessions).")
         conduit_id, outbox = secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
         outbox.start_stream()
         conduit = Conduit(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
         self.conduits[conduit_id] = (conduit, caller, outbox)
+        self._per_caller[owner] += 1
         try:
             opening = sse.encode(f"{self._messages_path}?session={conduit_id}".encode(), name=b"endpoint")
-            return await stream_response(request, outbox, self._clock, self._keep_alive, opening)
+            return await stream_response(request, outbox, self._clock, self._keep_alive, stream_headers, opening)
         finally:
             del self.conduits[conduit_id]
+            self._per_caller[owner] -= 1
+            if not self._per_caller[owner]:
+                del self._per_caller[owner]
             outbox.finish(None)
             conduit.close()
 
@@ -52,21 +67,34 @@ class OldSseStreams:
 class OldSseMessages:
     methods = ("POST",)
 
-    def __init__(self, streams: OldSseStreams) -> None:
-        self.site = streams.site
+    def __init__(self, streams: OldSseStreams, bodies: BodyReader) -> None:
+        self._bodies = bodies
         self._streams = streams
 
-    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
-        message = await read_message(request, self.site.limits)
-        found = self._streams.conduits.get(request.query.get("session", ""))
-        if found is None or (found[1].verified and found[1].id != caller.id):
-            cause = "Session not found: its event stream has ended, or is open on another replica. Open it again."
-            raise invalid_request(cause, status=404, reason="unknown_session")
+    async def serve(
+        self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
+    ) -> web.StreamResponse:
+        try:
+            message = await self._bodies.read_message(request, self._streams.site.limits)
+        except TooDeep as fault:
+            if fault.request_id is not None:  # some clients only log a POST that failed
+                self._conduit_of(request, caller).refuse(fault)
+            raise
+        conduit = self._conduit_of(request, caller)
         is_greeting = isinstance(message, dict) and message.get("method") == mcp.INITIALIZE
-        strand = found[0].post(message, caller, holds_challenge=is_greeting or caller.checked_upstream)
+        strand = conduit.post(message, caller, holds_challenge=is_greeting or caller.checked_upstream)
         try:
             if strand.holds_challenge:
                 await asyncio.wait([strand.settled], timeout=None if is_greeting else _CHALLENGE_SECONDS)
         finally:
             strand.holds_challenge = False
         return json_response(strand.body, strand.status, strand.headers if strand.body else None)
+
+    def _conduit_of(self, request: web.BaseRequest, caller: Caller) -> Conduit:
+        """Without verified credentials, the stream's address is the proof."""
+        if (found := self._streams.conduits.get(request.query.get("session", ""))) is not None:
+            conduit, opener, _ = found
+            if caller.id == opener.id or (not opener.verified and caller.environment == opener.environment):
+                return conduit
+        cause = "Session not found: its event stream has ended, or is open on another replica. Open it again."
+        raise invalid_request(cause, status=404, reason="unknown_session")

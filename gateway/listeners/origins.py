@@ -34,7 +34,8 @@ class OriginGuard:
         self._takes_any_host = "*" in self._hosts or not (self._is_local or self._hosts)
         self._hosts |= {urlsplit(url).hostname or "" for url in public}
         self._takes_any_origin = "*" in settings.http.allowed_origins
-        self._origins = {_origin_of(origin) for origin in [*settings.http.allowed_origins, *public]} - {None}
+        self._listed = {_origin_of(origin) for origin in settings.http.allowed_origins} - {None}
+        self._origins = self._listed | {_origin_of(url) for url in public}
         self._accepts_host = lru_cache(maxsize=64)(self._judge_host)
 
     def check(self, host: str, origin: str | None) -> None:
@@ -42,6 +43,15 @@ class OriginGuard:
             cause = f"The Host {host[:100]!r} is not allowed. Set --public-url, or add it to http.allowed_hosts."
             raise invalid_request(cause, status=403, reason="host_refused")
         if origin is not None and not self.accepts_origin(origin):
+            self.check_listed(origin)
+
+    def lists_origin(self, origin: str) -> bool:
+        """Only these pages get CORS headers. Any other program on this machine could serve a page from loopback."""
+        is_plain = origin.isascii() and origin.isprintable()
+        return is_plain and (self._takes_any_origin or _origin_of(origin) in self._listed)
+
+    def check_listed(self, origin: str) -> None:
+        if not self.lists_origin(origin):
             cause = f"The Origin {origin[:100]!r} is not allowed. Add it to http.allowed_origins."
             raise invalid_request(cause, status=403, reason="origin_refused")
 

@@ -51,11 +51,12 @@ class Outbox:
         self.start_stream()
         if self.is_finished:
             return
-        if self._size <= self._limit:
+        # Until the listener has taken the stream over, nothing can drop the reader, and no message may go missing.
+        if self._size <= self._limit or self.on_overflow is None:
             self._events.append((data, event_id))
             self._size += len(data)
             self.wake()
-        elif self.on_overflow is not None:
+        else:
             self._events.clear()
             self.on_overflow()
 

@@ -1,5 +1,6 @@
 """Streamable HTTP, for both eras."""
 
+from collections.abc import Mapping
 from typing import Literal, cast
 
 from aiohttp import web
@@ -8,7 +9,8 @@ from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import invalid_request
 from gateway.exchange.reply import Incoming
-from gateway.listeners.http_io import json_response, read_message, stream_response
+from gateway.listeners.bodies import BodyReader
+from gateway.listeners.http_io import json_response, stream_response
 from gateway.listeners.outbox import Outbox
 from gateway.listeners.site import Site
 from gateway.wire import headers, mcp, sse
@@ -19,17 +21,20 @@ _ACCEPTABLE = ("application/json", sse.CONTENT_TYPE, "*/*", "application/*", "te
 class StreamableListener:
     methods = ("POST", "GET", "DELETE")
 
-    def __init__(self, site: Site, clock: Clock, keep_alive: float) -> None:
+    def __init__(self, site: Site, clock: Clock, keep_alive: float, bodies: BodyReader) -> None:
         self.site = site
+        self._bodies = bodies
         self._clock = clock
         self._keep_alive = keep_alive
 
-    async def serve(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+    async def serve(
+        self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
+    ) -> web.StreamResponse:
         site, verb = self.site, cast(Literal["POST", "GET", "DELETE"], request.method)
         accept = request.headers.get("Accept")
         if accept and _ACCEPTABLE[0] not in accept and not any(kind in accept.lower() for kind in _ACCEPTABLE):
             raise invalid_request("The Accept header must list application/json and text/event-stream.", status=406)
-        message = await read_message(request, site.limits) if verb == "POST" else None
+        message = await self._bodies.read_message(request, site.limits) if verb == "POST" else None
         outbox = Outbox(site.limits.max_backlog_bytes)
         try:
             incoming = Incoming(verb, message, caller, request.headers, request.headers.get(headers.SESSION))
@@ -37,7 +42,7 @@ class StreamableListener:
             if not outbox.is_finished and not outbox.is_stream:
                 await self._hold_status(outbox, message)
             if outbox.is_stream:
-                return await stream_response(request, outbox, self._clock, self._keep_alive)
+                return await stream_response(request, outbox, self._clock, self._keep_alive, stream_headers)
             return json_response(outbox.body, outbox.status, outbox.headers)
         finally:
             outbox.hang_up()

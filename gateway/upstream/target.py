@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from gateway import __version__
+from gateway.auth.secret_sources import child_credentials
+from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Client
 from gateway.exchange.clock import Clock
@@ -30,6 +32,14 @@ def declared_capabilities(client: Client, revision: str) -> codec.Json:
     return translation.client_capabilities(client.capabilities)
 
 
+def _with_credentials(settings: RouteSettings) -> RouteSettings:
+    """A child gets the gateway's own secrets among its variables."""
+    upstream = settings.upstream.model_copy(
+        update={"env": settings.upstream.env | child_credentials(settings.upstream)}
+    )
+    return settings.model_copy(update={"upstream": upstream})
+
+
 class Target:
     """Exactly one of `http` and `launcher` is set."""
 
@@ -38,8 +48,9 @@ class Target:
         self.settings = settings
         self.clock = clock
         self.pool = Pool(settings, clock)
-        self.http = HttpClient(settings) if settings.upstream.url else None
-        self.launcher = None if self.http else Launcher(route, settings, self.pool.max_total, clock)
+        tls = client_context("upstream.tls", settings.upstream.tls, clock)
+        self.http = HttpClient(settings, tls) if settings.upstream.url else None
+        self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
 
     async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:
         budget = self.settings.timeouts.startup

@@ -1,0 +1,57 @@
+"""`WWW-Authenticate` values (RFC 9110 and RFC 6750)."""
+
+import re
+from collections.abc import Mapping
+
+from gateway.exchange.faults import Challenge
+
+_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
+# Commas separate both challenges and their parameters, except inside quotes.
+_ELEMENT = re.compile(r'(?:"(?:\\.|[^"\\])*+"?|[^,"])++')
+_SCHEME = re.compile(rf"({_TOKEN})(?:\s++(?!=)(.*))?", re.DOTALL)
+_METADATA = re.compile(r'resource_metadata\s*=\s*"?([^"]*)"?', re.IGNORECASE)
+_OAUTH_SCHEMES = ("bearer", "dpop")
+
+
+def _parameter(name: str, value: str) -> str:
+    printable = re.sub(r"[^ -~]", "?", value)
+    return '{}="{}"'.format(name, printable.replace("\\", "\\\\").replace('"', '\\"'))
+
+
+def bearer_token(headers: Mapping[str, str]) -> str:
+    """Empty if the request has none."""
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def bearer_challenge(status: int, message: str, **parameters: str) -> Challenge:
+    listed = ", ".join(_parameter(name, value) for name, value in parameters.items() if value)
+    return Challenge(status, f"Bearer {listed}".rstrip(), message)
+
+
+def _challenges(header: str) -> list[tuple[str, list[str]]]:
+    """Each scheme with its parameters, as they were written."""
+    found: list[tuple[str, list[str]]] = []
+    for element in filter(None, map(str.strip, _ELEMENT.findall(header))):
+        if scheme := _SCHEME.fullmatch(element):
+            found.append((scheme[1], [scheme[2]] if scheme[2] else []))
+        elif found:
+            found[-1][1].append(element)
+    return found
+
+
+def metadata_url_in(header: str) -> str | None:
+    matches = (_METADATA.fullmatch(parameter) for _, parameters in _challenges(header) for parameter in parameters)
+    return next((match[1] for match in matches if match), None)
+
+
+def naming_metadata(header: str, url: str) -> str:
+    """The same challenges, with `url` as the `resource_metadata` of those that belong to OAuth."""
+    written = []
+    for scheme, parameters in _challenges(header) or [("Bearer", [])]:
+        kept = [parameter for parameter in parameters if not _METADATA.match(parameter)]
+        if scheme.lower() in _OAUTH_SCHEMES:
+            # First, because some clients take the first match in the whole header, even inside a description.
+            kept.insert(0, _parameter("resource_metadata", url))
+        written.append(f"{scheme} {', '.join(kept)}".rstrip())
+    return ", ".join(written)

@@ -1,0 +1,58 @@
+"""Fetches the small public JSON documents of OAuth: metadata and key sets."""
+
+import ssl
+
+import aiohttp
+from yarl import URL
+
+from gateway import __version__
+from gateway.wire import codec
+
+_MAX_BYTES = 2**20
+_MAX_REDIRECTS = 3
+_SECONDS = 5.0
+_HEADERS = {"Accept": "application/json", "User-Agent": f"mcp-era-gateway/{__version__}"}
+
+
+class UnavailableError(Exception):
+    """The document could not be had, and may exist all the same."""
+
+
+async def fetch_document(address: str, tls: ssl.SSLContext | None) -> codec.Json | None:
+    """None if the server has no such document. Redirects are followed only within the origin."""
+    timeout = aiohttp.ClientTimeout(total=_SECONDS)
+    try:
+        url = URL(address)
+        async with aiohttp.ClientSession(timeout=timeout, headers=_HEADERS) as session:
+            for _ in range(_MAX_REDIRECTS + 1):
+                async with session.get(url, ssl=tls or True, allow_redirects=False) as response:
+                    if not 300 <= response.status < 400:
+                        return await _read(response)
+                    target = url.join(URL(response.headers.get("Location", "")))
+                    if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
+                        return None
+                    url = target
+    except TimeoutError:
+        raise UnavailableError(f"no answer within {_SECONDS:g} s") from None
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise UnavailableError(f"its certificate was refused: {error.certificate_error}") from None
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise UnavailableError(f"the request failed with {type(error).__name__}") from None
+    return None
+
+
+async def _read(response: aiohttp.ClientResponse) -> codec.Json | None:
+    if response.status >= 500 or response.status == 429:
+        raise UnavailableError(f"it answered HTTP {response.status}")
+    if response.status != 200:
+        return None
+    body = bytearray()
+    while chunk := await response.content.readany():
+        body += chunk
+        if len(body) > _MAX_BYTES:
+            raise UnavailableError(f"the document is larger than {_MAX_BYTES} bytes")
+    try:
+        document = codec.loads(bytes(body))
+    except codec.InvalidJsonError:
+        return None
+    return document if isinstance(document, dict) else None

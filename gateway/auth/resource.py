@@ -1,0 +1,122 @@
+"""A route as an OAuth protected resource (RFC 9728), under the address that clients use."""
+
+import asyncio
+import math
+from urllib.parse import quote, urlsplit
+
+from gateway.auth.challenges import metadata_url_in, naming_metadata
+from gateway.auth.documents import UnavailableError, fetch_document
+from gateway.auth.secret_sources import own_header_names
+from gateway.auth.tls import client_context
+from gateway.config.settings import Settings
+from gateway.exchange.background import spawn
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import NotDelivered, invalid_request
+from gateway.wire.codec import Json
+
+WELL_KNOWN = "/.well-known/oauth-protected-resource"
+# A client accepts only the address that it connected to as the resource, so each transport has its own.
+ENDPOINTS = ("/mcp", "/sse")
+_KEEP_SECONDS = 60.0
+_RETRY_SECONDS = 2.0
+
+
+class Resource:
+    def __init__(self, settings: Settings, route: str, clock: Clock) -> None:
+        own = settings.routes[route]
+        self._auth = auth = own.auth
+        self._prefix = quote(settings.prefix_of(route))
+        self._server: _ServerMetadata | None = None
+        server_signs_in = auth.mode == "forward" and "authorization" not in own_header_names(own.upstream)
+        if own.upstream.url and server_signs_in and not auth.authorization_servers:
+            self._server = _ServerMetadata(own.upstream.url, settings, route, clock)
+
+    def challenge(self, given: str, base: str, endpoint: str) -> str:
+        """`given` is the challenge of the server, or of the gateway itself."""
+        if self._server is not None and (url := metadata_url_in(given)):
+            self._server.learn(url)
+        return naming_metadata(given, f"{base}{WELL_KNOWN}{self._prefix}{endpoint}")
+
+    async def metadata(self, base: str, endpoint: str) -> Json:
+        auth = self._auth
+        jwt = auth.jwt if auth.mode != "keys" else None
+        document = None
+        if self._server is not None:
+            try:
+                document = await self._server.document()
+            except NotDelivered:
+                if jwt is None:
+                    raise
+        if document is None:
+            servers = auth.authorization_servers or ([jwt.issuer] if jwt else [])
+            if not servers and auth.mode != "keys":
+                cause = "No authorization server is known for this route. The operator can set "
+                raise invalid_request(cause + "auth.authorization_servers.", status=404, reason="no_metadata")
+            document = {"bearer_methods_supported": ["header"]}
+            if servers:
+                document["authorization_servers"] = servers
+            if jwt and jwt.required_scopes:
+                document["scopes_supported"] = jwt.required_scopes
+        scopes = {"scopes_supported": auth.scopes_supported} if auth.scopes_supported else {}
+        return document | scopes | {"resource": f"{base}{self._prefix}{endpoint}"}
+
+    async def close(self) -> None:
+        if self._server is not None:
+            await self._server.close()
+
+
+class _ServerMetadata:
+    """The server's own document. It is fetched from the server's origin only, whatever host a challenge names."""
+
+    def __init__(self, url: str, settings: Settings, route: str, clock: Clock) -> None:
+        parts = urlsplit(url)
+        self._origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        self._usual_paths = [WELL_KNOWN + parts.path.rstrip("/"), WELL_KNOWN]
+        self._named_path: str | None = None
+        self._tls = client_context("upstream.tls", settings.routes[route].upstream.tls, clock)
+        self._clock = clock
+        self._document: Json | None = None
+        self._problem: str | None = None
+        self._good_until = -math.inf
+        self._fetching: asyncio.Task[None] | None = None
+
+    def learn(self, url: str) -> None:
+        try:
+            path = urlsplit(url).path
+        except ValueError:
+            return
+        if path.startswith("/") and path != self._named_path:
+            self._named_path, self._good_until = path, -math.inf
+
+    async def document(self) -> Json | None:
+        if self._clock.now() >= self._good_until:
+            if self._fetching is None:
+                self._fetching = spawn(self._refresh())
+            await asyncio.wait([self._fetching])
+        if self._document is None and self._problem is not None:
+            raise NotDelivered("upstream_unreachable", f"Cannot fetch the server's OAuth metadata: {self._problem}.")
+        return self._document
+
+    async def _refresh(self) -> None:
+        try:
+            self._document, self._problem = await self._fetch(), None
+        except UnavailableError as error:
+            self._problem = str(error)
+        finally:
+            self._fetching = None
+        self._good_until = self._clock.now() + (_KEEP_SECONDS if self._document else _RETRY_SECONDS)
+
+    async def _fetch(self) -> Json | None:
+        for path in dict.fromkeys(filter(None, [self._named_path, *self._usual_paths])):
+            document = await fetch_document(self._origin + path, self._tls)
+            if document is not None and "resource" in document:
+                # Its signed copy names the server's own address, and would take precedence.
+                return {name: value for name, value in document.items() if name != "signed_metadata"}
+        # A server of 2025-03-26 is its own authorization server.
+        own = await fetch_document(f"{self._origin}/.well-known/oauth-authorization-server", self._tls) or {}
+        return {"authorization_servers": [own["issuer"]]} if isinstance(own.get("issuer"), str) else None
+
+    async def close(self) -> None:
+        if (fetching := self._fetching) is not None:
+            fetching.cancel()
+            await asyncio.wait([fetching])

@@ -1,0 +1,80 @@
+"""Secrets from files and the environment. No error or log line quotes one."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import structlog
+
+from gateway.config.upstream import CredentialSettings, UpstreamSettings
+from gateway.config.values import ConfigError
+from gateway.exchange.clock import Clock
+
+log = structlog.get_logger()
+
+# How soon a changed file is noticed. Files are looked at when they are needed, so an idle gateway does nothing.
+REREAD_SECONDS = 2.0
+
+
+def read_secret(setting: str, file: Path | None, variable: str | None) -> str:
+    if file is None:
+        if variable is None or variable not in os.environ:
+            raise ConfigError(f"{setting}: the variable {variable} is not set")
+        return os.environ[variable].strip()
+    try:
+        return file.expanduser().read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise ConfigError(f"{setting}: cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{setting}: {file} is not UTF-8 text") from None
+
+
+def _credential(name: str, source: CredentialSettings, *, for_header: bool) -> str:
+    setting = f"upstream.credentials.{name}"
+    secret = read_secret(setting, source.file, source.env)
+    if not secret:
+        raise ConfigError(f"{setting}: {source.file or source.env} is empty")
+    value = f"{source.scheme.strip()} {secret}" if source.scheme else secret
+    if for_header and not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{setting}: {source.file or source.env} must hold one line of ASCII, to fit in a header")
+    return value
+
+
+def child_credentials(upstream: UpstreamSettings) -> dict[str, str]:
+    return {name: _credential(name, source, for_header=False) for name, source in upstream.credentials.items()}
+
+
+def own_header_names(upstream: UpstreamSettings) -> set[str]:
+    """The headers in which the gateway's value replaces the client's."""
+    if upstream.url is None:
+        return set()
+    in_url = ["authorization"] if urlsplit(upstream.url).username is not None else []
+    return {name.lower() for name in (*upstream.headers, *upstream.credentials, *in_url)}
+
+
+class OwnHeaders:
+    """The gateway's own headers for a server, by lower-case name."""
+
+    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
+        self._upstream = upstream
+        self._clock = clock
+        self._has_files = any(source.file for source in upstream.credentials.values())
+        self._headers = self._read()
+        self._read_at = clock.now()
+        self._problem: str | None = None
+
+    def _read(self) -> dict[str, str]:
+        secrets = {name: _credential(name, s, for_header=True) for name, s in self._upstream.credentials.items()}
+        return {name.lower(): value for name, value in (*self._upstream.headers.items(), *secrets.items())}
+
+    def current(self) -> Mapping[str, str]:
+        if self._has_files and (now := self._clock.now()) - self._read_at >= REREAD_SECONDS:
+            self._read_at = now
+            try:
+                self._headers, self._problem = self._read(), None
+            except ConfigError as error:  # probably caught in the middle of its replacement
+                if str(error) != self._problem:
+                    log.warning("credential_unreadable", error=f"{error}. The last value stays in use.")
+                self._problem = str(error)
+        return self._headers

@@ -1,0 +1,109 @@
+"""Verifies bearer tokens that are JWTs."""
+
+import contextlib
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import jwt
+
+from gateway.auth.challenges import bearer_challenge, bearer_token
+from gateway.auth.identity import digest
+from gateway.auth.jwks import KeySet
+from gateway.config.auth import JwtSettings
+from gateway.exchange.call import Caller
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Challenge
+
+MAX_REMEMBERED = 10_000
+
+
+class TokenVerifier:
+    def __init__(self, settings: JwtSettings, audiences: list[str], clock: Clock) -> None:
+        self._settings = settings
+        self._audiences = audiences
+        self._clock = clock
+        self._needed = " ".join(settings.required_scopes)
+        # Good tokens, with the time at which each stops being so.
+        self._remembered: OrderedDict[str, tuple[Caller, float]] = OrderedDict()
+        self._keys = KeySet(settings, clock, self._remembered.clear)
+
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
+        if not (token := bearer_token(headers)):
+            raise bearer_challenge(401, "Sign in, and send the token as Authorization: Bearer.", scope=self._needed)
+        if not self._keys.is_fresh:
+            await self._keys.freshen()
+        known = self._remembered.get(token)
+        if known is None or self._clock.wall() >= known[1]:
+            known = self._remembered[token] = await self._verify(token)
+            if len(self._remembered) > MAX_REMEMBERED:
+                self._remembered.popitem(last=False)
+        return known[0]
+
+    async def _verify(self, token: str) -> tuple[Caller, float]:
+        settings = self._settings
+        try:
+            parts = jwt.decode_complete(token, options={"verify_signature": False})
+        except (jwt.PyJWTError, ValueError, RecursionError):
+            raise self._invalid("it is not a JWT") from None
+        header, claims = parts["header"], parts["payload"]
+        if header.get("alg") not in settings.algorithms:
+            raise self._invalid("its algorithm is not in auth.jwt.algorithms")
+        if claims.get("iss") != settings.issuer:
+            raise self._invalid("its issuer is not auth.jwt.issuer")
+        if not self._is_signed(token, header):
+            await self._keys.look_again()
+            if not self._is_signed(token, header):
+                raise self._invalid("no key of the issuer has signed it")
+        good_until = self._check_times(claims)
+        audience, subject = claims.get("aud"), claims.get("sub")
+        if not any(item in self._audiences for item in (audience if isinstance(audience, list) else [audience])):
+            raise self._invalid(f"its audience is not {self._audiences[0]}")
+        if not isinstance(subject, str) or not subject:
+            raise self._invalid("it names no subject")
+        scopes = _scopes_in(claims)
+        if not scopes.issuperset(settings.required_scopes):
+            cause = f"The token needs the scopes {self._needed}."
+            raise bearer_challenge(403, cause, error="insufficient_scope", scope=self._needed)
+        return Caller(f"jwt:{digest(settings.issuer, subject)}", verified=True, scopes=scopes), good_until
+
+    def _is_signed(self, token: str, header: Mapping[str, Any]) -> bool:
+        for key in self._keys.matching(header["alg"], header.get("kid")):
+            with contextlib.suppress(jwt.PyJWTError):
+                jwt.api_jws.decode(token, key, algorithms=[key.algorithm_name])
+                return True
+        return False
+
+    def _check_times(self, claims: Mapping[str, Any]) -> float:
+        now, leeway = self._clock.wall(), self._settings.leeway
+        expires, starts = _time(claims.get("exp")), _time(claims.get("nbf", 0))
+        if expires is None or starts is None:
+            raise self._invalid("its exp is missing, or its times are not numbers")
+        if now >= expires + leeway:
+            raise self._invalid("it has expired")
+        if now < starts - leeway:
+            raise self._invalid("it is not valid yet")
+        return expires + leeway
+
+    def _invalid(self, cause: str) -> Challenge:
+        message = f"The token was refused: {cause}."
+        return bearer_challenge(401, message, error="invalid_token", error_description=message, scope=self._needed)
+
+    async def close(self) -> None:
+        await self._keys.close()
+
+
+def _time(value: Any) -> float | None:
+    with contextlib.suppress(OverflowError):
+        if type(value) in (int, float) and math.isfinite(value):
+            return float(value)
+    return None
+
+
+def _scopes_in(claims: Mapping[str, Any]) -> frozenset[str]:
+    """Issuers use `scope` or `scp`, and a string or a list for either."""
+    granted = claims.get("scope", claims.get("scp"))
+    if isinstance(granted, list):
+        return frozenset(scope for scope in granted if isinstance(scope, str))
+    return frozenset(granted.split() if isinstance(granted, str) else ())

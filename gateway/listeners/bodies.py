@@ -1,0 +1,66 @@
+"""Reads the message in a request's body, within the limits of size and time."""
+
+from typing import Any
+
+from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp.http import HttpProcessingError
+
+from gateway.config.limits import LimitSettings
+from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.faults import invalid_request
+from gateway.listeners.messages import parse, too_large
+
+
+class BodyReader:
+    """One timer serves all the bodies that are still arriving, so that a request costs none."""
+
+    def __init__(self, timeout: float, clock: Clock) -> None:
+        self._timeout = timeout
+        self._clock = clock
+        # In the order of their deadlines.
+        self._awaited: dict[StreamReader, float] = {}
+        self._timer: Timer | None = None
+
+    async def read_message(self, request: web.BaseRequest, limits: LimitSettings) -> Any:
+        headers, limit = request.headers, limits.max_message_bytes
+        # A web page can send other types without asking the gateway first.
+        if headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+            raise invalid_request("The Content-Type must be application/json.", status=415)
+        if (request.content_length or 0) > limit:
+            raise too_large(limits)
+        if "Expect" in headers and request.version == HttpVersion11 and request.transport is not None:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        chunks, size, content = [], 0, request.content
+        try:
+            # aiohttp decompresses a piece at a time, so a small body that unpacks to a huge one stops at the limit.
+            while not content.at_eof():
+                chunks.append(chunk := content.read_nowait() or await self._wait_for_more(content))
+                if (size := size + len(chunk)) > limit:
+                    raise too_large(limits)
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise invalid_request("The request's body is cut short, or its encoding is broken.") from None
+        except TimeoutError:
+            cause = f"Nothing more of the request's body came for {self._timeout:g} s (http.read_timeout)."
+            raise invalid_request(cause, status=408, reason="request_timeout") from None
+        return parse(b"".join(chunks), limits)
+
+    async def _wait_for_more(self, content: StreamReader) -> bytes:
+        self._awaited[content] = self._clock.now() + self._timeout
+        if self._timer is None:
+            self._timer = self._clock.call_later(self._timeout, self._expire)
+        try:
+            return await content.readany()
+        finally:
+            del self._awaited[content]
+
+    def _expire(self) -> None:
+        self._timer, now = None, self._clock.now()
+        for content, deadline in self._awaited.items():
+            if deadline > now:
+                self._timer = self._clock.call_later(deadline - now, self._expire)
+                return
+            content.set_exception(TimeoutError())
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()

@@ -1,0 +1,91 @@
+"""The optional limit on each caller's rate of requests."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gateway.auth.identity import principal_of
+from gateway.config.limits import LimitSettings
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Fault
+from gateway.exchange.reply import Endpoint, Incoming, Reply
+from gateway.listeners.outbox import Outbox
+from gateway.wire import codec, jsonrpc, mcp
+
+_MAX_CALLERS = 50_000
+# Retries and task methods carry on earlier work. They have their own allowance, this many times as large.
+_FOLLOW_UP_FACTOR = 10
+
+
+class Buckets:
+    """A token bucket for each caller."""
+
+    def __init__(self, rate: float, burst: int, clock: Clock) -> None:
+        self._rate = rate
+        self._burst = burst
+        self._clock = clock
+        # What each has left, and when that was. The longest unused comes first.
+        self._levels: OrderedDict[str, tuple[float, float]] = OrderedDict()
+
+    def take(self, caller: str, cost: int) -> float:
+        """Zero, or else the seconds to wait. A batch may overdraw, or one larger than the burst could never pass."""
+        now = self._clock.now()
+        level, then = self._levels.pop(caller, (self._burst, now))
+        level = min(self._burst, level + (now - then) * self._rate)
+        self._levels[caller] = (level - cost if level >= 1 else level, now)
+        if len(self._levels) > _MAX_CALLERS:
+            self._levels.popitem(last=False)
+        return max(0, 1 - level) / self._rate
+
+
+class RateLimited:
+    """An endpoint in front of another. Answers and notifications, cancellations among them, always pass."""
+
+    def __init__(
+        self, inner: Endpoint, limits: LimitSettings, clock: Clock, on_refusal: Callable[[Fault], None]
+    ) -> None:
+        assert limits.requests_per_second is not None
+        self._inner = inner
+        self._on_refusal = on_refusal
+        self._max_batch = limits.max_batch
+        self._rate = rate = limits.requests_per_second
+        burst = limits.request_burst or max(10, math.ceil(2 * rate))
+        self._new = Buckets(rate, burst, clock)
+        self._follow_ups = Buckets(rate * _FOLLOW_UP_FACTOR, burst * _FOLLOW_UP_FACTOR, clock)
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        message, caller = incoming.message, incoming.caller
+        members = message if isinstance(message, list) else [message]
+        requests = [member for member in members if _is_request(member)] if len(members) <= self._max_batch else []
+        if requests:
+            buckets = self._follow_ups if _follows_up(message, incoming) else self._new
+            if wait := buckets.take("" if caller.stranger else principal_of(caller.id), len(requests)):
+                self._refuse(incoming, reply, requests, math.ceil(wait))
+                return
+        self._inner.handle(incoming, reply)
+
+    def _refuse(self, incoming: Incoming, reply: Reply, requests: list[codec.Json], seconds: int) -> None:
+        cause = f"More than {self._rate:g} requests a second (limits.requests_per_second). Try again in {seconds} s."
+        self._on_refusal(fault := Fault("rate_limit", cause))
+        errors = [jsonrpc.error(jsonrpc.id_of(request), fault.as_error()) for request in requests]
+        is_batch = isinstance(incoming.message, list)
+        if is_batch and (rest := [member for member in incoming.message if not _is_request(member)]):
+            self._inner.handle(replace(incoming, message=rest), Outbox(0))
+        # Legacy clients take any other status for a broken transport.
+        is_legacy = incoming.session_id is not None or requests[0]["method"] == mcp.INITIALIZE
+        body = codec.dumps(errors if is_batch else errors[0])
+        reply.finish(body, 200 if is_legacy else 429, {"Retry-After": str(seconds)})
+
+
+def _is_request(message: Any) -> bool:
+    return isinstance(message, dict) and "id" in message and isinstance(message.get("method"), str)
+
+
+def _follows_up(message: Any, incoming: Incoming) -> bool:
+    if not isinstance(message, dict):
+        return False
+    params = jsonrpc.object_at(message, "params")
+    is_retry = incoming.session_id is None and ("requestState" in params or "inputResponses" in params)
+    return (is_retry and message["method"] in mcp.ASKING) or message["method"].startswith("tasks/")
