@@ -1,15 +1,16 @@
 """Merges the sources of settings: flags beat `MCP_GATEWAY_*` variables, which beat the file."""
 
-import difflib
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from gateway.config import mcp_servers
-from gateway.config.files import Document, Location, read_document
+from gateway.config.conform import conform, kinds_of, member_type, resolve_path
+from gateway.config.files import Document, read_document
+from gateway.config.problems import describe_problem, location_of
 from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, Settings
 from gateway.config.values import ConfigError
 
@@ -28,48 +29,109 @@ SHORT_VARIABLES = {
     "RECORD": "record.file",
 }
 _SHARED_SECTIONS = [name for name in RouteSettings.model_fields if name not in ("prefix", "upstream")]
+# The top level of a file has the settings of the process, and those of a route.
+_TOP_LEVEL = Settings | RouteSettings
+# A section that is given as one value.
+_MAIN_MEMBERS = {"upstream": "url", "store": "url", "record": "file"}
+# What is dropped when a flag or a variable replaces the file's kind of target.
+_ONLY_WITH = {"command": ("command", "env", "cwd", "credentials"), "url": ("url", "headers", "credentials", "tls")}
 
 Tree = dict[str, Any]
+
+
+class _MistakeError(Exception):
+    def __init__(self, cause: str, *location: str) -> None:
+        self.cause, self.location = cause, location
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None = None) -> Settings:
     """`flags` maps dotted paths, such as `timeouts.park`, to values; None means not given."""
     if config is None and environment.get(CONFIG_VARIABLE):
         config = Path(environment[CONFIG_VARIABLE])
-    document = _read(config) if config else None
+    document = _read(config, environment) if config else None
     variables, given = _variables(environment), {path: value for path, value in flags.items() if value is not None}
-    layers = [_tree({path: value for path, (_, value) in variables.items()}), _tree(given)]
-    tree = _routed(document.data if document else {}, layers)
     try:
-        return Settings.model_validate(tree)
+        layers = [_tree({path: value for path, (_, value) in variables.items()}), _tree(given)]
+        layers[0] = conform(layers[0], _TOP_LEVEL, None)
+        return Settings.model_validate(_routed(_from_file(document) if document else {}, layers))
+    except _MistakeError as mistake:
+        is_in_file = document is not None and (not mistake.location or mistake.location in document.lines)
+        place = f"{document.place(mistake.location)}: " if document and is_in_file else ""
+        raise ConfigError(place + mistake.cause) from None
     except ValidationError as error:
-        origins = {path: name for path, (name, _) in variables.items()} | dict.fromkeys(given, "command line")
+        origins = dict.fromkeys(given, "command line")
+        origins |= {path: name for path, (name, _) in variables.items() if path not in given}
         problems = [_explain(problem, document, origins) for problem in error.errors(include_input=False)]
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
 
 
-def _read(path: Path) -> Document:
+def _read(path: Path, environment: Mapping[str, str]) -> Document:
     document = read_document(path)
-    from_host = any(key in document.data for key in mcp_servers.KEYS)
-    mcp_servers.adopt_servers(document)
-    if from_host:  # such a file also holds the host's own preferences
-        known = {*Settings.model_fields, *RouteSettings.model_fields}
-        document.data = {name: value for name, value in document.data.items() if name in known}
+    mcp_servers.adopt_servers(document, environment, {*Settings.model_fields, *RouteSettings.model_fields})
     document.data = {name: value for name, value in document.data.items() if value is not None}
     return document
+
+
+def _from_file(document: Document) -> Tree:
+    base, tree = document.path.absolute().parent, _spelled_out(document.data)
+    if isinstance(routes := tree.get("routes", {}), dict):
+        bare = {name: {"upstream": route} for name, route in routes.items() if isinstance(route, str)}
+        tree["routes"] = routes = {name: _spelled_out(route, "routes", name) for name, route in (routes | bare).items()}
+    tree = conform(tree, _TOP_LEVEL, base)
+    for route in [tree, *(tree["routes"].values() if isinstance(routes, dict) else ())]:
+        if isinstance(route, dict) and isinstance(upstream := route.get("upstream"), dict):
+            _resolve_program(upstream, base)
+    return tree
+
+
+def _resolve_program(upstream: Tree, base: Path) -> None:
+    """A program that is given by a relative path; with `cwd`, the system looks for it there."""
+    command = upstream.get("command")
+    if isinstance(command, list) and command and isinstance(command[0], str) and "/" in command[0]:
+        command[0] = str(resolve_path(command[0], upstream.get("cwd") or base))
+
+
+def _spelled_out(tree: Any, *location: str) -> Any:
+    """A bare value stands for its section's main member, and a command may be one line."""
+    if not isinstance(tree, dict):
+        return tree
+    tree = tree | {name: {main: tree[name]} for name, main in _MAIN_MEMBERS.items() if isinstance(tree.get(name), str)}
+    upstream = tree.get("upstream")
+    if isinstance(upstream, dict) and isinstance(upstream.get("command"), str):
+        try:
+            tree["upstream"] = upstream | {"command": shlex.split(upstream["command"])}
+        except ValueError as error:
+            raise _MistakeError(f"upstream.command: {error}", *location, "upstream", "command") from None
+    return tree
 
 
 def _variables(environment: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """Other names are passed over: Kubernetes makes MCP_GATEWAY_PORT and more for a Service of that name."""
     found = {}
-    for variable, value in environment.items():
+    for variable, value in sorted(environment.items()):
         name = variable.removeprefix(VARIABLE_PREFIX)
         if name == variable or not value:
             continue
-        path = SHORT_VARIABLES.get(name) or name.lower().replace("__", ".")
-        if path.split(".")[0] in {*Settings.model_fields, *RouteSettings.model_fields} - {"routes"}:
+        path = SHORT_VARIABLES.get(name) or _path_of(name)
+        section = path.partition(".")[0]
+        if section == "routes":
+            raise ConfigError(f"{variable}: routes can only be set in a file")
+        if member_type(_TOP_LEVEL, section) is not None:
             found[path] = (variable, value)
+        elif "." in path:
+            raise ConfigError(f"{variable}: there is no section named {section!r}")
     return found
+
+
+def _path_of(name: str) -> str:
+    """Names that the operator chooses, such as a child's variables, keep their case."""
+    annotation: Any = _TOP_LEVEL
+    steps = []
+    for step in name.split("__"):
+        is_chosen = any(get_origin(kind) is dict for kind in kinds_of(annotation))
+        steps.append(step if is_chosen else step.lower())
+        annotation = member_type(annotation, steps[-1])
+    return ".".join(steps)
 
 
 def _tree(values: Mapping[str, Any]) -> Tree:
@@ -77,7 +139,7 @@ def _tree(values: Mapping[str, Any]) -> Tree:
     for path, value in values.items():
         for step in reversed(path.split(".")):
             value = {step: value}
-        tree = _merge(tree, value)
+        tree = _merge(tree, _spelled_out(value))
     return tree
 
 
@@ -87,74 +149,71 @@ def _merge(base: Any, over: Any) -> Any:
     return base if over is None and isinstance(base, dict) else over
 
 
-def _upstream(value: Any) -> Any:
-    """A bare URL stands for `url`, and a command may be one line."""
-    if isinstance(value, str):
-        return {"url": value}
-    if isinstance(value, dict) and isinstance(value.get("command"), str):
-        try:
-            return value | {"command": shlex.split(value["command"])}
-        except ValueError as error:
-            raise ConfigError(f"upstream.command: {error}") from None
-    return value
+def _retargeted(upstream: Any, over: Any) -> Any:
+    if isinstance(upstream, dict) and isinstance(over, dict):
+        for kind, other in (("url", "command"), ("command", "url")):
+            if kind in over and other in upstream:
+                upstream = {name: value for name, value in upstream.items() if name not in _ONLY_WITH[other]}
+    return _merge(upstream, over)
 
 
 def _routed(file: Tree, layers: list[Tree]) -> Tree:
     """Makes the top-level upstream a route, and hands the shared sections down to every route."""
     tree = dict(file)
     defaults = {name: tree.pop(name) for name in _SHARED_SECTIONS if name in tree}
-    routes, upstream = tree.pop("routes", {}), _upstream(tree.pop("upstream", {}))
-    if not isinstance(routes, dict) or not isinstance(upstream, dict):
-        raise ConfigError("routes must map names to servers, and upstream must be a URL or have a url or a command")
+    routes = tree.pop("routes", {})
+    if not isinstance(routes, dict):
+        raise _MistakeError("routes must map names to servers, with no - before a name", "routes")
+    if "upstream" in tree:
+        if not isinstance(tree["upstream"], dict):
+            raise _MistakeError("upstream must be a URL, or have a url or a command", "upstream")
+        if DEFAULT_ROUTE in routes:
+            raise _MistakeError(f"there is both an upstream and a route named {DEFAULT_ROUTE!r}; keep one", "upstream")
+        routes = {DEFAULT_ROUTE: {"upstream": tree.pop("upstream")}, **routes}
     overrides: Tree = {}
+    target: Tree = {}
     for layer in layers:
-        target = _upstream(layer.pop("upstream", {}))
-        if "url" in target and "command" in upstream:
-            upstream = {name: value for name, value in upstream.items() if name not in ("command", "env", "cwd")}
-        if "command" in target and "url" in upstream:
-            upstream = {name: value for name, value in upstream.items() if name not in ("url", "headers")}
-        upstream = _merge(upstream, target)
+        target = _retargeted(target, layer.pop("upstream", {}))
         overrides = _merge(overrides, {name: layer.pop(name) for name in _SHARED_SECTIONS if name in layer})
         tree = _merge(tree, layer)
-    if upstream:
-        if DEFAULT_ROUTE in routes:
-            raise ConfigError(f"there is both an upstream and a route named {DEFAULT_ROUTE!r}; keep one")
-        routes = {DEFAULT_ROUTE: {"upstream": upstream, "prefix": tree.pop("prefix", None)}, **routes}
+    if "url" in target or "command" in target:
+        routes = {DEFAULT_ROUTE: {}, **routes}
     if not routes:
-        raise ConfigError("no server to serve: give --upstream URL, or -- COMMAND ARGS..., or --config FILE")
+        raise _MistakeError("no server to serve: give --upstream URL, or -- COMMAND ARGS..., or --config FILE")
     for name, route in routes.items():
-        if isinstance(route, dict):
-            own = route | {"upstream": _upstream(route["upstream"])} if "upstream" in route else route
-            routes[name] = _merge(_merge(defaults, own), overrides)
+        if not isinstance(route, dict):
+            continue
+        if name == DEFAULT_ROUTE and "prefix" in tree:
+            route = route | {"prefix": tree.pop("prefix")}
+        if share := _share_of(target, name, route, len(routes)):
+            route = route | {"upstream": _retargeted(route.get("upstream", {}), share)}
+        routes[name] = _merge(_merge(defaults, route), overrides)
     return tree | {"routes": routes}
 
 
+def _share_of(target: Tree, name: str, route: Tree, route_count: int) -> Tree:
+    """Given with a target, `--upstream-era` and `--env` are for it. Otherwise they are for the file's routes."""
+    if "url" in target or "command" in target:
+        return target if name == DEFAULT_ROUTE else {}
+    if route_count == 1:
+        return target
+    if secret := [member for member in ("headers", "credentials") if member in target]:
+        raise ConfigError(f"upstream.{secret[0]} would go to every server; set it for its route, in the file")
+    kind = "url" if isinstance(upstream := route.get("upstream"), dict) and "command" in upstream else "command"
+    return {member: value for member, value in target.items() if member not in _ONLY_WITH[kind]}
+
+
 def _explain(problem: Any, document: Document | None, origins: Mapping[str, str]) -> str:
-    location: Location = tuple(step for step in problem["loc"] if "[" not in str(step))
+    location = location_of(problem)
     cause = describe_problem(problem, Settings)
     shared = location[2:] if location[:1] == ("routes",) else location
     dotted = ".".join(map(str, shared))
+    is_own_target = shared[:1] == ("upstream",) and location[1:2] != (DEFAULT_ROUTE,)
     for path, origin in origins.items():
-        if dotted and f"{dotted}.".startswith(f"{path}."):
-            return f"{origin}: {path}: {cause}"
+        if dotted and f"{dotted}.".startswith(f"{path}.") and not (is_own_target and shared[1:2] != ("era",)):
+            return f"{origin}: {dotted}: {cause}"
     if document is None:
         return f"{dotted}: {cause}" if dotted else cause
     if location not in document.lines and (shared in document.lines or location[:2] not in document.lines):
         location = shared
     return f"{document.place(location)}: {'.'.join(map(str, location)) or 'settings'}: {cause}"
-
-
-def describe_problem(problem: Any, root: type[BaseModel]) -> str:
-    """One of pydantic's errors, in words for an operator."""
-    if problem["type"] != "extra_forbidden":
-        return str(problem["msg"]).removeprefix("Value error, ")
-    close = difflib.get_close_matches(str(problem["loc"][-1]), _names(root), n=1)
-    if close and close[0] == problem["loc"][-1]:
-        return "this setting belongs in another section"
-    return "unknown setting" + (f"; did you mean {close[0]!r}?" if close else "")
-
-
-def _names(annotation: Any) -> list[str]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [name for key, info in annotation.model_fields.items() for name in (key, *_names(info.annotation))]
-    return [name for argument in get_args(annotation) for name in _names(argument)]

@@ -1,11 +1,21 @@
 """The shape of a rule file. The JSON Schema for editors is generated from these models."""
 
 import re
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
-from gateway.config.values import Duration, DurationOrZero, Section
+from gateway.config.values import SWITCH_WORDS, Duration, DurationOrZero, Section
 
 BUILT_IN = "builtin:"
 NAMED_KINDS = ("tool", "prompt", "resource")
@@ -34,8 +44,7 @@ def _decline(value: object) -> object:
 
 def _switch(value: object) -> object:
     """YAML 1.1 taught people these, and YAML 1.2 reads them as text."""
-    words = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-    return words.get(value.lower(), value) if isinstance(value, str) else value
+    return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _number(value: object) -> object:
@@ -46,7 +55,8 @@ def _number(value: object) -> object:
 
 Text = Annotated[str, Field(min_length=1)]
 Switch = Annotated[StrictBool, BeforeValidator(_switch)]
-Globs = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
+Glob = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Globs = Annotated[list[Glob], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=Text | list[Text])]
 ListNames = Annotated[
     list[ListName], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=ListName | list[ListName])
 ]
@@ -87,6 +97,13 @@ class Match(_Part):
     def kinds(self) -> tuple[str, ...]:
         return tuple(kind for kind in (*NAMED_KINDS, "list") if getattr(self, kind) is not None)
 
+    @field_validator("route", "tool", "resource")
+    @classmethod
+    def _one_glob_each(cls, globs: Any) -> Any:
+        if any(", " in glob for glob in globs):
+            raise ValueError("a comma does not separate globs; write a list, such as [a, b]")
+        return globs
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if len(self.kinds) > 1:
@@ -99,8 +116,19 @@ class Timeouts(_Part):
     silence: Duration | None = Field(default=None, description="How long the server may say nothing about a call.")
 
 
+def _file_uri(text: str) -> str:
+    if text.startswith("file://"):
+        return text
+    for path in (PurePosixPath(text), PureWindowsPath(text)):
+        if path.is_absolute():
+            return path.as_uri()
+    raise ValueError("expected a file:// URI, or an absolute path on the server's machine")
+
+
 class Root(_Part):
-    uri: Text = Field(description="A `file://` URI, or an absolute path on the server's machine.")
+    uri: Annotated[str, AfterValidator(_file_uri)] = Field(
+        description="A `file://` URI, or an absolute path on the server's machine."
+    )
     name: Text | None = Field(default=None, description="A name for people.")
 
 
@@ -116,9 +144,9 @@ class Rule(_Part):
     """Where several rules set one action, the last wins. Only `scopes` add up."""
 
     id: Text | None = Field(default=None, description="Names the rule in the console. The default is its line.")
-    match: Match = Field(default=Match(), description="What the rule acts on. Without it, everything.")
+    match: Match = Field(default_factory=Match, description="What the rule acts on. Without it, everything.")
     hide: Switch | None = Field(default=None, description="Leaves it out of lists, and refuses every use of it.")
-    rename: Text | None = Field(
+    rename: Glob | None = Field(
         default=None, description="The name that clients see. A `*` stands for what the glob's `*` matched."
     )
     ttlMs: Annotated[int, Field(ge=0, le=2**53 - 1), BeforeValidator(_number)] | None = Field(
@@ -166,10 +194,21 @@ SUBJECTS: dict[str, tuple[str | None, ...]] = {
 NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope")
 
 
+def _version(value: object) -> object:
+    return 1 if str(value) in ("1", "1.0") else value
+
+
+def _none_for_empty(value: object) -> object:
+    """`rules:` with every rule commented out."""
+    return [] if value is None else value
+
+
 class RuleFile(Section):
     """The operator's rules for mcp-era-gateway."""
 
     model_config = ConfigDict(title="mcp-era-gateway rules")
 
-    version: Literal[1] = Field(default=1, description="The version of this format.")
-    rules: list[Rule] = Field(description="Applied in order.")
+    version: Annotated[Literal[1], BeforeValidator(_version)] = Field(
+        default=1, description="The version of this format."
+    )
+    rules: Annotated[list[Rule], BeforeValidator(_none_for_empty)] = Field(description="Applied in order.")

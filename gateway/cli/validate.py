@@ -1,0 +1,64 @@
+"""`mcp-era-gateway validate`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.cli._options import settings_from, target_options
+from gateway.config.load import CONFIG_VARIABLE, VARIABLE_PREFIX
+from gateway.config.schema import config_schema, schema_of
+from gateway.config.settings import Settings
+from gateway.config.values import ConfigError
+from gateway.policy.format import RuleFile
+from gateway.policy.loading import load_rules
+
+_TARGET_VARIABLES = (CONFIG_VARIABLE, *(f"{VARIABLE_PREFIX}UPSTREAM{end}" for end in ("", "__URL", "__COMMAND")))
+
+
+@click.command()
+@target_options
+@click.option("--schema", type=click.Choice(["rules", "config"]), help="Prints that file's JSON Schema, for editors.")
+def validate(schema: str | None, **options: Any) -> None:
+    """Check a configuration and a rule file, without starting or calling any server.
+
+    Exits 1 if there are mistakes, and 2 if there is nothing to read.
+    """
+    if schema is not None:
+        click.echo(json.dumps(schema_of(RuleFile) if schema == "rules" else config_schema(), indent=2))
+        return
+    has_target = any(options[flag] for flag in ("config", "upstream", "command"))
+    has_target = has_target or any(map(os.environ.get, _TARGET_VARIABLES))
+    rules = options["rules"] or os.environ.get(f"{VARIABLE_PREFIX}RULES")
+    if not has_target and not rules:
+        raise ConfigError("nothing to validate: give --config FILE or --rules FILE")
+    for path in filter(None, (options["config"], rules)):
+        if not Path(path).exists():
+            raise ConfigError(f"{path}: No such file or directory")
+
+    mistakes, settings = [], None
+    if has_target:
+        try:
+            settings = settings_from(options)
+            rules = settings.rules
+            _show_routes(settings)
+        except ConfigError as error:
+            mistakes.append(str(error))
+    if rules:
+        try:
+            count = len(load_rules(Path(rules), routes=settings.routes if settings else None))
+            click.echo(f"{rules}: {count} {'rule' if count == 1 else 'rules'}, no mistakes")
+        except ConfigError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        click.echo("\n".join(mistakes))
+        raise SystemExit(1)
+
+
+def _show_routes(settings: Settings) -> None:
+    """Without the targets, whose URLs and arguments may hold secrets."""
+    for name, route in settings.routes.items():
+        kind = "stdio" if route.upstream.command else "HTTP"
+        click.echo(f"route {name}: {kind} server at {settings.prefix_of(name)}/mcp, auth {route.auth.mode}")

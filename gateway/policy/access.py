@@ -1,0 +1,136 @@
+"""Decides what a request acts on, and whether this caller may: hiding, renaming and scopes on the way in."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gateway.exchange.call import Call, Caller
+from gateway.exchange.faults import Challenge, ClientFault
+from gateway.exchange.outcome import Outcome
+from gateway.policy.ruleset import LoadedRule, RouteRules, Verdict
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+
+T = TypeVar("T")
+
+_KIND_OF_METHOD = {
+    mcp.CALL_TOOL: "tool",
+    mcp.GET_PROMPT: "prompt",
+    mcp.READ_RESOURCE: "resource",
+    mcp.SUBSCRIBE: "resource",
+}
+_KIND_OF_REFERENCE = {"ref/prompt": "prompt", "ref/resource": "resource"}
+_LIST_OF_METHOD = {
+    mcp.LIST_TOOLS: "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "templates",
+    mcp.DISCOVER: "discover",
+}
+_LEGACY_RESOURCE_NOT_FOUND = -32002
+
+
+def note(call: Call, rule: LoadedRule) -> None:
+    """Tells the console that the rule acted."""
+    labels = call.attachments.setdefault("operator_rules", [])
+    if rule.label not in labels:
+        labels.append(rule.label)
+
+
+def client_name(call: Call) -> str | None:
+    name = (call.client.info or {}).get("name")
+    return name if isinstance(name, str) else None
+
+
+@dataclass(slots=True)
+class Subject:
+    """The tool, prompt or resource of a request, under the client's name for it."""
+
+    kind: str
+    name: str
+
+    def not_found(self, call: Call) -> Outcome:
+        """The errors that the specification gives for things that do not exist."""
+        if self.kind != "resource":
+            return Outcome.error(jsonrpc.INVALID_PARAMS, f"Unknown {self.kind}: {self.name[:200]}")
+        code = _LEGACY_RESOURCE_NOT_FOUND if call.client.era == "legacy" else jsonrpc.INVALID_PARAMS
+        return Outcome({"code": code, "message": "Resource not found", "data": {"uri": self.name}}, is_error=True)
+
+    def renamed(self, call: Call, name: str) -> Json:
+        if call.method == mcp.COMPLETE:
+            return call.params | {"ref": call.params["ref"] | {"name": name}}
+        return call.params | {"name": name}
+
+
+def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
+    """Gives the call the server's names and returns its verdict, or else the error for a thing that is not there."""
+    client = client_name(call)
+    if not rules.rules or (subject := _subject_of(call)) is None:
+        listed = _LIST_OF_METHOD.get(call.method, "")
+        verdict = rules.verdict("list" if listed else None, listed, client)
+    elif (name := rules.server_name(subject.kind, subject.name)) is None:
+        require_scopes(call, rules.verdict(None))
+        verdict = rules.verdict(subject.kind, subject.name)
+        note(call, verdict.rules["hide" if verdict.get("hide") else "rename"])
+        return subject.not_found(call)
+    else:
+        verdict = rules.verdict(subject.kind, name, client)
+        if name != subject.name:
+            note(call, verdict.rules["rename"])
+            call.params = subject.renamed(call, name)
+    require_scopes(call, verdict)
+    if call.method == mcp.LISTEN:
+        _filter_listen(call, rules)
+    return verdict
+
+
+def _subject_of(call: Call) -> Subject | None:
+    holder, kind = call.params, _KIND_OF_METHOD.get(call.method)
+    if call.method == mcp.COMPLETE:
+        holder = _member(call.params, "ref", dict)
+        kind = _KIND_OF_REFERENCE.get(_member(holder, "type", str))
+    return None if kind is None else Subject(kind, _member(holder, "uri" if kind == "resource" else "name", str))
+
+
+def _member(holder: Json, name: str, kind: type[T]) -> T:
+    """A server must not read another value here than the rules did.
+
+    JavaScript takes `["x"]` for the key "x", and Go takes "Name" for "name".
+    """
+    value = holder.get(name)
+    if not isinstance(value, kind) or any(key != name and key.casefold() == name.casefold() for key in holder):
+        expected = "a string" if kind is str else "an object"
+        raise ClientFault("invalid_params", f"Invalid params: {name} must be given once, as {expected}.")
+    return value
+
+
+def holds_scopes(caller: Caller, verdict: Verdict) -> bool:
+    return not verdict.scope_rules or (caller.verified and caller.scopes.issuperset(verdict.scopes))
+
+
+def require_scopes(call: Call, verdict: Verdict) -> None:
+    for rule in verdict.scope_rules:
+        note(call, rule)
+    if holds_scopes(call.caller, verdict):
+        return
+    scopes = " ".join(verdict.scopes)
+    cause = f"This needs the scopes: {scopes}."
+    if not call.caller.verified:
+        cause += " The gateway did not verify these credentials, so they hold none; the operator must set auth.mode."
+    raise Challenge(403, f'Bearer error="insufficient_scope", scope="{scopes}"', cause)
+
+
+def _filter_listen(call: Call, rules: RouteRules) -> None:
+    """A hidden resource is left out of the filter, and so out of the acknowledgement."""
+    wanted = jsonrpc.object_at(call.params, "notifications")
+    if not (uris := wanted.get(mcp.RESOURCE_SUBSCRIPTIONS)):
+        return
+    kept = []
+    for uri in uris:
+        verdict = rules.verdict("resource", uri)
+        if verdict.get("hide"):
+            note(call, verdict.rules["hide"])
+        else:
+            require_scopes(call, verdict)
+            kept.append(uri)
+    if kept != uris:
+        call.params = call.params | {"notifications": wanted | {mcp.RESOURCE_SUBSCRIPTIONS: kept}}

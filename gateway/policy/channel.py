@@ -1,0 +1,53 @@
+"""The way back to a client, under the rules."""
+
+from collections.abc import Callable
+
+from gateway.exchange.call import Call
+from gateway.exchange.question import Channel, Question
+from gateway.policy.access import client_name, holds_scopes
+from gateway.policy.questions import answer_by_rule
+from gateway.policy.ruleset import RouteRules, Verdict
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules import missing_capability
+
+
+class RuledChannel:
+    """Without a `verdict` it is a session's own channel, which outlives its call and follows the current rules."""
+
+    __slots__ = ("_call", "_channel", "_current", "_own", "_verdict", "lacking", "lists")
+
+    def __init__(
+        self, call: Call, channel: Channel, current: Callable[[], RouteRules], verdict: Verdict | None, own: Json
+    ) -> None:
+        # The capabilities that were lent to the client, and then needed of it.
+        self.lacking: Json = {}
+        # The features whose list changes the client hears of.
+        self.lists: tuple[str, ...] = ()
+        self._call = call
+        self._channel = channel
+        self._current = current
+        self._verdict = verdict
+        self._own = own
+
+    def notify(self, method: str, params: Json) -> None:
+        if method == mcp.ACKNOWLEDGED:
+            honoured = jsonrpc.object_at(params, "notifications")
+            self.lists = tuple(feature for flag, (feature, _) in mcp.LIST_CHANGES.items() if honoured.get(flag))
+        elif method == mcp.RESOURCE_UPDATED and isinstance(uri := params.get("uri"), str):
+            call, verdict = self._call, self._current().verdict("resource", uri)
+            if verdict.get("hide") or not holds_scopes((call.session or call).caller, verdict):
+                return
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        call = self._call
+        verdict = self._verdict or self._current().verdict(None, client=client_name(call))
+        if answer_by_rule(call, verdict, self._own, question):
+            return
+        required = missing_capability(question.method, question.params, self._own)
+        if required and not missing_capability(question.method, question.params, call.client.capabilities):
+            self.lacking |= required
+            question.refuse(f"The client did not declare the capability for {question.method}.")
+        else:
+            self._channel.ask(question)

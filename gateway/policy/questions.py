@@ -1,0 +1,69 @@
+"""The gateway's answers in place of a client, and the capabilities that it lends the client to give them."""
+
+from dataclasses import replace
+
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Question
+from gateway.policy.access import client_name, note
+from gateway.policy.apps import renders_app_forms, with_app
+from gateway.policy.ruleset import RouteRules, Verdict
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules import missing_capability
+
+# The code that the specification gives a client whose user turns sampling down.
+_USER_REJECTED = -1
+_OWN_CAPABILITIES = "own_capabilities"
+
+
+def lend_capabilities(call: Call, rules: RouteRules) -> Json:
+    """Returns the client's own. What is lent does not depend on the call, so that a caller keeps one session."""
+    session = call.session
+    notes = (session or call).attachments
+    own: Json = notes.get(_OWN_CAPABILITIES, call.client.capabilities)
+    if session is not None and call.method != mcp.INITIALIZE:
+        return own
+    lent: Json = {}
+    if rules.has("roots") and missing_capability(mcp.LIST_ROOTS, {}, own):
+        lent["roots"] = {}
+    if rules.has("decline", client_name(call)) and missing_capability(mcp.ELICIT, {}, own):
+        lent["elicitation"] = jsonrpc.object_at(own, "elicitation") | {"form": {}}
+    if lent:
+        call.client = replace(call.client, capabilities=own | lent)
+        notes[_OWN_CAPABILITIES] = own
+        if session is not None:
+            session.client = call.client
+            session.handshake = call.params = call.params | {"capabilities": own | lent}
+    return own
+
+
+def answer_by_rule(call: Call, verdict: Verdict, own: Json, question: Question) -> bool:
+    """Whether a rule answered. Otherwise the question is ready for the client."""
+    if question.method == mcp.LIST_ROOTS and "roots" in verdict.rules:
+        action, answer = "roots", Outcome({"roots": verdict.get("roots")})
+    elif question.method in (mcp.ELICIT, mcp.SAMPLE) and _declines(verdict, own, question):
+        action, answer = "decline", _declined(question)
+    else:
+        if "app" in verdict.rules and renders_app_forms(own):
+            native, question.params = question.params, with_app(question.method, question.params, verdict.get("app"))
+            if question.params is not native:
+                note(call, verdict.rules["app"])
+        return False
+    note(call, verdict.rules[action])
+    spawn(question.answer(answer))
+    return True
+
+
+def _declines(verdict: Verdict, own: Json, question: Question) -> bool:
+    when = verdict.get("decline")
+    if when == "if_unsupported":
+        return missing_capability(question.method, question.params, own) is not None
+    return bool(when == "always")
+
+
+def _declined(question: Question) -> Outcome:
+    if question.method == mcp.ELICIT:
+        return Outcome({"action": "decline"})
+    return Outcome.error(_USER_REJECTED, "A rule of the gateway's operator declines sampling.")
