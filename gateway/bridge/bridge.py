@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from gateway.bridge.catalog import ToolCatalog
 from gateway.bridge.description import describe
 from gateway.bridge.feed import Feed
-from gateway.bridge.parameter_headers import call_tool
 from gateway.bridge.relay import Relay, SessionRelay
 from gateway.bridge.session_methods import SESSION_METHODS, serve_session_method
+from gateway.bridge.tasks.adapter import TaskAdapter, refusal_across_eras
+from gateway.bridge.tasks.offer import Offer, offer_tasks, with_task_support
+from gateway.bridge.url_required import UrlRequired
 from gateway.bridge.watchdog import Vigil, Watchdog
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
@@ -19,6 +21,7 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
 from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
 from gateway_rules import Rule, Untranslatable
 
 
@@ -33,10 +36,11 @@ class Bridge:
         self._clock = clock
         self._fired = fired
         self._catalog = ToolCatalog()
+        self._tasks = TaskAdapter(self._catalog, settings, clock)
         self._watchdog = Watchdog(clock)
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
-        relay = Relay(call, channel, self._fired)
+        relay = Relay(call, channel, self._fired, self._settings.timeouts.park)
         if call.session is not None:
             if call.method == mcp.INITIALIZE:
                 self._attach_feed(call, channel)
@@ -59,7 +63,8 @@ class Bridge:
     def _attach_feed(self, call: Call, channel: Channel) -> None:
         """The channel of `initialize` is the session's own, already wrapped by every stage."""
         assert call.session is not None
-        relay, patience = SessionRelay(call, channel, self._fired), self._settings.timeouts.startup
+        timeouts = self._settings.timeouts
+        relay, patience = SessionRelay(call, channel, self._fired, timeouts.park), timeouts.startup
         feed = Feed(self._upstream, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
         call.session.feed = call.session.attachments[Feed] = feed
 
@@ -80,6 +85,8 @@ class Bridge:
             if call.session is not None and call.method in SESSION_METHODS:
                 feed = call.session.attachments[Feed]
                 return await serve_session_method(call, connection, feed, self._settings.limits.max_subscriptions)
+            if call.method in mcp.TASK_METHODS and call.client.era != connection.server.era:
+                raise refusal_across_eras(call)
             return await self._forward(call, connection, relay)
         except Untranslatable as error:
             raise Fault("untranslatable", f"The message cannot cross between the revisions: {error}") from None
@@ -94,7 +101,8 @@ class Bridge:
         outcome = await connection.request(mcp.DISCOVER, call.params if call.method == mcp.DISCOVER else {})
         if outcome.is_error:
             return outcome
-        capabilities = relay.translation.server_capabilities(jsonrpc.object_at(outcome.body, "capabilities"))
+        own = jsonrpc.object_at(outcome.body, "capabilities")
+        capabilities = offer_tasks(call, connection.server, own, relay.translation.server_capabilities(own))
         if call.session is not None and call.method == mcp.INITIALIZE:
             call.session.attachments[Feed].capabilities = capabilities
         return Outcome(describe(call.client, connection.server, outcome.body, capabilities))
@@ -102,10 +110,10 @@ class Bridge:
     async def _forward(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
         method, translation = call.method, relay.translation
         params = translation.request(method, call.params)
-        if method == mcp.CALL_TOOL:
-            outcome = await call_tool(self._catalog, call, connection, params)
-        else:
-            outcome = await connection.request(method, params)
+        outcome = await self._send(call, connection, relay, params)
+        if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED and _can_visit_urls(call, connection):
+            waiting = UrlRequired(call, relay, self._settings, self._clock)
+            outcome = await waiting.finish(outcome, lambda: self._send(call, connection, relay, params))
         if relay.lacking and outcome.failed:
             raise missing_capability(relay.lacking)
         if outcome.is_error:
@@ -115,4 +123,17 @@ class Bridge:
         if call.client.era == "legacy" and outcome.body.get("resultType", "complete") != "complete":
             # A legacy client would take it for an empty success.
             raise UnknownOutcome("the server returned a kind of result that this client's revision does not have")
-        return Outcome(translation.result(method, call.params, outcome.body))
+        result = translation.result(method, call.params, outcome.body)
+        if method == mcp.LIST_TOOLS and connection.server.era == "modern" and Offer.of(call).to_client:
+            result = with_task_support(result)
+        return Outcome(result)
+
+    def _send(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Awaitable[Outcome]:
+        if call.method == mcp.CALL_TOOL:
+            return self._tasks.call_tool(call, connection, relay, params)
+        return connection.request(call.method, params)
+
+
+def _can_visit_urls(call: Call, connection: Connection) -> bool:
+    """Whether the gateway must act on -32042. A legacy client gets the error itself."""
+    return call.client.era == "modern" and connection.server.era == "legacy" and call.method in mcp.ASKING

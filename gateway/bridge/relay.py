@@ -1,26 +1,49 @@
 """Translates what a server says during a call, and keeps from a client the questions that it cannot take."""
 
+import asyncio
 from collections.abc import Callable
+from typing import Protocol
 
 from gateway.bridge.watchdog import Vigil
 from gateway.exchange.call import Call, Server
+from gateway.exchange.clock import resolve
 from gateway.exchange.faults import ClientFault
+from gateway.exchange.input_requests import ELICITATION_COMPLETE
+from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Question
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
-from gateway_rules import Rule, Translation, Untranslatable, answer_problem, missing_capability
+from gateway_rules import RULES, Rule, Translation, Untranslatable, answer_problem, missing_capability
+
+_COMPLETIONS_KEPT = 1000
+_RULES = {rule.id: rule for rule in RULES}
+
+
+class Tap(Protocol):
+    """Sees what the server says before it is translated."""
+
+    def notification(self, method: str, params: Json) -> Json | None:
+        """The parameters to pass on, or None to consume it."""
+
+    def question(self, question: Question) -> None: ...
 
 
 class Relay:
-    __slots__ = ("_call", "_channel", "_fired", "_revision", "_translation", "lacking", "vigil")
+    # Most calls never pay for these.
+    tap: Tap | None = None
+    # The URL elicitations that a legacy server has reported complete, and what waits for the next.
+    completed: tuple[object, ...] = ()
+    completion: "asyncio.Future[None] | None" = None
+    _translation: Translation
 
-    def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None]) -> None:
+    def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None], park: float) -> None:
         self.vigil: Vigil | None = None
         # The capabilities for want of which a question was refused.
         self.lacking: Json | None = None
         self._call = call
         self._channel = channel
         self._fired = fired
+        self._park = park
         self._revision: str | None = None
 
     @property
@@ -43,12 +66,30 @@ class Relay:
     def notify(self, method: str, params: Json) -> None:
         if self.vigil is not None:
             self.vigil.sign_of_life()
+        if self.tap is not None:
+            if (passed := self.tap.notification(method, params)) is None:
+                return
+            params = passed
+        if method == ELICITATION_COMPLETE and isinstance(completed := params.get("elicitationId"), str):
+            self.completed = (*self.completed[-_COMPLETIONS_KEPT:], completed)
+            if self.completion is not None:
+                resolve(self.completion)
         translated = params if method == mcp.ACKNOWLEDGED else self.translation.notification(method, params)
         if translated is not None:
             self._channel.notify(method, translated)
 
+    def applied(self, rule_id: str) -> None:
+        """For a rule that is only described, because the gateway does the work."""
+        self._fired(self._call, _RULES[rule_id])
+
+    def allow_silence(self, seconds: float) -> None:
+        if self.vigil is not None:
+            self.vigil.allow(seconds)
+
     def ask(self, question: Question) -> None:
         call = self._call
+        if self.tap is not None:
+            self.tap.question(question)
         # Between two legacy peers, the client refuses for itself and the server checks the answer.
         is_bridged = "modern" in (call.client.era, self.server.era)
         if is_bridged and (objection := self._objection(question)) is not None:
@@ -74,7 +115,15 @@ class Relay:
         if (vigil := self.vigil) is not None:
             vigil.question_opened()
             question.when_settled(lambda _: vigil.question_settled())
+            if question.opens_url:
+                question.when_settled(self._url_answered)
         self._channel.ask(question)
+
+    def _url_answered(self, answer: Outcome | None) -> None:
+        if answer is not None and answer.body.get("action") == "accept":
+            self.allow_silence(self._call.park_timeout or self._park)
+            if self._call.client.era != self.server.era:
+                self.applied("url-wait-held" if self.server.era == "legacy" else "url-consent-reused")
 
     def _objection(self, question: Question) -> str | None:
         call = self._call
@@ -90,8 +139,6 @@ class Relay:
 
 class SessionRelay(Relay):
     """For what a server says to a legacy client outside any call."""
-
-    __slots__ = ()
 
     @property
     def server(self) -> Server:

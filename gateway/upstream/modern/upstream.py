@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gateway.exchange.call import Call, Server
 from gateway.exchange.faults import Stale, UnknownOutcome
+from gateway.exchange.input_requests import FOLLOWS_TASKS
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
@@ -12,7 +13,7 @@ from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
 from gateway.upstream.modern.rounds import Rounds
 from gateway.upstream.pool import Use
 from gateway.upstream.target import Target, declared_capabilities
-from gateway.wire import jsonrpc, mcp
+from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 from gateway_rules import LATEST
 
@@ -69,6 +70,8 @@ class ModernConnection:
             mcp.META_VERSION: self.server.revision,
             mcp.META_CAPABILITIES: self.capabilities,
         }
+        if FOLLOWS_TASKS in call.attachments:
+            meta[mcp.META_CAPABILITIES] = tasks.with_extension(self.capabilities)
         if call.client.info is not None:
             meta[mcp.META_CLIENT_INFO] = call.client.info
         if call.log_level is not None:

@@ -223,7 +223,7 @@ def tool_execution(value: Json, context: Context) -> Json:
     {"request": CORE_REQUESTS, "question": (ELICIT, SAMPLE)},
     summary="`task` is removed from a request. It has no meaning in 2026-07-28, where the server decides.",
     spec="2026-07-28/changelog#major-changes",
-    loses="The requested lifetime of the task.",
+    loses="The requested lifetime of the task, which only the gateway's own task keeps.",
 )
 def task_parameter_across_eras(params: Json, context: Context) -> Json:
     return without(params, "task") if "task" in params else params
@@ -310,8 +310,8 @@ def resource_not_found_legacy(error: Json, context: Context) -> Json:
     "reserved-error-code",
     "up",
     {"error": ALL},
-    summary="A server's code from -32020 to -32099, -32042 included, becomes -32603 with `data.originalCode`. "
-    "2026-07-28 reserves that range, and clients retry on some of it.",
+    summary="A server's code from -32020 to -32099 becomes -32603 with `data.originalCode`, and so does a -32042 "
+    "that cannot become a question. 2026-07-28 reserves that range, and clients retry on some of it.",
     spec="2026-07-28/basic#error-codes",
     loses="The code, for a client that does not read `data`.",
     advice="Use error codes outside -32768 to -32000.",
@@ -342,8 +342,8 @@ def _with_data(error: Json, key: str, value: Any) -> Json:
     "tasks-capability-across-eras",
     "both",
     {"client_capabilities": ALL, "server_capabilities": ALL},
-    summary="Neither the `tasks` capability nor the tasks extension crosses as it is. "
-    "Other `extensions` and `experimental` always do.",
+    summary="Neither the `tasks` capability nor the tasks extension crosses as it is: a server that has one is "
+    "shown with the other. Other `extensions` and `experimental` always cross.",
     spec="2026-07-28/basic/versioning#extension-negotiation",
     advice="Move from the `tasks` capability to the tasks extension.",
 )
@@ -432,18 +432,61 @@ STEP.describe(
     "input-required-as-question",
     "down",
     {"question": (ELICIT, SAMPLE, ROOTS)},
-    summary="Each input request becomes a real request to the client, with a new `elicitationId` in URL mode. "
+    summary="Each input request becomes a real request to the client. "
     "The gateway retries the call with the answers and the exact `requestState`.",
     spec="2026-07-28/basic/patterns/mrtr#basic-workflow",
 )
 STEP.describe(
     "url-elicitation-required",
     "up",
-    {"error": ALL},
-    summary="Error -32042 becomes an `input_required` result with its URL elicitations. "
-    "The call is sent again once the user has accepted.",
+    {"error": (CALL, "prompts/get", READ)},
+    summary="Error -32042 becomes an `input_required` result with its URL elicitations. Once the user has accepted, "
+    "the call is sent again when the server reports completion, or after `timeouts.hold`.",
     spec="2025-11-25/client/elicitation#url-elicitation-required-error",
     advice="Return `input_required` with a URL elicitation instead of -32042.",
+)
+STEP.describe(
+    "url-wait-held",
+    "up",
+    {"question": (ELICIT,)},
+    summary="After a URL is accepted, the client's retry is held open until the server's result. "
+    "Each `timeouts.hold` it gets a round that asks nothing.",
+    spec="2026-07-28/client/elicitation#url-mode-elicitation-requests",
+    advice="Return `input_required` again while the person has not finished, or a task for a long wait.",
+)
+STEP.describe(
+    "url-consent-reused",
+    "down",
+    {"question": (ELICIT,)},
+    summary="A URL elicitation gets a new `elicitationId`, and is asked once however often the server repeats it. "
+    "`notifications/elicitation/complete` is sent when the server moves on.",
+    spec="2025-11-25/client/elicitation#completion-notifications-for-url-mode-elicitation",
+)
+STEP.describe(
+    "core-task-followed",
+    "down",
+    {"request": (CALL,)},
+    summary="A tool that requires a task is called with `task`, and so is an optional one if the client has the tasks "
+    "extension. That client gets a task of the gateway's; any other gets the result.",
+    spec="2025-11-25/basic/utilities/tasks#tool-level-negotiation",
+    advice='Return `resultType: "task"` to clients that declare the tasks extension, inline the result in '
+    "`tasks/get`, and take answers by `tasks/update`.",
+)
+STEP.describe(
+    "extension-task-followed",
+    "up",
+    {"request": (CALL,)},
+    summary="The gateway declares the tasks extension to a server that has it, polls its task, relays input by "
+    "`tasks/update`, and returns the result.",
+    spec="2026-07-28/basic/versioning#extension-negotiation",
+)
+STEP.describe(
+    "core-task-held",
+    "up",
+    {"request": (CALL, "tasks/get", "tasks/result", "tasks/list", "tasks/cancel")},
+    summary="The tools of a server with the tasks extension are listed as `optional`. A call with `task` always gets "
+    "a task of the gateway's, which is `failed` if the result has `isError`.",
+    spec="2025-11-25/basic/utilities/tasks#creating-tasks",
 )
 STEP.describe(
     "ping",

@@ -1,0 +1,40 @@
+"""What a client is told when its request about a task cannot be served."""
+
+from gateway.exchange.call import Call
+from gateway.exchange.faults import ClientFault, Fault, missing_capability
+from gateway.wire import tasks
+
+CANCELLED_REASON = "task_cancelled"
+
+
+def require_extension(call: Call) -> None:
+    if call.client.era == "modern" and not tasks.has_extension(call.client.capabilities):
+        raise missing_capability({"extensions": {tasks.EXTENSION: {}}})
+
+
+def unknown_task() -> ClientFault:
+    return ClientFault(
+        "unknown_task",
+        "Task not found: it is not this caller's, or it is no longer kept (timeouts.task_ttl, limits.max_tasks, "
+        "limits.max_kept_bytes).",
+    )
+
+
+def task_elsewhere() -> ClientFault:
+    return ClientFault(
+        "other_replica",
+        "The task was held by another gateway process, which was restarted or is a replica with no shared --store. "
+        "Its outcome is unknown; check before you start it again.",
+    )
+
+
+def other_credentials() -> ClientFault:
+    return ClientFault(
+        "other_caller",
+        "The task was started with other credentials. A refreshed token counts as another caller unless the gateway "
+        "verifies tokens by JWKS.",
+    )
+
+
+def cancelled(by: str) -> Fault:
+    return Fault(CANCELLED_REASON, f"The task was cancelled by {by}, so it has no result.")

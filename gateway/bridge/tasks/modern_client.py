@@ -1,0 +1,50 @@
+"""Serves a held task to a modern client."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gateway.bridge.tasks.errors import cancelled
+from gateway.bridge.tasks.held import HeldTask
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call
+from gateway.exchange.faults import ClientFault, NotDelivered, as_fault
+from gateway.exchange.outcome import Outcome
+from gateway.wire import tasks
+
+
+async def serve(task: HeldTask, call: Call) -> Outcome:
+    if call.method == tasks.GET:
+        task.is_collected = task.is_over
+        return Outcome(task.details() | {"resultType": "complete"})
+    if call.method == tasks.CANCEL:
+        task.interrupt("cancelled", cancelled("the client"))
+        task.is_collected = task.is_over  # this client need never poll again
+    else:
+        # A client that hangs up must not cut its own answer short.
+        await asyncio.shield(spawn(_deliver(task, _prepare(task, call.params.get("inputResponses")))))
+    return Outcome({"resultType": "complete"})
+
+
+def _prepare(task: HeldTask, answers: object) -> list[Callable[[], Awaitable[None]]]:
+    """Raises for the first malformed answer, before any is sent. Keys that are not open are passed over."""
+    if not isinstance(answers, dict):
+        raise ClientFault("malformed_answer", "tasks/update needs params.inputResponses, as an object.")
+    sends = []
+    for key, question in task.questions.items():
+        if key in answers:
+            if not isinstance(answers[key], dict):
+                raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
+            sends.append(question.prepare(Outcome(answers[key])))
+    return sends
+
+
+async def _deliver(task: HeldTask, sends: list[Callable[[], Awaitable[None]]]) -> None:
+    try:
+        for send in sends:
+            if not task.is_over:
+                await send()
+    except NotDelivered:
+        raise  # the question is open again
+    except Exception as error:
+        task.interrupt("failed", fault := as_fault(error))
+        raise fault from None

@@ -1,0 +1,133 @@
+"""The tasks that a route holds: whose they are, how many there may be, and when they go."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gateway.bridge.tasks import errors
+from gateway.bridge.tasks.held import HeldTask
+from gateway.config.settings import RouteSettings
+from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.faults import Fault, LimitFault, UnknownOutcome, shutting_down
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.task_ids import mint_task_id, replica_of_task
+from gateway.wire import jsonrpc
+from gateway.wire.sealing import Sealer
+
+
+@dataclass(slots=True)
+class _Entry:
+    # Whose limit it counts against.
+    account: str
+    timer: Timer
+
+
+class Registry:
+    def __init__(self, settings: RouteSettings, clock: Clock, sealer: Sealer, replica: str) -> None:
+        self._limits = settings.limits
+        self._timeouts = settings.timeouts
+        self._clock = clock
+        self._sealer = sealer
+        self._replica = replica
+        self._tasks: dict[str, HeldTask] = {}
+        self._entries: dict[str, _Entry] = {}
+        self._of_account: dict[str, dict[str, HeldTask]] = {}
+        # In the order in which they ended.
+        self._finished: dict[str, HeldTask] = {}
+        self._kept_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._tasks) - len(self._finished)
+
+    def hold(self, call: Call, work: "asyncio.Future[Outcome]") -> HeldTask:
+        """Raises a `LimitFault` if there is no room."""
+        session = call.session
+        account = session.owner if session is not None else call.caller.id
+        if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
+            self._make_room(own.values(), f"This caller has {len(own)} tasks (limits.max_tasks_per_caller).")
+        elif len(self._tasks) >= self._limits.max_tasks:
+            self._make_room(self._finished.values(), f"The gateway holds {len(self)} tasks (limits.max_tasks).")
+        task_id = mint_task_id(self._sealer, self._replica)
+        task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
+        self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
+        self._entries[task_id] = _Entry(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
+        task.watchers.append(self._changed)
+        if session is not None and self not in session.attachments:
+            session.attachments[self] = True
+            session.on_close.append(lambda: self._session_closed(session))
+        return task
+
+    def _ttl_of(self, call: Call) -> float:
+        asked = jsonrpc.object_at(call.params, "task").get("ttl") if call.session is not None else None
+        longest = self._timeouts.task_ttl
+        is_shorter = isinstance(asked, int | float) and not isinstance(asked, bool) and 0 < asked < longest * 1000
+        return asked / 1000 if is_shorter and asked else longest
+
+    def _make_room(self, candidates: Iterable[HeldTask], refusal: str) -> None:
+        """Only a task whose client has seen its ending gives way."""
+        if (oldest := next((task for task in candidates if task.is_collected), None)) is None:
+            raise LimitFault("task_limit", f"{refusal} Fetch their results or cancel some, and try again.")
+        self.forget(oldest)
+
+    def _changed(self, task: HeldTask) -> None:
+        if not task.is_over or task.id not in self._tasks:
+            return
+        self._finished[task.id] = task
+        self._kept_bytes += task.size
+        while self._kept_bytes > self._limits.max_kept_bytes and len(self._finished) > 1:
+            collected = (kept for kept in self._finished.values() if kept.is_collected)
+            self.forget(next(collected, None) or next(iter(self._finished.values())))
+
+    def _expire(self, task: HeldTask) -> None:
+        if task.is_over:
+            self.forget(task)
+            return
+        # It stays a little longer, so that a client which polls learns why it failed.
+        self._entries[task.id].timer = self._clock.call_later(self._timeouts.repeat, lambda: self.forget(task))
+        cause = f"The task was cancelled: it did not finish within its life of {task.ttl:g} s (timeouts.task_ttl)."
+        task.interrupt("expired", Fault("expired", cause))
+
+    def forget(self, task: HeldTask) -> None:
+        if self._tasks.pop(task.id, None) is None:
+            return
+        entry = self._entries.pop(task.id)
+        entry.timer.cancel()
+        del self._of_account[entry.account][task.id]
+        if not self._of_account[entry.account]:
+            del self._of_account[entry.account]
+        if self._finished.pop(task.id, None) is not None:
+            self._kept_bytes -= task.size
+
+    def drop(self, task: HeldTask, why: str, fault: Fault) -> None:
+        self.forget(task)
+        task.interrupt(why, fault)
+
+    def is_gateway_id(self, task_id: object) -> bool:
+        return isinstance(task_id, str) and (task_id in self._tasks or bool(replica_of_task(self._sealer, task_id)))
+
+    def find(self, call: Call, task_id: str) -> HeldTask:
+        if (task := self._tasks.get(task_id)) is None:
+            is_elsewhere = replica_of_task(self._sealer, task_id) != self._replica
+            raise errors.task_elsewhere() if is_elsewhere else errors.unknown_task()
+        if task.call.session is not call.session:
+            raise errors.unknown_task()
+        if call.session is None and task.owner != call.caller.owner:
+            raise errors.unknown_task() if task.call.caller.verified else errors.other_credentials()
+        return task
+
+    def of_session(self, session: ClientSession) -> list[HeldTask]:
+        """Oldest first."""
+        return [task for task in self._of_account.get(session.owner, {}).values() if task.call.session is session]
+
+    def _session_closed(self, session: ClientSession) -> None:
+        for task in self.of_session(session):
+            self.drop(task, "cancelled", UnknownOutcome("the session ended before the task did"))
+
+    def close(self) -> None:
+        for task in list(self._tasks.values()):
+            self.drop(task, "shutdown", shutting_down())

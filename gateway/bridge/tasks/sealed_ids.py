@@ -1,0 +1,33 @@
+"""A modern server's task ids, bound to their caller where the server cannot tell callers apart."""
+
+from gateway.exchange.call import Call
+from gateway.exchange.outcome import Outcome
+from gateway.wire import codec, tasks
+from gateway.wire.sealing import BrokenSealError, Sealer
+
+_VERSION = 1
+
+
+class SealedIds:
+    def __init__(self, sealer: Sealer) -> None:
+        self._sealer = sealer
+
+    def seal(self, call: Call, outcome: Outcome) -> Outcome:
+        if outcome.is_error or not tasks.is_creation(outcome.body) or "taskId" not in outcome.body:
+            return outcome
+        plain = codec.dumps({"v": _VERSION, "task": outcome.body["taskId"]})
+        return Outcome(outcome.body | {"taskId": self._sealer.seal(_purpose(call), plain)})
+
+    def open(self, call: Call, task_id: object) -> str | None:
+        """The server's id, or None unless this one was given to this caller."""
+        if not isinstance(task_id, str):
+            return None
+        try:
+            record = codec.loads(self._sealer.open(_purpose(call), task_id))
+        except BrokenSealError:
+            return None
+        return record["task"] if record["v"] == _VERSION and isinstance(record["task"], str) else None
+
+
+def _purpose(call: Call) -> str:
+    return codec.dumps_text(["serverTaskId", call.route, call.caller.owner])
