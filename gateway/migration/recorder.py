@@ -1,14 +1,27 @@
+"""`serve --record`."""
+
+from functools import partial
+
 from gateway.config.record import RecordSettings
+from gateway.config.settings import Settings
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
 
 
 class Recorder:
-    def __init__(self, settings: RecordSettings, clock: Clock) -> None:
-        pass
+    """`whole` has the gateway's own credentials, which are kept out of the file should a server echo them."""
+
+    def __init__(self, settings: RecordSettings, clock: Clock, whole: Settings | None = None) -> None:
+        self._stage = None
+        if settings.file is not None:
+            from gateway.migration.recording.redaction import own_credentials
+            from gateway.migration.recording.stage import RecordingStage
+
+            self._stage = RecordingStage(settings.file, settings, clock, own_credentials(whole) if whole else ())
 
     def stage(self, inner: Handler) -> Handler:
-        return inner
+        return inner if self._stage is None else partial(self._stage.record, inner)
 
     def close(self) -> None:
-        pass
+        if self._stage is not None:
+            self._stage.close()

@@ -1,0 +1,123 @@
+"""What `check`, `replay` and `call` share: their flags, their way of running and their output."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import click
+from pydantic import TypeAdapter, ValidationError
+
+from gateway.cli._options import only_route, settings_from, target_options
+from gateway.cli._process import run, stop_signal
+from gateway.config.settings import Settings
+from gateway.config.values import ConfigError, Duration
+from gateway.exchange.faults import Challenge, Fault
+from gateway.migration.text import printable
+from gateway.telemetry.logs import configure_logs
+from gateway.wire.headers import is_token
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+def server_options(command: F) -> F:
+    command = click.option("--route", metavar="NAME", help="The server, where the configuration has several.")(command)
+    command = click.option(
+        "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with every HTTP request; may be repeated."
+    )(command)
+    return target_options(command)
+
+
+def report_options(command: F) -> F:
+    command = click.option(
+        "--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Writes the report there."
+    )(command)
+    formats = click.Choice(["text", "json", "junit", "html"])
+    return click.option("--format", "form", type=formats, default="text", show_default=True)(command)
+
+
+def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else float(TypeAdapter(Duration).validate_python(text))
+    except ValidationError:
+        raise click.BadParameter("expected a duration such as 30, 30s or 10m") from None
+
+
+def quiet_settings(options: dict[str, Any], *, route_is_recorded: bool = False) -> Settings:
+    """With one route. Where `--route` may name a route of the recording, a lone server need not have that name."""
+    settings = settings_from(options)
+    is_quiet = "level" not in settings.log.model_fields_set
+    configure_logs(settings.log.model_copy(update={"level": "error"}) if is_quiet else settings.log)
+    return only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
+
+
+def headers_from(options: dict[str, Any], settings: Settings) -> dict[str, str]:
+    headers = {}
+    for text in options["header"]:
+        name, colon, value = text.partition(":")
+        if not colon or not is_token(name) or not (value.isascii() and value.isprintable()):
+            raise ConfigError("--header needs 'NAME: VALUE', in printable ASCII")
+        headers[name.lower()] = value.strip()
+    if headers and any(route.upstream.url is None for route in settings.routes.values()):
+        raise ConfigError("--header is for --upstream URL. Give a command its credentials with --env.")
+    return headers
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """A signal cancels the work, which then closes its sessions and children."""
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(work)
+        stop_signal().add_done_callback(lambda _: task.cancel())
+        try:
+            return await task
+        except asyncio.CancelledError:
+            raise ConfigError("Interrupted.") from None
+        except Challenge as challenge:
+            raise ConfigError(printable(f"{challenge.message} Give credentials with --header.")) from None
+        except Fault as fault:
+            raise ConfigError(printable(fault.message, lines=True)) from None
+
+    return run(guarded())
+
+
+@contextlib.contextmanager
+def report_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Opens the file at once, so that a wrong path is known before any work, but empties it only for a report."""
+    if path is None:
+        yield lambda chunks: _write(chunks, sys.stdout)
+        return
+    is_new = not path.exists()
+    if not is_new and any(other is not None and other.exists() and path.samefile(other) for other in inputs):
+        raise ConfigError(f"--output {path} would overwrite the recording")
+    try:
+        # A report quotes the recording, so it is as private.
+        file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--output {path}: {error.strerror}") from None
+
+    def write(chunks: Iterable[str]) -> None:
+        try:
+            if path.is_file():
+                file.truncate()
+            _write(chunks, file)
+        except OSError as error:
+            raise ConfigError(f"--output {path}: {error.strerror}") from None
+
+    try:
+        yield write
+    finally:
+        with contextlib.suppress(OSError):  # `write` has reported it
+            file.close()
+        if is_new and not path.stat().st_size:
+            path.unlink()
+
+
+def _write(chunks: Iterable[str], file: TextIO) -> None:
+    has_colour = file.isatty() and not os.environ.get("NO_COLOR")
+    file.writelines(chunks if has_colour else map(click.unstyle, chunks))
+    file.flush()

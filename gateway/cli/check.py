@@ -1,0 +1,75 @@
+"""`mcp-era-gateway check`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gateway.cli._migration import (
+    headers_from,
+    quiet_settings,
+    report_options,
+    report_writer,
+    run_to_end,
+    seconds,
+    server_options,
+)
+from gateway.config.values import ConfigError
+from gateway.migration.driver import Driver
+from gateway.migration.recording.reader import Recording
+from gateway_rules import LATEST, REVISIONS
+
+if TYPE_CHECKING:
+    from gateway.migration.check.findings import CheckResult
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option(
+    "--target", type=click.Choice(REVISIONS), default=LATEST, show_default=True, help="The client's revision."
+)
+@click.option("--recording", type=_FILE, metavar="FILE", help="Adds what only recorded calls show.")
+@click.option("--skip-damaged", is_flag=True, help="Goes on without the recording's damaged lines.")
+@click.option("--suggest-rules", type=_FILE, metavar="FILE", help="Writes a rule file to start from.")
+@click.option(
+    "--timeout", default="60", callback=seconds, metavar="SECONDS", show_default=True, help="For one request."
+)
+@report_options
+@server_options
+def check(**options: Any) -> None:
+    """Report what would break for a client of another revision. Calls no tool.
+
+    Exits 1 if something would break without the gateway.
+    """
+    from gateway.migration.check.inspection import inspect
+    from gateway.migration.reports.check import report
+
+    path, rule_file = options["recording"], options["suggest_rules"]
+    settings = quiet_settings(options, route_is_recorded=path is not None)
+    headers, [route] = headers_from(options, settings), settings.routes
+    if rule_file is not None and rule_file.exists():
+        raise ConfigError(f"--suggest-rules {rule_file}: the file exists, and is not overwritten")
+    recording = path and Recording(path, options["route"], route, skip_damaged=options["skip_damaged"])
+
+    async def work() -> "CheckResult":
+        async with Driver(settings, headers) as driver:
+            return await inspect(driver, options["target"], recording, options["timeout"])
+
+    with report_writer(options["output"], path) as write:
+        result = run_to_end(work())
+        write(report(result, options["form"]))
+    if rule_file is not None:
+        _suggest(rule_file, result)
+    sys.exit(result.exit_status)
+
+
+def _suggest(path: Path, result: "CheckResult") -> None:
+    from gateway.migration.check.suggestions import suggested_rules
+
+    try:
+        path.write_text(suggested_rules(result), encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"--suggest-rules {path}: {error.strerror}") from None
+    click.echo(f"Wrote {path}", err=True)

@@ -1,0 +1,1 @@
+"""What would break for a client of another revision."""

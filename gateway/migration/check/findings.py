@@ -1,0 +1,222 @@
+"""What a finding is, and the kinds that no translation rule describes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gateway.migration.text import shorten
+from gateway.wire.codec import Json
+from gateway_rules import RULES, Rule
+from gateway_rules.model import SPECIFICATION
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+SERVER = ("server", None)
+# The kind of thing, and its name.
+Subject = tuple[str, str | None]
+
+MAX_FINDINGS = 10_000
+_RULE_BY_ID = {rule.id: rule for rule in RULES}
+
+
+@dataclass(slots=True, frozen=True)
+class Check:
+    id: str
+    severity: Severity
+    # Whether the gateway keeps it from breaking.
+    covered: bool
+    advice: str
+    spec: str
+    loses: str | None = None
+
+
+def _check(check_id: str, severity: Severity, covered: bool, spec: str, advice: str) -> Check:
+    return Check(check_id, severity, covered, advice, SPECIFICATION + spec)
+
+
+LIST_VARIES = _check(
+    "list-varies-by-client",
+    "error",
+    True,
+    "2026-07-28/server/tools#capabilities",
+    "List the same things for every client, and answer a call that needs a missing capability with -32021.",
+)
+REVISION_NOT_SPOKEN = _check(
+    "revision-not-spoken",
+    "error",
+    True,
+    "2025-11-25/basic/lifecycle#version-negotiation",
+    "Answer `initialize` with the revision that the client asked for.",
+)
+OLD_TRANSPORT = _check(
+    "http-sse-transport",
+    "error",
+    True,
+    "2026-07-28/basic/transports/streamable-http#backward-compatibility",
+    "Serve Streamable HTTP.",
+)
+NO_OLD_TRANSPORT = _check(
+    "streamable-http-only",
+    "warning",
+    True,
+    "2025-03-26/basic/transports#backwards-compatibility",
+    "Serve HTTP+SSE as well while 2024-11-05 clients remain.",
+)
+LIST_FAILS = _check(
+    "list-fails",
+    "warning",
+    False,
+    "2026-07-28/server/tools#capabilities",
+    "Answer the list, or do not declare its capability.",
+)
+DUPLICATE_NAME = _check(
+    "duplicate-name", "warning", False, "2026-07-28/server/tools#tool-names", "Give each one a name of its own."
+)
+INVALID_MESSAGE = _check(
+    "invalid-message",
+    "error",
+    False,
+    "2026-07-28/basic#schema",
+    "Send what the specification's schema defines. Clients reject the whole message.",
+)
+INVALID_SCHEMA = _check(
+    "invalid-schema",
+    "error",
+    False,
+    "2026-07-28/basic#schema-validation",
+    "Correct the schema, or name its dialect in `$schema`: without one it is JSON Schema 2020-12.",
+)
+EXTERNAL_REFERENCE = _check(
+    "external-schema-reference",
+    "error",
+    False,
+    "2026-07-28/basic#ref-resolution",
+    "Put what it refers to in the schema's own `$defs`.",
+)
+OTHER_DIALECT = _check(
+    "schema-dialect",
+    "info",
+    False,
+    "2026-07-28/basic#schema-dialect",
+    "Use JSON Schema 2020-12, the one dialect that every client must support.",
+)
+INVALID_HEADER = _check(
+    "invalid-header-annotation",
+    "error",
+    False,
+    "2026-07-28/server/tools#x-mcp-header",
+    "Give `x-mcp-header` a unique header name, on a string, integer or boolean that `properties` alone reach.",
+)
+CHECKS = (
+    LIST_VARIES,
+    REVISION_NOT_SPOKEN,
+    OLD_TRANSPORT,
+    NO_OLD_TRANSPORT,
+    LIST_FAILS,
+    DUPLICATE_NAME,
+    INVALID_MESSAGE,
+    INVALID_SCHEMA,
+    EXTERNAL_REFERENCE,
+    OTHER_DIALECT,
+    INVALID_HEADER,
+)
+
+# Without these rules a client still works, though with less.
+_ONLY_DEGRADE = frozenset(
+    {
+        "completions-announced",
+        "elicitation-id",
+        "legacy-notifications",
+        "log-level",
+        "reserved-error-code",
+        "resource-not-found-modern",
+        "structured-content-as-text",
+        "tasks-capability-across-eras",
+    }
+)
+
+
+def of_rule(rule: Rule | str, severity: Severity | None = None, *, covered: bool = True) -> Check:
+    rule = _RULE_BY_ID[rule] if isinstance(rule, str) else rule
+    severity = severity or ("warning" if rule.id in _ONLY_DEGRADE else "error")
+    return Check(rule.id, severity, covered, rule.advice or rule.summary, rule.spec, rule.loses if covered else None)
+
+
+@dataclass(slots=True)
+class Finding:
+    check: Check
+    subject: Subject
+    message: str
+    source: Literal["live", "recording"]
+    aspect: str
+    # The recorded calls that show it.
+    calls: int = 0
+
+    @property
+    def about(self) -> str:
+        return " ".join(filter(None, self.subject))
+
+    def as_json(self) -> Json:
+        check = self.check
+        return {
+            "rule": check.id,
+            "severity": check.severity,
+            "kind": self.subject[0],
+            "name": self.subject[1],
+            "message": self.message,
+            "covered": check.covered,
+            "loses": check.loses,
+            "advice": check.advice,
+            "spec": check.spec,
+            "source": self.source,
+            "calls": self.calls,
+        }
+
+
+class Findings:
+    """One for each check, subject and aspect, however often it is seen."""
+
+    def __init__(self) -> None:
+        self._all: dict[tuple[Check, Subject, str], Finding] = {}
+        self.overflowed = False
+
+    def add(self, check: Check, subject: Subject, message: str, *, aspect: str = "", calls: int = 0) -> None:
+        key = (check, subject, aspect)
+        if key not in self._all:
+            if len(self._all) >= MAX_FINDINGS:
+                self.overflowed = True
+                return
+            self._all[key] = Finding(check, subject, shorten(message, 1000), "recording" if calls else "live", aspect)
+        self._all[key].calls += calls
+
+    def in_order(self) -> list[Finding]:
+        return sorted(
+            self._all.values(), key=lambda found: (SEVERITIES.index(found.check.severity), found.check.covered)
+        )
+
+
+@dataclass(slots=True)
+class CheckResult:
+    address: str
+    target: str
+    server: str | None
+    revisions: list[str]
+    transports: list[str]
+    # The revision in which the server's messages were examined.
+    inspected: str
+    listed: dict[str, int]
+    findings: list[Finding]
+    # Recorded calls for each client's name and revision.
+    clients: Counter[tuple[str, str]] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def count(self, severity: Severity) -> int:
+        return sum(finding.check.severity == severity for finding in self.findings)
+
+    @property
+    def uncovered(self) -> int:
+        return sum(finding.check.severity == "error" and not finding.check.covered for finding in self.findings)
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.count("error") else 0

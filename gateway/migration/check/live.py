@@ -1,0 +1,206 @@
+"""The findings that a survey of the live server supports."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gateway.exchange.outcome import Outcome
+from gateway.migration.check import findings as kinds
+from gateway.migration.check.findings import SERVER, Findings, Subject, of_rule
+from gateway.migration.check.messages import Examiner
+from gateway.migration.check.schemas import SCHEMA_MEMBERS, header_faults, other_dialect, schema_faults
+from gateway.migration.check.survey import MISSING_URI, Survey, View
+from gateway.migration.replay.normal_form import LIST_ITEMS
+from gateway.migration.text import count, quoted
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules import REVISIONS, is_modern
+
+KIND_OF_LIST = {
+    mcp.LIST_TOOLS: "tool",
+    "prompts/list": "prompt",
+    "resources/list": "resource",
+    "resources/templates/list": "template",
+}
+# What each rule that fires on a list says about the server.
+_EVIDENCE = {
+    "result-type-added": "Results have no `resultType`.",
+    "cache-hints-added": "Lists have no `ttlMs` and `cacheScope`.",
+    "input-schema-type": "Its `inputSchema` has no `type`.",
+    "output-schema-dropped": "The root of its `outputSchema` is not an object.",
+    "boolean-property-schema": "One of its properties has `true` or `false` for a schema.",
+}
+
+
+def items_of(view: View, method: str) -> Iterator[Any]:
+    for page in view.lists.get(method, ()):
+        items = None if page.is_error else page.body.get(LIST_ITEMS[method][0])
+        yield from items if isinstance(items, list) else ()
+
+
+def _subject(method: str, item: Any) -> Subject:
+    name = item.get(LIST_ITEMS[method][1]) if isinstance(item, dict) else None
+    return KIND_OF_LIST[method], name if isinstance(name, str) else "(unnamed)"
+
+
+class LiveChecks:
+    def __init__(self, survey: Survey, target: str, findings: Findings) -> None:
+        self._survey = survey
+        self._target = target
+        self._add = findings.add
+        self._server = survey.fullest.server
+        self._examiner = Examiner(target, self._server.revision)
+        self._leaves_legacy = is_modern(target) and self._server.era == "legacy"
+
+    def run(self) -> None:
+        self._handshake()
+        self._transport()
+        for method in KIND_OF_LIST:
+            self._list(method)
+            if is_modern(self._target):
+                self._variation(method)
+        self._dialects()
+        if self._leaves_legacy:
+            self._removed_features()
+            self._stray_questions()
+            self._missing_resource(self._survey.fullest.missing_resource)
+
+    def _handshake(self) -> None:
+        target, chosen = self._target, self._server.revision
+        if self._leaves_legacy:
+            message = f"The server needs `initialize` and speaks {chosen} at most, so a {target} client cannot connect."
+            self._add(of_rule("handshake-for-server"), SERVER, message)
+        elif not is_modern(target) and self._server.era == "modern":
+            message = f"The server speaks only {chosen}, so a {target} client cannot connect."
+            self._add(of_rule("handshake-for-client"), SERVER, message)
+        elif chosen > target:
+            message = f"The server does not speak {target}. It offers {chosen}, which such a client does not know."
+            self._add(kinds.REVISION_NOT_SPOKEN, SERVER, message)
+        elif chosen < target:
+            message = f"The server answers {target} with {chosen}. A client that has dropped it disconnects."
+            self._add(replace(kinds.REVISION_NOT_SPOKEN, severity="warning"), SERVER, message)
+
+    def _transport(self) -> None:
+        transports = self._survey.transports
+        if transports == ["sse"] and self._target != REVISIONS[0]:
+            check = kinds.OLD_TRANSPORT if is_modern(self._target) else replace(kinds.OLD_TRANSPORT, severity="warning")
+            self._add(check, SERVER, f"This address serves only HTTP+SSE, the deprecated transport of {REVISIONS[0]}.")
+        elif transports == ["streamable-http"] and self._target == REVISIONS[0]:
+            message = f"This address serves Streamable HTTP, and a {self._target} client knows only HTTP+SSE."
+            self._add(kinds.NO_OLD_TRANSPORT, SERVER, message)
+
+    def _list(self, method: str) -> None:
+        member, seen = LIST_ITEMS[method][0], set()
+        for view in self._survey.views.values():
+            for page in view.lists.get(method, ()):
+                self._page(method, page)
+            for subject, times in Counter(_subject(method, item) for item in items_of(view, method)).items():
+                if times > 1:
+                    self._add(kinds.DUPLICATE_NAME, subject, f"It is in {method} {times} times.")
+            for item in items_of(view, method):
+                if (digest := codec.digest(item)) not in seen:
+                    seen.add(digest)
+                    self._item(method, member, item)
+
+    def _page(self, method: str, page: Outcome) -> None:
+        """Without its items, which are examined one by one."""
+        if page.is_error:
+            if method != "resources/templates/list":  # optional in practice
+                message = f"{method} fails with {page.code}: {quoted(page.body['message'])}."
+                self._add(kinds.LIST_FAILS, SERVER, message, aspect=method)
+            return
+        member = LIST_ITEMS[method][0]
+        emptied = page.body | {member: []} if isinstance(page.body.get(member), list) else page.body
+        crossing = self._examiner.result(method, {}, emptied)
+        for rule in crossing.needed:
+            self._add(of_rule(rule), SERVER, _EVIDENCE.get(rule.id, rule.summary))
+        if crossing.problem is not None:
+            message = f"The result of {method} fails the official {self._target} types: {crossing.problem}."
+            self._add(kinds.INVALID_MESSAGE, SERVER, message, aspect=method)
+
+    def _item(self, method: str, member: str, item: Any) -> None:
+        subject = _subject(method, item)
+        alone = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", member: [item]}
+        crossing = self._examiner.result(method, {}, alone)
+        for rule in crossing.needed:
+            if rule.id != "tool-execution":
+                self._add(of_rule(rule), subject, _EVIDENCE.get(rule.id, rule.summary))
+        if crossing.problem is not None:
+            problem = crossing.problem.replace(f"{member}.0.", "")
+            self._add(kinds.INVALID_MESSAGE, subject, f"It fails the official {self._target} types: {problem}.")
+        if method == mcp.LIST_TOOLS and isinstance(item, dict):
+            self._tool(subject, item)
+
+    def _tool(self, subject: Subject, tool: Json) -> None:
+        for member in SCHEMA_MEMBERS:
+            for check, message in schema_faults(member, tool.get(member), self._target):
+                self._add(check, subject, message, aspect=member)
+        if is_modern(self._target):
+            for check, message in header_faults(tool.get("inputSchema")):
+                self._add(check, subject, message)
+        support = jsonrpc.object_at(tool, "execution").get("taskSupport")
+        if self._leaves_legacy and support == "required":
+            message = f"It runs only as a legacy task, which a {self._target} client cannot ask for."
+            self._add(of_rule("tool-execution"), subject, message)
+        elif self._leaves_legacy and support == "optional":
+            message = f"It can run as a legacy task. A {self._target} client can only wait for it."
+            self._add(of_rule("tool-execution", "warning"), subject, message)
+
+    def _variation(self, method: str) -> None:
+        shown = {
+            profile: {_subject(method, item): codec.digest(item) for item in items_of(view, method)}
+            for profile, view in self._survey.views.items()
+        }
+        # A modern server reads capabilities from each request, which is not the state that the revision forbids.
+        check = kinds.LIST_VARIES if self._leaves_legacy else replace(kinds.LIST_VARIES, severity="warning")
+        for subject in {subject: None for items in shown.values() for subject in items}:
+            hidden_from = [profile for profile, items in shown.items() if subject not in items]
+            if hidden_from:
+                message = f"It is not listed for a client that declares {', nor for one with '.join(hidden_from)}."
+                self._add(check, subject, message)
+            elif len({items[subject] for items in shown.values()}) > 1:
+                self._add(replace(check, severity="warning"), subject, "Its definition differs from client to client.")
+
+    def _dialects(self) -> None:
+        if not is_modern(self._target):
+            return
+        tools = [tool for tool in items_of(self._survey.fullest, mcp.LIST_TOOLS) if isinstance(tool, dict)]
+        uses = Counter(
+            dialect
+            for tool in tools
+            for dialect in {other_dialect(tool.get(name)) for name in SCHEMA_MEMBERS}
+            if dialect
+        )
+        for dialect, number in uses.items():
+            message = f"The dialect {quoted(dialect)}, which clients need not support, is in {count(number, 'tool')}."
+            self._add(kinds.OTHER_DIALECT, SERVER, message, aspect=dialect)
+
+    def _removed_features(self) -> None:
+        capabilities, target = self._server.capabilities, self._target
+        if mcp.offers(capabilities, "resources", "subscribe"):
+            message = f"The server offers `resources/subscribe`, which {target} removed."
+            self._add(of_rule("subscriptions"), SERVER, message)
+        changing = [name for name, _ in mcp.LIST_CHANGES.values() if mcp.offers(capabilities, name, "listChanged")]
+        if changing:
+            message = f"The server announces changes to its {', '.join(changing)} on a session, and {target} has none."
+            self._add(of_rule("subscriptions", "warning"), SERVER, message)
+        if "logging" in capabilities:
+            message = f"The server declares `logging`, whose `logging/setLevel` {target} removed."
+            self._add(of_rule("log-level"), SERVER, message)
+        if "tasks" in capabilities:
+            message = f"The server declares the `tasks` capability, which {target} replaced with an extension."
+            self._add(of_rule("tasks-capability-across-eras"), SERVER, message)
+
+    def _stray_questions(self) -> None:
+        for method in self._survey.stray_questions:
+            check = of_rule("question-without-carrier", covered=method == mcp.LIST_ROOTS)
+            message = f"The server sends `{method}` outside any call, where a {self._target} client cannot be asked."
+            self._add(replace(check, loses=None), SERVER, message, aspect=method)
+
+    def _missing_resource(self, outcome: Outcome | None) -> None:
+        if outcome is None or not outcome.is_error:
+            return
+        for rule in self._examiner.error(mcp.READ_RESOURCE, {"uri": MISSING_URI}, outcome.body).needed:
+            if outcome.code != jsonrpc.INVALID_PARAMS:
+                self._add(of_rule(rule), SERVER, f"A read of a missing resource fails with {outcome.code}, not -32602.")

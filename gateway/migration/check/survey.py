@@ -1,0 +1,201 @@
+"""Gathers a live server's untranslated messages. It calls no tool."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gateway.exchange.call import Call, Client, ClientSession, Server
+from gateway.exchange.clock import resolve
+from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Question
+from gateway.migration.driver import Driver, client_of, pages
+from gateway.upstream.probe import Probe
+from gateway.wire import codec, mcp
+from gateway.wire.codec import Json
+from gateway.wire.revisions import LEGACY_REVISIONS
+from gateway_rules import LATEST_LEGACY, Translation, is_modern
+
+MISSING_URI = "mcp-era-gateway-check://no-such-resource"
+CAPABILITY_OF_LIST = {
+    mcp.LIST_TOOLS: "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resources",
+}
+
+_QUESTIONS: Json = {"elicitation": {"form": {}}, "sampling": {}, "roots": {"listChanged": True}}
+_EVERYTHING: Json = _QUESTIONS | {
+    "elicitation": {"form": {}, "url": {}},
+    "sampling": {"tools": {}},
+    "tasks": {"list": {}, "cancel": {}, "requests": {"sampling": {"createMessage": {}}, "elicitation": {"create": {}}}},
+    "extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}},
+}
+PROFILES: dict[str, Json] = {
+    "no capabilities": {},
+    "forms, sampling and roots": _QUESTIONS,
+    "every capability": _EVERYTHING,
+}
+# Servers ask for roots a moment after the handshake.
+LINGER_SECONDS = 2.0
+
+Request = Callable[[str, Json], Awaitable[Outcome]]
+
+
+@dataclass(slots=True)
+class View:
+    """What one kind of client is shown."""
+
+    server: Server
+    lists: dict[str, list[Outcome]] = field(default_factory=dict)
+    missing_resource: Outcome | None = None
+
+
+@dataclass(slots=True)
+class Survey:
+    # What the server answered to `initialize` with each revision that it did not refuse.
+    negotiated: dict[str, str] = field(default_factory=dict)
+    modern: str | None = None
+    transports: list[str] = field(default_factory=list)
+    views: dict[str, View] = field(default_factory=dict)
+    # The methods of the questions that came outside any call.
+    stray_questions: list[str] = field(default_factory=list)
+
+    @property
+    def revisions(self) -> list[str]:
+        return sorted({*self.negotiated.values(), *filter(None, [self.modern])})
+
+    @property
+    def fullest(self) -> View:
+        return list(self.views.values())[-1]
+
+
+class Surveyor:
+    """It is also the channel for whatever the server says."""
+
+    def __init__(self, driver: Driver, target: str, timeout: float, linger: float = LINGER_SECONDS) -> None:
+        self._driver = driver
+        self._upstream = driver.pipeline.upstream
+        self._target = target
+        self._timeout = timeout
+        self._linger = linger
+        self._survey = Survey()
+        self._was_asked = asyncio.get_running_loop().create_future()
+        self._is_reading = False
+
+    async def survey(self) -> Survey:
+        survey, pinned = self._survey, self._driver.settings.upstream.era
+        refusals = [] if pinned == "modern" else await self._try_handshakes()
+        if pinned != "legacy":
+            refusals += await self._try_discover()
+        if not survey.revisions:
+            raise refusals[0] if refusals else HandshakeRefused("The server offered no revision that is known here.")
+        if survey.modern is not None and (is_modern(self._target) or not survey.negotiated):
+            revision = survey.modern
+        else:
+            revision = self._target if self._target in survey.negotiated else max(survey.negotiated)
+        for profile, capabilities in PROFILES.items():
+            survey.views[profile] = await self._view(
+                _client(revision, capabilities), is_last=capabilities is _EVERYTHING
+            )
+        return survey
+
+    async def _try_handshakes(self) -> list[Fault]:
+        refusals: list[Fault] = []
+        for revision in reversed(LEGACY_REVISIONS):
+            try:
+                async with self._connected(_client(revision, {})) as (server, _):
+                    self._survey.negotiated[revision] = server.revision
+            except Fault as fault:
+                if not self._is_refusal(fault):
+                    raise
+                refusals.append(fault)
+                if fault.reason == "startup_timeout":
+                    break
+            else:
+                self._note_transport(self._upstream.legacy.dialer.transport)
+        return refusals
+
+    async def _try_discover(self) -> list[Fault]:
+        try:
+            self._survey.modern = await Probe(self._upstream.target, self._driver.caller()).modern_revision()
+        except Fault as fault:
+            if not self._survey.negotiated and not self._is_refusal(fault):
+                raise
+            return [fault]
+        if self._survey.modern is not None:
+            self._upstream.modern.server = Server("modern", self._survey.modern)
+            self._note_transport("stdio" if self._upstream.target.http is None else "streamable-http")
+        return []
+
+    @staticmethod
+    def _is_refusal(fault: Fault) -> bool:
+        """Any other fault says nothing of the server's revisions."""
+        return not isinstance(fault, Challenge) and fault.reason not in ("upstream_unreachable", "session_cap")
+
+    def _note_transport(self, transport: str) -> None:
+        if transport not in self._survey.transports:
+            self._survey.transports.append(transport)
+
+    async def _view(self, client: Client, *, is_last: bool) -> View:
+        async with self._connected(client) as (server, request):
+            if server.era == "modern":
+                described = await request(mcp.DISCOVER, {})
+                if described.is_error:
+                    raise HandshakeRefused(f"The server refused `server/discover`: {described.body['message'][:300]}")
+                server = Server("modern", server.revision, described.body)
+            view = View(server)
+            for method, capability in CAPABILITY_OF_LIST.items():
+                if capability in server.capabilities:
+                    view.lists[method] = [page async for page in pages(partial(request, method))]
+            if is_last and server.era == "legacy" and is_modern(self._target):
+                await asyncio.wait([self._was_asked], timeout=self._linger)
+                self._is_reading = True
+                if "resources" in server.capabilities:
+                    view.missing_resource = await request(mcp.READ_RESOURCE, {"uri": MISSING_URI})
+            return view
+
+    def notify(self, method: str, params: Json) -> None:
+        """Notifications outside a call break nothing."""
+
+    def ask(self, question: Question) -> None:
+        stray = self._survey.stray_questions
+        # A read can carry a question, and a list cannot.
+        if not self._is_reading and question.method in mcp.QUESTION_KINDS and question.method not in stray:
+            stray.append(question.method)
+        question.refuse("This client only inspects the server.")
+        resolve(self._was_asked)
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, client: Client) -> AsyncIterator[tuple[Server, Request]]:
+        driver, caller = self._driver, self._driver.caller()
+        session: ClientSession | None = driver.new_session(client, caller, self) if client.era == "legacy" else None
+        side = self._upstream.modern if session is None else self._upstream.legacy
+        try:
+            connection = await side.connect(Call(driver.route, mcp.DISCOVER, {}, caller, client, session), self)
+
+            async def request(method: str, params: Json) -> Outcome:
+                try:
+                    async with asyncio.timeout(self._timeout):
+                        return await connection.request(method, params)
+                except TimeoutError:
+                    cause = f"The server did not answer {method} within {self._timeout:g} s (--timeout)."
+                    raise Fault("timeout", cause) from None
+
+            try:
+                yield connection.server, request
+            finally:
+                connection.release()
+        finally:
+            if session is not None:
+                session.close()
+
+
+def _client(revision: str, capabilities: Json) -> Client:
+    """Declares only what its revision has."""
+    if revision != LATEST_LEGACY:
+        translation = Translation(LATEST_LEGACY, revision, dumps=codec.dumps_text, fired=lambda rule: None)
+        capabilities = translation.client_capabilities(capabilities)
+    return client_of(revision, capabilities)

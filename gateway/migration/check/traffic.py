@@ -1,0 +1,105 @@
+"""The findings that only recorded calls show."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gateway.exchange.call import Server
+from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, Subject, of_rule
+from gateway.migration.check.messages import Crossing, Examiner
+from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, Asked, Conversation
+from gateway.migration.recording.reader import Recording
+from gateway.migration.text import count
+from gateway.wire import codec, mcp
+from gateway_rules import is_modern, rules_between
+
+_KINDS = {mcp.CALL_TOOL: "tool", mcp.GET_PROMPT: "prompt", mcp.READ_RESOURCE: "resource"}
+_ASKS_FOR = {mcp.ELICIT: "a form", mcp.SAMPLE: "sampling", mcp.LIST_ROOTS: "roots"}
+# The live server shows these for all calls at once.
+_SERVER_WIDE = frozenset({"result-type-added", "cache-hints-added", "tool-execution", "question-as-input-required"})
+_URL_RULE = "url-elicitation-required"
+_ENVELOPE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+_MOST_CLIENTS = 200
+
+# A check, what was seen, and the aspect that tells it from others of the same check.
+Seen = tuple[Check, str, str]
+
+
+class TrafficChecks:
+    def __init__(self, server: Server, target: str, findings: Findings) -> None:
+        self.clients: Counter[tuple[str, str]] = Counter()
+        self.notes: list[str] = []
+        self._server = server
+        self._target = target
+        self._findings = findings
+        self._leaves_legacy = is_modern(target) and server.era == "legacy"
+        self._rules = {
+            rule.id: rule
+            for rule in rules_between(target, server.revision)
+            if rule.advice is not None and rule.id not in _SERVER_WIDE
+        }
+
+    def run(self, recording: Recording) -> None:
+        of_other_era = 0
+        for _, conversation in recording:
+            client = ((conversation.client_name or "(unnamed)")[:100], conversation.client_revision)
+            is_known = client in self.clients or len(self.clients) < _MOST_CLIENTS
+            self.clients[client if is_known else ("(others)", client[1])] += 1
+            if conversation.server_revision is None:
+                continue
+            if is_modern(conversation.server_revision) != (self._server.era == "modern"):
+                of_other_era += 1
+                continue
+            subject: Subject = (_KINDS[conversation.method], conversation.name) if conversation.name else SERVER
+            for check, message, aspect in dict.fromkeys(self._examine(conversation)):
+                self._findings.add(check, subject, message, aspect=aspect, calls=1)
+        self.notes += recording.notes
+        if of_other_era:
+            self.notes.append(
+                f"{count(of_other_era, 'recorded call')} went to the server in another era than "
+                f"{self._server.revision}, and so gave no findings. Use `replay` to compare them."
+            )
+
+    def _examine(self, conversation: Conversation) -> Iterator[Seen]:
+        method, outcome = conversation.method, conversation.outcome
+        # The messages have only what both of the recorded peers knew.
+        examiner = Examiner(self._target, min(conversation.client_revision, conversation.server_revision or ""))
+        asks_by_error = _URL_RULE in conversation.rules or (outcome is not None and outcome.code == URL_REQUIRED)
+        if self._leaves_legacy and asks_by_error:
+            yield of_rule(_URL_RULE), f"It asks for a URL with error {URL_REQUIRED}, which {self._target} forbids.", ""
+        for asked in conversation.questions:
+            if asked.method not in _ASKS_FOR:
+                continue
+            if self._leaves_legacy and not (asks_by_error and asked.params.get("mode") == "url"):
+                yield self._question(conversation, asked)
+            yield from self._crossing(examiner.question(asked.method, asked.params), "question", asked.params)
+        if outcome is not None and conversation.incomplete is None and method not in mcp.LISTS:
+            if not outcome.is_error:
+                crossing = examiner.result(method, conversation.params, _ENVELOPE | outcome.body)
+                yield from self._crossing(crossing, "result", outcome.body)
+            elif not asks_by_error and conversation.client_revision < self._target:
+                yield from self._crossing(examiner.error(method, conversation.params, outcome.body), "error", {})
+        if self._leaves_legacy and conversation.incomplete == "task":
+            yield of_rule("tasks-capability-across-eras"), "Clients run it as a legacy task.", ""
+        if method not in mcp.LISTS:
+            for rule_id in conversation.rules:
+                if rule_id in self._rules and rule_id != _URL_RULE:
+                    yield self._needs(rule_id)
+
+    def _question(self, conversation: Conversation, asked: Asked) -> Seen:
+        wanted = "a URL visit" if asked.params.get("mode") == "url" else _ASKS_FOR[asked.method]
+        if conversation.method in mcp.ASKING:
+            message = f"It asks for {wanted} with a request of its own, which a {self._target} client does not take."
+            return of_rule("question-as-input-required"), message, wanted
+        message = f"It asks for {wanted} during {conversation.method}, where a {self._target} client cannot be asked."
+        return of_rule("question-without-carrier", covered=False), message, wanted
+
+    def _crossing(self, crossing: Crossing, what: str, message: object) -> Iterator[Seen]:
+        if crossing.refused is not None:
+            yield of_rule(crossing.refused.rule, covered=False), f"Its {what} cannot cross: {crossing.refused}.", ""
+        yield from (self._needs(rule.id) for rule in crossing.needed if rule.id in self._rules)
+        if crossing.problem is not None and REDACTED.encode() not in codec.dumps(message):
+            yield INVALID_MESSAGE, f"Its {what} fails the official {self._target} types: {crossing.problem}.", what
+
+    def _needs(self, rule_id: str) -> Seen:
+        rule = self._rules[rule_id]
+        return of_rule(rule), f"Its calls need this translation: {rule.summary}", ""

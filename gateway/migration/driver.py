@@ -1,0 +1,160 @@
+"""A client inside the process, on the same pipeline that serves real ones."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from gateway.config.settings import Settings
+from gateway.config.upstream import UpstreamSettings
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call, Caller, Client, ClientSession
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import ClientFault, Fault, NotDelivered
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Channel, NoChannel, Question, no_answer
+from gateway.pipeline import Pipeline, Shared
+from gateway.upstream.target import GATEWAY_INFO
+from gateway.wire import mcp
+from gateway.wire.codec import Json
+from gateway_rules import Rule, is_modern
+
+Answerer = Callable[[Question], Awaitable[Outcome]]
+
+MAX_PAGES = 1000
+
+
+def client_of(revision: str, capabilities: Json, name: str | None = None) -> Client:
+    info = GATEWAY_INFO if name is None else GATEWAY_INFO | {"name": name}
+    return Client("modern" if is_modern(revision) else "legacy", revision, capabilities, info)
+
+
+def address_of(upstream: UpstreamSettings) -> str:
+    """Without the parts that may hold credentials: a URL's user and query, or a command's arguments."""
+    if upstream.command is not None:
+        return upstream.command[0].rpartition("/")[2]
+    url = urlsplit(upstream.url or "")
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+async def pages(request: Callable[[Json], Awaitable[Outcome]]) -> AsyncIterator[Outcome]:
+    """Each page of a list, up to the first error."""
+    params: Json = {}
+    cursors = set()
+    for _ in range(MAX_PAGES):
+        yield (page := await request(params))
+        cursor = None if page.is_error else page.body.get("nextCursor")
+        if not isinstance(cursor, str) or not cursor or cursor in cursors:
+            return
+        cursors.add(cursor)
+        params = {"cursor": cursor}
+    raise Fault("page_limit", f"The list has more than {MAX_PAGES} pages.")
+
+
+class Answering:
+    """A channel that puts each question to `answerer`."""
+
+    def __init__(self, answerer: Answerer, on_notification: Callable[[str, Json], object] | None = None) -> None:
+        # An answer could not be delivered, so the server would wait for ever.
+        self.failure: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
+        self._answerer = answerer
+        self._on_notification = on_notification
+        self._thinking: set[asyncio.Task[None]] = set()
+
+    def notify(self, method: str, params: Json) -> None:
+        if self._on_notification is not None:
+            self._on_notification(method, params)
+
+    def ask(self, question: Question) -> None:
+        self._thinking.add(task := spawn(self._answer(question)))
+        task.add_done_callback(self._thinking.discard)
+        question.when_settled(lambda answer: answer is None and task.cancel())
+
+    async def _answer(self, question: Question) -> None:
+        answer = await self._answerer(question)
+        self._thinking.discard(asyncio.current_task())  # `close` must not interrupt the delivery
+        try:
+            try:
+                send = question.prepare(answer)
+            except ClientFault as refusal:
+                send = question.prepare(no_answer(question.method, refusal.message))
+            await send()
+        except Fault as fault:
+            if not self.failure.done():
+                self.failure.set_result(fault)
+
+    def close(self) -> None:
+        for task in list(self._thinking):
+            task.cancel()
+
+
+class Driver:
+    """For settings with one route. Make it inside a running event loop."""
+
+    def __init__(
+        self, settings: Settings, headers: Mapping[str, str] | None = None, clock: Clock | None = None
+    ) -> None:
+        [(self.route, self.settings)] = settings.routes.items()
+        self._headers = headers or {}
+        self._shared = Shared(settings, clock)
+        self.clock = self._shared.clock
+        self.pipeline = Pipeline(self.route, self._shared, _note_rule)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.pipeline.close()
+        self._shared.close()
+
+    def caller(self, label: str = "local") -> Caller:
+        return Caller(label, self._headers)
+
+    def new_session(self, client: Client, caller: Caller, feed: Channel) -> ClientSession:
+        """It has not been initialized."""
+        handshake = {"protocolVersion": client.revision, "capabilities": client.capabilities, "clientInfo": client.info}
+        return ClientSession(secrets.token_urlsafe(12), client, caller.id, caller, handshake, feed)
+
+    async def open_session(self, client: Client, caller: Caller, feed: Channel | None = None) -> ClientSession:
+        """`feed` takes what the server says outside any call."""
+        session = self.new_session(client, caller, feed or NoChannel())
+        try:
+            call = Call(self.route, mcp.INITIALIZE, session.handshake, caller, client, session)
+            outcome = await self.pipeline.handler(call, session.feed)
+            if outcome.is_error:
+                raise NotDelivered("handshake_refused", f"The server refused the handshake: {outcome.body['message']}")
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    async def run(self, call: Call, channel: Answering, timeout: float | None = None) -> Outcome:
+        async def handle() -> Outcome:
+            return await self.pipeline.handler(call, channel)
+
+        task = asyncio.create_task(handle())
+        endings: list[asyncio.Future[Any]] = [task, channel.failure]
+        if call.session is not None:
+            call.session.activity += 1
+        try:
+            if timeout is None:
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            elif not await self.clock.wait(timeout, *endings):
+                raise Fault("timeout", f"The call was cancelled after {timeout:g} s (--timeout).")
+            if not task.done():
+                raise channel.failure.result()
+            return task.result()
+        finally:
+            channel.close()
+            if task.cancel():
+                with contextlib.suppress(asyncio.CancelledError, Fault):
+                    await task
+            if call.session is not None:
+                call.session.activity -= 1
+
+
+def _note_rule(call: Call, rule: Rule) -> None:
+    if rule not in call.rules_fired:
+        call.rules_fired.append(rule)

@@ -1,0 +1,1 @@
+"""The recording: its format, and how it is redacted, written and read."""

@@ -1,0 +1,148 @@
+"""Keeps secrets out of a recording and out of the reports that quote one."""
+
+import fnmatch
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gateway.config.record import RecordSettings
+from gateway.config.settings import Settings
+from gateway.exchange.call import Caller
+from gateway.migration.paths import Paths, Place
+from gateway.migration.recording.conversation import REDACTED
+from gateway.wire import codec
+from gateway.wire.codec import Json
+
+_PAYLOADS = ("params", "questions", "result", "error")
+# Shorter values would be found by chance in unrelated text.
+_SHORTEST_SECRET = 6
+_MOST_SECRETS = 256
+# Hiding a whole answer or result must not hide these in the rest of the conversation.
+_PROTOCOL_WORDS = frozenset(
+    {"accept", "decline", "cancel", "assistant", "resource", "resource_link", "object", "string", "boolean", "number"}
+)
+_NAMES_CREDENTIAL = re.compile("auth|token|secret|key|pass|cookie|credential|(^|_)pat$", re.IGNORECASE)
+_BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{16,}")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/@]{1,1024}(?=@)")
+# A member of JSON that is held in a string, and a parameter of a URL.
+_NAMED_IN_TEXT = (
+    re.compile(r'(?P<before>"(?P<name>[\w-]{1,64})"\s{0,8}:\s{0,8}")(?=(?P<value>(?:[^"\\]|\\.)++)")'),
+    re.compile(r"(?P<before>[?&#](?P<name>[\w-]{1,64})=)(?=(?P<value>[^\s&#\"'<>\\]++))"),
+)
+
+
+def credentials_of(caller: Caller) -> Iterator[str]:
+    """A server may echo what it was sent."""
+    for value in (*caller.headers.values(), *caller.environment.values()):
+        yield from spellings(value)
+
+
+def own_credentials(settings: Settings) -> Iterator[str]:
+    """What the gateway itself gives its servers, as far as a name tells a credential from a setting."""
+    for route in settings.routes.values():
+        variables = {
+            name: os.environ.get(name) if value is None else value for name, value in route.upstream.env.items()
+        }
+        for name, value in (*route.upstream.headers.items(), *variables.items()):
+            if value and _NAMES_CREDENTIAL.search(name):
+                yield value
+
+
+def spellings(credential: str) -> set[str]:
+    """With and without a scheme such as `Bearer`."""
+    return {credential, credential.rpartition(" ")[2]}
+
+
+class Redactor:
+    def __init__(self, settings: RecordSettings, credentials: Iterable[str] = ()) -> None:
+        keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in settings.redact_keys) or "(?!)")
+        self._is_secret = functools.lru_cache(4096)(lambda name: keys.match(_plain(name[-64:])) is not None)
+        self._paths = Paths(settings.redact_paths)
+        self._patterns = [_BEARER, *map(re.compile, settings.redact_patterns)]
+        self._credentials = {spelling for credential in credentials for spelling in spellings(credential)}
+
+    def line(self, line: Json, credentials: Iterable[str] = ()) -> Json:
+        """A value that is hidden in one place is also hidden wherever the conversation repeats it."""
+        found = {*self._credentials, *credentials}
+        hidden = {name: self._hide(line[name], (name,), found) for name in _PAYLOADS if name in line}
+        secrets = _longest_first(found)
+        scrubbed = {name: self._scrub(value, secrets) for name, value in hidden.items()}
+        if (client := line.get("client")) is not None:
+            about = {
+                name: self.value(client[name], ("client", name)) for name in ("capabilities", "roots") if name in client
+            }
+            scrubbed["client"] = client | about
+        return line | scrubbed
+
+    def value(self, value: Any, place: Place) -> Any:
+        found = set(self._credentials)
+        return self._scrub(self._hide(value, place, found), _longest_first(found))
+
+    def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:
+        is_hidden = inherited or self._names_secret(place, value) or bool(self._paths and self._paths.match(place))
+        if is_hidden and not _is_frame(place):
+            found.update(text for text, _ in zip(_strings(value), range(_MOST_SECRETS), strict=False))
+            return REDACTED
+        if isinstance(value, Mapping):
+            return {key: self._hide(item, (*place, key), found, inherited=is_hidden) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hide(item, (*place, str(at)), found, inherited=is_hidden) for at, item in enumerate(value)]
+        return value
+
+    def _names_secret(self, place: Place, value: Any) -> bool:
+        if value is None or isinstance(value, bool) or not self._is_secret(place[-1]):
+            return False
+        is_schema = isinstance(value, Mapping) and place[-2:-1] in (("properties",), ("$defs",), ("definitions",))
+        return not is_schema
+
+    def _scrub(self, value: Any, secrets: list[str]) -> Any:
+        if isinstance(value, dict):
+            return {key: self._scrub(item, secrets) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._scrub(item, secrets) for item in value]
+        if not isinstance(value, str) or value == REDACTED:
+            return value
+        for secret in secrets:
+            value = value.replace(secret, REDACTED)
+        for pattern in self._patterns:
+            value = pattern.sub(REDACTED, value)
+        for pattern in _NAMED_IN_TEXT:
+            value = self._scrub_named(pattern, value)
+        return _URL_PASSWORD.sub(rf"\1{REDACTED}", value) if "://" in value else value
+
+    def _scrub_named(self, pattern: re.Pattern[str], text: str) -> str:
+        parts, done = [], 0
+        for match in pattern.finditer(text):
+            if match.start() >= done and self._is_secret(match["name"]):
+                parts += [text[done : match.end()], REDACTED]
+                done = match.end("value")
+        return "".join([*parts, text[done:]])
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _is_frame(place: Place) -> bool:
+    """What a reader needs to make sense of the line. Only what is inside it can be hidden."""
+    if place[0] == "questions":
+        return len(place) <= 3 or place[2:] == ("error", "code")
+    if place[0] == "client":
+        return len(place) <= 2
+    return len(place) == 1 or place in (("error", "code"), ("params", "name"))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
+
+
+def _longest_first(found: set[str]) -> list[str]:
+    """Each also as JSON spells it, because results repeat their structured content as text."""
+    secrets = {secret for secret in found if len(secret) >= _SHORTEST_SECRET and secret not in _PROTOCOL_WORDS}
+    return sorted(secrets | {codec.dumps_text(secret)[1:-1] for secret in secrets}, key=len, reverse=True)

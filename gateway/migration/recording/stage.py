@@ -1,0 +1,198 @@
+"""Watches each call, and writes its conversation when it ends."""
+
+import asyncio
+import contextlib
+import hashlib
+import secrets
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import structlog
+
+from gateway.config.record import RecordSettings
+from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Fault, NotDelivered
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel, Question
+from gateway.migration.recording.conversation import Asked, Conversation
+from gateway.migration.recording.redaction import Redactor, credentials_of
+from gateway.migration.recording.rounds import Draft, Waiting
+from gateway.migration.recording.writer import Writer
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+log = structlog.get_logger()
+
+_PLUMBING = frozenset({mcp.INITIALIZE, mcp.DISCOVER, mcp.LISTEN, mcp.PING})
+_ROOTS = "recorded roots"
+
+
+class RecordingStage:
+    def __init__(self, file: Path, settings: RecordSettings, clock: Clock, credentials: Iterable[str]) -> None:
+        self._redactor = Redactor(settings, credentials)
+        self._writer = Writer(file)
+        self._clock = clock
+        self._waiting = Waiting(clock, lambda draft: self._write(draft, "abandoned"))
+        self._label_key = secrets.token_bytes(16)
+
+    async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
+        if call.method == mcp.INITIALIZE and call.session is not None:
+            return await inner(call, _SessionTap(call.session, channel))
+        if call.is_internal or call.is_notification or call.method in _PLUMBING:
+            return await inner(call, channel)
+        # The stages inside may replace these.
+        params, retry = call.params, call.retry or {}
+        resumed = None
+        with _contained():
+            resumed = self._resume(call, params, retry) if retry else None
+        tap = _Tap(resumed or self._begin(call), channel)
+        ending: Outcome | BaseException
+        try:
+            ending = await inner(call, tap)
+            return ending
+        except BaseException as error:
+            ending = error
+            raise
+        finally:
+            with _contained():
+                tap.close()
+                if retry and resumed is None and call.server is not None and call.server.era == "modern":
+                    tap.draft.conversation.incomplete = "earlier_rounds_missing"
+                if resumed is not None and isinstance(ending, NotDelivered):  # the client may send this retry again
+                    self._waiting.put(_round_key(call, params, retry), resumed)
+                else:
+                    self._end(call, params, tap.draft, ending)
+
+    def _resume(self, call: Call, params: Json, retry: Json) -> Draft | None:
+        answers = jsonrpc.object_at(retry, "inputResponses")
+        if (draft := self._waiting.take(_round_key(call, params, retry), answers)) is not None:
+            draft.take_answers(answers)
+        return draft
+
+    def _begin(self, call: Call) -> Draft:
+        client, name = call.client, (call.client.info or {}).get("name")
+        conversation = Conversation(
+            call.route,
+            call.method,
+            call.params,
+            client.revision,
+            client.capabilities,
+            client_name=name if isinstance(name, str) else None,
+            caller=self._label(call.caller.id if call.session is None else call.session.owner),
+            session=None if call.session is None else self._label(call.session.id),
+            time=datetime.fromtimestamp(self._clock.wall(), UTC).isoformat(timespec="milliseconds"),
+        )
+        return Draft(conversation, self._clock.now(), set(credentials_of(call.caller)))
+
+    def _label(self, identity: str) -> str:
+        return hashlib.blake2b(identity.encode(errors="replace"), key=self._label_key, digest_size=6).hexdigest()
+
+    def _end(self, call: Call, params: Json, draft: Draft, ending: Outcome | BaseException) -> None:
+        conversation = draft.conversation
+        draft.credentials.update(credentials_of(call.caller))
+        conversation.server_revision = call.server.revision if call.server else None
+        conversation.rules += [rule.id for rule in call.rules_fired if rule.id not in conversation.rules]
+        if call.session is not None:
+            conversation.roots = call.session.attachments.get(_ROOTS)
+        if isinstance(ending, Fault) and ending.reason == "missing_capability":  # as a modern server would have said
+            ending = Outcome(ending.as_error(), is_error=True)
+        if isinstance(ending, asyncio.CancelledError):
+            self._write(draft, call.interruption or "cancelled")
+        elif not isinstance(ending, Outcome):
+            self._write(draft, ending.reason if isinstance(ending, Fault) else "internal_error")
+        elif ending.needs_input:
+            draft.take_requests(jsonrpc.object_at(ending.body, "inputRequests"))
+            self._waiting.put(_round_key(call, params, ending.body), draft)
+        else:
+            conversation.outcome = ending
+            self._write(draft, "task" if _is_task(params, ending) else None)
+
+    def _write(self, draft: Draft, incomplete: str | None) -> None:
+        with _contained():
+            conversation = draft.conversation
+            conversation.incomplete = conversation.incomplete or incomplete
+            conversation.duration_ms = round((self._clock.now() - draft.started) * 1000)
+            self._writer.append(codec.dumps(self._redactor.line(conversation.as_json(), draft.credentials)))
+
+    def close(self) -> None:
+        self._waiting.close()
+        self._writer.close()
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # only its type, because its text may quote the conversation
+        log.error("call_not_recorded", error=type(error).__name__)
+
+
+def _round_key(call: Call, params: Json, holder: Json) -> str:
+    bare = {name: value for name, value in params.items() if name != "_meta"}
+    # An unverified caller's id changes when its token is refreshed, which a modern server does not mind.
+    state = holder.get("requestState")
+    owner = call.caller.owner if call.caller.verified or state is None else ""
+    return codec.digest([call.route, owner, call.method, bare, state])
+
+
+def _is_task(params: Json, outcome: Outcome) -> bool:
+    """A task that crossed as it is: its outcome comes later, to another request."""
+    return outcome.body.get("resultType") == "task" or ("task" in params and "task" in outcome.body)
+
+
+class _Tap:
+    """Notes each question of a call, and its answer."""
+
+    def __init__(self, draft: Draft, channel: Channel) -> None:
+        self.draft = draft
+        self._channel = channel
+        self._unsettled: dict[Question, Asked] = {}
+
+    def notify(self, method: str, params: Json) -> None:
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        asked = self._unsettled[question] = Asked(question.method, question.params)
+        self.draft.add(asked)
+
+        def offered(answer: Json) -> Json:
+            # The server's result may overtake its receipt for the answer, and so come before `settled`.
+            asked.answer = Outcome(answer) if isinstance(answer, dict) else None
+            return answer
+
+        def settled(answer: Outcome | None) -> None:
+            asked.answer = answer
+            self._unsettled.pop(question, None)
+
+        question.map_answer(offered)
+        question.when_settled(settled)
+        self._channel.ask(question)
+
+    def close(self) -> None:
+        for question, asked in self._unsettled.items():
+            if question.is_open:  # whatever was offered never reached the server
+                asked.answer = None
+
+
+class _SessionTap:
+    """Keeps the roots that a legacy client gives outside any call, because its calls depend on them."""
+
+    def __init__(self, session: ClientSession, channel: Channel) -> None:
+        self._session = session
+        self._channel = channel
+
+    def notify(self, method: str, params: Json) -> None:
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        if question.method == mcp.LIST_ROOTS:
+            question.map_answer(self._keep)
+        self._channel.ask(question)
+
+    def _keep(self, answer: Json) -> Json:
+        if isinstance(answer, dict) and isinstance(answer.get("roots"), list):
+            self._session.attachments[_ROOTS] = answer["roots"]
+        return answer

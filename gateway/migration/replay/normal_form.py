@@ -1,0 +1,87 @@
+"""Messages with nothing left in them that only tells which era their server speaks."""
+
+from typing import Any
+
+from gateway.exchange.outcome import Outcome
+from gateway.migration.recording.conversation import URL_REQUIRED, Asked, without_envelope
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules import LATEST, LATEST_LEGACY, Translation
+from gateway_rules.shapes import choices, edit_fields
+
+# For each list, its member and what identifies an item.
+LIST_ITEMS = {
+    mcp.LIST_TOOLS: ("tools", "name"),
+    "prompts/list": ("prompts", "name"),
+    "resources/list": ("resources", "uri"),
+    "resources/templates/list": ("resourceTemplates", "uriTemplate"),
+}
+
+_upward = Translation(LATEST, LATEST_LEGACY, dumps=codec.dumps_text, fired=lambda rule: None)
+
+
+def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Json]:
+    """`result` or `error`, and its body."""
+    body = _plain(outcome.body)
+    if outcome.is_error:
+        return "error", _normal_error(method, params, body)
+    result = _without_nulls(without_envelope(_upward.result(method, params, body)))
+    if result.get("isError") is False:
+        del result["isError"]
+    if "nextCursor" in result:
+        result["nextCursor"] = "(more pages)"
+    if method in LIST_ITEMS:
+        member, identity = LIST_ITEMS[method]
+        if member in result:
+            result[member] = _by_identity(result[member], identity)
+    return "result", result
+
+
+def normal_question(params: Json, method: str) -> Json:
+    bare = _without_nulls(without_envelope(_upward.question(method, _plain(params))[0]))
+    if bare.get("mode") == "form":
+        del bare["mode"]
+    return edit_fields(bare, _normal_field) if method == mcp.ELICIT else bare
+
+
+def url_questions(outcome: Outcome) -> list[Asked]:
+    """A legacy server asks these with an error, where a modern one would ask them as questions."""
+    entries = jsonrpc.object_at(outcome.body, "data").get("elicitations") if outcome.code == URL_REQUIRED else None
+    return [Asked(mcp.ELICIT, entry) for entry in entries if isinstance(entry, dict)] if type(entries) is list else []
+
+
+def _plain(value: Json) -> Json:
+    """With every lazy member parsed."""
+    plain: Json = codec.loads(codec.dumps(value))
+    return plain
+
+
+def _without_nulls(value: Json) -> Json:
+    return {name: member for name, member in value.items() if member is not None}
+
+
+def _normal_error(method: str, params: Json, error: Json) -> Json:
+    code = error["code"]
+    if code in (jsonrpc.METHOD_NOT_FOUND, jsonrpc.MISSING_CAPABILITY):
+        return {"code": code}  # an SDK or the gateway words these
+    error = _upward.error(method, params, error)
+    names_uri = "uri" in jsonrpc.object_at(error, "data")
+    if method == mcp.READ_RESOURCE and error["code"] == jsonrpc.INVALID_PARAMS and names_uri:
+        return {"code": error["code"], "message": "(the resource was not found)"}
+    # The Python 1.x SDK gives code 0 to an exception in a handler.
+    return _without_nulls(error | {"code": error["code"] or jsonrpc.INTERNAL_ERROR})
+
+
+def _by_identity(items: Any, identity: str) -> Any:
+    if not isinstance(items, list) or not all(type(item) is dict and type(item.get(identity)) is str for item in items):
+        return items
+    named = {item[identity]: item for item in items}
+    return named if len(named) == len(items) else items
+
+
+def _normal_field(field: Json) -> Json:
+    """Revisions spell a choice with titles in two ways."""
+    if "oneOf" not in field or (titles := choices(field)) is None:
+        return field
+    rest = {name: member for name, member in field.items() if name != "oneOf"}
+    return rest | {"type": "string", "enum": list(titles), "enumNames": list(titles.values())}

@@ -1,0 +1,70 @@
+"""Which recorded calls are sent again."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from gateway.migration.recording.conversation import REDACTED, Conversation
+from gateway.migration.recording.reader import Recording
+from gateway.wire import codec, mcp
+
+MAX_SUBJECTS = 1000
+OTHERS = "(others)"
+
+_ERA_BOUND = mcp.LEGACY_ONLY | mcp.MODERN_ONLY | mcp.TASK_METHODS
+_INCOMPLETE = {
+    "abandoned": "the client never answered",
+    "expired": "the client never answered",
+    "cancelled": "the client cancelled it",
+    "earlier_rounds_missing": "its first rounds are not in the recording",
+    "too_many_questions": "not all of its questions are in the recording",
+    "task": "it ran as a task, whose outcome is not in the recording",
+}
+
+
+def reason_to_skip(conversation: Conversation) -> str | None:
+    if conversation.method in _ERA_BOUND:
+        return "the method belongs to one era"
+    if (cause := conversation.incomplete) is not None:
+        return _INCOMPLETE.get(cause, f"it ended without an outcome from the server ({cause[:60]})")
+    sent = [
+        conversation.params,
+        conversation.roots,
+        *(asked.answer and asked.answer.body for asked in conversation.questions),
+    ]
+    if REDACTED.encode() in codec.dumps(sent):
+        return "its arguments or answers were redacted"
+    return None
+
+
+def bounded_subject(subject: str, known: "Counter[str] | dict[str, Counter[str]]") -> str:
+    """Resources can have any number of URIs."""
+    return subject if subject in known or len(known) < MAX_SUBJECTS else OTHERS
+
+
+class Selection:
+    def __init__(self, recording: Recording, only: Sequence[str] = (), without: Sequence[str] = ()) -> None:
+        self.recording = recording
+        self._only = only
+        self._without = without
+        self.total = self.to_send = 0
+        self.tools: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
+        for _, conversation in self:
+            self.total += 1
+            if (reason := reason_to_skip(conversation)) is not None:
+                self.skipped[bounded_subject(reason, self.skipped)] += 1
+                continue
+            self.to_send += 1
+            if conversation.method == mcp.CALL_TOOL:
+                self.tools[bounded_subject(conversation.subject, self.tools)] += 1
+
+    def __iter__(self) -> Iterator[tuple[int, Conversation]]:
+        for number, conversation in self.recording:
+            is_wanted = not self._only or _named(conversation, self._only)
+            if is_wanted and not _named(conversation, self._without):
+                yield number, conversation
+
+
+def _named(conversation: Conversation, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs for name in (conversation.subject, conversation.method))

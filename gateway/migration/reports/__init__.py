@@ -1,0 +1,1 @@
+"""The reports of `check` and `replay`, in each format."""

@@ -1,0 +1,107 @@
+"""The report of `check`."""
+
+import json
+from collections.abc import Iterator
+
+from click import style
+
+from gateway.migration.check.findings import SEVERITIES, Check, CheckResult, Finding
+from gateway.migration.reports.markup import render
+from gateway.migration.text import count, printable
+from gateway_rules import is_modern
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
+
+
+def report(result: CheckResult, form: str) -> Iterator[str]:
+    if form == "text":
+        return (f"{line}\n" for line in _as_text(result))
+    if form == "json":
+        return iter([json.dumps(_as_json(result), indent=2), "\n"])
+    template = {"html": "check.html", "junit": "check.xml"}[form]
+    return render(
+        template,
+        result=result,
+        groups=_groups(result),
+        verdict=_verdict(result),
+        facts=_facts(result),
+        coverage=_coverage,
+        clients=_clients(result),
+    )
+
+
+def _groups(result: CheckResult) -> dict[Check, list[Finding]]:
+    groups: dict[Check, list[Finding]] = {}
+    for finding in result.findings:
+        groups.setdefault(finding.check, []).append(finding)
+    return groups
+
+
+def _facts(result: CheckResult) -> dict[str, str]:
+    return {
+        "Server": f"{result.server} ({result.address})" if result.server else result.address,
+        "Speaks": f"{', '.join(result.revisions)} over {', '.join(result.transports)}",
+        "Lists": ", ".join(count(number, kind) for kind, number in result.listed.items() if number) or "nothing",
+        "Target": result.target,
+    }
+
+
+def _coverage(check: Check) -> str:
+    if not check.covered:
+        return "The gateway does not cover this."
+    return "The gateway covers this." + (f" Lost: {check.loses}" if check.loses else "")
+
+
+def _verdict(result: CheckResult) -> str:
+    errors, warnings = result.count("error"), count(result.count("warning"), "warning")
+    if not errors:
+        return f"Nothing was found that breaks a {result.target} client ({warnings})."
+    covered = f"{errors - result.uncovered} of the errors" if result.uncovered else "every error"
+    return f"{count(errors, 'error')} and {warnings} for a {result.target} client. The gateway covers {covered}."
+
+
+def _clients(result: CheckResult) -> list[dict[str, object]]:
+    return [
+        {"name": name, "revision": revision, "era": "modern" if is_modern(revision) else "legacy", "calls": calls}
+        for (name, revision), calls in result.clients.most_common()
+    ]
+
+
+def _as_json(result: CheckResult) -> dict[str, object]:
+    return {
+        "version": 1,
+        "target": result.target,
+        "server": {
+            "address": result.address,
+            "name": result.server,
+            "revisions": result.revisions,
+            "transports": result.transports,
+            "inspected": result.inspected,
+            "listed": result.listed,
+        },
+        "summary": {severity: result.count(severity) for severity in SEVERITIES} | {"uncovered": result.uncovered},
+        "findings": [finding.as_json() for finding in result.findings],
+        "clients": _clients(result),
+        "notes": result.notes,
+    }
+
+
+def _as_text(result: CheckResult) -> Iterator[str]:
+    for label, fact in _facts(result).items():
+        yield f"{style(label, bold=True)}{' ' * (8 - len(label))}{printable(fact)}"
+    for check, findings in _groups(result).items():
+        yield f"\n{style(check.severity, fg=_COLOURS[check.severity], bold=True)} {style(check.id, bold=True)}"
+        for finding in findings:
+            about = "" if finding.subject[1] is None else f"{finding.about}: "
+            seen = f" ({count(finding.calls, 'recorded call')})" if finding.calls else ""
+            yield printable(f"  {about}{finding.message}{seen}")
+        yield f"  Change: {check.advice}"
+        yield style(f"  {_coverage(check)}", fg="green" if check.covered else None)
+        yield style(f"  {check.spec}", dim=True)
+    if result.clients:
+        yield style("\nClients in the recording", bold=True)
+        for client in _clients(result):
+            yield printable("  {calls:>7,}  {revision}  {era}  {name}".format_map(client))
+    yield ""
+    yield from map(printable, result.notes)
+    yield style(_verdict(result), bold=True)
