@@ -76,13 +76,15 @@ async def test_delete_ends_the_session_its_calls_and_its_streams_on_both_sides(r
 async def test_a_session_expires_only_when_it_is_idle(rig, revision):
     server = await served(rig, revision, {"sessions.client_idle_timeout": 100})
     silent, pinging, streaming, calling = [await rig.legacy() for _ in range(4)]
-    open_replies = [await streaming.stream(), await hanging(calling)]
+    stream, call = await streaming.stream(), await hanging(calling)
     await rig.clock.advance(99)
     await pinging.request("ping")
     await rig.clock.advance(99)
     assert [(await each.request("ping")).status for each in (silent, pinging, streaming, calling)] == [404, *[200] * 3]
     await until(lambda: "s1" not in server.sessions)
-    assert [reply.status for reply in open_replies] == [200, 200]
+    server.release.set()
+    assert (await call.end()).text == "released"
+    stream.hang_up()
 
 
 async def test_a_refreshed_token_keeps_the_session_and_goes_to_the_server(rig):
