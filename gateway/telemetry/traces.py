@@ -1,16 +1,60 @@
+"""Turns OpenTelemetry traces on. While they are off, the SDK is not imported and a call passes no stage."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import structlog
+
 from gateway.config.tracing import TracingSettings
+from gateway.config.values import ConfigError
 from gateway.exchange.ports import Handler
+
+if TYPE_CHECKING:
+    from gateway.telemetry.spans import Spans
+    from gateway.telemetry.trace_export import Export
+
+log = structlog.get_logger()
 
 
 class Traces:
     def __init__(self, settings: TracingSettings) -> None:
-        pass
+        self._export: Export | None = None
+        self._spans: Spans | None = None
+        if not _is_wanted(settings, os.environ):
+            return
+        try:
+            from gateway.telemetry import spans, trace_export
+        except ImportError:
+            raise ConfigError(
+                "an OTLP endpoint is set, but traces need the `otel` extra. Install the gateway again with it "
+                '(in a clone: pip install ".[otel]"), or set OTEL_SDK_DISABLED=true.'
+            ) from None
+        self._export = trace_export.Export(settings)
+        self._spans = spans.Spans(self._export.tracer)
 
     def server_stage(self, inner: Handler) -> Handler:
-        return inner
+        return self._spans.server_stage(inner) if self._spans else inner
 
     def client_stage(self, inner: Handler) -> Handler:
-        return inner
+        return self._spans.client_stage(inner) if self._spans else inner
 
     def close(self) -> None:
-        pass
+        if self._export is not None:
+            self._export.close()
+
+
+def _is_wanted(settings: TracingSettings, environment: Mapping[str, str]) -> bool:
+    def otlp(name: str) -> str | None:
+        return environment.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or environment.get(f"OTEL_EXPORTER_OTLP_{name}")
+
+    if environment.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return False
+    if settings.endpoint is not None:
+        return True
+    if not otlp("ENDPOINT") or "otlp" not in (environment.get("OTEL_TRACES_EXPORTER") or "otlp").lower():
+        return False
+    if otlp("PROTOCOL") == "grpc":  # such variables are often inherited, and meant for another program
+        log.warning("tracing_problem", error="Traces are off: the gateway speaks OTLP/HTTP, and not gRPC.")
+        return False
+    return True
