@@ -1,0 +1,3 @@
+# The least that a gateway needs.
+upstream:
+  url: http://orders.tools.svc:8000/mcp

@@ -1,0 +1,40 @@
+{{- define "mcp-era-gateway.publicUrl" -}}
+{{- if .Values.publicUrl }}
+{{- .Values.publicUrl }}
+{{- else if and .Values.ingress.enabled (not (hasPrefix "*" .Values.ingress.host)) }}
+{{- empty .Values.ingress.tlsSecret | ternary "http" "https" }}://{{ .Values.ingress.host }}
+{{- end }}
+{{- end }}
+
+{{/* The gateway's configuration file: what the values imply, with `config` merged over it. */}}
+{{- define "mcp-era-gateway.config" -}}
+{{- $values := .Values }}
+{{- $name := include "mcp-era-gateway.fullname" . }}
+{{- $config := dict }}
+{{- $url := $values.upstream.url }}
+{{- if and (not $url) (or $values.server.image $values.embedded) }}
+{{- $url = printf "http://127.0.0.1:%d%s" (int $values.server.port) $values.server.path }}
+{{- end }}
+{{- if $url }}
+{{- $_ := set $config "upstream" (dict "url" $url "era" $values.upstream.era) }}
+{{- end }}
+{{- $store := $values.valkey.enabled | ternary (printf "redis://%s-valkey:6379/0" $name) $values.store.url }}
+{{- if $store }}
+{{- $_ := set $config "store" (dict "url" $store "prefix" (printf "%s.%s" $name .Release.Namespace)) }}
+{{- end }}
+{{- with include "mcp-era-gateway.publicUrl" . }}
+{{- $_ := set $config "public_url" . }}
+{{- end }}
+{{- if or $values.rules.inline $values.rules.existingConfigMap }}
+{{- $_ := set $config "rules" (printf "/etc/mcp-era-gateway/rules/%s" $values.rules.key) }}
+{{- end }}
+{{- $_ := set $config "drain" $values.drain }}
+{{- mergeOverwrite $config (deepCopy $values.config) | toYaml }}
+{{- end }}
+
+{{/* Takes (list CONTEXT NAME-SUFFIX KEY FRESH-VALUE). Gives what the Secret holds already, or the fresh value. */}}
+{{- define "mcp-era-gateway.keptSecret" -}}
+{{- $root := first . }}
+{{- $name := printf "%s%s" (include "mcp-era-gateway.fullname" $root) (index . 1) }}
+{{- dig "data" (index . 2) (last . | b64enc) (lookup "v1" "Secret" $root.Release.Namespace $name) }}
+{{- end }}

@@ -1,0 +1,123 @@
+{{/*
+The parts of a pod that runs the gateway. A parent chart includes them with this chart's context:
+  include "mcp-era-gateway.sidecar" (index .Subcharts "mcp-era-gateway")
+*/}}
+
+{{- define "mcp-era-gateway.container" -}}
+{{- $values := .Values }}
+{{- $host := contains ":" $values.listen.host | ternary (printf "[%s]" $values.listen.host) $values.listen.host -}}
+name: mcp-era-gateway
+{{- with $values.image }}
+{{- /* An unquoted tag of digits is a float, which only JSON prints in full. */}}
+{{- $tag := default $.Chart.AppVersion .tag | toJson | trimAll `"` }}
+image: {{ empty .digest | ternary (printf "%s:%s" .repository $tag) (printf "%s@%s" .repository .digest) | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+args:
+  - serve
+  - --config=/etc/mcp-era-gateway/config/gateway.yaml
+  - "--listen={{ $host }}:{{ $values.listen.port }}"
+  - "--admin-listen={{ $host }}:{{ $values.listen.adminPort }}"
+env:
+  - name: MCP_GATEWAY_STATE_KEYS
+    valueFrom:
+      secretKeyRef:
+        name: {{ default (include "mcp-era-gateway.fullname" .) $values.stateKeys.existingSecret | quote }}
+        key: {{ $values.stateKeys.key | quote }}
+  {{- with include "mcp-era-gateway.storeSecret" . }}
+  - name: MCP_GATEWAY_STORE__PASSWORD
+    valueFrom:
+      secretKeyRef:
+        name: {{ quote . }}
+        key: {{ $values.store.passwordKey | quote }}
+  {{- end }}
+  {{- with $values.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with $values.envFrom }}
+envFrom:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+ports:
+  - name: gateway
+    containerPort: {{ $values.listen.port }}
+  - name: gateway-admin
+    containerPort: {{ $values.listen.adminPort }}
+{{- /* A sidecar's server starts only after the startup probe passes, so only readiness may depend on it. */}}
+{{- $probes := dict
+  "startup" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 1 "failureThreshold" 120)
+  "liveness" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 10 "failureThreshold" 6)
+  "readiness" (dict "httpGet" (dict "path" "/readyz") "periodSeconds" 5 "failureThreshold" 3) }}
+{{- range $kind, $probe := $probes }}
+{{ $kind }}Probe:
+  {{- $common := dict "httpGet" (dict "port" $values.listen.adminPort) "timeoutSeconds" 5 }}
+  {{- mergeOverwrite $probe $common (default dict (get $values.probes $kind)) | toYaml | nindent 2 }}
+{{- end }}
+resources:
+  {{- toYaml $values.resources | nindent 2 }}
+securityContext:
+  {{- toYaml $values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - name: gateway-config
+    mountPath: /etc/mcp-era-gateway/config
+    readOnly: true
+  {{- if or $values.rules.inline $values.rules.existingConfigMap }}
+  - name: gateway-rules
+    mountPath: /etc/mcp-era-gateway/rules
+    readOnly: true
+  {{- end }}
+  - name: gateway-tmp
+    mountPath: /tmp
+  {{- with $values.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{/* An item of initContainers. It gets SIGTERM only after the server has exited, so it drains from preStop. */}}
+{{- define "mcp-era-gateway.sidecar" -}}
+- {{ include "mcp-era-gateway.container" . | indent 2 | trim }}
+  restartPolicy: Always
+  lifecycle:
+    preStop:
+      exec:
+        command:
+          - mcp-era-gateway
+          - drain
+          - "--admin-listen={{ contains ":" .Values.listen.host | ternary "[::1]" "127.0.0.1" }}:{{ .Values.listen.adminPort }}"
+{{- end }}
+
+{{/* The server's lifecycle: it must outlive the calls that the sidecar is finishing. */}}
+{{- define "mcp-era-gateway.serverLifecycle" -}}
+preStop:
+  httpGet:
+    path: /drained
+    port: {{ .Values.listen.adminPort }}
+{{- end }}
+
+{{- define "mcp-era-gateway.volumes" -}}
+- name: gateway-config
+  configMap:
+    name: {{ include "mcp-era-gateway.fullname" . | quote }}
+{{- if or .Values.rules.inline .Values.rules.existingConfigMap }}
+- name: gateway-rules
+  configMap:
+    name: {{ default (printf "%s-rules" (include "mcp-era-gateway.fullname" .)) .Values.rules.existingConfigMap | quote }}
+{{- end }}
+- name: gateway-tmp
+  emptyDir: {}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* A new configuration replaces the pods. New rules do not, because the gateway reloads them. */}}
+{{- define "mcp-era-gateway.podAnnotations" -}}
+checksum/mcp-era-gateway: {{ include "mcp-era-gateway.config" . | sha256sum | quote }}
+{{- end }}
+
+{{/* Service links are off because a Service named mcp-gateway-store would set MCP_GATEWAY_STORE_PORT and the like. */}}
+{{- define "mcp-era-gateway.podSettings" -}}
+enableServiceLinks: false
+terminationGracePeriodSeconds: {{ add .Values.drain.delay .Values.drain.grace 10 }}
+{{- end }}

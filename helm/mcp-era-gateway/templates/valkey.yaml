@@ -1,0 +1,80 @@
+{{- if .Values.valkey.enabled }}
+{{- if not .Values.store.existingSecret }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "mcp-era-gateway.metadata" (list . "-valkey") | nindent 2 }}
+data:
+  {{ .Values.store.passwordKey | quote }}: {{ include "mcp-era-gateway.keptSecret" (list . "-valkey" .Values.store.passwordKey (randAlphaNum 40)) | quote }}
+---
+{{- end }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "mcp-era-gateway.metadata" (list . "-valkey") | nindent 2 }}
+spec:
+  selector:
+    {{- include "mcp-era-gateway.valkeySelectorLabels" . | nindent 4 }}
+  ports:
+    - name: redis
+      port: 6379
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "mcp-era-gateway.metadata" (list . "-valkey") | nindent 2 }}
+spec:
+  replicas: 1
+  # Two stores behind one Service would split the replicas.
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      {{- include "mcp-era-gateway.valkeySelectorLabels" . | nindent 6 }}
+  template:
+    metadata:
+      {{- /* No version label: an upgrade of the chart must not empty the store while the gateways drain through it. */}}
+      labels:
+        {{- include "mcp-era-gateway.valkeySelectorLabels" . | nindent 8 }}
+        app.kubernetes.io/name: valkey
+        app.kubernetes.io/instance: {{ .Release.Name | quote }}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 999
+        runAsGroup: 999
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: valkey
+          image: {{ .Values.valkey.image | quote }}
+          command: [valkey-server]
+          args: [--save, "", --appendonly, "no", --requirepass, $(PASSWORD)]
+          env:
+            - name: PASSWORD
+              valueFrom:
+                secretKeyRef:
+                  name: {{ include "mcp-era-gateway.storeSecret" . | quote }}
+                  key: {{ .Values.store.passwordKey | quote }}
+          ports:
+            - name: redis
+              containerPort: 6379
+          readinessProbe:
+            tcpSocket:
+              port: redis
+            periodSeconds: 2
+          resources:
+            {{- toYaml .Values.valkey.resources | nindent 12 }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+      {{- range $field, $value := dict "imagePullSecrets" .Values.imagePullSecrets "nodeSelector" .Values.valkey.nodeSelector "tolerations" .Values.valkey.tolerations }}
+      {{- with $value }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+{{- end }}
