@@ -1,8 +1,9 @@
 """Child processes that die, babble, or refuse to go."""
 
 import asyncio
+import contextlib
+import os
 import shlex
-import subprocess
 
 from structlog.testing import capture_logs
 
@@ -11,9 +12,13 @@ from tests.support.scripted_clients import until
 from tests.support.scripted_server import text
 
 
-def states_of(pids):
-    listing = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(map(str, pids))], capture_output=True, text=True)
-    return listing.stdout.split()
+def unreaped(pids):
+    found = []
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.getpgid(pid)
+            found.append(pid)
+    return found
 
 
 @across(STDIO_UPSTREAMS)
@@ -33,9 +38,9 @@ async def test_a_stubborn_child_of_a_shell_is_ended_when_its_client_vanishes(pai
 @across(STDIO_UPSTREAMS)
 async def test_every_child_is_reaped_when_the_gateway_stops(pair):
     reply, _ = await pair.stall(await pair.start())
-    assert states_of(pair.server.pids)
+    assert unreaped(pair.server.pids)
     await pair.rig.gateway.close()
-    assert states_of(pair.server.pids) == []
+    assert unreaped(pair.server.pids) == []
     assert reason(await reply.end()) == "outcome_unknown"
 
 
@@ -63,7 +68,7 @@ async def test_a_child_that_keeps_dying_is_started_ever_later(pair, monkeypatch)
     monkeypatch.setattr("gateway.upstream.transports.launcher.back_off", lambda attempt: attempts.append(attempt) or 0)
     client = await pair.start({"sessions.spare": False})
     await client.call("echo")
-    await until(lambda: len(states_of(pair.server.pids)) == 1)
+    await until(lambda: len(unreaped(pair.server.pids)) == 1)
     for _ in range(5):
         assert reason(await client.call("crash")) == "outcome_unknown"
     assert attempts == [0, 1, 2]
