@@ -1,7 +1,7 @@
 """Wiring, start-up and shut-down."""
 
 import asyncio
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import structlog
 
@@ -11,7 +11,8 @@ from gateway.admin.front import AdminFront
 from gateway.auth.authenticator import build_authenticator
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
-from gateway.exchange.clock import Clock
+from gateway.drain import drain
+from gateway.exchange.clock import Clock, resolve
 from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
 from gateway.listeners.site import Site
@@ -21,19 +22,24 @@ from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.traces import Traces
 
+if TYPE_CHECKING:
+    from gateway.cluster.cluster import Cluster
+    from gateway.cluster.store import Store
+
 log = structlog.get_logger()
 
 
 class Gateway:
     """Make it inside a running event loop. `async with` serves HTTP, and closes everything afterwards."""
 
-    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+    def __init__(self, settings: Settings, clock: Clock | None = None, store: "Store | None" = None) -> None:
+        """`store` stands in for the one that `settings.store` names."""
         self.settings = settings
         self.shared = shared = Shared(settings, clock)
         self.clock = shared.clock
         self.metrics = Metrics()
         self._traces = Traces(settings.tracing)
-        self._recorder = Recorder(settings.record, self.clock)
+        self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
         outer, inner = [self._traces.server_stage, console.stage, self._recorder.stage], [self._traces.client_stage]
         self.routes = {name: Route(name, shared, self.metrics, outer, inner) for name in settings.routes}
@@ -41,6 +47,8 @@ class Gateway:
         self.admin.pages |= console.pages(self.routes)
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None
+        self.cluster: Cluster | None = None
+        self._store = store
         self._front: HttpFront | None = None
         self._servers: list[HttpServer] = []
 
@@ -59,20 +67,27 @@ class Gateway:
         return f"{self._front.scheme if self._front else 'http'}://{self.address}{self.settings.prefix_of(route)}/mcp"
 
     async def serve_http(self) -> None:
+        await self._join_cluster()
         self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
-        self._servers.append(server := HttpServer(self._front))
+        self._servers.append(server := HttpServer(self._front, self.settings.http))
         self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
         await self.serve_admin()
         for route in self.routes.values():
             route.pipeline.upstream.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
 
+    async def _join_cluster(self) -> None:
+        if self._store is not None or self.settings.store.url is not None:
+            from gateway.cluster.cluster import Cluster, open_store  # a lone gateway never loads it
+
+            self.cluster = Cluster(self._store or open_store(self.settings), self.shared, self.routes, self.metrics)
+            await self.cluster.membership.start()
+
     def _site(self, route: Route) -> Site:
-        prefix, authenticator = (
-            self.settings.prefix_of(route.name),
-            build_authenticator(self.settings, route.name, self.clock),
-        )
-        return Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
+        prefix = self.settings.prefix_of(route.name)
+        authenticator = build_authenticator(self.settings, route.name, self.clock)
+        endpoint = self.cluster.endpoints[route.name] if self.cluster else route.endpoint
+        return Site(route.name, prefix, endpoint, authenticator, route.settings.limits, route.observer.refused)
 
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))
@@ -86,9 +101,23 @@ class Gateway:
         else:
             log.info("admin_listening", url=f"http://{self.admin_address}")
 
-    async def close(self) -> None:
+    async def drain(self) -> None:
         self.admin.is_draining = True
+        await drain(self.settings.drain, self.clock, self.routes.values(), self._servers[0], self.cluster)
+        await self._close_routes()
+
+    async def _close_routes(self) -> None:
+        self.admin.is_draining = True
+        if self.cluster is not None:
+            self.cluster.hand_over()
         await asyncio.gather(*(route.close() for route in self.routes.values()))
+        if self.cluster is not None:
+            await self.cluster.close()
+            self.cluster = None
+        resolve(self.admin.drained)
+
+    async def close(self) -> None:
+        await self._close_routes()
         if self._front is not None:
             await self._front.close()
         await asyncio.gather(*(server.close() for server in self._servers))

@@ -30,6 +30,10 @@ class Route:
         metrics.upstream_sessions.labels(name, "idle").set_function(lambda: pool.idle_count)
         metrics.upstream_sessions.labels(name, "busy").set_function(lambda: len(pool) - pool.idle_count)
 
+    @property
+    def is_busy(self) -> bool:
+        return self.endpoint.is_busy or self.pipeline.tasks.unfinished > 0
+
     async def close(self) -> None:
         self.endpoint.close()
         await self.pipeline.close()

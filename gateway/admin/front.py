@@ -1,4 +1,4 @@
-"""Serves `/healthz`, `/readyz` and `/metrics`. Probes come by pod address, so these check no Host."""
+"""Serves health, metrics and the drain hooks. Probes come by pod address, so these check no Host."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -6,16 +6,24 @@ from collections.abc import Awaitable, Callable, Mapping
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from gateway.config.values import is_loopback
+from gateway.exchange.clock import resolve
 from gateway.telemetry.metrics import Metrics
 from gateway.wire import codec
 
 Page = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
+_NOT_LOCAL = ("Origin", "Forwarded", "X-Forwarded-For")
+
 
 class AdminFront:
     def __init__(self, metrics: Metrics, readiness: Mapping[str, Callable[[], Awaitable[bool]]]) -> None:
+        loop = asyncio.get_running_loop()
+        self.drain_requested: asyncio.Future[None] = loop.create_future()
+        self.drained: asyncio.Future[None] = loop.create_future()
         self.is_draining = False
         self.pages: dict[str, Page] = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._metrics}
+        self.pages |= {"/drain": self._drain, "/drained": self._drained}
         self._registry = metrics.registry
         self._readiness = readiness
 
@@ -38,6 +46,18 @@ class AdminFront:
             "routes": dict(zip(self._readiness, verdicts, strict=True)),
         }
         return web.Response(status=200 if is_ready else 503, body=codec.dumps(body), content_type="application/json")
+
+    async def _drain(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Only for a program in the same pod or on the same machine: a browser always names its origin in a POST."""
+        is_local = is_loopback(request.remote or "") and not any(name in request.headers for name in _NOT_LOCAL)
+        if request.method != "POST" or not is_local:
+            return web.Response(status=403, text="A drain is started with `mcp-era-gateway drain`, on this machine.\n")
+        resolve(self.drain_requested)
+        return await self._drained(request)
+
+    async def _drained(self, request: web.BaseRequest) -> web.StreamResponse:
+        await asyncio.shield(self.drained)
+        return web.Response(text="drained\n")
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -28,11 +28,22 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
+class Signals:
+    """SIGTERM asks for a drain. A second one, SIGINT and SIGHUP ask to stop now, which still reaps every child."""
+
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.any: asyncio.Future[None] = loop.create_future()
+        self.urgent: asyncio.Future[None] = loop.create_future()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, self._receive, number)
+
+    def _receive(self, number: int) -> None:
+        if number != signal.SIGTERM or self.any.done():
+            resolve(self.urgent)
+        resolve(self.any)
+
+
 def stop_signal() -> "asyncio.Future[None]":
-    """Done at SIGINT, SIGTERM or SIGHUP, so that children are reaped whichever ends the process."""
-    loop = asyncio.get_running_loop()
-    stop = loop.create_future()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, resolve, stop)
-    return stop
+    return Signals().any

@@ -1,14 +1,19 @@
 """`mcp-era-gateway serve`."""
 
+import asyncio
+import contextlib
 from typing import Any
 
 import click
 
 from gateway.app import Gateway
 from gateway.cli._options import settings_from, target_options
-from gateway.cli._process import run, stop_signal
+from gateway.cli._process import Signals, run
 from gateway.config.settings import Settings
 from gateway.telemetry.logs import configure_logs
+
+# A preStop hook dies with its container, so it gets a moment to report that the drain is over.
+_HOOK_SECONDS = 2.0
 
 
 @click.command()
@@ -29,6 +34,18 @@ def serve(**options: Any) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    stop = stop_signal()
-    async with Gateway(settings):
-        await stop
+    signals = Signals()
+    async with Gateway(settings) as gateway:
+        await _first_of(signals.any, gateway.admin.drain_requested)
+        if signals.urgent.done():
+            return
+        draining = asyncio.create_task(gateway.drain())
+        await _first_of(draining, signals.urgent)
+        draining.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await draining
+        await asyncio.wait([signals.any], timeout=_HOOK_SECONDS)
+
+
+async def _first_of(*futures: "asyncio.Future[None]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

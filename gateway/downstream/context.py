@@ -25,6 +25,8 @@ class Context:
     handler: Handler
     # Told of each request that is refused before it becomes a call.
     on_refusal: Callable[[Fault], None]
+    # Starts the request ids and event ids of a new client session, where they must name their replica.
+    new_id_prefix: Callable[[], str] = str
 
     async def check_caller(self, call: Call) -> None:
         """Raises the server's challenge if it no longer accepts the call's credentials."""

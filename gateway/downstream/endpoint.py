@@ -31,6 +31,18 @@ class DualEndpoint:
             self._context.on_refusal(fault)
             refuse(reply, jsonrpc.id_of(message), fault)
 
+    @property
+    def is_busy(self) -> bool:
+        """Some call is running or parked."""
+        return bool(self.modern.running) or any(session.calls for session in self.legacy.sessions.values())
+
+    def end_streams(self) -> None:
+        """Ends the streams that only wait for news, which their clients can open again elsewhere."""
+        self.modern.end_listens()
+        for session in self.legacy.sessions.values():
+            if session.is_over_http and not session.questions:
+                session.own_stream.detach()
+
     def close(self) -> None:
         self.modern.close()
         self.legacy.close()

@@ -1,6 +1,6 @@
 """A call, and who is on either end of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -122,6 +122,8 @@ class Call:
     is_internal: bool = False
     # Trace context that came in HTTP headers.
     trace_headers: Mapping[str, str] | None = None
+    # Added to the call's HTTP requests upstream.
+    outgoing_headers: Mapping[str, str] | None = None
 
     # Set by the operator's rules; None means the route's setting.
     park_timeout: float | None = None
@@ -132,6 +134,12 @@ class Call:
     # Filled in on the way.
     server: Server | None = None
     rules_fired: list[Rule] = field(default_factory=list)
+    # Set by an upstream whose request another replica could pick up. It describes that request as it stands now.
+    resume_point: Callable[[], Json | None] | None = None
+    # Such a description: the request is already running, and must not be sent again.
+    resume_from: Json | None = field(default=None, repr=False)
+    # Set while another replica may have taken the call over. The server hears nothing more unless this says yes.
+    is_still_ours: Callable[[], Awaitable[bool]] | None = None
     # Why the call was interrupted, if not because the client cancelled it.
     interruption: str | None = None
     attachments: dict[object, Any] = field(default_factory=dict)

@@ -19,6 +19,8 @@ class Incoming:
     # With case-insensitive names. None on stdio and HTTP+SSE, where no header mirrors the message.
     headers: Mapping[str, str] | None = None
     session_id: str | None = None
+    # How many replicas have relayed it.
+    hops: int = 0
 
 
 class Reply(Protocol):

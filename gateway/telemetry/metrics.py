@@ -1,5 +1,8 @@
 """The metrics. Every label that a client chooses is bounded."""
 
+import asyncio
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 from gateway import __version__
@@ -7,6 +10,10 @@ from gateway import __version__
 _CALL_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _WAIT_BUCKETS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 _CALL_LABELS = ("route", "mcp_method_name", "client_era", "server_era", "outcome")
+
+
+def _count_tasks(loop: asyncio.AbstractEventLoop) -> int:
+    return len(asyncio.all_tasks(loop))
 
 
 class Metrics:
@@ -23,6 +30,10 @@ class Metrics:
 
         build = Gauge("mcp_gateway_build_info", "The gateway's version.", ("version",), registry=registry)
         build.labels(__version__).set(1)
+        tasks = Gauge(
+            "mcp_gateway_asyncio_tasks", "Tasks in the event loop. Growth at rest is a leak.", registry=registry
+        )
+        tasks.set_function(partial(_count_tasks, asyncio.get_running_loop()))
         self.calls = counter("calls", "Calls that ended.", *_CALL_LABELS[1:], "client_revision")
         self.duration = Histogram(
             "mcp_server_operation_duration_seconds",
@@ -53,4 +64,5 @@ class Metrics:
         self.store_up = Gauge(
             "mcp_gateway_store_up", "1 while the store answers, or if none is used.", registry=registry
         )
+        self.store_up.set(1)
         self.client_sessions = gauge("client_sessions", "Sessions of legacy clients.")

@@ -43,6 +43,8 @@ class DetectingUpstream:
         self._starts = False
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
+        if call.resume_from is not None:  # whatever the server speaks now, the call must not be sent again
+            return await self.legacy.connect(call, channel)
         if self._warming is not None and not self._warming.done():
             await asyncio.wait([self._warming])
         era = call.client.era
@@ -75,10 +77,15 @@ class DetectingUpstream:
 
     async def _detect(self, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []
-        eras: tuple[Era, Era] = ("modern", "legacy") if call.client.era == "modern" else ("legacy", "modern")
+        eras: tuple[Era, ...] = ("modern", "legacy") if call.client.era == "modern" else ("legacy", "modern")
+        probe = None
+        if call.client.era == "modern" and self.target.http is not None:
+            probe = self._probe(call.caller)
+            if not await self.target.clock.wait(self.target.settings.timeouts.probe, probe):
+                eras = ("legacy", "modern")  # the probe runs on, and a late answer still settles it
         for era in eras:
             try:
-                if era == "modern" and not await self._is_modern(call.caller):
+                if era == "modern" and not await (asyncio.shield(probe) if probe else self._is_modern(call.caller)):
                     continue
                 connection = await self._connect(era, call, channel)
             except Fault as fault:
@@ -88,7 +95,8 @@ class DetectingUpstream:
                     raise  # it says nothing of the era, and lets the client sign in
                 faults.append(fault)
                 continue
-            self._decide(call.client.era, era)
+            if era == "modern" or self.verdicts.get(call.client.era) != "modern":
+                self._decide(call.client.era, era)
             return connection
         raise _most_telling(faults)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from typing import TypeVar, cast
 
+from gateway.auth.identity import principal_of
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller, ClientSession
@@ -34,6 +35,7 @@ class Pooled(ABC):
 
     def __init__(self, caller: Caller, client_session: ClientSession | None = None) -> None:
         self.owner = caller.id
+        self.principal = principal_of(caller.id)
         self.is_disposable = caller.stranger and client_session is None
         self.client_session = client_session
         self.key: Hashable = None
@@ -105,7 +107,7 @@ class Pool:
     async def acquire(self, key: Hashable, owner: str, use: Use, create: Callable[[], S]) -> S:
         """An open session, which the caller must release."""
         group = self._groups.get(key)
-        session = (group and group.pick(use)) or await self._make_room(key, owner, use, create)
+        session = (group and group.pick(use)) or await self._make_room(key, principal_of(owner), use, create)
         self._enter(session, use)
         assert session.opening is not None
         try:
@@ -156,12 +158,12 @@ class Pool:
         if self.max_total == 1:
             return None
         for session in self._idle:
-            if owner in (None, session.owner):
+            if owner in (None, session.principal):
                 self.retire(session)
                 return session
         for session in self._sessions:
             client = session.client_session
-            if client is not None and not client.activity and not client.closed and owner in (None, session.owner):
+            if client is not None and not client.activity and not client.closed and owner in (None, session.principal):
                 client.close()  # its client then gets 404, and knows that its state is gone
                 self._close(session)
                 return session
@@ -171,7 +173,7 @@ class Pool:
         session.key = key
         group = self._groups.setdefault(key, _Group())
         group.members[session] = group.free[session] = self._sessions[session] = None
-        self._per_caller[session.owner] += 1
+        self._per_caller[session.principal] += 1
         session.opening = spawn(self._open(session))
         return session
 
@@ -249,9 +251,9 @@ class Pool:
             await session.close()
         finally:
             del self._sessions[session], self._closing[session]
-            self._per_caller[session.owner] -= 1
-            if not self._per_caller[session.owner]:
-                del self._per_caller[session.owner]
+            self._per_caller[session.principal] -= 1
+            if not self._per_caller[session.principal]:
+                del self._per_caller[session.principal]
             self._wake()
 
     def _close_idle(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from gateway import __version__
-from gateway.auth.secret_sources import child_credentials
+from gateway.auth.secret_sources import OwnHeaders, child_credentials
 from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Client
@@ -49,7 +49,7 @@ class Target:
         self.clock = clock
         self.pool = Pool(settings, clock)
         tls = client_context("upstream.tls", settings.upstream.tls, clock)
-        self.http = HttpClient(settings, tls) if settings.upstream.url else None
+        self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls) if settings.upstream.url else None
         self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
 
     async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:

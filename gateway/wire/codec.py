@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Self
 
@@ -14,6 +15,8 @@ Json = dict[str, Any]
 _LAZY_FROM_BYTES = 32 * 1024
 # Python refuses to convert longer integers, because that takes quadratic time.
 _LONGEST_INTEGER = 4000
+# Go writes this for a negative zero, and msgspec reads it as 0.
+_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
 
 
 class InvalidJsonError(ValueError):
@@ -71,7 +74,7 @@ def _fraction(text: str) -> float:
 
 
 def _integer(text: str) -> float:
-    return int(text) if len(text) <= _LONGEST_INTEGER else ExactNumber(text)
+    return int(text) if len(text) <= _LONGEST_INTEGER and text != "-0" else ExactNumber(text)
 
 
 def _constant(name: str) -> NoReturn:
@@ -83,6 +86,8 @@ _decode_response = msgspec.json.Decoder(_Response).decode
 
 
 def loads(data: bytes) -> Any:
+    if data == b"-0" or _NEGATIVE_ZERO.search(data):
+        return _loads_leniently(data)
     try:
         return _decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):

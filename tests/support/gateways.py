@@ -1,6 +1,7 @@
 """The real gateway as a process."""
 
 import json
+import signal
 import sys
 import urllib.request
 
@@ -21,6 +22,9 @@ class Gateway(Process):
 
     Give `port` to restart a gateway where another was, and `program` to run another installation.
     """
+
+    # SIGTERM would wait for the calls that a test left parked.
+    stop_signal = signal.SIGINT
 
     def __init__(self, args, log_path, *, port=None, admin_port=None, program=None, **options):
         self.port = port or free_port()

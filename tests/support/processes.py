@@ -95,6 +95,8 @@ class Process:
         """Standard error and standard output so far, as text."""
         return self._log_path.read_text(errors="replace")
 
+    stop_signal = signal.SIGTERM
+
     def wait_listening(self, *ports):
         """Returns once every port accepts connections. Fails at once, with the output, if the process ends first."""
 
@@ -119,8 +121,8 @@ class Process:
         return self.wait()
 
     def stop(self, grace=3):
-        """Sends SIGTERM, kills the process if it outlasts `grace` seconds, and returns the exit status."""
-        self.send_signal(signal.SIGTERM)
+        """Asks the process to end, kills it if it outlasts `grace` seconds, and returns the exit status."""
+        self.send_signal(self.stop_signal)
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.wait(grace)
         return self.kill()

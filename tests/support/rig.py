@@ -34,14 +34,14 @@ class Rig:
         self.stack.push_async_callback(server.close)
         return server
 
-    async def serve(self, target=None, settings=None, *, config=None, clock=None):
+    async def serve(self, target=None, settings=None, *, config=None, clock=None, store=None):
         """`target` is a scripted server, a URL or a command; `settings` maps dotted paths to values."""
         flags = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
         if isinstance(target, list):
             flags["upstream.command"] = list(map(str, target))
         elif target is not None:
             flags["upstream.url"] = getattr(target, "url", target)
-        gateway = Gateway(load_settings(flags | (settings or {}), {}, config), clock or self.clock)
+        gateway = Gateway(load_settings(flags | (settings or {}), {}, config), clock or self.clock, store)
         self.gateway = await self.stack.enter_async_context(gateway)
         return gateway
 

@@ -16,6 +16,8 @@ SEARCH_PATH = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ.get("PAT
 PACKAGES = {
     "buildah": "Debian's buildah",
     "chromium": "Debian's chromium",
+    "docker-compose": "conda-forge's docker-compose",
+    "mmdebstrap": "Debian's mmdebstrap",
     "etcd": "conda-forge's etcd",
     "helm": "conda-forge's kubernetes-helm",
     "kube-apiserver": "conda-forge's kubernetes-server",

@@ -5,6 +5,7 @@ import secrets
 from collections import Counter
 from dataclasses import replace
 
+from gateway.auth.identity import principal_of
 from gateway.downstream.context import Context
 from gateway.downstream.legacy.batch import Batch
 from gateway.downstream.legacy.running import status_for
@@ -17,6 +18,11 @@ from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.wire import codec, headers, jsonrpc, mcp
 from gateway.wire.revisions import LEGACY_REVISIONS
 from gateway_rules import LATEST_LEGACY, REVISIONS, accepts_batches
+
+
+def unknown_session() -> ClientFault:
+    cause = "Session not found: it ended or expired. Send `initialize` to start a new one."
+    return invalid_request(cause, status=404, reason="unknown_session")
 
 
 class LegacyDownstream:
@@ -57,8 +63,7 @@ class LegacyDownstream:
             )
         session = self.sessions.get(incoming.session_id)
         if session is None or session.admit(incoming.caller) is None:
-            cause = "Session not found: it ended or expired. Send `initialize` to start a new one."
-            raise invalid_request(cause, status=404, reason="unknown_session")
+            raise unknown_session()
         version = incoming.headers.get(headers.VERSION) if incoming.headers is not None else None
         if version is not None and version.strip() not in REVISIONS:
             cause = f"Unsupported {headers.VERSION}. This session speaks {session.state.client.revision}."
@@ -95,7 +100,7 @@ class LegacyDownstream:
         asked, capabilities = params.get("protocolVersion"), params.get("capabilities", {})
         if not isinstance(asked, str) or not isinstance(capabilities, dict):
             raise ClientFault("invalid_params", "initialize needs protocolVersion and capabilities.")
-        owner, limits = incoming.caller.id, self._context.settings.limits
+        owner, limits = principal_of(incoming.caller.id), self._context.settings.limits
         if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
             self._make_room(owner, "This caller has too many sessions (limits.max_client_sessions_per_caller).")
         elif len(self.sessions) >= limits.max_client_sessions:
@@ -110,7 +115,9 @@ class LegacyDownstream:
 
     def _make_room(self, owner: str | None, refusal: str) -> None:
         """Many clients never say goodbye, so the longest idle session gives way."""
-        idle = [s for s in self.sessions.values() if not s.state.activity and owner in (None, s.state.owner)]
+        idle = [
+            s for s in self.sessions.values() if not s.state.activity and owner in (None, principal_of(s.state.owner))
+        ]
         if not idle:
             raise LimitFault("session_limit", refusal)
         min(idle, key=lambda session: session.last_active).state.close()

@@ -13,6 +13,7 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
+from gateway.wire.jsonrpc import RequestId
 
 
 @dataclass(slots=True)
@@ -26,13 +27,14 @@ class _Asked:
 
 
 class Questions:
-    def __init__(self, clock: Clock, limit: int, any_stream: Callable[[], Stream | None]) -> None:
+    def __init__(self, clock: Clock, limit: int, prefix: str, any_stream: Callable[[], Stream | None]) -> None:
         """`any_stream` gives a stream that the client is reading now, if there is one."""
-        self.ids: Iterator[int] = itertools.count(1)
+        numbers = itertools.count(1)
+        self.ids: Iterator[RequestId] = (f"{prefix}{number}" for number in numbers) if prefix else numbers
         self._clock = clock
         self._limit = limit
         self._any_stream = any_stream
-        self._open: dict[int, _Asked] = {}
+        self._open: dict[RequestId, _Asked] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -79,19 +81,19 @@ class Questions:
             if asked.call is call:
                 self._cancel(request_id, asked)
 
-    def _settled(self, request_id: int, asked: _Asked, answer: Outcome | None) -> None:
+    def _settled(self, request_id: RequestId, asked: _Asked, answer: Outcome | None) -> None:
         if answer is None:
             self._cancel(request_id, asked)
         else:
             self._forget(request_id, asked)
 
-    def _forget(self, request_id: int, asked: _Asked) -> bool:
+    def _forget(self, request_id: RequestId, asked: _Asked) -> bool:
         asked.expiry.cancel()
         if asked.stream is not None:
             asked.stream.pinned.pop(asked.sequence, None)
         return self._open.pop(request_id, None) is not None
 
-    def _cancel(self, request_id: int, asked: _Asked) -> None:
+    def _cancel(self, request_id: RequestId, asked: _Asked) -> None:
         if self._forget(request_id, asked) and asked.stream is not None:
             stream = asked.stream if asked.stream.is_reachable else self._any_stream()
             if stream is not None:
@@ -99,7 +101,7 @@ class Questions:
 
     def _asked(self, answer: Json) -> _Asked | None:
         request_id = jsonrpc.id_of(answer)
-        return self._open.get(request_id) if isinstance(request_id, int) else None
+        return self._open.get(request_id) if request_id is not None else None
 
     def call_of(self, answer: Json) -> Call | None:
         asked = self._asked(answer)

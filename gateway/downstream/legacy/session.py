@@ -28,32 +28,37 @@ class ServedSession:
         caller, limits, timeouts = incoming.caller, context.settings.limits, context.settings.timeouts
         self.state = ClientSession(session_id, client, caller.id, caller, handshake, self)
         self.opener = caller
+        # As the client sent it, because a stage may replace the session's.
+        self.handshake = handshake
         self.calls: dict[RunningCall, None] = {}
         self.is_over_http = incoming.headers is not None
         self._context = context
+        self.id_prefix = context.new_id_prefix()
         primes = client.revision >= _FIRST_WITH_PRIMING
-        self._streams = Streams(limits.max_replay_bytes, timeouts.repeat, context.clock, primes=primes)
-        self._own_stream = Stream(self._streams, None, resumable=self.is_over_http)
-        self._own_stream.on_detach = self._count_activity
-        self.questions = Questions(context.clock, limits.max_questions, self._any_stream)
+        self._streams = Streams(limits.max_replay_bytes, timeouts.repeat, context.clock, self.id_prefix, primes=primes)
+        self.own_stream = Stream(self._streams, None, resumable=self.is_over_http)
+        self.own_stream.on_detach = self._count_activity
+        self.questions = Questions(context.clock, limits.max_questions, self.id_prefix, self._any_stream)
         self.last_active = context.clock.now()
         self._expiry: Timer = context.clock.call_later(context.settings.sessions.client_idle_timeout, self._check_idle)
         self.state.on_close.append(self._closed)
 
     def notify(self, method: str, params: Json) -> None:
         if not self.state.closed:
-            self._own_stream.send(codec.dumps(jsonrpc.notification(method, params)))
+            self.own_stream.send(codec.dumps(jsonrpc.notification(method, params)))
 
     def ask(self, question: Question) -> None:
         self.questions.ask(question, self._context.settings.timeouts.park)
 
     def _any_stream(self) -> Stream | None:
-        streams = (self._own_stream, *(running.stream for running in reversed(self.calls)))
+        streams = (self.own_stream, *(running.stream for running in reversed(self.calls)))
         return next((stream for stream in streams if stream.reply is not None), None)
 
     def admit(self, caller: Caller) -> Caller | None:
         """None for a caller whose session this is not. Without verified credentials, its id is the proof."""
         if self.opener.verified and caller.id != self.opener.id:
+            return None
+        if caller.environment != self.opener.environment:  # the child keeps the variables that it started with
             return None
         if self.opener.checked_upstream and not caller.checked_upstream:
             caller = replace(caller, checked_upstream=True)
@@ -139,7 +144,7 @@ class ServedSession:
         spawn(run())
 
     def open_stream(self, incoming: Incoming, reply: Reply) -> None:
-        stream, after = self._own_stream, None
+        stream, after = self.own_stream, None
         if incoming.headers is not None and (event_id := incoming.headers.get(headers.LAST_EVENT)):
             found = self._streams.find(event_id)
             if found is None:
@@ -156,7 +161,7 @@ class ServedSession:
         except Fault as fault:
             refuse(reply, None, fault)
             return
-        if stream is self._own_stream:
+        if stream is self.own_stream:
             # Before the stream opens, so that a client which sees it open misses no change.
             await asyncio.wait([spawn(self._listen(listen))])
         if self.state.closed:
@@ -171,7 +176,7 @@ class ServedSession:
         await self._context.handler(listen, self)
 
     def _count_activity(self) -> None:
-        self.state.activity = len(self.calls) + (self._own_stream.reply is not None)
+        self.state.activity = len(self.calls) + (self.own_stream.reply is not None)
         self.last_active = self._context.clock.now()
 
     def _check_idle(self) -> None:
@@ -190,4 +195,4 @@ class ServedSession:
         self._expiry.cancel()
         self.interrupt_calls("cancelled", UnknownOutcome("the session ended before the call did"))
         self.questions.close()
-        self._own_stream.end()
+        self.own_stream.end()

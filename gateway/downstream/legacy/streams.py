@@ -9,18 +9,21 @@ from gateway.exchange.reply import Reply
 
 # What an event costs beyond its text, so that many tiny ones are bounded too.
 _EVENT_OVERHEAD_BYTES = 200
+# The session's own stream is the first that it makes.
+OWN_STREAM = 1
 
 
 class Streams:
     """The streams of one session, and their shared buffer. The oldest events go first."""
 
-    def __init__(self, max_bytes: int, linger: float, clock: Clock, *, primes: bool) -> None:
+    def __init__(self, max_bytes: int, linger: float, clock: Clock, prefix: str, *, primes: bool) -> None:
+        self.prefix = prefix
         # Clients before 2025-11-25 fail on an event with no data.
         self.primes = primes
         self._max_bytes = max_bytes
         self._linger = linger
         self._clock = clock
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(OWN_STREAM)
         self._resumable: dict[int, Stream] = {}
         self._order: deque[tuple[Stream, int, int]] = deque()
         self._bytes = 0
@@ -31,7 +34,9 @@ class Streams:
         return number
 
     def find(self, event_id: str) -> "tuple[Stream, int] | None":
-        number, _, sequence = event_id.strip().partition("-")
+        if not event_id.startswith(self.prefix):
+            return None
+        number, _, sequence = event_id.removeprefix(self.prefix).strip().partition("-")
         if not all(part.isascii() and part.isdigit() and len(part) < 20 for part in (number, sequence)):
             return None
         stream = self._resumable.get(int(number))
@@ -112,7 +117,7 @@ class Stream:
             reply.send(b"", self._event_id(sequence))
 
     def _event_id(self, sequence: int) -> str | None:
-        return f"{self.number}-{sequence}" if self._is_resumable else None
+        return f"{self._streams.prefix}{self.number}-{sequence}" if self._is_resumable else None
 
     def send(self, data: bytes) -> int:
         if self.reply is not None:
@@ -150,6 +155,12 @@ class Stream:
         if reply is not None:
             reply.on_stream = None
             reply.start_stream()
+            reply.finish(None)
+
+    def detach(self) -> None:
+        """Ends the response that carries it. The client may come back."""
+        if (reply := self.reply) is not None:
+            self._hung_up(reply)
             reply.finish(None)
 
     def attach(self, reply: Reply, after: int | None = None) -> None:

@@ -1,5 +1,8 @@
 """Serves modern clients: a request starts a call, or is a retry of one that is parked."""
 
+from collections.abc import Callable
+from functools import partial
+
 from gateway.downstream.context import Context
 from gateway.downstream.modern.envelope import check_listen_filter, open_envelope
 from gateway.downstream.modern.lot import Lot
@@ -19,6 +22,7 @@ class ModernDownstream:
     def __init__(self, context: Context) -> None:
         self.lot: Lot[RunningCall] = Lot(context.settings.limits, context.clock)
         self.running: set[RunningCall] = set()
+        self.start: Callable[[Call, Waiter], RunningCall] = partial(RunningCall, context, self.lot, self.running)
         self._context = context
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
@@ -35,7 +39,7 @@ class ModernDownstream:
         if call.retry and (state := self._own_state(call, call.retry)) is not None:
             self._resume(state, call, waiter)
         else:
-            RunningCall(self._context, self.lot, self.running, call, waiter)
+            self.start(call, waiter)
 
     def _own_state(self, call: Call, retry: Json) -> State | None:
         """The state of a parked call. Otherwise it leaves in `call.retry` what a modern server may be sent."""

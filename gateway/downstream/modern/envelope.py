@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from multidict import MultiMapping
+
 from gateway.downstream.context import trace_headers
 from gateway.exchange.call import Call, Client
 from gateway.exchange.faults import ClientFault, header_mismatch, method_not_found
@@ -80,6 +82,8 @@ def _check_header(headers: Mapping[str, str], header: str, expected: str, source
     value = headers.get(header)
     if value is None:
         raise header_mismatch(f"the {header} header is missing")
+    if isinstance(headers, MultiMapping) and len(headers.getall(header)) > 1:
+        raise header_mismatch(f"the {header} header is repeated")  # a proxy in front may have read the other one
     decoded = names.decode_value(value) if header == names.NAME else value.strip(" \t")
     if decoded is None:
         raise header_mismatch(f"the {header} header has illegal characters or broken base64")

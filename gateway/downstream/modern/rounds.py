@@ -48,12 +48,12 @@ class Rounds:
         self.questions: dict[str, Question] = {}
         self.latest = 0
         self._rounds: dict[int, Round] = {}
-        self._keys: set[str] = set()
+        self.used_keys: set[str] = set()
         self._counts: Counter[str] = Counter()
 
     def add(self, question: Question) -> None:
         key = self._key_for(question)
-        self._keys.add(key)
+        self.used_keys.add(key)
         self.questions[key] = question
         question.when_settled(lambda _: self.questions.pop(key))
 
@@ -61,7 +61,7 @@ class Rounds:
         fields = jsonrpc.object_at(question.params.get("requestedSchema"), "properties")
         key = next(iter(fields)) if question.method == mcp.ELICIT and len(fields) == 1 else ""
         # `__proto__` is no ordinary member in JavaScript.
-        while not key or key in self._keys or len(key) > _LONGEST_KEY or key == "__proto__":
+        while not key or key in self.used_keys or len(key) > _LONGEST_KEY or key == "__proto__":
             self._counts[question.kind] += 1
             key = f"{question.kind}_{self._counts[question.kind]}"
         return key
@@ -72,6 +72,12 @@ class Rounds:
         self._rounds[self.latest] = Round(self.latest, tuple(self.questions))
         self._rounds.pop(self.latest - _ROUNDS_KEPT, None)
         return {key: {"method": asked.method, "params": asked.params} for key, asked in self.questions.items()}
+
+    def inherit(self, round_: Round, used_keys: list[str]) -> None:
+        """Goes on from a round that another replica issued."""
+        self.latest = round_.number
+        self._rounds[round_.number] = round_
+        self.used_keys.update(used_keys)
 
     def get(self, number: int) -> Round:
         if number not in self._rounds:

@@ -12,8 +12,10 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable
 from typing import cast
 
+from gateway.auth.identity import principal_of
 from gateway.downstream.context import Context
 from gateway.downstream.modern.lot import Lot
 from gateway.downstream.modern.rounds import Delivery, Round, Rounds
@@ -38,7 +40,8 @@ class RunningCall:
     _timer: Timer | None = None
     _deadline = 0.0
     _size = 0
-    _is_delivering = False
+    # A round is being announced or answered, so the next must wait.
+    _is_busy = False
     _waits_at_url = False
 
     def __init__(
@@ -49,12 +52,15 @@ class RunningCall:
         self._lot = lot
         self._running = running
         # As the client sent them, because a stage may replace the call's.
-        self._params = call.params
+        self._params, self._client = call.params, call.client
         self._waiters: list[Waiter] = []
         self._attend(waiter)
         running.add(self)
-        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(context.handler(call, self))
+        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(self._run())
         self._task.add_done_callback(self._task_done)
+
+    def _run(self) -> Awaitable[Outcome]:
+        return self._context.handler(self.call, self)
 
     def notify(self, method: str, params: Json) -> None:
         for waiter in self._waiters:
@@ -88,7 +94,7 @@ class RunningCall:
         self._timer = timer
 
     def _plan_round(self) -> None:
-        if not self._waiters or self._is_delivering or self._rounds is None:
+        if not self._waiters or self._is_busy or self._rounds is None:
             return
         timeouts = self._context.settings.timeouts
         if self._rounds.questions:
@@ -113,7 +119,7 @@ class RunningCall:
         assert self._rounds is not None
         context, call, limit = self._context, self.call, self._context.settings.limits.max_rounds
         try:
-            self._lot.check_room(call.caller.id)
+            self._lot.check_room(principal_of(call.caller.id))
             if self._rounds.latest >= limit:
                 raise Fault("round_limit", f"The call was cancelled after {limit} rounds (limits.max_rounds).")
         except Fault as fault:
@@ -126,8 +132,11 @@ class RunningCall:
         if requests := self._rounds.issue():
             result["inputRequests"] = requests
         result["requestState"] = self._state(patience, replica=context.replica, call=self.id, round=self._rounds.latest)
+        self._announce(result)
+
+    def _announce(self, result: Json) -> None:
         self._park()
-        self._tell(Outcome(completed(call, result)))
+        self._tell(Outcome(completed(self.call, result)))
 
     def _state(self, patience: float, **whereabouts: object) -> str:
         context, call = self._context, self.call
@@ -137,7 +146,7 @@ class RunningCall:
     def _park(self) -> None:
         assert self.id is not None
         clock = self._context.clock
-        self._lot.park(self.id, self.call.caller.id, self)
+        self._lot.park(self.id, principal_of(self.call.caller.id), self)
         self._set_timer(clock.call_later(self._deadline - clock.now(), lambda: self.interrupt("expired", expired())))
 
     def _tell(self, reply: Outcome | Fault) -> None:
@@ -172,11 +181,13 @@ class RunningCall:
         else:
             deliveries = self._rounds.deliveries(round_, answers)
             round_.given, self._answering = given, round_
-            self.call.caller, self.call.client = retry.caller, retry.client
+            self.call.caller = retry.caller
+            if retry.client != self._client:
+                self._client = self.call.client = retry.client
             self._lot.unpark(self.id)
             self._set_timer(None)
             self._attend(waiter)
-            self._is_delivering = True
+            self._is_busy = True
             spawn(self._deliver(round_, given, deliveries))
 
     async def _deliver(self, round_: Round, given: dict[str, str], deliveries: list[Delivery]) -> None:
@@ -194,7 +205,7 @@ class RunningCall:
         except Exception as error:
             self.interrupt("failed", as_fault(error))
         finally:
-            self._is_delivering = False
+            self._is_busy = False
         self._plan_round()
 
     def interrupt(self, why: str, ending: Outcome | Fault) -> None:

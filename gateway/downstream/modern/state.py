@@ -1,6 +1,7 @@
 """`requestState`: what it binds, and why one is refused."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from gateway.exchange.call import Call
 from gateway.exchange.faults import StateFault
@@ -24,11 +25,14 @@ class State:
     replica: str | None = None
     call: str | None = None
     round: int = 0
+    # For a replayable call: each earlier question's digest with its answer. The client carries them; no store does.
+    answers: list[list[Any]] | None = None
     # Otherwise: a modern server's own state, if it gave any, sealed to the caller.
     server_state: str | None = None
 
     def seal(self, sealer: Sealer) -> str:
-        return sealer.seal(_PURPOSE, codec.dumps({name: getattr(self, name) for name in _FIELDS}))
+        members = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
+        return sealer.seal(_PURPOSE, codec.dumps(members))
 
     def check(self, retry: Call) -> None:
         if self.route != retry.route:
@@ -45,7 +49,7 @@ class State:
             )
 
 
-_FIELDS = tuple(asdict(State("", "", "", "", 0)))
+_FIELDS = tuple(field.name for field in fields(State))
 
 
 def digest_of(params: Json) -> str:

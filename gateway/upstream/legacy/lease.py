@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
+from functools import partial
 
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
@@ -13,6 +14,7 @@ from gateway.exchange.question import Channel, Question, no_answer
 from gateway.upstream.legacy.session import Session
 from gateway.upstream.pool import Use
 from gateway.upstream.target import CANCEL_SECONDS
+from gateway.upstream.transports.streamable import StreamableLink
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -43,7 +45,7 @@ class Lease:
         self._has_acted = False
         self._task: asyncio.Task[object] | None = None
         self._lost_answer: Timer | None = None
-        self._answer_was_lost = False
+        self._failure: Fault | None = None
         self._must_check = session.must_check(call)
         session.caller = call.caller
         session.occupants.add(self)
@@ -98,7 +100,7 @@ class Lease:
 
     async def _send(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
         session = self.session
-        request_id = next(session.ids)
+        request_id = self._next_id(method)
         if jsonrpc.is_id(token := mcp.progress_token(params)):
             # One client's own session needs no new token, and the token of a task outlives its request.
             known_as = token if session.client_session else request_id
@@ -107,9 +109,11 @@ class Lease:
             params = mcp.with_meta(params, mcp.PROGRESS_TOKEN, known_as)
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._task = task = asyncio.current_task()
+        if method == self.call.method and self._use is Use.LEASE and "task" not in params:
+            self.call.resume_point = partial(self._resume_point, request_id)
         try:
             message = jsonrpc.request(request_id, method, params)
-            return Outcome.of_response(await self._link.request(message, self.call, self._receive, headers))
+            return Outcome.of_response(await self._exchange(message, headers))
         except Stale as fault:
             if has_acted:
                 raise UnknownOutcome("the server lost the session in the middle of the call") from fault
@@ -122,15 +126,36 @@ class Lease:
             raise
         except asyncio.CancelledError:
             self._abandoned.append(request_id)
-            if self._answer_was_lost and task is not None and not task.uncancel():
-                raise UnknownOutcome(
-                    "the server said nothing after the answer (timeouts.sessionless_answer). It has no sessions, and "
-                    "such servers usually lose answers, so run it with sessions"
-                ) from None
+            if self._failure is not None and task is not None and not task.uncancel():
+                raise self._failure from None
             raise
         finally:
             self._task = None
             self._stop_doubting()
+
+    def _next_id(self, method: str) -> int:
+        return next(self.session.ids)
+
+    def _exchange(self, message: Json, headers: Mapping[str, str] | None) -> Awaitable[Json]:
+        return self._link.request(message, self.call, self._receive, headers)
+
+    def _resume_point(self, request_id: int) -> Json | None:
+        """Part of a stored format; `adoption` reads it."""
+        link = self._link
+        if not isinstance(link, StreamableLink) or not link.has_session:
+            return None
+        if (reader := link.readers.get(request_id)) is None or reader.last_id is None:
+            return None
+        return {
+            "session": link.session_id,
+            "cookies": link.cookies.values,
+            "revision": self.server.revision,
+            "description": self.server.description,
+            "request": request_id,
+            "last_event": reader.last_id,
+            "questions": list(self._questions.values()),
+            "generation": self.session.generation,
+        }
 
     async def notify(self, method: str, params: Json) -> None:
         await self._link.send(jsonrpc.notification(method, params), self.call)
@@ -164,8 +189,13 @@ class Lease:
             self._lost_answer = None
 
     def _give_up(self) -> None:
-        self._answer_was_lost = True
-        if self._task is not None:
+        cause = "the server said nothing after the answer (timeouts.sessionless_answer). It has no sessions, and such "
+        self.fail(UnknownOutcome(cause + "servers usually lose answers, so run it with sessions"))
+
+    def fail(self, fault: Fault) -> None:
+        """Ends the open request."""
+        if self._task is not None and self._failure is None:
+            self._failure = fault
             self._task.cancel()
 
     def abandon(self) -> None:
@@ -177,6 +207,7 @@ class Lease:
     def release(self) -> None:
         session = self.session
         session.occupants.discard(self)
+        self.call.resume_point = None
         self._stop_doubting()
         for token in self._tokens:
             if session.progress.get(token) is self:
@@ -184,7 +215,7 @@ class Lease:
         if self._abandoned and self.can_be_asked:
             self.abandon()
         unanswered = self._leave_questions() if self._questions else []
-        if unanswered or self._abandoned:
+        if unanswered or self._abandoned or self.call.is_still_ours is not None:
             spawn(self._release_server(unanswered)).add_done_callback(lambda _: self._leave_pool())
         else:
             self._leave_pool()
@@ -204,6 +235,11 @@ class Lease:
         return unanswered
 
     async def _release_server(self, unanswered: list[Json]) -> None:
+        if self.call.is_still_ours is not None and not await self.call.is_still_ours():
+            assert isinstance(self._link, StreamableLink)
+            self._link.is_handed_over = True
+            self.abandon()
+            return
         why = "The client is gone." if self.call.interruption is None else f"The call ended: {self.call.interruption}."
         answers = [no_answer(message["method"], why).as_response(message["id"]) for message in unanswered]
         cancels = [jsonrpc.notification(mcp.CANCELLED, {"requestId": id_, "reason": why}) for id_ in self._abandoned]

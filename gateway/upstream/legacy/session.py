@@ -15,6 +15,7 @@ from gateway.upstream.legacy.subscriptions import Subscriptions
 from gateway.upstream.pool import Pooled
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.link import Link, Sender
+from gateway.upstream.transports.streamable import StreamableLink
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import LATEST_LEGACY
@@ -29,11 +30,16 @@ class Occupant(Protocol):
 
     def take_question(self, message: Json) -> None: ...
 
+    def fail(self, fault: Fault) -> None: ...
+
     def take_notification(self, method: str, params: Json) -> None: ...
 
 
 class Session(Pooled):
     """Pooled for a caller, or, with a `client_session`, one legacy client's own."""
+
+    # How many times another replica has taken it over.
+    generation = 0
 
     def __init__(
         self,
@@ -115,6 +121,11 @@ class Session(Pooled):
         if self.opening is not None and self.opening.done():
             self._retire()
             self._withdraw_questions()
+            # Other links end their own requests, and a server that lost the session ends their streams.
+            if isinstance(self.link, StreamableLink) and not isinstance(fault, Stale):
+                for occupant in self.occupants:
+                    if occupant.can_be_asked:
+                        occupant.fail(fault)
 
     def _withdraw_questions(self) -> None:
         for question in list(self.questions.values()):

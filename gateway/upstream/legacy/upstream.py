@@ -7,6 +7,7 @@ from gateway.exchange.call import Call
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
+from gateway.upstream.legacy.adoption import adopt
 from gateway.upstream.legacy.handshake import Dialer
 from gateway.upstream.legacy.lease import Lease
 from gateway.upstream.legacy.session import Session
@@ -24,6 +25,8 @@ class LegacyUpstream:
         self._watchers = Watchers()
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
+        if call.resume_from is not None:
+            return await adopt(self._target, self.dialer, call, channel)
         use = self._use_of(call)
         can_be_asked = use is Use.LEASE or use is Use.SHARE
         if call.session is not None:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from gateway.exchange.call import Call
 from gateway.exchange.clock import back_off
-from gateway.exchange.faults import Challenge, Fault
+from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
 from gateway.upstream.legacy.session import Session
@@ -82,7 +82,10 @@ class Watch:
         while True:
             assert self._session is not None
             await asyncio.shield(self._session.retired)
-            await self._move()
+            try:
+                await self._move()
+            except HandshakeRefused:
+                return Outcome({})  # the server has changed its era, and a new listen will find out to which
 
     async def _settle_in(self, uris: list[str]) -> list[str]:
         session = self._session
@@ -103,7 +106,7 @@ class Watch:
                 await self._settle_in(self._uris)
                 break
             except Fault as fault:
-                if isinstance(fault, Challenge) or attempt == _MAX_REOPEN_ATTEMPTS - 1:
+                if isinstance(fault, Challenge | HandshakeRefused) or attempt == _MAX_REOPEN_ATTEMPTS - 1:
                     raise
         # Anything may have changed while no session was listening.
         for method in self._methods:

@@ -13,7 +13,7 @@ from gateway.upstream.pool import Pooled
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.http_client import HttpClient, HttpError
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader
-from gateway.upstream.transports.link import Receiver, Sender
+from gateway.upstream.transports.link import Receiver, Sender, extra_headers
 from gateway.upstream.transports.stdio import StdioLink
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire import headers as names
@@ -22,6 +22,7 @@ from gateway.wire.revisions import MODERN_REVISIONS
 from gateway_rules import LATEST
 
 PROBE = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
+_LATE_LOG_SECONDS = 60.0
 _MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
 
 
@@ -57,6 +58,7 @@ class HttpCarrier:
             raise NotDelivered("illegal_header", "The method's name cannot be put in a header.", status=400)
         sent = {
             **POST_HEADERS,
+            **extra_headers(sender),
             **(headers or {}),
             names.VERSION: params["_meta"][mcp.META_VERSION],
             names.METHOD: method,
@@ -88,6 +90,8 @@ class Child(Pooled):
         self._receivers: dict[jsonrpc.RequestId, Receiver] = {}
         # The requests that could have caused a log line, and whether each asked for logs.
         self._talkers: dict[jsonrpc.RequestId, bool] = {}
+        # A cancelled request may go on logging for a while, and nothing tells when it has stopped.
+        self._doubts_until = 0.0
 
     def next_id(self) -> int:
         return next(self._ids)
@@ -124,6 +128,8 @@ class Child(Pooled):
         try:
             return await self._link.request(message, sender, receive)
         except asyncio.CancelledError:
+            if self._talkers.get(request_id):
+                self._doubts_until = self._target.clock.now() + _LATE_LOG_SECONDS
             spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id}), sender))
             raise
         finally:
@@ -147,6 +153,8 @@ class Child(Pooled):
             return subscription
         if method == mcp.PROGRESS:
             return params.get(mcp.PROGRESS_TOKEN)  # the token is the request's id
+        if self._target.clock.now() < self._doubts_until:
+            return None
         owners = [owner for owner, wants_logs in self._talkers.items() if wants_logs or method != mcp.LOG]
         return owners[0] if len(owners) == 1 else None
 

@@ -22,5 +22,9 @@ class Cookies:
                 self.values.pop(name, None)
             elif name in self.values or len(self.values) < _MAX_COOKIES:
                 self.values[name] = cookie.coded_value
+        self.restore(self.values)
+
+    def restore(self, values: dict[str, str]) -> None:
+        self.values = values
         text = "; ".join(f"{name}={value}" for name, value in self.values.items())
         self.header = {"cookie": text} if text else {}

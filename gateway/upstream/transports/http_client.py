@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
@@ -47,12 +48,13 @@ class HttpError(Fault):
 
 
 class HttpClient:
-    def __init__(self, settings: RouteSettings, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, settings: RouteSettings, own_headers: OwnHeaders, tls: ssl.SSLContext | None = None) -> None:
         assert settings.upstream.url is not None
         self.url = URL(settings.upstream.url)
         self.max_bytes = settings.limits.max_message_bytes
-        self._own_headers = {name.lower(): value for name, value in settings.upstream.headers.items()}
-        self._has_own_credentials = bool(self._own_headers or self.url.user)
+        self._own_headers = own_headers
+        has_certificate = settings.upstream.tls is not None and settings.upstream.tls.cert_file is not None
+        self._has_own_credentials = bool(own_headers.current() or self.url.user or has_certificate)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS, ssl=tls or True),
             timeout=aiohttp.ClientTimeout(total=None, connect=settings.timeouts.connect),
@@ -71,7 +73,7 @@ class HttpClient:
         self, method: str, url: URL, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and must be released."""
-        sent = {**caller.headers, **self._own_headers, **headers}
+        sent = {**caller.headers, **self._own_headers.current(), **headers}
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._send(method, url, sent, body)
             if response.status < 300:
@@ -122,12 +124,11 @@ class HttpClient:
         raise HttpError(status, body if isinstance(body, dict) else None, response.headers.get("Retry-After"))
 
     def _refused_credentials(self, response: Response, caller: Caller) -> NotDelivered:
-        callers_crossed = any(name not in self._own_headers for name in caller.headers)
-        if caller.hidden_from_server or (self._has_own_credentials and not callers_crossed):
+        if caller.hidden_from_server or (self._has_own_credentials and not caller.headers):
             return NotDelivered(
                 "upstream_credentials",
                 f"The server refused the gateway's own credentials with HTTP {response.status}. "
-                "The operator should check upstream.headers.",
+                "The operator should check upstream.credentials and upstream.headers.",
             )
         challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
         return Challenge(response.status, challenge, f"The server refused the request with HTTP {response.status}.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from codecs import BOM_UTF8
 
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, UnknownOutcome
@@ -61,7 +62,7 @@ class ReplyReader:
         chunk = await read_chunk(response)
         while chunk.isspace():
             chunk = await read_chunk(response)
-        if chunk.lstrip().startswith(b"{"):  # plain JSON under the wrong label
+        if chunk.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # plain JSON under the wrong label
             return await self._read_json(response, chunk)
         parser = sse.Parser(self._client.max_bytes)
         while chunk:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from gateway.exchange.call import Caller
+from gateway.exchange.call import Call, Caller
 from gateway.exchange.faults import Fault, Stale
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
@@ -17,6 +17,10 @@ class Sender(Protocol):
     """Whoever a message is sent for. `caller` is read anew for each HTTP request, so credentials stay fresh."""
 
     caller: Caller
+
+
+def extra_headers(sender: Sender) -> Mapping[str, str]:
+    return (sender.outgoing_headers if isinstance(sender, Call) else None) or {}
 
 
 class Peer(Protocol):

@@ -11,7 +11,7 @@ from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
 from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, read_chunk, same_origin, too_large
 from gateway.upstream.transports.http_reply import is_stream
-from gateway.upstream.transports.link import Peer, PipeLink, Sender, messages_in
+from gateway.upstream.transports.link import Peer, PipeLink, Sender, extra_headers, messages_in
 from gateway.wire import codec, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
@@ -67,7 +67,7 @@ class OldSseLink(PipeLink):
         self._check_open()
         endpoint = self._endpoint.result()
         assert endpoint is not None
-        headers = {"Content-Type": "application/json", **self._cookies.header}
+        headers = {"Content-Type": "application/json", **extra_headers(sender), **self._cookies.header}
         try:
             (await self._client.open("POST", endpoint, sender.caller, headers, codec.dumps(message))).release()
         except HttpError as error:

@@ -1,5 +1,7 @@
 """A conversation with a child process, one message a line."""
 
+from codecs import BOM_UTF8
+
 import structlog
 
 from gateway.config.limits import LimitSettings
@@ -37,6 +39,7 @@ class StdioLink(PipeLink):
         if line is None:
             self._end(too_large(self._limits.max_message_bytes))
             return
+        line = line.removeprefix(BOM_UTF8)
         looks_like_message = line.lstrip().startswith((b"{", b"[{")) and b'"jsonrpc"' in line
         try:
             messages = messages_in(codec.loads_from_server(line)) if looks_like_message else []

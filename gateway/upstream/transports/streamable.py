@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
@@ -12,7 +12,7 @@ from gateway.exchange.faults import Challenge, Fault, NotDelivered, Stale, Unkno
 from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, StreamCut
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
-from gateway.upstream.transports.link import Link, Peer, Receiver, Sender
+from gateway.upstream.transports.link import Link, Peer, Receiver, Sender, extra_headers
 from gateway.wire import codec, jsonrpc, mcp, sse
 from gateway.wire import headers as names
 from gateway.wire.codec import Json
@@ -24,6 +24,7 @@ _STREAM_ATTEMPTS = 2
 _GOODBYE_SECONDS = 2.0
 _MAX_RESUME_FAILURES = 6
 _MAX_RETRY_SECONDS = 60.0
+_POLL_SECONDS = 0.25
 _NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not found|server not initialized", re.I)
 
 
@@ -32,6 +33,9 @@ class StreamableLink(Link):
         self.session_id: str | None = None
         self.cookies = Cookies()
         self.has_session = False
+        self.readers: dict[int, ReplyReader] = {}
+        # Another process uses the session now, so closing must not end it.
+        self.is_handed_over = False
         self._client = client
         self._peer = peer
         self._clock = clock
@@ -44,8 +48,9 @@ class StreamableLink(Link):
     async def request(
         self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
     ) -> Json:
+        sent = {**POST_HEADERS, **extra_headers(sender), **(headers or {})}
         try:
-            response = await self._open("POST", sender.caller, {**POST_HEADERS, **(headers or {})}, message)
+            response = await self._open("POST", sender.caller, sent, message)
         except HttpError as error:
             if error.error and jsonrpc.id_of(error.body) == message["id"] and error.body is not None:
                 return error.body
@@ -53,15 +58,35 @@ class StreamableLink(Link):
         if message["method"] == mcp.INITIALIZE:
             self.session_id = response.headers.get(names.SESSION) or None
             self.has_session = self.session_id is not None
-        reader = ReplyReader(self._client, message["id"], related)
-        try:
-            return await reader.read(response)
-        except StreamCut:
-            if reader.last_id is None:
-                raise
-        return await self.resume(reader, sender)
+        return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
 
-    async def resume(self, reader: ReplyReader, sender: Sender) -> Json:
+    async def pick_up(
+        self, request_id: int, last_id: str, sender: Sender, related: Receiver, on_open: Callable[[], object]
+    ) -> Json:
+        """Follows a request that another process sent, from the last event that it saw."""
+        reader = ReplyReader(self._client, request_id, related)
+        # While that process's connection lingers, some servers only replay and then close, so they must be polled.
+        reader.last_id, reader.retry = last_id, _POLL_SECONDS
+        try:
+            response = await self._open_stream(sender.caller, last_id)
+        except Fault:
+            raise UnknownOutcome("the replica that held the call is gone, and its stream cannot be resumed") from None
+        on_open()
+        return await self._read(request_id, reader, response, sender)
+
+    async def _read(self, request_id: int, reader: ReplyReader, response: Response, sender: Sender) -> Json:
+        self.readers[request_id] = reader
+        try:
+            try:
+                return await reader.read(response)
+            except StreamCut:
+                if reader.last_id is None:
+                    raise
+            return await self._resume(reader, sender)
+        finally:
+            del self.readers[request_id]
+
+    async def _resume(self, reader: ReplyReader, sender: Sender) -> Json:
         """Picks a request's stream up after the last event that `reader` saw."""
         failures = 0
         while failures < _MAX_RESUME_FAILURES:
@@ -169,7 +194,9 @@ class StreamableLink(Link):
         except HttpError as error:
             reader.last_id = None
             if self._stream_worked:
-                return True
+                if error.http_status == 405:  # another server has taken this one's place
+                    self._peer.lost(Stale("session_lost", "The server no longer offers the session's stream."))
+                return error.http_status != 405
             self._refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
             return False
         if not is_stream(response):
@@ -178,15 +205,20 @@ class StreamableLink(Link):
             return False
         self._is_listening = self._stream_worked = True
         resolve(attempted)
-        with contextlib.suppress(Fault):
+        try:
             await reader.read(response)
+        except StreamCut:
+            pass
+        except Fault as fault:  # the message that could not be read may be a question that some call waits on
+            self._peer.lost(fault)
+            return False
         return True
 
     async def close(self) -> None:
         self._refusals = _STREAM_ATTEMPTS
         if self._stream is not None:
             self._stream.cancel()
-        if self.has_session:
+        if self.has_session and not self.is_handed_over:
             with contextlib.suppress(Fault, TimeoutError):
                 async with asyncio.timeout(_GOODBYE_SECONDS):
                     (await self._open("DELETE", self._peer.caller, {})).release()

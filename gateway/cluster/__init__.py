@@ -1,0 +1,1 @@
+"""Several replicas behind any load balancer, joined by a store."""

@@ -1,0 +1,78 @@
+"""Which replicas are alive: each renews a lease in the store."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from gateway.cluster.store import Store, StoreDown
+from gateway.exchange.background import spawn
+
+Standing = Literal["alive", "draining", "dead"]
+_RETRY_SECONDS = 0.25
+
+
+class Membership:
+    def __init__(self, store: Store, replica: str, lease: float) -> None:
+        self.replica = replica
+        self.lease = lease
+        self.is_draining = False
+        # Told when this replica finds its lease gone: it was frozen or cut off, or the store lost its data.
+        self.on_lapse: list[Callable[[], object]] = []
+        self._store = store
+        self._settles_at = 0.0
+        self._is_first = True
+        self._renewed_at = 0.0
+        self._renewing: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        with contextlib.suppress(StoreDown):
+            await self.renew()
+        self._is_first = False
+        self._renewing = spawn(self._keep_renewing())
+
+    async def _keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(min(_RETRY_SECONDS, self.lease / 6))
+            with contextlib.suppress(StoreDown):
+                if not self._store.is_up:
+                    await self._store.ping()
+                    await self.renew()
+                elif time.monotonic() - self._renewed_at >= self.lease / 4:
+                    await self.renew()
+
+    async def renew(self) -> None:
+        standing = b"draining" if self.is_draining else b"alive"
+        was_held = await self._store.put(f"replica:{self.replica}", standing, self.lease)
+        self._renewed_at = time.monotonic()
+        if not was_held and not self._is_first:
+            self._settles_at = self._renewed_at + self.lease / 2
+            for callback in self.on_lapse:
+                callback()
+
+    async def settle(self) -> bool:
+        """Call it before trusting that a key is missing. It returns True if the key must be read again.
+
+        The store may just have come back empty, and the other replicas need a moment to write their part again.
+        """
+        await self.renew()
+        if (left := self._settles_at - time.monotonic()) <= 0:
+            return False
+        await asyncio.sleep(left)
+        return True
+
+    async def standing(self, replica: str) -> Standing:
+        if replica == self.replica:
+            return "draining" if self.is_draining else "alive"
+        found = await self._store.get(f"replica:{replica}")
+        if found is None and await self.settle():
+            found = await self._store.get(f"replica:{replica}")
+        return "dead" if found is None else "draining" if found == b"draining" else "alive"
+
+    async def leave(self) -> None:
+        if self._renewing is not None:
+            self._renewing.cancel()
+            await asyncio.wait([self._renewing])
+            with contextlib.suppress(StoreDown):
+                await self._store.delete(f"replica:{self.replica}")

@@ -1,0 +1,132 @@
+"""Frames between replicas, through a queue for each in the store: in order, and at most once."""
+
+import asyncio
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from gateway.cluster.records import open_record, seal_record
+from gateway.cluster.store import Store, StoreDown
+from gateway.exchange.background import spawn
+from gateway.exchange.faults import Fault, as_fault
+from gateway.wire.codec import Json
+from gateway.wire.sealing import Sealer
+
+log = structlog.get_logger()
+
+_QUEUE_SECONDS = 60.0
+_POP_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
+_MAX_PEERS = 1024
+_MAX_UNSENT_BYTES = 128 * 2**20
+_FRAME_OVERHEAD_BYTES = 100
+
+
+@dataclass(slots=True)
+class Parcel:
+    """The frames that go to a replica in one item."""
+
+    peer: str
+    frames: list[Json] = field(default_factory=list)
+    size: int = 0
+    item: bytes | None = None
+    was_retracted: bool = False
+
+
+@dataclass(slots=True)
+class _Line:
+    numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    received: int = 0
+    filling: Parcel | None = None
+    sender: asyncio.Task[None] | None = None
+
+
+class Post:
+    def __init__(
+        self,
+        store: Store,
+        sealer: Sealer,
+        replica: str,
+        on_frame: Callable[[str, Json], None],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        """`on_loss` is told the replica to which frames could not be sent."""
+        self._store = store
+        self._sealer = sealer
+        self._replica = replica
+        self._on_frame = on_frame
+        self._on_loss = on_loss
+        self._lines: OrderedDict[str, _Line] = OrderedDict()
+        self._receiver = spawn(self._receive())
+
+    def _line(self, peer: str) -> _Line:
+        if peer not in self._lines:
+            self._lines[peer] = _Line()
+            if len(self._lines) > _MAX_PEERS:
+                self._lines.popitem(last=False)
+        self._lines.move_to_end(peer)
+        return self._lines[peer]
+
+    def send(self, peer: str, frame: Json, size: int = 0) -> Parcel:
+        line = self._line(peer)
+        parcel = line.filling = line.filling or Parcel(peer)
+        parcel.size += size + _FRAME_OVERHEAD_BYTES
+        if parcel.size <= _MAX_UNSENT_BYTES:
+            parcel.frames.append(frame)
+        if line.sender is None:
+            line.sender = spawn(self._send_all(peer, line))
+        return parcel
+
+    async def _send_all(self, peer: str, line: _Line) -> None:
+        try:
+            while (parcel := line.filling) is not None:
+                line.filling = None
+                contents = {"from": self._replica, "number": next(line.numbers), "frames": parcel.frames}
+                try:
+                    if parcel.size > _MAX_UNSENT_BYTES or not self._store.is_up:
+                        raise StoreDown
+                    parcel.item, parcel.frames = seal_record(self._sealer, f"inbox:{peer}", contents), []
+                    await self._store.push(f"inbox:{peer}", parcel.item, _QUEUE_SECONDS)
+                except StoreDown:
+                    self._on_loss(peer)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            line.sender = None
+
+    async def is_unread(self, parcel: Parcel) -> bool:
+        """Takes the parcel back if it can. True proves that its replica will never see it."""
+        if parcel.item is not None and not parcel.was_retracted:
+            parcel.was_retracted = await self._store.retract(f"inbox:{parcel.peer}", parcel.item)
+        return parcel.was_retracted
+
+    async def _receive(self) -> None:
+        inbox = f"inbox:{self._replica}"
+        while True:
+            try:
+                if (item := await self._store.pop(inbox, _POP_SECONDS)) is not None:
+                    self._unpack(open_record(self._sealer, inbox, item))
+            except StoreDown:
+                await asyncio.sleep(_RETRY_SECONDS)
+            except Fault as fault:
+                log.warning("relay_dropped", error=fault.message)
+            except Exception as error:
+                as_fault(error)
+
+    def _unpack(self, contents: Json) -> None:
+        peer, number = contents["from"], contents["number"]
+        line = self._line(peer)
+        if number <= line.received:
+            return
+        line.received = number
+        for frame in contents["frames"]:
+            self._on_frame(peer, frame)
+
+    async def close(self, seconds: float) -> None:
+        self._receiver.cancel()
+        senders = [line.sender for line in self._lines.values() if line.sender is not None]
+        await asyncio.wait([self._receiver, *senders], timeout=seconds)
+        for sender in senders:
+            sender.cancel()

@@ -1,0 +1,73 @@
+"""What replicas write to the store: JSON, with a version, sealed to its key."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from gateway.cluster.store import Store, StoreDown
+from gateway.exchange.background import spawn
+from gateway.exchange.faults import Fault
+from gateway.wire import codec
+from gateway.wire.codec import Json
+from gateway.wire.sealing import BrokenSealError, Sealer
+
+VERSION = 1
+_MAX_SWAP_ATTEMPTS = 20
+_MAX_BACKGROUND_WRITES = 10_000
+
+
+def seal_record(sealer: Sealer, key: str, value: Json) -> bytes:
+    return sealer.seal(f"store.{key}", codec.dumps({**value, "v": VERSION})).encode()
+
+
+def open_record(sealer: Sealer, key: str, raw: bytes) -> Json:
+    try:
+        value: Json = codec.loads(sealer.open(f"store.{key}", raw.decode(errors="replace")))
+    except BrokenSealError:
+        cause = "A record in the store cannot be opened. All replicas must share MCP_GATEWAY_STATE_KEYS."
+        raise Fault("store_record", cause) from None
+    if value.pop("v") > VERSION:
+        raise Fault("store_record", "A record in the store was written by a newer gateway. Try again.", status=503)
+    return value
+
+
+class Records:
+    def __init__(self, store: Store, sealer: Sealer) -> None:
+        self.store = store
+        self._sealer = sealer
+        self._writes: set[asyncio.Task[Any]] = set()
+
+    async def read(self, key: str, extend: float | None = None) -> Json | None:
+        raw = await self.store.get(key, extend)
+        return None if raw is None else open_record(self._sealer, key, raw)
+
+    async def write(self, key: str, value: Json, ttl: float) -> None:
+        await self.store.put(key, seal_record(self._sealer, key, value), ttl)
+
+    async def update(self, key: str, change: Callable[[Json | None], Json | None], ttl: float) -> Json | None:
+        """Atomically. `change` may run several times, and returns None to leave the record. Returns what now holds."""
+        for _ in range(_MAX_SWAP_ATTEMPTS):
+            raw = await self.store.get(key)
+            current = None if raw is None else open_record(self._sealer, key, raw)
+            changed = change(current)
+            if changed is None or changed == current:
+                return current
+            if await self.store.swap(key, raw, seal_record(self._sealer, key, changed), ttl):
+                return changed
+        raise StoreDown
+
+    def in_background(self, write: Coroutine[Any, Any, object]) -> None:
+        if len(self._writes) >= _MAX_BACKGROUND_WRITES:
+            write.close()
+            return
+        self._writes.add(task := spawn(write))
+        task.add_done_callback(self._writes.discard)
+
+    async def flush(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._writes:
+                    await asyncio.wait(self._writes)
+        for task in self._writes:
+            task.cancel()

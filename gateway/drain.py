@@ -1,0 +1,67 @@
+"""Lets the work of a stopping gateway finish."""
+
+import asyncio
+from collections.abc import Awaitable, Collection
+from typing import TYPE_CHECKING
+
+import structlog
+
+from gateway.config.cluster import DrainSettings
+from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import NotDelivered
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Channel
+from gateway.listeners.server import HttpServer
+from gateway.route import Route
+from gateway.wire import mcp
+
+if TYPE_CHECKING:
+    from gateway.cluster.cluster import Cluster
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.05
+# A connection that was just accepted may not have sent its request yet.
+_QUIET_POLLS = 3
+
+
+async def drain(
+    settings: DrainSettings, clock: Clock, routes: Collection[Route], server: HttpServer, cluster: "Cluster | None"
+) -> None:
+    """Returns as soon as nothing is left, or when the grace period ends."""
+    log.info("draining", delay=settings.delay, grace=settings.grace)
+    if settings.delay:
+        await clock.sleep(settings.delay)
+    deadline = clock.now() + settings.grace
+    if cluster is not None:  # retries and answers come through the store
+        await cluster.begin_drain()
+        server.stop_accepting()
+    else:
+        for route in routes:
+            _refuse_new_calls(route)
+    quiet = 0
+    while quiet < _QUIET_POLLS and clock.now() < deadline:
+        for route in routes:
+            route.endpoint.end_streams()
+        if cluster is not None:
+            cluster.relay.end_streams()
+        is_busy = server.posts_under_way or any(route.is_busy for route in routes) or (cluster and cluster.is_busy)
+        quiet = 0 if is_busy else quiet + 1
+        await asyncio.sleep(_POLL_SECONDS)
+    log.info("drained", calls_left=sum(route.observer.in_flight for route in routes))
+
+
+def _refuse_new_calls(route: Route) -> None:
+    handler = route.context.handler
+
+    async def refuse() -> Outcome:
+        cause = "The gateway is shutting down, and did not send the request. Try again."
+        raise NotDelivered("shutting_down", cause, status=503, headers={"Retry-After": "1"})
+
+    def gate(call: Call, channel: Channel) -> Awaitable[Outcome]:
+        # A host reads an App's view, and a client its task, on behalf of calls that are already under way.
+        is_under_way = call.retry or call.method in mcp.TASK_METHODS or (call.name or "").startswith("ui://")
+        return handler(call, channel) if is_under_way or call.is_internal or call.is_notification else refuse()
+
+    route.context.handler = gate

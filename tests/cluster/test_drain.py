@@ -1,0 +1,104 @@
+import asyncio
+import signal
+import subprocess
+
+import aiohttp
+import pytest
+
+from tests.cluster.servers import legacy_server, resumable_server
+from tests.support.gateways import gateway_command
+from tests.support.scripted_clients import accept, until
+
+FIRST, SECOND = {"first": accept(first="a")}, {"second": accept(second="b")}
+
+
+async def test_alone_it_refuses_new_calls_ends_listens_and_finishes_parked_calls(rig):
+    server = await legacy_server(rig)
+    gateway, client = await rig.serve(server), rig.modern()
+    asked = await client.call("approve")
+    listen = await client.open("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
+    draining = asyncio.create_task(gateway.drain())
+    assert (await listen.end()).result["resultType"] == "complete"
+    assert (await rig.http.get(f"http://{gateway.admin_address}/readyz")).status == 503
+    assert (await client.call("echo")).status == 503
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    await draining
+    assert (server.sessions, server.runs) == ({}, {"approve": 1})
+
+
+async def test_it_takes_new_calls_during_the_delay(rig):
+    gateway = await rig.serve(await legacy_server(rig), {"drain.delay": 7})
+    draining = asyncio.create_task(gateway.drain())
+    await until(lambda: rig.clock.has_timer(7))
+    assert (await rig.modern().call("echo")).text == "echo"
+    await rig.clock.advance(7)
+    await draining
+
+
+async def test_the_end_of_the_grace_period_cancels_and_never_accepts(rig):
+    server = await legacy_server(rig)
+    server.fields = ["first"]
+    gateway = await rig.serve(server)
+    await rig.modern().call("approve")
+    draining = asyncio.create_task(gateway.drain())
+    await until(lambda: gateway.admin.is_draining)
+    await rig.clock.advance(25)
+    await draining
+    assert [answer.message["result"] for answer in server.answers()] == [{"action": "cancel"}]
+    assert not server.sessions
+
+
+async def test_with_a_store_it_closes_its_port_and_finishes_through_the_store(rig, replicas):
+    a, b = await replicas.start(await legacy_server(rig))
+    asked = await rig.modern(url=a.url).call("approve")
+    draining = asyncio.create_task(a.drain())
+    await until(lambda: a.cluster.membership.is_draining)
+    with pytest.raises(aiohttp.ClientConnectorError):
+        await rig.modern(url=a.url).call("echo")
+    client = rig.modern(url=b.url)
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    await draining
+
+
+async def test_a_call_that_can_be_resumed_is_left_for_another_replica(rig, replicas):
+    server = await resumable_server(rig)
+    a, b = await replicas.start(server, settings={"drain.grace": 0})
+    asked = await rig.modern(url=a.url).call("approve")
+    await a.drain()
+    client = rig.modern(url=b.url)
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    assert server.runs["approve"] == 1
+
+
+@pytest.mark.parametrize("trigger", ["SIGTERM", "preStop"])
+async def test_the_process_exits_0_once_its_parked_call_is_finished(rig, start_gateway, start_process, trigger):
+    gateway = start_gateway("--upstream", (await legacy_server(rig)).url)
+    client = rig.modern(url=gateway.url)
+    asked = await client.call("approve")
+    drained = asyncio.ensure_future(rig.http.get(f"{gateway.admin_url}/drained"))
+    if trigger == "SIGTERM":
+        gateway.send_signal(signal.SIGTERM)
+    else:
+        hook = start_process(gateway_command("drain", "--admin-listen", f"127.0.0.1:{gateway.admin_port}"))
+    await until(lambda: '"draining"' in gateway.logs())
+    assert not drained.done()
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    assert (await drained).status == 200
+    assert await asyncio.to_thread(gateway.wait) == 0
+    assert trigger == "SIGTERM" or hook.wait() == 0
+
+
+async def test_a_web_page_cannot_start_a_drain(rig):
+    gateway = await rig.serve(await rig.server())
+    url = f"http://{gateway.admin_address}/drain"
+    assert (await rig.http.get(url)).status == 403
+    assert (await rig.http.post(url, headers={"Origin": "http://localhost"})).status == 403
+    assert not gateway.admin.drain_requested.done()
+
+
+def test_a_store_without_a_state_key_is_refused():
+    command = gateway_command("serve", "--upstream", "http://127.0.0.1:1/mcp", "--store", "redis://127.0.0.1:1")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert "MCP_GATEWAY_STATE_KEYS" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,119 @@
+"""Both stores under the same tests."""
+
+import asyncio
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gateway.cluster.records import Records, open_record, seal_record
+from gateway.cluster.redis_store import RedisStore
+from gateway.cluster.store import MemoryStore, StoreDown
+from gateway.config.cluster import StoreSettings
+from gateway.exchange.faults import Fault
+from gateway.wire.sealing import Sealer
+from tests.support.processes import free_port
+from tests.support.tools import require
+
+SEALER = Sealer([b"k" * 32])
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def store(request):
+    if request.param == "memory":
+        yield MemoryStore()
+        return
+    store = RedisStore(StoreSettings(url=request.getfixturevalue("start_redis")().url, timeout=30))
+    yield store
+    await store.close()
+
+
+async def test_values(store):
+    assert await store.get("k") is None
+    assert [await store.put("k", value, 60) for value in (b"1", b"\xff2")] == [False, True]
+    assert await store.get("k") == b"\xff2"
+    await store.delete("k")
+    assert await store.get("k") is None
+
+
+async def test_a_value_expires_and_reading_can_set_its_life(store):
+    await store.put("k", b"1", 60)
+    assert await store.get("k", 0.001) == b"1"
+    await asyncio.sleep(0.01)  # Redis has a clock of its own
+    assert await store.get("k") is None
+
+
+async def test_exactly_one_swap_wins(store):
+    for expected in (None, b"old"):
+        wins = await asyncio.gather(*(store.swap("k", expected, b"%d" % n, 60) for n in range(50)))
+        assert wins.count(True) == 1
+        assert await store.get("k") == b"%d" % wins.index(True)
+        await store.put("k", b"old", 60)
+
+
+async def test_queues_keep_order_and_give_back_only_what_nobody_took(store):
+    waiting = asyncio.create_task(store.pop("q", 30))
+    await store.push("q", b"1", 60)
+    assert await waiting == b"1"
+    for item in (b"2", b"3", b"4"):
+        await store.push("q", item, 60)
+    assert [await store.retract("q", item) for item in (b"1", b"3")] == [False, True]
+    assert [await store.pop("q", 0.01) for _ in range(3)] == [b"2", b"4", None]
+
+
+async def test_concurrent_updates_lose_nothing(store):
+    records = Records(store, SEALER)
+    await asyncio.gather(*(records.update("k", lambda now, n=n: (now or {}) | {str(n): n}, 60) for n in range(10)))
+    assert await records.read("k") == {str(n): n for n in range(10)}
+
+
+async def test_redis_fails_at_once_while_down_and_recovers(start_redis):
+    redis = start_redis()
+    store = RedisStore(StoreSettings(url=redis.url, timeout=30))
+    await store.put("k", b"1", 60)
+    redis.kill()
+    with pytest.raises(StoreDown):
+        await store.get("k")
+    start_redis(port=redis.port)
+    assert not store.is_up
+    await store.ping()
+    assert await store.get("k") is None
+    await store.close()
+
+
+async def test_tls_and_a_password(start_redis, tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    subject = ["-subj", "/CN=store", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [require("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    await asyncio.to_thread(subprocess.run, [*command, *subject], check=True, capture_output=True)
+    tls = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    start_redis("--port", 0, "--tls-port", port, *tls, "--requirepass", "p@ss/word", port=port)
+
+    async def works(url=f"rediss://127.0.0.1:{port}", **settings):
+        store = RedisStore(StoreSettings(url=url, timeout=30, **settings))
+        try:
+            await store.ping()
+        except StoreDown:
+            return False
+        finally:
+            await store.close()
+        return True
+
+    assert await works(ca_file=certificate, password="p@ss/word")
+    assert await works(f"rediss://:p%40ss%2Fword@127.0.0.1:{port}", ca_file=certificate)
+    assert not await works(ca_file=certificate, password="wrong")
+    assert not await works(password="p@ss/word")
+
+
+def test_a_record_opens_only_under_its_own_key():
+    raw = seal_record(SEALER, "call:a", {"owner": "x"})
+    with pytest.raises(Fault, match="cannot be opened"):
+        open_record(SEALER, "call:b", raw)
+
+
+def test_records_of_version_1_still_open():
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "store-records-v1.json").read_text())
+    assert {key.partition(":")[0] for key in stored} == {"call", "outcome", "session", "inbox"}
+    for key, record in stored.items():
+        assert open_record(SEALER, key, record["sealed"].encode()) == record["opened"]
