@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Protocol
 from urllib.parse import quote
 
 from gateway.auth.api_keys import ApiKeys
-from gateway.auth.challenges import bearer_token
+from gateway.auth.challenges import token_in
 from gateway.auth.identity import digest, variant_of
 from gateway.auth.resource import ENDPOINTS
 from gateway.auth.secret_sources import own_header_names
@@ -44,7 +45,7 @@ class _Passage:
 
     def environment(self, headers: Mapping[str, str]) -> dict[str, str]:
         return {
-            variable: (name == "authorization" and bearer_token(headers)) or headers[name]
+            variable: (name == "authorization" and token_in(headers[name])) or headers[name]
             for name, variable in self.variables.items()
             if name in headers
         }
@@ -58,11 +59,15 @@ class Forwarding:
         self._identifying = sorted({*passage.listed, *passage.variables})
         self._anonymous = settings.routes[route].sessions.anonymous
         self._is_local = is_loopback(settings.listen.host) and settings.public_url is None
+        self._recent_caller = lru_cache(maxsize=256)(self._caller_with)
+
+    def _caller_with(self, *identity: tuple[str, str]) -> Caller:
+        crossing, environment = self._passage.headers(dict(identity)), self._passage.environment(dict(identity))
+        return Caller(f"digest:{digest(identity)}", crossing, environment, checked_upstream=bool(crossing))
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         if identity := [(name, headers[name]) for name in self._identifying if name in headers]:
-            crossing, environment = self._passage.headers(headers), self._passage.environment(headers)
-            return Caller(f"digest:{digest(identity)}", crossing, environment, checked_upstream=bool(crossing))
+            return self._recent_caller(*identity)
         if self._anonymous == "shared" or (self._anonymous == "auto" and self._is_local and not _was_proxied(headers)):
             return LOCAL_CALLER
         return Caller(f"stranger:{secrets.token_hex(12)}", stranger=True)
@@ -72,7 +77,8 @@ class Forwarding:
 
 
 def _was_proxied(headers: Mapping[str, str]) -> bool:
-    return any(name.lower().startswith(("forwarded", "x-forwarded-")) for name in headers)
+    names = "\n" + "\n".join(headers).lower()
+    return "\nforwarded" in names or "\nx-forwarded-" in names
 
 
 class Passing:

@@ -18,10 +18,14 @@ def _parameter(name: str, value: str) -> str:
     return '{}="{}"'.format(name, printable.replace("\\", "\\\\").replace('"', '\\"'))
 
 
-def bearer_token(headers: Mapping[str, str]) -> str:
-    """Empty if the request has none."""
-    scheme, _, token = headers.get("Authorization", "").partition(" ")
+def token_in(authorization: str) -> str:
+    """Empty unless the scheme is Bearer."""
+    scheme, _, token = authorization.partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def bearer_token(headers: Mapping[str, str]) -> str:
+    return token_in(headers.get("Authorization", ""))
 
 
 def bearer_challenge(status: int, message: str, **parameters: str) -> Challenge:

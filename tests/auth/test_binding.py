@@ -99,3 +99,20 @@ async def test_state_does_not_open_on_another_route(rig, tmp_path):
     )
     one, two = (rig.modern(headers=AS_ALICE, url=gateway.url_of(name)) for name in "ab")
     assert (await two.retry(await one.call("deploy"), YES)).error["data"]["reason"] == "wrong_route"
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "sessions"),
+    [
+        ({}, {}, 1),
+        ({}, {"Forwarded": "for=192.0.2.1"}, 2),
+        ({}, {"x-forwarded-proto": "https"}, 2),
+        ({"public_url": "https://mcp.example.com"}, {}, 2),
+        ({"public_url": "https://mcp.example.com", "sessions.anonymous": "shared"}, {}, 1),
+    ],
+)
+async def test_requests_without_credentials_share_state_only_when_local(rig, settings, headers, sessions):
+    await rig.serve(server := await tool_server(rig), settings)
+    for _ in range(2):
+        assert (await rig.modern(headers=headers).call("hello")).text == "hello"
+    assert len({item.headers["Mcp-Session-Id"] for item in server.got("tools/call")}) == sessions
