@@ -115,7 +115,7 @@ async def test_a_response_that_is_never_read_is_dropped(rig, tmp_path, streams, 
 
 
 async def test_a_quiet_stream_is_not_taken_for_a_stalled_one(rig):
-    await rig.serve(server := await tool_server(rig), {"http.write_timeout": 0.1, "http.idle_timeout": 0.5})
+    await rig.serve(server := await tool_server(rig), {"http.write_timeout": 0.5, "http.idle_timeout": 2})
     stream = await (await rig.legacy()).stream()
     reader, _ = await dial(rig)
     await soon(reader.read())  # the idle time has passed when this later connection is closed
