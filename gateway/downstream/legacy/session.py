@@ -167,6 +167,10 @@ class ServedSession:
         if self.state.closed:
             reply.finish(None, 404)
             return
+        if not stream.number:  # its call was cancelled meanwhile
+            reply.start_stream()
+            reply.finish(None)
+            return
         stream.attach(reply, after)
         if stream.reply is reply:
             self.questions.send_waiting(stream)
