@@ -86,8 +86,8 @@ class Gateway:
     def _site(self, route: Route) -> Site:
         prefix = self.settings.prefix_of(route.name)
         authenticator = build_authenticator(self.settings, route.name, self.clock)
-        endpoint = self.cluster.endpoints[route.name] if self.cluster else route.endpoint
-        return Site(route.name, prefix, endpoint, authenticator, route.settings.limits, route.observer.refused)
+        site = Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
+        return site if self.cluster is None else self.cluster.join(site)
 
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))

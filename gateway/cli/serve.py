@@ -24,7 +24,10 @@ _HOOK_SECONDS = 2.0
 @click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--public-url", metavar="URL", help="The address that clients use, behind a proxy.")
 @click.option(
-    "--allow-unauthenticated", is_flag=True, default=None, help="Serves a stdio server off loopback to anyone."
+    "--allow-unauthenticated",
+    is_flag=True,
+    default=None,
+    help="Off loopback, serves a server that checks no client, such as a stdio one, to anyone.",
 )
 def serve(**options: Any) -> None:
     """Serve clients of both eras over HTTP, at /mcp and /sse."""

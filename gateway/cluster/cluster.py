@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gateway.cluster.endpoint import ClusterEndpoint
 from gateway.cluster.membership import Membership
@@ -9,10 +10,12 @@ from gateway.cluster.records import Records
 from gateway.cluster.relay import Relay
 from gateway.cluster.services import Services
 from gateway.cluster.store import Store, StoreDown
+from gateway.cluster.stream_posts import StreamPosts
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import Fault
-from gateway.exchange.reply import Incoming, Reply, refuse
+from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
+from gateway.listeners.site import Site
 from gateway.pipeline import Shared
 from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
@@ -35,6 +38,7 @@ def open_store(settings: Settings) -> Store:
 class Cluster:
     def __init__(self, store: Store, shared: Shared, routes: Mapping[str, Route], metrics: Metrics) -> None:
         self._store = store
+        self._streams: dict[str, Endpoint] = {}
         self._timeout = shared.settings.store.timeout
         self.membership = Membership(store, shared.replica, shared.settings.store.lease)
         self.records = Records(store, shared.sealer)
@@ -45,8 +49,18 @@ class Cluster:
         }
         metrics.store_up.set_function(lambda: store.is_up)
 
+    def join(self, site: Site) -> Site:
+        def join_streams(local: Endpoint) -> Endpoint:
+            self._streams[site.name] = local
+            return StreamPosts(self.endpoints[site.name].services, local)
+
+        prefix = f"{self.membership.replica}."
+        return replace(site, endpoint=self.endpoints[site.name], stream_id_prefix=prefix, join_streams=join_streams)
+
     def _serve_relayed(self, route: str, incoming: Incoming, reply: Reply) -> None:
-        if route in self.endpoints:
+        if incoming.headers is None and route in self._streams:
+            self._streams[route].handle(incoming, reply)
+        elif route in self.endpoints:
             self.endpoints[route].handle(incoming, reply)
         else:
             refuse(reply, jsonrpc.id_of(incoming.message), Fault("wrong_route", "The replicas have different routes."))

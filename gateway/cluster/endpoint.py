@@ -22,7 +22,7 @@ class ClusterEndpoint:
         self.dispatching: set[asyncio.Task[None]] = set()
         self.retries = Retries(services)
         self.sessions = Sessions(services)
-        self._services = services
+        self.services = services
         self._local = services.route.endpoint
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
@@ -51,14 +51,14 @@ class ClusterEndpoint:
         if method in mcp.ASKING:
             state = jsonrpc.object_at(message, "params").get("requestState")
             return self.retries.dispatch if isinstance(state, str) and sealing.looks_sealed(state) else None
-        return None if self._task_holder(incoming) in (None, self._services.replica) else self._to_task_holder
+        return None if self._task_holder(incoming) in (None, self.services.replica) else self._to_task_holder
 
     async def _dispatch(self, dispatcher: _Dispatcher, incoming: Incoming, reply: Reply) -> None:
         try:
             await dispatcher(incoming, reply)
         except Exception as error:
             fault, message = as_fault(error), incoming.message
-            self._services.route.context.on_refusal(fault)
+            self.services.route.context.on_refusal(fault)
             is_request = isinstance(message, dict) and "method" in message and "id" in message
             if is_request and not is_modern(incoming) and not isinstance(fault, Challenge | ClientFault):
                 fault.status = 200  # some legacy clients drop their whole connection at any other
@@ -66,7 +66,7 @@ class ClusterEndpoint:
 
     def _task_holder(self, incoming: Incoming) -> str | None:
         method, params = incoming.message["method"], jsonrpc.object_at(incoming.message, "params")
-        sealer = self._services.route.context.sealer
+        sealer = self.services.route.context.sealer
         if method in mcp.TASK_METHODS:
             return replica_of_task(sealer, params.get("taskId"))
         wanted = jsonrpc.object_at(params, "notifications").get("taskIds") if method == mcp.LISTEN else None
@@ -76,9 +76,9 @@ class ClusterEndpoint:
     async def _to_task_holder(self, incoming: Incoming, reply: Reply) -> None:
         holder, is_listen = self._task_holder(incoming), incoming.message["method"] == mcp.LISTEN
         assert holder is not None
-        if await self._services.membership.standing(holder) != "dead":
+        if await self.services.membership.standing(holder) != "dead":
             try:
-                await self._services.forward(holder, incoming, reply, is_stream=is_listen)
+                await self.services.forward(holder, incoming, reply, is_stream=is_listen)
                 return
             except RelayBroke as broke:
                 if not broke.unread:

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from gateway.auth.identity import principal_of
+from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import LimitFault, invalid_request
+from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.listeners.bodies import BodyReader
-from gateway.listeners.conduit import Conduit
+from gateway.listeners.conduit import Conduit, Strand
 from gateway.listeners.http_io import json_response, stream_response
 from gateway.listeners.messages import TooDeep
 from gateway.listeners.outbox import Outbox
@@ -43,7 +45,7 @@ class OldSseStreams:
             raise LimitFault("session_limit", cause)
         if len(self.conduits) >= limits.max_client_sessions:
             raise LimitFault("session_limit", "The gateway has too many streams open (limits.max_client_sessions).")
-        conduit_id, outbox = secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
+        conduit_id, outbox = self.site.stream_id_prefix + secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
         outbox.start_stream()
         conduit = Conduit(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
         self.conduits[conduit_id] = (conduit, caller, outbox)
@@ -70,31 +72,47 @@ class OldSseMessages:
     def __init__(self, streams: OldSseStreams, bodies: BodyReader) -> None:
         self._bodies = bodies
         self._streams = streams
+        self._endpoint = streams.site.join_streams(self)
 
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
     ) -> web.StreamResponse:
+        conduit_id = request.query.get("session", "")
         try:
             message = await self._bodies.read_message(request, self._streams.site.limits)
         except TooDeep as fault:
-            if fault.request_id is not None:  # some clients only log a POST that failed
-                self._conduit_of(request, caller).refuse(fault)
+            if fault.request_id is not None and (conduit := self._conduit_of(conduit_id, caller)) is not None:
+                conduit.refuse(fault)  # some clients only log a POST that failed
             raise
-        conduit = self._conduit_of(request, caller)
+        receipt = Outbox(0)
+        self._endpoint.handle(Incoming("POST", message, caller, None, conduit_id), receipt)
+        if not receipt.is_finished:
+            await receipt.changed()
+        return json_response(receipt.body, receipt.status, receipt.headers)
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        """The reply is only the POST's status. The response travels on the stream."""
+        message, caller = incoming.message, incoming.caller
+        if (conduit := self._conduit_of(incoming.session_id or "", caller)) is None:
+            cause = "Session not found: its event stream has ended. Open it again."
+            self._streams.site.on_refusal(fault := invalid_request(cause, status=404, reason="unknown_session"))
+            refuse(reply, None, fault)
+            return
         is_greeting = isinstance(message, dict) and message.get("method") == mcp.INITIALIZE
         strand = conduit.post(message, caller, holds_challenge=is_greeting or caller.checked_upstream)
-        try:
-            if strand.holds_challenge:
-                await asyncio.wait([strand.settled], timeout=None if is_greeting else _CHALLENGE_SECONDS)
-        finally:
-            strand.holds_challenge = False
-        return json_response(strand.body, strand.status, strand.headers if strand.body else None)
+        spawn(_acknowledge(strand, reply, None if is_greeting else _CHALLENGE_SECONDS))
 
-    def _conduit_of(self, request: web.BaseRequest, caller: Caller) -> Conduit:
+    def _conduit_of(self, conduit_id: str, caller: Caller) -> Conduit | None:
         """Without verified credentials, the stream's address is the proof."""
-        if (found := self._streams.conduits.get(request.query.get("session", ""))) is not None:
-            conduit, opener, _ = found
-            if caller.id == opener.id or (not opener.verified and caller.environment == opener.environment):
-                return conduit
-        cause = "Session not found: its event stream has ended, or is open on another replica. Open it again."
-        raise invalid_request(cause, status=404, reason="unknown_session")
+        if (found := self._streams.conduits.get(conduit_id)) is None:
+            return None
+        conduit, opener, _ = found
+        is_opener = caller.id == opener.id or (not opener.verified and caller.environment == opener.environment)
+        return conduit if is_opener else None
+
+
+async def _acknowledge(strand: Strand, reply: Reply, patience: float | None) -> None:
+    if strand.holds_challenge:
+        await asyncio.wait([strand.settled], timeout=patience)
+        strand.holds_challenge = False
+    reply.finish(strand.body, strand.status, strand.headers if strand.body else None)

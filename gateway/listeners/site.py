@@ -1,7 +1,7 @@
 """What a listener needs to serve one route."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.auth.authenticator import Authenticator
 from gateway.config.limits import LimitSettings
@@ -17,3 +17,6 @@ class Site:
     authenticator: Authenticator
     limits: LimitSettings
     on_refusal: Callable[[Fault], None]
+    # Among replicas, an HTTP+SSE stream's id names the one that holds it, and its POSTs may arrive at any.
+    stream_id_prefix: str = ""
+    join_streams: Callable[[Endpoint], Endpoint] = field(default=lambda local: local)

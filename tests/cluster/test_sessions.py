@@ -6,7 +6,7 @@ import copy
 import pytest
 
 from tests.cluster.servers import legacy_server, modern_server
-from tests.support.scripted_clients import accept, until
+from tests.support.scripted_clients import LegacyClient, Reply, accept, until
 
 UPDATED = "notifications/resources/updated"
 servers = pytest.mark.parametrize("make_server", [legacy_server, modern_server])
@@ -132,3 +132,20 @@ async def test_a_request_that_a_dead_owner_never_took_runs_once_elsewhere(rig, r
     replicas.reconnect(a)
     assert (await client.call("echo")).text == "echo"
     assert server.runs["echo"] == 2
+
+
+async def test_an_http_sse_clients_posts_reach_its_stream_from_any_replica(rig, replicas):
+    a, b = await replicas.start(await modern_server(rig))
+    response = await rig.http.get(f"http://{a.address}/sse")
+    path = (await response.content.readuntil(b"\n\n")).decode().split("data: ")[1].strip()
+    stream, client = Reply(response), LegacyClient(rig.http, f"http://{b.address}{path}")
+    greeting = {"protocolVersion": "2025-11-25", "capabilities": client.capabilities}
+    assert (await client.request("initialize", greeting)).status == 202
+    assert (await stream.next())["result"]["serverInfo"]["name"] == "scripted"
+    await client.call("approve")
+    await client.answer(await stream.next(), accept(first="a"))
+    await client.answer(await stream.next(), accept(second="b"))
+    await stream.next()
+    assert stream.text == "a b"
+    await replicas.cut_off(a)
+    assert (await client.call("approve")).status == 404

@@ -1,0 +1,30 @@
+"""Takes an HTTP+SSE client's POST to the replica that holds its stream."""
+
+from gateway.cluster.services import Services
+from gateway.exchange.background import spawn
+from gateway.exchange.faults import as_fault
+from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
+
+
+class StreamPosts:
+    def __init__(self, services: Services, local: Endpoint) -> None:
+        self._services = services
+        self._local = local
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        holder, dot, _ = (incoming.session_id or "").partition(".")
+        if dot and holder != self._services.replica:
+            spawn(self._forward(holder[:64], incoming, reply))
+        else:
+            self._local.handle(incoming, reply)
+
+    async def _forward(self, holder: str, incoming: Incoming, reply: Reply) -> None:
+        try:
+            if await self._services.membership.standing(holder) == "dead":
+                self._local.handle(incoming, reply)
+            else:
+                await self._services.forward(holder, incoming, reply)
+        except Exception as error:
+            fault = as_fault(error)
+            fault.status = max(fault.status, 400)  # with a success, the client would wait on its stream for ever
+            refuse(reply, None, fault)
