@@ -2,8 +2,26 @@
 
 from pydantic import Field
 
-from gateway.config.values import Section
+from gateway.config.values import Count, Section, Size
 
 
 class ConsoleSettings(Section):
-    token: str | None = Field(default=None, repr=False, description="Needed to serve the console off loopback.")
+    enabled: bool = Field(default=True, description="Serves the console at /console on the admin port.")
+    token: str | None = Field(
+        default=None,
+        min_length=16,
+        repr=False,
+        description="The console's password, of 16 characters or more. Off loopback, the console is off without one.",
+    )
+    payloads: bool = Field(
+        default=False,
+        description="Shows arguments, questions and results. Never credentials, answers or `requestState`.",
+    )
+    max_payload_bytes: Size = Field(default=16 * 1024, description="The payload text that is kept for one call.")
+    max_calls: Count = Field(
+        default=200,
+        description="How many ended calls are kept of each kind: those that asked, those that failed, and the rest.",
+    )
+    max_clients: Count = Field(
+        default=1000, description="Rows of traffic by client. Beyond it, the longest unseen are summed as others."
+    )

@@ -1,21 +1,72 @@
-from collections.abc import Awaitable, Callable, Mapping
+"""Switches the console on or off, and joins its stage to its pages."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from gateway.admin.console.access import Access
+from gateway.admin.console.journal import Journal
+from gateway.admin.front import Page
 from gateway.config.settings import Settings
+from gateway.config.values import is_loopback
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
 from gateway.route import Route
 
+if TYPE_CHECKING:
+    from gateway.admin.console.pages import Pages
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
 
 class Console:
     def __init__(self, settings: Settings, clock: Clock) -> None:
-        pass
+        is_local, token = is_loopback(settings.admin_listen.host), settings.console.token
+        is_on = settings.console.enabled and (is_local or token is not None)
+        self._settings = settings
+        self._access = Access(is_local, token)
+        self._journal = Journal(settings, clock) if is_on else None
 
     def stage(self, inner: Handler) -> Handler:
-        return inner
+        return inner if self._journal is None else self._journal.stage(inner)
 
-    def pages(
-        self, routes: Mapping[str, Route]
-    ) -> dict[str, Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]]:
-        return {}
+    def pages(self, routes: Mapping[str, Route]) -> dict[str, Page]:
+        if (journal := self._journal) is None:
+            return {"/console": _needs_token} if self._settings.console.enabled else {}
+
+        @cache
+        def loaded() -> "Pages":
+            from gateway.admin.console.pages import Pages  # Jinja loads at the first visit
+
+            return Pages(self._settings, routes, journal)
+
+        views = {
+            "/": lambda request: web.Response(status=302, headers={"Location": "/console"}),
+            "/console": lambda request: loaded().overview(request),
+            "/console/call": lambda request: loaded().call(request),
+            "/console/console.css": lambda request: loaded().stylesheet(request),
+        }
+        return {path: partial(self._serve, view) for path, view in views.items()}
+
+    async def _serve(
+        self, view: Callable[[web.BaseRequest], web.Response], request: web.BaseRequest
+    ) -> web.StreamResponse:
+        if (response := self._access.refusal(request)) is None:
+            response = view(request)
+        response.headers.update(_HEADERS)
+        return response
+
+
+async def _needs_token(request: web.BaseRequest) -> web.StreamResponse:
+    return web.Response(status=404, text="Off loopback, the console is off until console.token is set.\n")
