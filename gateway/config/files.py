@@ -19,6 +19,8 @@ _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")}
 _JSON_START = re.compile(r"\s*(\{|//|/\*)")
 _STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|(?<![^\s,{}\[\]"])(//[^\n]*|/\*.*?\*/)|\t""", re.S)
+# YAML allows a tab after a name, before a comment and at the end of a line, but the parser does not.
+_SEPARATING_TAB = re.compile(r"^ *+(?:- )?[\w.-]++:[ \t]++|(?<![ \t])[ \t]++(?=#|$)", re.M)
 _CURLY_QUOTES = tuple("\u201c\u201d\u201e\u2018\u2019\u201a\u00ab\u00bb")
 _INVISIBLE = re.compile("[\u00a0\u2000-\u200f\u202f\u2060\u3000\ufeff]")
 
@@ -86,12 +88,15 @@ def _compose(path: Path, text: str) -> list[Any]:
         except YAMLError:
             if "\t" not in text:
                 raise
-            # The parser takes no tab at the end of a line, or before a comment.
-            return list(YAML(typ="safe", pure=True).compose_all(re.sub(r"(?m)(?<![ \t])[ \t]++(?=#|$)", " ", text)))
+            return list(YAML(typ="safe", pure=True).compose_all(_SEPARATING_TAB.sub(_as_spaces, text)))
     except RecursionError:
         raise ConfigError(f"{path}: the values nest too deeply") from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         raise ConfigError(_syntax_problem(path, text, error)) from None
+
+
+def _as_spaces(found: re.Match[str]) -> str:
+    return found[0].replace("\t", " ")
 
 
 def _syntax_problem(path: Path, text: str, error: Exception) -> str:

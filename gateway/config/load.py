@@ -205,7 +205,7 @@ def _share_of(target: Tree, name: str, route: Tree, route_count: int) -> Tree:
 
 def _explain(problem: Any, document: Document | None, origins: Mapping[str, str]) -> str:
     location = location_of(problem)
-    cause = describe_problem(problem, Settings)
+    cause = describe_problem(problem, Settings, also_at_top=RouteSettings.model_fields)
     shared = location[2:] if location[:1] == ("routes",) else location
     dotted = ".".join(map(str, shared))
     is_own_target = shared[:1] == ("upstream",) and location[1:2] != (DEFAULT_ROUTE,)

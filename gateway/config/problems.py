@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from pydantic import BaseModel
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from gateway.config.conform import is_section, kinds_of, member_type
 from gateway.config.files import Location
 
+_ALTERNATIVE = re.compile(r"bool|(function-\w+|list|dict|literal)?\[.+\]")
 _CAUSES = {
     "missing": "this is required",
     "model_type": "expected names with values",
@@ -26,15 +28,17 @@ _CAUSES = {
 
 def location_of(problem: Any) -> Location:
     """Without the steps that name an alternative of a union."""
-    return tuple(step for step in problem["loc"] if "[" not in str(step) and step != "bool")
+    return tuple(step for step in problem["loc"] if not _ALTERNATIVE.fullmatch(str(step)))
 
 
-def describe_problem(problem: Any, root: type[BaseModel], noun: str = "setting") -> str:
+def describe_problem(
+    problem: Any, root: type[BaseModel], noun: str = "setting", also_at_top: Iterable[str] = ()
+) -> str:
     if problem["type"] != "extra_forbidden":
         message = str(problem["msg"]).removeprefix("Value error, ")
         return _CAUSES.get(problem["type"]) or re.sub("^Input should be", "expected", message)
-    *around, name = location_of(problem)
-    here = _names_at(root, around)
+    *around, name = problem["loc"]
+    here = _names_at(root, around) + ([] if around else list(also_at_top))
     if close := difflib.get_close_matches(str(name), here, n=1, cutoff=0.8):
         return f"unknown {noun}; did you mean {close[0]!r}?"
     if name in _names(root):

@@ -48,8 +48,8 @@ def _switch(value: object) -> object:
 
 
 def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number of milliseconds")
+    if isinstance(value, bool) or (isinstance(value, str) and value.strip()[-1:].isalpha()):
+        raise ValueError("expected a number of milliseconds, with no unit")
     return value
 
 

@@ -123,7 +123,7 @@ def _for_app_host(call: Call, verdict: Verdict, outcome: Outcome) -> Outcome:
 
 
 async def _serve_app(call: Call, app: App, inner: Handler) -> Outcome:
-    if call.caller.checked_upstream:  # only the server can tell whether this caller is let in
+    if not call.caller.hidden_from_server:  # only the server can tell whether this caller is let in
         check = call.aside(mcp.DISCOVER, {})
         if (outcome := await inner(check, NoChannel())).is_error:
             return outcome
