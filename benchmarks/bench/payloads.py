@@ -1,0 +1,31 @@
+"""What the backend and the clients agree on."""
+
+import functools
+import itertools
+
+import orjson
+
+MODERN = "2026-07-28"
+LEGACY = "2025-11-25"
+META = "io.modelcontextprotocol/"
+RESOURCE = "bench://ticker"
+
+
+@functools.cache
+def table(size):
+    """About `size` bytes of JSON: many small records, which are dearer to parse than one long string."""
+    rows, length = [], 0
+    for number in itertools.count():
+        row = {
+            "id": number,
+            "name": f"record {number:07}",
+            "score": number * 7919 % 10007 / 100,
+            "active": number % 3 == 0,
+            "tags": ["alpha", "beta"],
+            "owner": {"team": f"team-{number % 50}", "manager": None},
+        }
+        rows.append(orjson.dumps(row))
+        length += len(rows[-1]) + 1
+        if length >= size:
+            break
+    return b'{"rows":[' + b",".join(rows) + b"]}"

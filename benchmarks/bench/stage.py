@@ -1,0 +1,78 @@
+"""Starts the processes of one measurement, on loopback, and ends them."""
+
+import contextlib
+import signal
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import PATIENCE_SECONDS, Process, free_port, is_listening
+from tests.support.tools import ROOT
+
+_LOOPBACK_ONLY = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class CannotRun(Exception):
+    """Something that a section needs is missing or did not start."""
+
+
+def program(name, *arguments):
+    return [sys.executable, "-m", f"benchmarks.bench.programs.{name}", *map(str, arguments)]
+
+
+class Server(Process):
+    def __init__(self, command, port, log_path, env):
+        self.port, self.url = port, f"http://127.0.0.1:{port}/mcp"
+        self._started = time.perf_counter()
+        super().__init__(command, log_path, env=_LOOPBACK_ONLY | (env or {}), cwd=ROOT)
+
+    def wait_for_port(self):
+        while not is_listening(self.port):
+            if not self.running or time.perf_counter() > self._started + 2 * PATIENCE_SECONDS:
+                raise CannotRun(f"{' '.join(self.command)} did not start:\n{self.logs()[-2000:]}")
+            time.sleep(0.005)
+        self.start_seconds = time.perf_counter() - self._started
+
+
+class Gateway(Server):
+    # SIGTERM would wait for a drain.
+    stop_signal = signal.SIGINT
+    admin_port: int
+
+    def metric(self, name):
+        with _direct.open(f"http://127.0.0.1:{self.admin_port}/metrics", timeout=PATIENCE_SECONDS) as response:
+            families = list(text_string_to_metric_families(response.read().decode()))
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+class Stage(contextlib.ExitStack):
+    def __init__(self, options):
+        super().__init__()
+        self._options = options
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+
+    def start(self, command, port, env=None, kind=Server):
+        server = self.enter_context(kind(command, port, self.folder / f"{port}.log", env))
+        server.wait_for_port()
+        return server
+
+    def backend(self, era, replies="json"):
+        port = free_port()
+        return self.start(program("backend", port, era, replies), port)
+
+    def relay(self, backend):
+        port = free_port()
+        return self.start(program("relay", port, backend.url), port)
+
+    def gateway(self, *arguments, env=None):
+        """Default settings, apart from the ports. The log goes to a file."""
+        port, admin_port = free_port(), free_port()
+        ports = ["--listen", f"127.0.0.1:{port}", "--admin-listen", f"127.0.0.1:{admin_port}"]
+        gateway = self.start([*self._options.gateway, "serve", *ports, *arguments], port, env, Gateway)
+        gateway.admin_port = admin_port
+        return gateway
