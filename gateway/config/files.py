@@ -22,7 +22,8 @@ _STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|(?<![^\s,{}\
 # YAML allows a tab after a name, before a comment and at the end of a line, but the parser does not.
 _SEPARATING_TAB = re.compile(r"^ *+(?:- )?[\w.-]++:[ \t]++|(?<![ \t])[ \t]++(?=#|$)", re.M)
 _CURLY_QUOTES = tuple("\u201c\u201d\u201e\u2018\u2019\u201a\u00ab\u00bb")
-_INVISIBLE = re.compile("[\u00a0\u2000-\u200f\u202f\u2060\u3000\ufeff]")
+# Not the joiners, which emoji and some scripts need.
+_INVISIBLE = re.compile("[\u00a0\u2000-\u200b\u200e\u200f\u202f\u2060\u3000\ufeff]")
 
 
 @dataclass
@@ -107,6 +108,8 @@ def _syntax_problem(path: Path, text: str, error: Exception) -> str:
     line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
     if "'\\t'" in cause:
         cause = "YAML takes spaces here, not a tab"
+    elif "'`'" in cause:
+        cause = "remove the Markdown code fence, or put a value that starts with ` in quotes"
     elif "alias" in cause or "alias" in context:
         cause = "a value that starts with * is an alias, and no anchor has this name; put a glob in quotes"
     elif "escape" in cause:
@@ -187,6 +190,8 @@ class _Builder:
                 raise self._error(node, "this value is in typographic quotes; use straight ones")
             if odd := _INVISIBLE.search(text):
                 raise self._error(node, f"there is an invisible character here (U+{ord(odd[0]):04X}); retype the line")
+        if "\0" in text:
+            raise self._error(node, "this value has a NUL character, which no path, variable or header can hold")
         try:
             return text.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes an emoji as two halves
         except UnicodeDecodeError:

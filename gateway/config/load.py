@@ -87,8 +87,9 @@ def _from_file(document: Document) -> Tree:
 def _resolve_program(upstream: Tree, base: Path) -> None:
     """A program that is given by a relative path; with `cwd`, the system looks for it there."""
     command = upstream.get("command")
-    if isinstance(command, list) and command and isinstance(command[0], str) and "/" in command[0]:
-        command[0] = str(resolve_path(command[0], upstream.get("cwd") or base))
+    if isinstance(command, list) and command and isinstance(command[0], str):
+        program, cwd = command[0].strip(), upstream.get("cwd")
+        command[0] = str(resolve_path(program, cwd if isinstance(cwd, Path) else base)) if "/" in program else program
 
 
 def _spelled_out(tree: Any, *location: str) -> Any:

@@ -1,6 +1,7 @@
 """The rules of one route, and what they say about one tool, prompt, resource or list. No I/O."""
 
 import functools
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,10 @@ def _replace_star(name: str, glob: str, target: str) -> str | None:
     return target.replace("*", name[len(before) : len(name) - len(after)])
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().replace("-", "_").strip(" .,;")
+
+
 @dataclass(slots=True)
 class Verdict:
     """For each action, the last rule that sets it."""
@@ -95,6 +100,7 @@ class RouteRules:
             for action, value in rule.values.items():
                 if value != "never":
                     self._setting.setdefault(action, []).append(rule)
+        self._unreported = {(rule.kind, _folded(glob)): rule for rule in self.rules for glob in rule.globs}
         self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
 
     def verdict(self, kind: str | None, name: str = "", client: str | None = None) -> Verdict:
@@ -118,6 +124,11 @@ class RouteRules:
 
     def names(self, kind: str) -> bool:
         return any(rule.kind == kind for rule in self.rules)
+
+    def near_miss(self, kind: str, name: str) -> LoadedRule | None:
+        """A rule that would match this name but for its case or punctuation. Each is given once."""
+        rule = self._unreported.pop((kind, _folded(name)), None)
+        return None if rule is None or rule.actions_on(kind, Uri(name) if kind == "resource" else name) else rule
 
     def shaping(self, kind: str) -> list[object]:
         """What decides the contents of a list, to compare across a reload."""

@@ -1,6 +1,7 @@
 """What is hidden is refused by every way in, and the server never hears of the attempt."""
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.policy.helpers import (
     answers_in,
@@ -158,3 +159,12 @@ async def test_a_rule_keeps_to_its_route(rig, tmp_path):
     gateway = await rig.serve(config=config)
     assert await tool_pages(rig.modern(url=gateway.url_of("prod-eu"))) == [["b"]]
     assert await tool_pages(rig.modern(url=gateway.url_of("staging"))) == [["a", "b"]]
+
+
+async def test_a_rule_that_misses_by_its_spelling_is_logged_once(rig, tmp_path):
+    await serve(rig, rule_file(tmp_path, "{match: {tool: [Delete-Repo, deploy]}, hide: true}"))
+    with capture_logs() as logs:
+        for _ in range(2):
+            assert "delete_repo" in (await tool_pages(rig.modern()))[0]
+    missed = [(record["rule"], record["server_name"]) for record in logs if record["event"] == "rule_nearly_matches"]
+    assert missed == [("line 2", "delete_repo")]

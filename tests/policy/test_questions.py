@@ -14,7 +14,7 @@ from tests.policy.helpers import (
     tool_pages,
 )
 from tests.support.scripted_clients import META, accept, until
-from tests.support.scripted_server import MODERN
+from tests.support.scripted_server import MODERN, form, text
 
 ROOTS = {"roots": [{"uri": "file:///srv/docs"}, {"uri": "file:///srv/data", "name": "Data"}]}
 DECLINED = {"action": "decline"}
@@ -105,3 +105,31 @@ async def test_a_later_rule_undoes_a_decline(rig, tmp_path):
     await serve(rig, rule_file(tmp_path, "decline: true", "{match: {tool: deploy}, decline: never}"))
     assert answers_in((await converse(rig.modern(), "deploy", ["form"], YES))[0]) == [YES]
     assert answers_in((await converse(rig.modern(), "rollback", ["form"], YES))[0]) == [DECLINED]
+
+
+async def test_a_modern_servers_task_cannot_ask_past_a_rule(rig, tmp_path):
+    server = await serve(rig, rule_file(tmp_path, "decline: always"), MODERN)
+    extensions = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+    server.capabilities = server.capabilities | extensions
+    now = "2026-01-01T00:00:00Z"
+    task = {"taskId": "t", "createdAt": now, "lastUpdatedAt": now, "ttlMs": None, "pollIntervalMs": 1000}
+
+    async def create(turn):
+        return task | {"resultType": "task", "status": "working"}
+
+    async def get(turn):
+        if server.got("tasks/update"):
+            return task | {"status": "completed", "result": text("done")}
+        requests = {"answer": {"method": "elicitation/create", "params": form()}}
+        return task | {"status": "input_required", "inputRequests": requests}
+
+    async def update(turn):
+        return {}
+
+    server.tools["deploy"] = create
+    server.methods |= {"tasks/get": get, "tasks/update": update}
+    client = rig.modern(extensions)
+    created = (await client.call("deploy")).result
+    assert "inputRequests" not in (await client.request("tasks/get", {"taskId": created["taskId"]})).result
+    [sent] = await until(lambda: server.got("tasks/update"))
+    assert sent.message["params"]["inputResponses"] == {"answer": DECLINED}
