@@ -26,7 +26,7 @@ WARM_UP_SHARE = 0.1
 # Short, so that whatever is abandoned expires during the run.
 SETTINGS = {
     "timeouts": {"park": 3, "repeat": 2, "silence": 5},
-    "sessions": {"idle_timeout": 3, "client_idle_timeout": 4, "max_per_caller": 64, "max_total": 256},
+    "sessions": {"idle_timeout": 6, "client_idle_timeout": 8, "max_per_caller": 64, "max_total": 256},
 }
 
 
