@@ -23,6 +23,8 @@ from gateway.wire.headers import is_token
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+_PROBE_SECONDS = 45.0
+
 
 def server_options(command: F) -> F:
     command = click.option("--route", metavar="NAME", help="The server, where the configuration has several.")(command)
@@ -52,7 +54,13 @@ def quiet_settings(options: dict[str, Any], *, route_is_recorded: bool = False) 
     settings = settings_from(options)
     is_quiet = "level" not in settings.log.model_fields_set
     configure_logs(settings.log.model_copy(update={"level": "error"}) if is_quiet else settings.log)
-    return only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
+    settings = only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
+    [(name, route)] = settings.routes.items()
+    if route.upstream.url is None or "probe" in route.timeouts.model_fields_set:
+        return settings
+    # `serve` soon gives up on a slow `server/discover`. Here, the era that is tested must not depend on load.
+    timeouts = route.timeouts.model_copy(update={"probe": _PROBE_SECONDS})
+    return settings.model_copy(update={"routes": {name: route.model_copy(update={"timeouts": timeouts})}})
 
 
 def headers_from(options: dict[str, Any], settings: Settings) -> dict[str, str]:

@@ -125,13 +125,14 @@ CHECKS = (
 _ONLY_DEGRADE = frozenset(
     {
         "completions-announced",
-        "elicitation-id",
+        "core-task-followed",
         "legacy-notifications",
         "log-level",
         "reserved-error-code",
         "resource-not-found-modern",
         "structured-content-as-text",
         "tasks-capability-across-eras",
+        "url-wait-held",
     }
 )
 

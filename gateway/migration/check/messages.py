@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import get_args
 
 from mcp_types import methods
 from pydantic import ValidationError
 
 from gateway.wire import codec
 from gateway.wire.codec import Json
-from gateway_rules import Rule, Translation, Untranslatable
+from gateway_rules import LATEST_LEGACY, Rule, Translation, Untranslatable
+from gateway_rules.shapes import choices, form_fields
 
 _MOST_PROBLEMS = 3
 
@@ -29,39 +31,50 @@ class Examiner:
         self._translation = Translation(target, source, dumps=codec.dumps_text, fired=self._fired.append)
 
     def result(self, method: str, params: Json, result: Json) -> Crossing:
-        return self._cross(
-            lambda: self._translation.result(method, params, result),
-            lambda value: methods.validate_server_result(method, self._target, value),
-            (method, self._target) in methods.SERVER_RESULTS,
-        )
+        def problem(value: Json) -> None:
+            official = methods.SERVER_RESULTS.get((method, self._target))
+            # Almost anything passes for an `input_required` result, which this one is not.
+            for model in get_args(official) or filter(None, [official]):
+                if model.__name__ != "InputRequiredResult":
+                    model.model_validate(value, by_name=False)
+
+        return self._cross(lambda: self._translation.result(method, params, result), problem)
 
     def question(self, method: str, params: Json) -> Crossing:
-        def validate(value: Json) -> None:
-            if (method, self._target) not in methods.SERVER_REQUESTS:
-                asking = {"resultType": "input_required", "inputRequests": {"": {"method": method, "params": value}}}
-                methods.validate_server_result("tools/call", self._target, asking)
-            else:  # the gateway supplies the id
-                named = {"elicitationId": "id"} if value.get("mode") == "url" else {}
-                methods.parse_server_request(method, self._target, named | value)
+        def problem(value: Json) -> str | None:
+            # 2026-07-28 has no requests from servers, but its questions have the same parameters.
+            revision = min(self._target, LATEST_LEGACY)
+            if (method, revision) in methods.SERVER_REQUESTS:
+                named = {"elicitationId": "the gateway's"} if value.get("mode") == "url" else {}
+                methods.parse_server_request(method, revision, named | value)
+            odd = [name for name, schema in form_fields(value).items() if not _is_form_field(schema)]
+            return f"the field {odd[0]!r} is not a string, a number, a boolean or a choice" if odd else None
 
-        return self._cross(lambda: self._translation.question(method, params)[0], validate, True)
+        return self._cross(lambda: self._translation.question(method, params)[0], problem)
 
     def error(self, method: str, params: Json, error: Json) -> Crossing:
-        return self._cross(lambda: self._translation.error(method, params, error), lambda value: None, False)
+        return self._cross(lambda: self._translation.error(method, params, error), lambda value: None)
 
-    def _cross(self, translate: Callable[[], Json], validate: Callable[[Json], object], has_type: bool) -> Crossing:
+    def _cross(self, translate: Callable[[], Json], problem: Callable[[Json], str | None]) -> Crossing:
         self._fired.clear()
         try:
             translated = translate()
         except Untranslatable as refusal:
             return Crossing(refused=refusal)
-        crossing = Crossing([rule for rule in self._fired if rule.advice is not None])
+        needed = [rule for rule in self._fired if rule.advice is not None]
         try:
-            if has_type:
-                validate(translated)
+            return Crossing(needed, problem=problem(translated))
         except ValidationError as error:
-            crossing.problem = _problems(error)
-        return crossing
+            return Crossing(needed, problem=_problems(error))
+
+
+def _is_form_field(schema: object) -> bool:
+    """The official Python types leave a form's fields unchecked."""
+    if not isinstance(schema, dict):
+        return False
+    if schema.get("type") == "array":
+        return choices(schema.get("items")) is not None
+    return schema.get("type") in ("string", "number", "integer", "boolean")
 
 
 def _problems(error: ValidationError) -> str:

@@ -14,8 +14,10 @@ from gateway_rules import is_modern, rules_between
 
 _KINDS = {mcp.CALL_TOOL: "tool", mcp.GET_PROMPT: "prompt", mcp.READ_RESOURCE: "resource"}
 _ASKS_FOR = {mcp.ELICIT: "a form", mcp.SAMPLE: "sampling", mcp.LIST_ROOTS: "roots"}
-# The live server shows these for all calls at once.
-_SERVER_WIDE = frozenset({"result-type-added", "cache-hints-added", "tool-execution", "question-as-input-required"})
+# Other findings already say what these would.
+_SAID_ELSEWHERE = frozenset(
+    {"result-type-added", "cache-hints-added", "tool-execution", "question-as-input-required", "elicitation-id"}
+)
 _URL_RULE = "url-elicitation-required"
 _ENVELOPE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _MOST_CLIENTS = 200
@@ -35,7 +37,7 @@ class TrafficChecks:
         self._rules = {
             rule.id: rule
             for rule in rules_between(target, server.revision)
-            if rule.advice is not None and rule.id not in _SERVER_WIDE
+            if rule.advice is not None and rule.id not in _SAID_ELSEWHERE
         }
 
     def run(self, recording: Recording) -> None:
@@ -79,7 +81,7 @@ class TrafficChecks:
             elif not asks_by_error and conversation.client_revision < self._target:
                 yield from self._crossing(examiner.error(method, conversation.params, outcome.body), "error", {})
         if self._leaves_legacy and conversation.incomplete == "task":
-            yield of_rule("tasks-capability-across-eras"), "Clients run it as a legacy task.", ""
+            yield of_rule("core-task-followed"), "Clients run it as a legacy task.", ""
         if method not in mcp.LISTS:
             for rule_id in conversation.rules:
                 if rule_id in self._rules and rule_id != _URL_RULE:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ from gateway.wire.codec import Json
 _PAYLOADS = ("params", "questions", "result", "error")
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_SECRET = 6
+# Each is looked for in every string of the call.
 _MOST_SECRETS = 256
 # Hiding a whole answer or result must not hide these in the rest of the conversation.
 _PROTOCOL_WORDS = frozenset(
@@ -26,10 +28,10 @@ _PROTOCOL_WORDS = frozenset(
 _NAMES_CREDENTIAL = re.compile("auth|token|secret|key|pass|cookie|credential|(^|_)pat$", re.IGNORECASE)
 _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{16,}")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/@]{1,1024}(?=@)")
-# A member of JSON that is held in a string, and a parameter of a URL.
+# A member of JSON that is held in a string, and a parameter of a URL: the name, and then the value.
 _NAMED_IN_TEXT = (
-    re.compile(r'(?P<before>"(?P<name>[\w-]{1,64})"\s{0,8}:\s{0,8}")(?=(?P<value>(?:[^"\\]|\\.)++)")'),
-    re.compile(r"(?P<before>[?&#](?P<name>[\w-]{1,64})=)(?=(?P<value>[^\s&#\"'<>\\]++))"),
+    (re.compile(r'"([\w-]{1,64})"\s{0,8}:\s{0,8}"'), re.compile(r'(?:[^"\\]|\\.)++')),
+    (re.compile(r"[?&#]([\w-]{1,64})="), re.compile(r"[^\s&#\"'<>\\]++")),
 )
 
 
@@ -83,7 +85,7 @@ class Redactor:
     def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:
         is_hidden = inherited or self._names_secret(place, value) or bool(self._paths and self._paths.match(place))
         if is_hidden and not _is_frame(place):
-            found.update(text for text, _ in zip(_strings(value), range(_MOST_SECRETS), strict=False))
+            found.update(itertools.islice(_strings(value), max(0, _MOST_SECRETS - len(found))))
             return REDACTED
         if isinstance(value, Mapping):
             return {key: self._hide(item, (*place, key), found, inherited=is_hidden) for key, item in value.items()}
@@ -108,16 +110,16 @@ class Redactor:
             value = value.replace(secret, REDACTED)
         for pattern in self._patterns:
             value = pattern.sub(REDACTED, value)
-        for pattern in _NAMED_IN_TEXT:
-            value = self._scrub_named(pattern, value)
+        for names, values in _NAMED_IN_TEXT:
+            value = self._scrub_named(names, values, value)
         return _URL_PASSWORD.sub(rf"\1{REDACTED}", value) if "://" in value else value
 
-    def _scrub_named(self, pattern: re.Pattern[str], text: str) -> str:
+    def _scrub_named(self, names: re.Pattern[str], values: re.Pattern[str], text: str) -> str:
         parts, done = [], 0
-        for match in pattern.finditer(text):
-            if match.start() >= done and self._is_secret(match["name"]):
-                parts += [text[done : match.end()], REDACTED]
-                done = match.end("value")
+        for name in names.finditer(text):
+            if name.start() >= done and self._is_secret(name[1]) and (value := values.match(text, name.end())):
+                parts += [text[done : name.end()], REDACTED]
+                done = value.end()
         return "".join([*parts, text[done:]])
 
 

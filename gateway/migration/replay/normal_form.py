@@ -7,6 +7,7 @@ from gateway.migration.recording.conversation import URL_REQUIRED, Asked, withou
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import LATEST, LATEST_LEGACY, Translation
+from gateway_rules.edit import edit_items, edit_object, without
 from gateway_rules.shapes import choices, edit_fields
 
 # For each list, its member and what identifies an item.
@@ -30,6 +31,8 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
         del result["isError"]
     if "nextCursor" in result:
         result["nextCursor"] = "(more pages)"
+    if method == mcp.LIST_TOOLS:
+        result = edit_items(result, "tools", _normal_tool)
     if method in LIST_ITEMS:
         member, identity = LIST_ITEMS[method]
         if member in result:
@@ -41,7 +44,7 @@ def normal_question(params: Json, method: str) -> Json:
     bare = _without_nulls(without_envelope(_upward.question(method, _plain(params))[0]))
     if bare.get("mode") == "form":
         del bare["mode"]
-    return edit_fields(bare, _normal_field) if method == mcp.ELICIT else bare
+    return edit_object(edit_fields(bare, _normal_field), "requestedSchema", _untitled)
 
 
 def url_questions(outcome: Outcome) -> list[Asked]:
@@ -81,7 +84,26 @@ def _by_identity(items: Any, identity: str) -> Any:
 
 def _normal_field(field: Json) -> Json:
     """Revisions spell a choice with titles in two ways."""
-    if "oneOf" not in field or (titles := choices(field)) is None:
+    if "oneOf" not in field or (titles := choices(without(field, "enum"))) is None:
         return field
-    rest = {name: member for name, member in field.items() if name != "oneOf"}
-    return rest | {"type": "string", "enum": list(titles), "enumNames": list(titles.values())}
+    return without(field, "oneOf") | {"type": "string", "enum": list(titles), "enumNames": list(titles.values())}
+
+
+def _normal_tool(tool: Json) -> Json:
+    return edit_object(edit_object(tool, "inputSchema", _untitled), "outputSchema", _untitled)
+
+
+def _untitled(schema: Json, name: str | None = None) -> Json:
+    """The Python 1.x SDK makes titles of property and class names, and 2.x does not. Any other title stays."""
+    title = schema.get("title")
+    if isinstance(title, str) and (title.isidentifier() if name is None else _letters(title) == _letters(name)):
+        schema = without(schema, "title")
+    for keyword in ("properties", "$defs"):
+        if isinstance(parts := schema.get(keyword), dict):
+            inner = {key: _untitled(part, key) if isinstance(part, dict) else part for key, part in parts.items()}
+            schema = schema | {keyword: inner}
+    return schema
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text)).lower()

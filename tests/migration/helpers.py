@@ -1,0 +1,132 @@
+"""Runs the migration commands, in the test's own event loop or as processes."""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+
+from gateway.config.load import load_settings
+from gateway.migration.check.inspection import inspect
+from gateway.migration.driver import Driver
+from gateway.migration.recording.reader import Recording
+from gateway.migration.recording.redaction import Redactor
+from gateway.migration.replay.diff import Differ
+from gateway.migration.replay.results import Results
+from gateway.migration.replay.runner import Replay, with_few_sessions
+from gateway.migration.replay.selection import Selection
+from gateway.migration.reports.replay import report
+from tests.support.gateways import gateway_command
+from tests.support.processes import PATIENCE_SECONDS, run
+from tests.support.scripted_clients import EVERYTHING, until
+from tests.support.scripted_server import MODERN, form, text
+
+LEGACY = "2025-11-25"
+ELICIT = "elicitation/create"
+
+
+def settings_for(target, flags=None):
+    where = (
+        {"upstream.command": target} if isinstance(target, list) else {"upstream.url": getattr(target, "url", target)}
+    )
+    return load_settings(where | (flags or {}), {}, None)
+
+
+async def cli(*args, stdin=""):
+    return await asyncio.to_thread(run, gateway_command(*args), check=False, stdin=stdin)
+
+
+async def lines_of(path, number):
+    """Waits until the recording has that many lines."""
+    await until(lambda: path.read_bytes().count(b"\n") >= number)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def line(name, result=None, *, revision=LEGACY, method="tools/call", arguments=None, **members):
+    """A recorded call."""
+    return {
+        "version": 1,
+        "route": "default",
+        "client": {"revision": revision, "name": "tester", "capabilities": EVERYTHING},
+        "server": {"revision": LEGACY},
+        "method": method,
+        "params": {"name": name, "arguments": arguments or {}},
+        **({} if result is None else {"result": result}),
+        **members,
+    }
+
+
+def asked(message="Sure?", answer="yes"):
+    return {"method": ELICIT, "params": form(message), "answer": {"action": "accept", "content": {"answer": answer}}}
+
+
+def write(path, *lines):
+    path.write_text("".join(json.dumps(entry) + "\n" for entry in lines))
+    return path
+
+
+def asking(server, *questions):
+    """A tool that asks in the way of the server's era, one question a round, and returns the answers."""
+
+    async def tool(turn):
+        answers = []
+        if server.revision != MODERN:
+            for params in questions:
+                answers.append((await turn.ask(ELICIT, params))["result"])
+        else:
+            answers = json.loads(turn.params.get("requestState", "state-[]").removeprefix("state-"))
+            answers += turn.params.get("inputResponses", {}).values()
+            if len(answers) < len(questions):
+                requests = {"answer": {"method": ELICIT, "params": questions[len(answers)]}}
+                state = f"state-{json.dumps(answers)}"
+                return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
+        return text(" ".join(answer.get("content", {}).get("answer", answer["action"]) for answer in answers))
+
+    return tool
+
+
+def returning(result):
+    async def handler(turn):
+        return result
+
+    return handler
+
+
+@dataclass
+class Replayed:
+    status: int
+    reports: dict
+
+    @property
+    def json(self):
+        return json.loads(self.reports["json"])
+
+    @property
+    def verdicts(self):
+        return [call["verdict"] for call in self.json["calls"]]
+
+    @property
+    def differences(self):
+        return [(item["kind"], item["path"]) for call in self.json["calls"] for item in call.get("differences", ())]
+
+
+async def replay(path, target, *, ignore=(), ignore_text=(), timeout=PATIENCE_SECONDS, clock=None):
+    settings = with_few_sessions(settings_for(target))
+    recording = Recording(path, None, "default")
+    differ = Differ(ignore, map(re.compile, ignore_text))
+    with Results(path.name, "the server", recording.notes) as results:
+        async with Driver(settings, clock=clock) as driver:
+            await Replay(driver, differ, Redactor(settings.record), timeout).run(
+                Selection(recording), results, lambda: 0
+            )
+        forms = ("text", "json", "junit", "html")
+        return Replayed(results.exit_status, {name: "".join(report(results, name)) for name in forms})
+
+
+async def check(target, revision=MODERN, *, recording=None, linger=0.01, flags=None):
+    async with Driver(settings_for(target, flags)) as driver:
+        recorded = recording and Recording(recording, None, "default")
+        return await inspect(driver, revision, recorded, PATIENCE_SECONDS, linger)
+
+
+def found(result):
+    return {(finding.check.id, finding.subject[1], finding.check.severity) for finding in result.findings}
