@@ -1,7 +1,9 @@
 """Makes the pictures in the docs from a real gateway: `python -m tests.console.screenshots FOLDER [dark]`."""
 
 import asyncio
+import json
 import sys
+import tempfile
 from pathlib import Path
 
 from playwright.async_api import async_playwright
@@ -22,7 +24,10 @@ async def legacy_client(rig, name, version, revision):
 
 async def make_traffic(rig):
     server = await asking_server(rig)
-    await rig.serve(settings={"routes.releases.upstream.url": server.url})
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder) / "gateway.yaml"
+        config.write_text(json.dumps({"routes": {"releases": {"upstream": {"url": server.url}}}}))
+        await rig.serve(config=config)
     server.tools |= {"rollback": server.tools["deploy"], "list_releases": server.tools["echo"]}
     modern, agent = rig.modern(url=rig.gateway.url_of("releases")), named("release-agent", "2.4.0")
     for name, version, revision, calls in (

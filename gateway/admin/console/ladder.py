@@ -35,7 +35,10 @@ def rules_of(record: Record) -> list[Rule]:
     if record.questions and record.server_revision is not None:
         eras = (is_modern(record.client_revision), is_modern(record.server_revision))
         if eras == (True, False):
-            carried = [_RULES["question-as-input-required"]]
+            asked = (event for event in record.events if isinstance(event, Asked))
+            carried = [
+                _RULES["url-elicitation-required" if q.by == "error" else "question-as-input-required"] for q in asked
+            ]
         elif eras == (False, True):
             carried = [_RULES["input-required-as-question"]]
     return list({rule.id: rule for rule in (*carried, *record.rules)}.values())
@@ -90,7 +93,7 @@ class _Ladder:
         is_unsent = record.ending is not None and record.ending.kind == "unsent" and not record.events
         if record.server_revision is None or is_unsent:
             if record.ending is not None:
-                self._note("Answered by the gateway")
+                self._note("The server did not run it" if is_unsent else "Answered by the gateway")
         elif self._modern_server and method in SESSION_METHODS:
             self._note("Served by the gateway, which holds the session")
         elif not self._modern_server and method == mcp.DISCOVER:
