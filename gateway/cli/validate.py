@@ -1,5 +1,6 @@
 """`mcp-era-gateway validate`."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Any
 
 import click
 
+from gateway.auth.authenticator import build_authenticator
 from gateway.cli._options import settings_from, target_options
 from gateway.config.load import CONFIG_VARIABLE, VARIABLE_PREFIX
 from gateway.config.schema import config_schema, schema_of
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
+from gateway.exchange.clock import Clock
 from gateway.policy.format import RuleFile
 from gateway.policy.loading import load_rules
 
@@ -44,6 +47,7 @@ def validate(schema: str | None, **options: Any) -> None:
             settings = settings_from(options)
             rules = settings.rules
             _show_routes(settings)
+            mistakes += asyncio.run(_refusals_to_serve(settings))
         except ConfigError as error:
             mistakes.append(str(error))
     if rules:
@@ -55,6 +59,20 @@ def validate(schema: str | None, **options: Any) -> None:
     if mistakes:
         click.echo("\n".join(mistakes))
         raise SystemExit(1)
+
+
+async def _refusals_to_serve(settings: Settings) -> list[str]:
+    """The checks of authentication that `serve` makes, apart from those that need secrets, which may be elsewhere."""
+    refusals = []
+    for name, route in settings.routes.items():
+        auth = route.auth
+        if any(key.value is None for key in auth.keys.values()) or (auth.jwt and auth.jwt.ca_file):
+            continue
+        try:
+            await build_authenticator(settings, name, Clock()).close()
+        except ConfigError as error:
+            refusals.append(str(error))
+    return refusals
 
 
 def _show_routes(settings: Settings) -> None:

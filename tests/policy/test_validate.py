@@ -38,6 +38,17 @@ def test_every_mistake_is_reported_at_once(tmp_path):
     assert (done.exit_code, places) == (1, [f"{config}:2", f"{rules}:2", f"{rules}:4"])
 
 
+@pytest.mark.parametrize(
+    ("auth", "cause"),
+    [("{}", "--allow-unauthenticated"), ("{keys: {ci: short}}", "a key needs"), ("{keys: {ci: {env: ELSEWHERE}}}", "")],
+)
+def test_what_serve_would_refuse(tmp_path, auth, cause):
+    (config := tmp_path / "gateway.yaml").write_text(f"listen: 0.0.0.0:80\nupstream: {{command: x}}\nauth: {auth}")
+    done = validate("--config", config)
+    assert done.exit_code == (1 if cause else 0)
+    assert cause in done.output
+
+
 def test_nothing_to_read(tmp_path):
     assert validate().exit_code == validate("--rules", tmp_path / "missing.yaml").exit_code == 2
 
