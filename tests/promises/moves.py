@@ -107,9 +107,7 @@ class Moves:
     async def talk(self, story):
         with contextlib.suppress(ConnectionError):
             await self.world.report(story, story.turn)
-            # A modern child's log line names no call, so one that follows a cancellation has no sure owner.
-            if not story.has_left:
-                await story.turn.notify("notifications/message", {"level": "info", "data": story.tag})
+            await story.turn.notify("notifications/message", {"level": "info", "data": story.tag})
 
     async def finish(self, story):
         story.is_finished = True

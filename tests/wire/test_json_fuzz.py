@@ -48,9 +48,8 @@ def test_damaged_text_is_refused_exactly_when_it_is_not_json(rng):
     refused = 0
     for _ in range(3000):
         data = mutated(rng, json_text(rng).encode())
-        if b"-0" not in data:  # it has its own test
-            assert crossed(codec.loads, data) == expected(data), data
-            refused += expected(data) is None
+        assert crossed(codec.loads, data) == expected(data), data
+        refused += expected(data) is None
     assert 1000 < refused < 2900
 
 
@@ -70,7 +69,7 @@ def test_the_lazy_path_refuses_what_the_plain_one_does(rng):
     for _ in range(800):
         structured = mutated(rng, json_text(rng, kind="object").encode())
         data = large_response(structured)
-        assert crossed(codec.loads_from_server, data) == expected(data) or b"-0" in data, structured
+        assert crossed(codec.loads_from_server, data) == expected(data), structured
 
 
 @pytest.mark.parametrize(
