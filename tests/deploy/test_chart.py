@@ -121,6 +121,12 @@ def test_the_rendered_alert_rules_are_valid(helm, tmp_path):
     run([require("promtool"), "check", "rules", tmp_path / "rules.json"])
 
 
+def test_a_free_form_value_may_be_left_blank(helm):
+    blank = dict.fromkeys(["config", "podLabels", "podAnnotations", "probes", "env", "resources", "extraVolumes"])
+    objects = helm.render(**blank, server={"image": "orders:1", "container": None}, rules={"inline": None})
+    assert config_of(objects) == config_of(helm.render(**SIDECAR))
+
+
 def test_no_peers_admit_nobody(helm):
     policy = helm.render(**UPSTREAM, networkPolicy={"enabled": True, "clients": [], "monitoring": []})["NetworkPolicy"]
     assert policy["spec"]["policyTypes"] == ["Ingress"]

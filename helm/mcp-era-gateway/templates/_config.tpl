@@ -29,7 +29,7 @@
 {{- $_ := set $config "rules" (printf "/etc/mcp-era-gateway/rules/%s" $values.rules.key) }}
 {{- end }}
 {{- $_ := set $config "drain" $values.drain }}
-{{- mergeOverwrite $config (deepCopy $values.config) | toYaml }}
+{{- mergeOverwrite $config (default dict $values.config | deepCopy) | toYaml }}
 {{- end }}
 
 {{/* Takes (list CONTEXT NAME-SUFFIX KEY FRESH-VALUE). Gives what the Secret holds already, or the fresh value. */}}

@@ -51,7 +51,7 @@ ports:
 {{- range $kind, $probe := $probes }}
 {{ $kind }}Probe:
   {{- $common := dict "httpGet" (dict "port" $values.listen.adminPort) "timeoutSeconds" 5 }}
-  {{- mergeOverwrite $probe $common (default dict (get $values.probes $kind)) | toYaml | nindent 2 }}
+  {{- mergeOverwrite $probe $common (default dict (get (default dict $values.probes) $kind)) | toYaml | nindent 2 }}
 {{- end }}
 resources:
   {{- toYaml $values.resources | nindent 2 }}

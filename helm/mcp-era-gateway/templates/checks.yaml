@@ -38,7 +38,7 @@
 {{- fail "ingress.enabled needs ingress.host." }}
 {{- end }}
 {{- range $setting, $value := dict "listen" "listen" "admin_listen" "listen.adminPort" "drain" "drain" "state_keys" "stateKeys.existingSecret" }}
-{{- if hasKey $values.config $setting }}
+{{- if hasKey (default dict $values.config) $setting }}
 {{- fail (printf "The chart has to know about config.%s. Set the value %s instead." $setting $value) }}
 {{- end }}
 {{- end }}

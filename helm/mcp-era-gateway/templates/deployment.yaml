@@ -18,9 +18,9 @@ spec:
     metadata:
       labels:
         {{- $selector := include "mcp-era-gateway.selectorLabels" . | fromYaml }}
-        {{- merge $selector .Values.podLabels (include "mcp-era-gateway.labels" . | fromYaml) | toYaml | nindent 8 }}
+        {{- merge $selector (default dict .Values.podLabels) (include "mcp-era-gateway.labels" . | fromYaml) | toYaml | nindent 8 }}
       annotations:
-        {{- merge (include "mcp-era-gateway.podAnnotations" . | fromYaml) .Values.podAnnotations | toYaml | nindent 8 }}
+        {{- merge (include "mcp-era-gateway.podAnnotations" . | fromYaml) (default dict .Values.podAnnotations) | toYaml | nindent 8 }}
     spec:
       {{- include "mcp-era-gateway.podSettings" . | nindent 6 }}
       serviceAccountName: {{ include "mcp-era-gateway.serviceAccountName" . | quote }}
@@ -33,7 +33,7 @@ spec:
       containers:
         {{- $server := dict "name" "server" "image" .Values.server.image }}
         {{- $_ := set $server "lifecycle" (include "mcp-era-gateway.serverLifecycle" . | fromYaml) }}
-        {{- list (mergeOverwrite $server (deepCopy .Values.server.container)) | toYaml | nindent 8 }}
+        {{- list (mergeOverwrite $server (default dict .Values.server.container | deepCopy)) | toYaml | nindent 8 }}
       {{- else }}
       containers:
         - {{ include "mcp-era-gateway.container" . | indent 10 | trim }}
