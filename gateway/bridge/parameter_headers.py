@@ -14,20 +14,22 @@ from gateway.wire.codec import Json
 async def call_tool(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> Outcome:
     given = call.parameter_headers
     if given is None and connection.mirrors_parameters:
-        outcome = await _call_with_made_headers(catalog, call, connection, params)
+        made = await _made_headers(catalog, call, connection, params)
+        outcome = await connection.request(mcp.CALL_TOOL, params, made)
         if outcome.code != jsonrpc.HEADER_MISMATCH:
             return outcome
-        catalog.forget(call)  # the server did not run the tool, and its schema has changed
-        return await _call_with_made_headers(catalog, call, connection, params)
+        catalog.forget(call)
+        # Only a changed schema shows that the error was about these headers, and so that the tool did not run.
+        remade = await _made_headers(catalog, call, connection, params)
+        return outcome if remade == made else await connection.request(mcp.CALL_TOOL, params, remade)
     if given is not None and not connection.mirrors_parameters and (given or catalog.seen(call).mirrors):
         await _check(catalog, call, connection, given)
     return await connection.request(mcp.CALL_TOOL, params, given)
 
 
-async def _call_with_made_headers(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> Outcome:
+async def _made_headers(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> dict[str, str]:
     mirrors = (await catalog.facts(call, connection)).mirrors
-    made = headers.mirror(mirrors, params.get("arguments")) if mirrors else None
-    return await connection.request(mcp.CALL_TOOL, params, made)
+    return headers.mirror(mirrors, params.get("arguments")) if mirrors else {}
 
 
 async def _check(catalog: ToolCatalog, call: Call, connection: Connection, given: Mapping[str, str]) -> None:

@@ -17,6 +17,9 @@ from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 from gateway_rules import LATEST
 
+# The errors after which a request is sent again.
+_REFUSALS = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
+
 
 class ModernUpstream:
     def __init__(self, target: Target, on_refusal: Callable[[], None]) -> None:
@@ -49,7 +52,7 @@ class ModernConnection:
         self._call = call
         self._channel = channel
         self._token: object = None
-        self._has_acted = False
+        self._has_acted = self._was_heard = False
 
     async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
         call = self._call
@@ -80,8 +83,12 @@ class ModernConnection:
             self._token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
         message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
+        self._was_heard = False
         try:
             outcome = Outcome.of_response(await self._carrier.carry(message, call, self._receive, headers))
+            if self._was_heard and outcome.code in _REFUSALS and method not in mcp.HARMLESS:
+                # A tool may pass on the error of a server that it calls.
+                raise UnknownOutcome("the server refused the call after it had begun to work on it")
             if outcome.code == jsonrpc.UNSUPPORTED_VERSION:
                 raise Stale("upstream_refused", f"The server no longer speaks {self.server.revision}.")
         except Stale:
@@ -94,6 +101,7 @@ class ModernConnection:
         return outcome
 
     def _receive(self, message: Json) -> None:
+        self._was_heard = True
         if "id" in message:
             return  # a modern server has no way to take an answer
         method, params = message["method"], message.get("params") or {}
