@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.exchange.call import Call
 from gateway.exchange.ports import Connection
-from gateway.wire import headers, jsonrpc, mcp
+from gateway.wire import headers, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
 _MAX_CALLERS = 1024
@@ -23,11 +23,12 @@ _ORDINARY = ToolFacts()
 
 @dataclass(slots=True)
 class _Tools:
-    # Only the tools that are not ordinary.
+    # Only the tools that are not ordinary, unless the server has core tasks.
     facts: dict[str, ToolFacts] = field(default_factory=dict)
     is_complete: bool = False
 
-    def learn(self, page: Json) -> None:
+    def learn(self, call: Call, page: Json) -> None:
+        keeps_all = call.server is not None and tasks.has_core_tasks(call.server.capabilities)
         tools = page.get("tools")
         for tool in tools if isinstance(tools, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
@@ -35,7 +36,7 @@ class _Tools:
                 facts = ToolFacts(
                     headers.mirrors_of(tool.get("inputSchema")), None if support == "forbidden" else support
                 )
-                if facts == _ORDINARY:
+                if facts == _ORDINARY and not keeps_all:
                     self.facts.pop(name, None)
                 else:
                     self.facts[name] = facts
@@ -62,7 +63,7 @@ class ToolCatalog:
     def learn(self, call: Call, page: Json) -> None:
         """From a `tools/list` result that is on its way to the client."""
         tools = self._tools(call)
-        tools.learn(page)
+        tools.learn(call, page)
         if call.params.get("cursor") is None and page.get("nextCursor") is None:
             tools.is_complete = True
 
@@ -73,6 +74,12 @@ class ToolCatalog:
         """As far as lists have crossed already."""
         return self._tools(call).facts.get(call.name or "", _ORDINARY)
 
+    async def task_support(self, call: Call, connection: Connection) -> object:
+        """Looks again for a tool that it has not seen: a plain call of one that requires a task cannot be repeated."""
+        if call.name not in self._tools(call).facts:
+            self.forget(call)
+        return (await self.facts(call, connection)).task_support
+
     async def facts(self, call: Call, connection: Connection) -> ToolFacts:
         tools = self._tools(call)
         if not tools.is_complete:
@@ -82,7 +89,7 @@ class ToolCatalog:
                 page = await connection.request(mcp.LIST_TOOLS, params)
                 if page.is_error:
                     break  # the call itself will show what is wrong
-                fetched.learn(page.body)
+                fetched.learn(call, page.body)
                 if page.body.get("nextCursor") in (None, "", params.get("cursor")):
                     break
                 params = {"cursor": page.body["nextCursor"]}

@@ -71,5 +71,5 @@ class Vigil:
         return self.has_expired and self._task is not None and not self._task.uncancel()
 
     def end(self) -> None:
-        self._is_over = True
+        self._is_over, self._task = True, None
         self._watchdog.forget(self)

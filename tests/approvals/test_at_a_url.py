@@ -4,12 +4,13 @@ import asyncio
 
 import pytest
 
+from tests.approvals.waiting import HOLD, held_open
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, RpcError, text
 
 COMPLETE = "notifications/elicitation/complete"
 ACCEPT = {"action": "accept"}
-HOLD, PARK = 50, 600
+PARK = 600
 
 
 def page(number=1):
@@ -27,7 +28,7 @@ def consent(asked, answer=ACCEPT):
 async def holding(rig, client, asked, answers):
     """A retry, once the gateway holds it open."""
     retrying = asyncio.ensure_future(client.retry(asked, answers))
-    await until(lambda: rig.clock.has_timer(HOLD))
+    await held_open(rig)
     return retrying
 
 
@@ -95,7 +96,8 @@ async def test_without_a_completion_the_call_is_tried_again_and_only_a_new_url_i
     await rig.clock.advance(HOLD)
     empty = await retrying
     assert "inputRequests" not in empty.result
-    await until(lambda: server.runs["connect"] == 2 and rig.clock.has_timer(HOLD))
+    await held_open(rig)
+    assert server.runs == {"connect": 2}
     wanted.append(2)
     await rig.clock.advance(HOLD)
     asked = await client.retry(empty)

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.support.schemas import validator
 from tests.support.scripted_clients import accept, until
@@ -98,6 +99,15 @@ async def test_a_question_is_asked_again_after_its_fetch_was_cancelled(rig):
     assert await until(lambda: tasks.jobs[0].answers) == [{"name": accept(answer="fresh")}]
 
 
+async def test_a_question_that_a_stale_poll_left_out_is_asked_again(rig):
+    tasks, client, task_id = await started(rig)
+    [job] = tasks.jobs
+    for status in ("input_required", "working", "input_required"):
+        job.ask("name", form())
+        job.status = status
+        await poll(client, task_id, status)
+
+
 async def test_a_direct_answer_and_rounds_become_a_task_too(rig):
     tasks = await modern_tasks(rig)
 
@@ -116,6 +126,36 @@ async def test_a_direct_answer_and_rounds_become_a_task_too(rig):
     await client.answer(await fetching.next(), {"action": "decline"})
     assert (await fetching.end()).result["isError"] is True
     assert (await poll(client, task_id))["status"] == "failed"
+
+
+async def test_an_expired_token_gets_its_challenge_and_not_a_failed_task(rig):
+    tasks = await modern_tasks(rig)
+    client = await rig.legacy(headers={"Authorization": "Bearer old"})
+
+    async def expired(request, _message):
+        is_old = request.headers["Authorization"] == "Bearer old"
+        return web.Response(status=401, headers={"WWW-Authenticate": "Bearer"}) if is_old else None
+
+    tasks.server.intercept = expired
+    assert (await client.request("tools/call", {"name": "job", "task": {}})).status == 401
+    assert rig.metric("mcp_gateway_tasks") == 0
+
+
+async def test_a_task_outlives_a_token(rig):
+    tasks = await modern_tasks(rig)
+    client = await rig.legacy(headers={"Authorization": "Bearer old"})
+    task_id = await start(client)
+    await polled_again(tasks.server)
+
+    async def expired(request, _message):
+        return web.Response(status=401) if request.headers["Authorization"] == "Bearer old" else None
+
+    tasks.server.intercept = expired
+    await polled_again(tasks.server)
+    tasks.jobs[0].end(text("done"))
+    assert (await client.request("tasks/result", {"taskId": task_id})).status == 401
+    client.headers["Authorization"] = "Bearer new"
+    assert (await client.request("tasks/result", {"taskId": task_id})).text == "done"
 
 
 async def test_an_error_is_returned_as_it_was(rig):

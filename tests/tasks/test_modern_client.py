@@ -201,6 +201,16 @@ async def test_a_tool_that_has_come_to_require_tasks(rig):
     assert tasks.server.runs == {"plain": 2}
 
 
+async def test_a_new_tool_is_looked_up_before_it_is_called(rig):
+    tasks = await legacy_tasks(rig)
+    client = rig.modern(WITH_TASKS)
+    await client.request("tools/list")
+    assert (await client.call("plain")).text == "plainly"
+    tasks.support["new"] = "required"
+    assert (await client.call("new")).result["resultType"] == "task"
+    assert (len(tasks.server.got("tools/list")), len(tasks.server.got("tools/call"))) == (2, 2)
+
+
 async def test_requests_need_the_extension_and_a_known_id(rig):
     _, client, task_id = await started(rig)
     for method in ("tasks/get", "tasks/update", "tasks/cancel"):

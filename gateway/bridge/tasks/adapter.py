@@ -18,7 +18,7 @@ from gateway.exchange.faults import Fault, method_not_found
 from gateway.exchange.input_requests import FOLLOWS_TASKS, InputRequests
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
-from gateway.wire import jsonrpc, tasks
+from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
 
@@ -29,12 +29,16 @@ class TaskAdapter:
         self._clock = clock
 
     def call_tool(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Awaitable[Outcome]:
+        if call.resume_from is not None:  # taken over from another replica: the request is already running
+            return connection.request(mcp.CALL_TOOL, params)
         server = connection.server
         if (promotion := Promotion.of(call)) is not None:
             promotion.watch(relay.vigil)
         if server.era == "modern":
             if call.session is not None and (promotion is not None or Offer.of(call).by_server):
                 return self._call_modern(call, connection, relay, params, promotion)
+            if promotion is not None and not call.relays_rounds:  # the operator's rules must see the task's questions
+                return self._hold_modern(call, connection, relay, params, promotion)
         elif call.client.revision != server.revision:
             if promotion is not None and call.promote_after is not None:
                 promotion.after(call.promote_after)
@@ -47,6 +51,8 @@ class TaskAdapter:
     ) -> Outcome:
         offer = Offer.of(call)
         if promotion is not None:
+            if call.caller.checked_upstream:  # a challenge must reach the client's transport, which a task cannot do
+                await connection.request(mcp.DISCOVER, {})
             promotion.now()  # this client chooses, so it gets a task whatever the server does
             relay.applied("core-task-held")
         if offer.by_server:
@@ -54,15 +60,28 @@ class TaskAdapter:
         outcome = await call_tool(self._catalog, call, connection, params)
         if outcome.is_error or not offer.by_server or not tasks.is_creation(outcome.body):
             return outcome
+        relay.applied("extension-task-followed")
+        return await self._follow_modern(call, connection, relay, outcome.body)
+
+    async def _hold_modern(
+        self, call: Call, connection: Connection, relay: Relay, params: Json, promotion: Promotion
+    ) -> Outcome:
+        outcome = await call_tool(self._catalog, call, connection, params)
+        if outcome.is_error or not tasks.is_creation(outcome.body):
+            return outcome
+        promotion.when_possible()
+        return await self._follow_modern(call, connection, relay, outcome.body)
+
+    async def _follow_modern(self, call: Call, connection: Connection, relay: Relay, created: Json) -> Outcome:
         polling = Polling(call, connection, relay, self._settings, self._clock)
         inputs = InputRequests.of(call, relay)
-        return await ModernServerTask(relay, polling, inputs, self._settings.limits).follow(outcome.body)
+        return await ModernServerTask(relay, polling, inputs, self._settings.limits).follow(created)
 
     async def _call_legacy(
         self, call: Call, connection: Connection, relay: Relay, params: Json, promotion: Promotion | None
     ) -> Outcome:
         async def wants_task() -> bool:
-            support = (await self._catalog.facts(call, connection)).task_support
+            support = await self._catalog.task_support(call, connection)
             return support == "required" or (support == "optional" and promotion is not None)
 
         async def send(as_task: bool) -> Outcome:

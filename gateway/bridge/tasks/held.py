@@ -49,7 +49,7 @@ class HeldTask:
         self.watchers: list[Callable[[HeldTask], None]] = []
         # Takes the server's notifications, where the client's era has a place for them.
         self.on_notification: Callable[[str, Json], None] | None = None
-        self._work = work
+        self._work: asyncio.Future[Outcome] | None = work
         self._clock = clock
         self._max_questions = max_questions
         self._message: str | None = None
@@ -103,7 +103,7 @@ class HeldTask:
             self._change(self.status)
 
     def interrupt(self, why: str, fault: Fault) -> None:
-        if self.is_over:
+        if self._work is None:
             return
         if self._work.cancel():
             self.call.interruption = why
@@ -113,6 +113,7 @@ class HeldTask:
             self._work_done(self._work)
 
     def _work_done(self, work: "asyncio.Future[Outcome]") -> None:
+        self.call.params = {}  # the arguments may be large, and the task may be kept for a day
         if self.is_over:
             return
         if work.cancelled():
@@ -129,8 +130,7 @@ class HeldTask:
         self._end(status, Outcome(fault.as_error(), is_error=True))
 
     def _end(self, status: str, outcome: Outcome) -> None:
-        # The finished work would keep a second copy of the outcome alive.
-        self._work = cast("asyncio.Future[Outcome]", self.ended)
+        self._work = None
         self._ending, self._is_error = codec.dumps(outcome.body), outcome.is_error
         self._message = self._last_word or (outcome.body["message"][:_LONGEST_MESSAGE] if outcome.is_error else None)
         self.questions.clear()

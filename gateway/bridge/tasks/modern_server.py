@@ -1,4 +1,4 @@
-"""Follows a modern server's task to an ordinary outcome, for a legacy client."""
+"""Follows a modern server's task to an ordinary outcome."""
 
 from functools import partial
 
@@ -29,7 +29,6 @@ class ModernServerTask:
 
     async def follow(self, created: Json) -> Outcome:
         polling = self._polling
-        self._relay.applied("extension-task-followed")
         polling.begin(created)
         try:
             while True:
@@ -81,6 +80,7 @@ class ModernServerTask:
     def _withdraw_all_but(self, requests: Json) -> None:
         for key in self._open.keys() - requests.keys():
             self._open.pop(key).withdraw()
+            self._seen.discard(key)  # polls may be stale, so it can be listed again
 
     async def _send_answers(self) -> None:
         if self._refusal is not None:

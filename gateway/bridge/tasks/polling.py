@@ -46,6 +46,7 @@ class Polling:
             self._connection.abandon()
             raise UnknownOutcome("the server started a task and gave it no id")
         self.task_id = task_id
+        self._call.attachments["server_asks_by"] = "task"  # for the console
         self.take(task)
 
     def take(self, state: Json) -> None:

@@ -24,9 +24,9 @@ class Promotion:
         self._call = call
         self._channel = channel
         self._clock = clock
-        self._hold = hold
+        self._hold: Callable[[], HeldTask] | None = hold
         self._timer: Timer | None = None
-        self._is_wanted = self._is_closed = False
+        self._is_wanted = False
         self._open_questions = 0
         call.attachments[Promotion] = self
 
@@ -43,7 +43,7 @@ class Promotion:
 
     def now(self) -> None:
         """Raises a `LimitFault` if there is no room."""
-        if self.task is not None or self._is_closed:
+        if self.task is not None or self._hold is None:
             return
         self._channel = self.task = task = self._hold()
         self._call.park_timeout = task.ttl
@@ -65,7 +65,7 @@ class Promotion:
             self._timer = self._clock.call_later(seconds, self.when_possible)
 
     def close(self) -> None:
-        self._is_closed = True
+        self._hold = None
         if self._timer is not None:
             self._timer.cancel()
 

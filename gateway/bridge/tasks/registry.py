@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gateway.auth.identity import principal_of
 from gateway.bridge.tasks import errors
 from gateway.bridge.tasks.held import HeldTask
 from gateway.config.settings import RouteSettings
@@ -47,7 +48,7 @@ class Registry:
     def hold(self, call: Call, work: "asyncio.Future[Outcome]") -> HeldTask:
         """Raises a `LimitFault` if there is no room."""
         session = call.session
-        account = session.owner if session is not None else call.caller.id
+        account = principal_of(session.owner if session is not None else call.caller.id)
         if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
             self._make_room(own.values(), f"This caller has {len(own)} tasks (limits.max_tasks_per_caller).")
         elif len(self._tasks) >= self._limits.max_tasks:
@@ -122,7 +123,8 @@ class Registry:
 
     def of_session(self, session: ClientSession) -> list[HeldTask]:
         """Oldest first."""
-        return [task for task in self._of_account.get(session.owner, {}).values() if task.call.session is session]
+        own = self._of_account.get(principal_of(session.owner), {})
+        return [task for task in own.values() if task.call.session is session]
 
     def _session_closed(self, session: ClientSession) -> None:
         for task in self.of_session(session):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from gateway.bridge.tasks import errors, modern_client
@@ -28,6 +28,8 @@ from gateway.wire.sealing import Sealer
 
 class Tasks:
     def __init__(self, settings: RouteSettings, clock: Clock, sealer: Sealer, replica: str) -> None:
+        # Each is told once when a held task reaches a final state, at shutdown too.
+        self.on_end: list[Callable[[HeldTask], None]] = []
         self._limits = settings.limits
         self._clock = clock
         self._registry = Registry(settings, clock, sealer, replica)
@@ -68,6 +70,7 @@ class Tasks:
 
         def hold() -> HeldTask:
             task = self._registry.hold(call, work)
+            task.watchers.append(self._changed)
             if call.session is not None:
                 LegacyView(task, call.session, next(self._numbers))
             return task
@@ -88,6 +91,10 @@ class Tasks:
             return self._sealed_ids.seal(call, work.result()) if _needs_sealed_ids(call) else work.result()
         created = promotion.created.result()
         return Outcome({"task": created} if call.session is not None else created | {"resultType": "task"})
+
+    def _changed(self, task: HeldTask) -> None:
+        for observer in self.on_end if task.is_over else ():
+            observer(task)
 
     async def _serve(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
         task_id, session = call.params.get("taskId"), call.session
