@@ -20,13 +20,19 @@ import uvloop
 
 from benchmarks.bench.http import WrongReply
 from benchmarks.bench.report import markdown
-from benchmarks.bench.sections import calls
+from benchmarks.bench.sections import calls, held, peers, replicas, starting
 from benchmarks.bench.stage import CannotRun
 
 SECTIONS = {
     "small": calls.small,
     "elicitation": calls.elicitation,
     "large": calls.large,
+    "parked": held.parked,
+    "listen": held.listen,
+    "idle": starting.idle,
+    "stdio": starting.stdio,
+    "replicas": replicas.replicas,
+    "peers": peers.peers,
 }
 _WANTED_DESCRIPTORS = 65536
 

@@ -47,9 +47,9 @@ def _answer(question, text):
 class _Client:
     """Requests go to `port`, and answers to `answer_port`, which may be another replica's."""
 
-    def __init__(self, port, answer_port=None, credential=None):
+    def __init__(self, port, answer_port=None):
         self._ports = port, answer_port or port
-        self._headers = b"Authorization: Bearer %s\r\n" % credential.encode() if credential else b""
+        self._headers = b""
         self._calls = self._answers = None
         self._id = 0
 

@@ -14,6 +14,10 @@ class Figure:
     def of(cls, values):
         return cls(statistics.median(values), min(values), max(values))
 
+    @classmethod
+    def ratio(cls, values, bases):
+        return cls.of([value / base for value, base in zip(values, bases, strict=True)])
+
     def text(self, unit=""):
         return f"{number(self.median)}{unit} ({number(self.least)} to {number(self.most)})"
 

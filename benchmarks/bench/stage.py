@@ -1,6 +1,7 @@
 """Starts the processes of one measurement, on loopback, and ends them."""
 
 import contextlib
+import shutil
 import signal
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import PATIENCE_SECONDS, Process, free_port, is_listening
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, SEARCH_PATH
 
 _LOOPBACK_ONLY = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -19,6 +20,12 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class CannotRun(Exception):
     """Something that a section needs is missing or did not start."""
+
+
+def find_tool(name, package):
+    if (path := shutil.which(name, path=SEARCH_PATH)) is None:
+        raise CannotRun(f"{name} is missing: install {package}")
+    return path
 
 
 def program(name, *arguments):
@@ -44,10 +51,19 @@ class Gateway(Server):
     stop_signal = signal.SIGINT
     admin_port: int
 
+    def is_ready(self):
+        try:
+            return bool(self._page("readyz"))
+        except OSError:
+            return False
+
     def metric(self, name):
-        with _direct.open(f"http://127.0.0.1:{self.admin_port}/metrics", timeout=PATIENCE_SECONDS) as response:
-            families = list(text_string_to_metric_families(response.read().decode()))
+        families = text_string_to_metric_families(self._page("metrics"))
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+    def _page(self, name):
+        with _direct.open(f"http://127.0.0.1:{self.admin_port}/{name}", timeout=PATIENCE_SECONDS) as response:
+            return response.read().decode()
 
 
 class Stage(contextlib.ExitStack):

@@ -11,7 +11,7 @@ from benchmarks.bench.report import Figure
 
 IN_FLIGHT = 16
 # A turn ends after this long even with calls left, which bounds the run however slow a contender is.
-TURN_SECONDS = 1.5
+TURN_SECONDS = 1
 PATIENCE_SECONDS = 120
 # Work that follows the last reply, such as writing a log line, belongs to the turn.
 _SETTLE_SECONDS = 0.03
@@ -25,10 +25,12 @@ class Contender:
     clients: list
     work: object
     processes: list = field(default_factory=list)
+    store: object = None
     # Dearer work makes this part of a turn's calls.
     share: float = 1
     is_warm: bool = False
     microseconds: list = field(default_factory=list)
+    store_microseconds: list = field(default_factory=list)
     rates: list = field(default_factory=list)
     latencies: list = field(default_factory=list)
 
@@ -44,7 +46,7 @@ class Contender:
 
     def times(self, other):
         """The ratio of processor times, turn by turn."""
-        return Figure.of([own / theirs for own, theirs in zip(self.microseconds, other.microseconds, strict=True)])
+        return Figure.ratio(self.microseconds, other.microseconds)
 
     def latency(self, percentile):
         """Milliseconds, over the calls of all turns."""
@@ -94,13 +96,14 @@ async def take_turn(contender, calls, lone_calls=0):
             await repeat(clients, work, calls, 3 * TURN_SECONDS)
             contender.is_warm = True
             return
-        pids = contender.pids()
+        pids, store = contender.pids(), [contender.store.pid] if contender.store else []
         await asyncio.sleep(_SETTLE_SECONDS)
-        before, started = processor_seconds(pids), time.perf_counter()
+        before, store_before, started = processor_seconds(pids), processor_seconds(store), time.perf_counter()
         made = len(await repeat(clients, work, calls))
         contender.rates.append(made / (time.perf_counter() - started))
         await asyncio.sleep(_SETTLE_SECONDS)
         contender.microseconds.append(1e6 * (processor_seconds(pids) - before) / made)
+        contender.store_microseconds.append(1e6 * (processor_seconds(store) - store_before) / made)
         if lone_calls:
             contender.latencies += await repeat(clients[:1], work, lone_calls, TURN_SECONDS / 2)
     except WrongReply as wrong:

@@ -70,6 +70,8 @@ class LegacyServer:
     def __call__(self, head, body, reply):
         if head.startswith(b"POST /publish "):
             return self._publish(body, reply)
+        if head.split(b" ", 2)[1] != b"/mcp":
+            return reply.whole(404)
         message, name = orjson.loads(body) if body else {}, header(head, b"mcp-session-id")
         if message.get("method") == "initialize":
             name = b"session-%d" % next(self._numbers)
