@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 import signal
 from collections.abc import Coroutine
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 # Each parked call holds up to two sockets, and macOS refuses an unlimited request.
 _WANTED_DESCRIPTORS = 65536
+_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -26,6 +28,13 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     except ImportError:
         return asyncio.run(main)
     return uvloop.run(main)
+
+
+def tune_collector() -> None:
+    """What start-up made lives for ever, and calls free their objects by reference counts, so look for cycles less."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, *gc.get_threshold()[1:])
 
 
 class Signals:

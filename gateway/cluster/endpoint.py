@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from gateway.cluster.kept_tasks import KeptTasks
 from gateway.cluster.relay import RelayBroke
 from gateway.cluster.retries import Retries
 from gateway.cluster.services import Services
 from gateway.cluster.sessions import Sessions
 from gateway.downstream.endpoint import is_modern
 from gateway.exchange.background import spawn
-from gateway.exchange.faults import Challenge, ClientFault, UnknownOutcome, as_fault
+from gateway.exchange.faults import Challenge, ClientFault, as_fault
 from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.exchange.task_ids import replica_of_task
-from gateway.wire import jsonrpc, mcp, sealing
+from gateway.wire import jsonrpc, mcp, sealing, tasks
 
 _Dispatcher = Callable[[Incoming, Reply], Awaitable[None]]
 
@@ -21,7 +22,8 @@ class ClusterEndpoint:
     def __init__(self, services: Services) -> None:
         self.dispatching: set[asyncio.Task[None]] = set()
         self.retries = Retries(services)
-        self.sessions = Sessions(services)
+        self._kept_tasks = KeptTasks(services)
+        self.sessions = Sessions(services, self._kept_tasks)
         self.services = services
         self._local = services.route.endpoint
 
@@ -81,8 +83,9 @@ class ClusterEndpoint:
                 await self.services.forward(holder, incoming, reply, is_stream=is_listen)
                 return
             except RelayBroke as broke:
-                if not broke.unread:
+                if not broke.unread and incoming.message["method"] != tasks.GET:
                     raise
-        if not is_listen:
-            raise UnknownOutcome("the replica that held the task is gone")
-        self._local.handle(incoming, reply)
+        if is_listen:
+            self._local.handle(incoming, reply)
+        else:
+            await self._kept_tasks.serve_modern(incoming, reply)

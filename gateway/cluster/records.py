@@ -13,6 +13,8 @@ from gateway.wire.codec import Json
 from gateway.wire.sealing import BrokenSealError, Sealer
 
 VERSION = 1
+# A larger result is kept only by the replica that got it.
+MAX_KEPT_BYTES = 4 * 2**20
 _MAX_SWAP_ATTEMPTS = 20
 _MAX_BACKGROUND_WRITES = 10_000
 

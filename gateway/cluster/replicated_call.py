@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Awaitable
 from typing import Any
 
+from gateway.cluster.records import MAX_KEPT_BYTES
 from gateway.cluster.script import Script, question_digest
 from gateway.cluster.services import Services
 from gateway.cluster.store import StoreDown
@@ -24,7 +25,6 @@ from gateway.wire.codec import Json
 
 # Beyond this a call is not replayed, because the answers travel in its requestState.
 _MAX_ANSWER_BYTES = 64 * 1024
-_MAX_STORED_OUTCOME_BYTES = 4 * 2**20
 
 
 def call_key(call_id: str) -> str:
@@ -164,7 +164,7 @@ class ReplicatedCall(RunningCall):
             is_late = self._answering is None and self.ending is not None and not self._waiters
             if self._answering is not None or (is_late and self.call.interruption != "expired"):
                 round_ = self._answering or self._rounds.get(self._rounds.latest)
-                if self._size <= _MAX_STORED_OUTCOME_BYTES:
+                if self._size <= MAX_KEPT_BYTES:
                     self._services.records.in_background(self._store_reply(round_, reply, is_late=is_late))
         super()._tell(reply)
 

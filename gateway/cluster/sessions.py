@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from multidict import CIMultiDict
 
+from gateway.cluster.kept_tasks import KeptTasks
 from gateway.cluster.relay import RelayBroke
 from gateway.cluster.services import Services
 from gateway.cluster.session_records import ENDED, SessionRecords, admits
@@ -27,7 +28,8 @@ _MAX_ATTEMPTS = 5
 
 
 class Sessions:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
+        self._kept_tasks = kept_tasks
         self._services = services
         self._local = services.route.endpoint
         self._records = SessionRecords(services)
@@ -166,6 +168,10 @@ class Sessions:
 
     async def _serve_here(self, session_id: str, incoming: Incoming, reply: Reply) -> None:
         records, session = self._records, self._local.legacy.sessions.get(session_id)
+        is_about_task = _method_of(incoming.message) in mcp.TASK_METHODS and "id" in incoming.message
+        if is_about_task and self._named_holder(incoming) not in (None, self._services.replica):
+            await self._kept_tasks.serve_legacy(incoming, reply)
+            return
         if isinstance(incoming.message, list) or _method_of(incoming.message) in _REMEMBERED:
             held = await self._serve_holding_finish(incoming, reply)
             with contextlib.suppress(Fault):

@@ -66,7 +66,7 @@ class HttpCarrier:
         if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
             sent[names.NAME] = names.encode_value(name)
         try:
-            response = await self._client.open("POST", self._client.url, sender.caller, sent, codec.dumps(message))
+            response = await self._client.open("POST", self._client.path, sender.caller, sent, codec.dumps(message))
         except HttpError as error:
             if error.body is not None and error.error:
                 echoed = jsonrpc.id_of(error.body) == message["id"]

@@ -1,6 +1,6 @@
 """The cookies of one upstream session. Load balancers use them to keep a session on its server."""
 
-from gateway.upstream.transports.http_client import Response
+from gateway.upstream.transports.http_connection import Response
 
 _MAX_COOKIES = 50
 
@@ -15,13 +15,15 @@ class Cookies:
         self.header: dict[str, str] = {}
 
     def take(self, response: Response) -> None:
-        if "Set-Cookie" not in response.headers:
+        if (lines := response.header(b"set-cookie")) is None:
             return
-        for name, cookie in response.cookies.items():
-            if not cookie.value or cookie["max-age"] == "0":
+        for line in lines.split("\n"):
+            pair, *attributes = (part.strip() for part in line.split(";"))
+            name, _, value = pair.partition("=")
+            if value in ("", '""') or "max-age=0" in map(str.lower, attributes):
                 self.values.pop(name, None)
             elif name in self.values or len(self.values) < _MAX_COOKIES:
-                self.values[name] = cookie.coded_value
+                self.values[name] = value
         self.restore(self.values)
 
     def restore(self, values: dict[str, str]) -> None:

@@ -1,12 +1,10 @@
 """Reads the messages in a server's HTTP response, be it JSON or a stream of events."""
 
-import asyncio
-import contextlib
 from codecs import BOM_UTF8
 
-from gateway.exchange.background import spawn
-from gateway.exchange.faults import Fault, UnknownOutcome
-from gateway.upstream.transports.http_client import HttpClient, Response, StreamCut, read_chunk, too_large
+from gateway.exchange.faults import UnknownOutcome
+from gateway.upstream.transports.http_client import HttpClient, too_large
+from gateway.upstream.transports.http_connection import Response, StreamCut
 from gateway.upstream.transports.link import Receiver, messages_in
 from gateway.wire import codec, jsonrpc, sse
 from gateway.wire.codec import Json
@@ -18,7 +16,7 @@ _LINGER_SECONDS = 1.0
 
 
 def is_stream(response: Response) -> bool:
-    return response.headers.get("Content-Type", "").lower().startswith(sse.CONTENT_TYPE)
+    return (response.header(b"content-type") or "").lower().startswith(sse.CONTENT_TYPE)
 
 
 class ReplyReader:
@@ -36,22 +34,23 @@ class ReplyReader:
     async def read(self, response: Response) -> Json:
         """Returns the request's response, or raises `StreamCut`. It always releases `response`."""
         try:
-            found = await (self._read_stream(response) if is_stream(response) else self._read_json(response))
+            if is_stream(response):
+                found = await self._read_stream(response)
+            elif (body := response.whole_body()) is not None and len(body) <= self._client.max_bytes:
+                found = self._response_in(body, response)
+            else:
+                found = self._response_in(await self._client.read(response, body or b""), response)
         except TooLargeError:
-            response.close()
+            response.release()
             raise too_large(self._client.max_bytes) from None
         except BaseException:
-            response.close()
-            raise
-        if response.content.is_eof():
             response.release()
-        else:
-            spawn(_linger(response))
+            raise
+        response.release_at_end(_LINGER_SECONDS)
         return found
 
-    async def _read_json(self, response: Response, first: bytes = b"") -> Json:
-        body = await self._client.read(response, first)
-        if not body.strip():
+    def _response_in(self, body: bytes, response: Response) -> Json:
+        if not body or body.isspace():
             raise UnknownOutcome(f"the server answered HTTP {response.status} with no message")
         found = self._take(body)
         if found is None:
@@ -59,11 +58,11 @@ class ReplyReader:
         return found
 
     async def _read_stream(self, response: Response) -> Json:
-        chunk = await read_chunk(response)
+        chunk = await response.read()
         while chunk.isspace():
-            chunk = await read_chunk(response)
+            chunk = await response.read()
         if chunk.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # plain JSON under the wrong label
-            return await self._read_json(response, chunk)
+            return self._response_in(await self._client.read(response, chunk), response)
         parser = sse.Parser(self._client.max_bytes)
         while chunk:
             events = parser.feed(chunk)
@@ -74,7 +73,7 @@ class ReplyReader:
             for name, data in events:
                 if name == b"message" and (found := self._take(data, tolerate_noise=True)) is not None:
                     return found
-            chunk = await read_chunk(response)
+            chunk = await response.read()
         raise StreamCut
 
     def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:
@@ -93,13 +92,3 @@ class ReplyReader:
             elif self._request_id is not None and jsonrpc.id_of(message) == self._request_id:
                 found = message
         return found
-
-
-async def _linger(response: Response) -> None:
-    try:
-        with contextlib.suppress(TimeoutError, Fault):
-            async with asyncio.timeout(_LINGER_SECONDS):
-                while await read_chunk(response):
-                    pass
-    finally:
-        response.release()

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 from typing import Any
 
-from yarl import URL
-
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, read_chunk, same_origin, too_large
+from gateway.upstream.transports.http_client import HttpClient, HttpError, too_large
+from gateway.upstream.transports.http_connection import Response
 from gateway.upstream.transports.http_reply import is_stream
 from gateway.upstream.transports.link import Peer, PipeLink, Sender, extra_headers, messages_in
 from gateway.wire import codec, sse
@@ -25,19 +24,19 @@ class OldSseLink(PipeLink):
         super().__init__(peer)
         self._client = client
         self._cookies = Cookies()
-        self._endpoint: asyncio.Future[URL | None] = asyncio.get_running_loop().create_future()
+        self._endpoint: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._reader: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        response = await self._client.open("GET", self._client.url, self._peer.caller, {"Accept": sse.CONTENT_TYPE})
+        response = await self._client.open("GET", self._client.path, self._peer.caller, {"Accept": sse.CONTENT_TYPE})
         self._cookies.take(response)
         if is_stream(response):
             self._reader = spawn(self._read(response))
-            self._reader.add_done_callback(lambda _: response.close())
+            self._reader.add_done_callback(lambda _: response.release())
             either: list[asyncio.Future[Any]] = [self._endpoint, self._reader]
             await asyncio.wait(either, timeout=_ENDPOINT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if not self._endpoint.done() or self._endpoint.result() is None:
-            response.close()
+            response.release()
             raise HandshakeRefused("The server's event stream named no endpoint within its own origin.")
 
     async def _read(self, response: Response) -> None:
@@ -45,9 +44,9 @@ class OldSseLink(PipeLink):
         fault: Fault = UnknownOutcome("the server's event stream ended")
         try:
             with contextlib.suppress(Fault):
-                while chunk := await read_chunk(response):
+                while chunk := await response.read():
                     for name, data in parser.feed(chunk):
-                        self._take(name, data, response.url)
+                        self._take(name, data)
         except TooLargeError:
             fault = too_large(self._client.max_bytes)
         except codec.InvalidJsonError as error:
@@ -56,9 +55,9 @@ class OldSseLink(PipeLink):
             if self._endpoint.done():
                 self._end(fault)
 
-    def _take(self, name: bytes, data: bytes, base: URL) -> None:
+    def _take(self, name: bytes, data: bytes) -> None:
         if name == b"endpoint" and not self._endpoint.done():
-            self._endpoint.set_result(same_origin(base, data.decode(errors="replace").strip()))
+            self._endpoint.set_result(self._client.resolve(self._client.path, data.decode(errors="replace").strip()))
         elif name == b"message" and b'"jsonrpc"' in data:
             for message in messages_in(codec.loads_from_server(data)):
                 self.dispatch(message)

@@ -10,7 +10,8 @@ from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock, back_off, resolve
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, HttpError, Response, StreamCut
+from gateway.upstream.transports.http_client import HttpClient, HttpError
+from gateway.upstream.transports.http_connection import Response, StreamCut
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
 from gateway.upstream.transports.link import Link, Peer, Receiver, Sender, extra_headers
 from gateway.wire import codec, jsonrpc, mcp, sse
@@ -56,7 +57,7 @@ class StreamableLink(Link):
                 return error.body
             raise
         if message["method"] == mcp.INITIALIZE:
-            self.session_id = response.headers.get(names.SESSION) or None
+            self.session_id = response.header(b"mcp-session-id") or None
             self.has_session = self.session_id is not None
         return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
 
@@ -124,7 +125,7 @@ class StreamableLink(Link):
             headers[names.VERSION] = self.revision
         body = None if message is None else codec.dumps(message)
         try:
-            response = await self._client.open(method, self._client.url, caller, headers, body)
+            response = await self._client.open(method, self._client.path, caller, headers, body)
         except HttpError as error:
             # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
             if (method == "POST" or self._stream_worked) and self._is_gone(error):
@@ -200,7 +201,7 @@ class StreamableLink(Link):
             self._refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
             return False
         if not is_stream(response):
-            response.close()
+            response.release()
             self._refusals = _STREAM_ATTEMPTS
             return False
         self._is_listening = self._stream_worked = True

@@ -1,0 +1,72 @@
+"""A finished task's result in the store, so that its client can fetch it after its replica has gone."""
+
+from gateway.bridge.tasks.errors import require_extension, unknown_task
+from gateway.bridge.tasks.held import HeldTask
+from gateway.cluster.records import MAX_KEPT_BYTES
+from gateway.cluster.services import Services
+from gateway.downstream.modern.envelope import open_envelope
+from gateway.downstream.modern.waiter import Waiter
+from gateway.exchange.faults import ClientFault, UnknownOutcome
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.reply import Incoming, Reply
+from gateway.wire import codec, jsonrpc, mcp, tasks
+from gateway.wire.codec import Json
+
+
+class KeptTasks:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._context = services.route.context
+        services.route.pipeline.tasks.on_end.append(self._keep)
+
+    def _key(self, task_id: object, whose: str) -> str:
+        """Another caller's request looks under another key."""
+        return f"task:{codec.digest([self._context.route, task_id, whose])}"
+
+    def _keep(self, task: HeldTask) -> None:
+        if task.size > MAX_KEPT_BYTES:
+            return
+        if (session := task.call.session) is None:
+            key, kept = self._key(task.id, task.owner), {"task": task.details()}
+        else:
+            outcome = task.outcome()
+            key = self._key(task.id, session.id)
+            kept = {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
+        self._services.records.in_background(self._services.records.write(key, kept, task.ttl))
+
+    async def _find(self, task_id: object, whose: str) -> Json:
+        if (kept := await self._services.records.read(self._key(task_id, whose))) is None:
+            raise UnknownOutcome("the replica that held the task is gone, and left no result for this caller")
+        return kept
+
+    async def serve_modern(self, incoming: Incoming, reply: Reply) -> None:
+        call = open_envelope(self._context.route, incoming)
+        require_extension(call)
+        kept = await self._find(call.params.get("taskId"), call.caller.owner)
+        if call.caller.checked_upstream:
+            await self._context.check_caller(call)
+        result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
+        Waiter(reply, incoming.message["id"], call).finish(Outcome(result))
+
+    async def serve_legacy(self, incoming: Incoming, reply: Reply) -> None:
+        """The session must be open here."""
+        message, session = (
+            incoming.message,
+            self._services.route.endpoint.legacy.sessions.get(incoming.session_id or ""),
+        )
+        task_id = jsonrpc.object_at(message, "params").get("taskId")
+        if session is None or (caller := session.admit(incoming.caller)) is None:
+            raise unknown_task()
+        kept = await self._find(task_id, session.state.id)
+        if caller.checked_upstream:
+            await self._context.check_caller(session.call(mcp.DISCOVER, {}))
+        if message["method"] == tasks.GET:
+            outcome = Outcome(kept["task"])
+        elif message["method"] != tasks.RESULT:
+            fault = ClientFault("task_ended", f"The task is already {kept['task']['status']}.")
+            outcome = Outcome(fault.as_error(), is_error=True)
+        elif kept["is_error"]:
+            outcome = Outcome(kept["body"], is_error=True)
+        else:
+            outcome = Outcome(mcp.with_meta(kept["body"], tasks.META_RELATED, {"taskId": task_id}))
+        reply.finish(codec.dumps(outcome.as_response(message["id"])))
