@@ -28,6 +28,7 @@ class Contender:
     store: object = None
     # Dearer work makes this part of a turn's calls.
     share: float = 1
+    warm_up_turns: int = 1
     is_warm: bool = False
     microseconds: list = field(default_factory=list)
     store_microseconds: list = field(default_factory=list)
@@ -93,7 +94,7 @@ async def take_turn(contender, calls, lone_calls=0):
         # Servers close idle connections between turns. Opening them again is not measured.
         await together(map(reconnect, clients))
         if not contender.is_warm:
-            await repeat(clients, work, calls, 3 * TURN_SECONDS)
+            await repeat(clients, work, calls * contender.warm_up_turns, 2 * TURN_SECONDS * contender.warm_up_turns)
             contender.is_warm = True
             return
         pids, store = contender.pids(), [contender.store.pid] if contender.store else []

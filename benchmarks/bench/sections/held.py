@@ -56,7 +56,7 @@ async def parked(options):
         backend = stage.backend("legacy")
         busy, free = (stage.gateway("--upstream", backend.url, env=env) for _ in range(2))
         # Only enough to load the code: what a long warm-up frees would hide what the first parked calls take.
-        await _for_each(busy, lambda client, _: client.confirm(), range(IN_FLIGHT))
+        await _for_each(busy, lambda client, _: client.confirm(), range(1))
         waiting, grown = [], 0
         for count in sorted({min(1000, most), most}):
             before = resident_mib([busy.pid])

@@ -43,15 +43,19 @@ async def peers(options):
     section = Section(f"Other proxies: small calls, {IN_FLIGHT} in flight")
     with Stage(options) as stage:
         backend = stage.backend("legacy")
-        proxies = [_fastmcp(stage, backend), _mcp_proxy(stage, backend)]
-        proxies.append(("gateway", stage.gateway("--upstream", backend.url)))
+        node_proxy = _mcp_proxy(stage, backend)
+        proxies = [("gateway", stage.gateway("--upstream", backend.url)), node_proxy, _fastmcp(stage, backend)]
         direct = contender("direct", "legacy", backend, measured=False)
         relay = contender("relay", "legacy", stage.relay(backend))
         cases = [
             (f"{era} to legacy", contender(name, era, server))
             for era in ("legacy", "modern")
-            for name, server in reversed(proxies)
+            for name, server in proxies
         ]
+        for _, one in cases:
+            if one.processes == [node_proxy[1]]:
+                # Node compiles hot code only after thousands of calls.
+                one.warm_up_turns = 5
         everyone = [direct, relay, *(one for _, one in cases)]
         await alternate(everyone, options.turns, options.calls, options.calls // 4 + 1)
         cases = [("legacy to legacy", direct), ("legacy to legacy", relay), *cases]

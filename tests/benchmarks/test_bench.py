@@ -1,0 +1,131 @@
+"""The benchmark runs, counts what it says it counts, and fails on a wrong reply. No test here judges a speed."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from operator import methodcaller
+
+import pytest
+from aiohttp import web
+
+from benchmarks.bench.accounting import processor_seconds, with_descendants
+from benchmarks.bench.clients import ModernClient
+from benchmarks.bench.http import WrongReply
+from benchmarks.bench.payloads import table
+from benchmarks.bench.report import Figure, Section, markdown
+from benchmarks.bench.turns import Contender, alternate
+from tests.support.processes import run
+from tests.support.scripted_server import MODERN, ScriptedServer, text
+from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
+TINY = ["--turns", 1, "--calls", 20, "--parked", 20, "--streams", 20, "--replies", "sse"]
+
+
+def bench(*arguments):
+    return run([sys.executable, "-m", "benchmarks.bench", *TINY, *arguments], cwd=ROOT, check=False, timeout=280)
+
+
+def test_a_tiny_run_reports_its_figures_and_targets():
+    done = bench("small", "elicitation", "parked", "listen", "--server", "modern", "--json")
+
+    assert done.returncode == 0, done.stderr
+    sections = json.loads(done.stdout)["sections"]
+    assert {name: len(section["targets"]) for name, section in sections.items()} == {
+        "small": 1,
+        "elicitation": 1,
+        "parked": 2,
+        "listen": 1,
+    }
+    direct, relay, gateway = sections["small"]["rows"]
+    assert [row["Through"] for row in (direct, relay, gateway)] == ["direct", "relay", "gateway"]
+    ratio = gateway["Processor µs"]["median"] / relay["Processor µs"]["median"]
+    assert gateway["Times the relay"]["median"] == pytest.approx(ratio)
+    assert sections["small"]["targets"][0]["reached"] == (ratio <= 1.3)
+    assert sections["parked"]["rows"][0]["Parked"] == 20
+    assert sections["listen"]["targets"][0]["measured"] == "1 upstream, 400 of 400 events"
+
+
+def test_a_wrong_reply_fails_the_run_and_no_figure_is_printed():
+    # The relay in the gateway's place: it hands a modern client's call to a legacy server untranslated.
+    impostor = (
+        "import sys; from benchmarks.bench.programs.relay import main; given = dict(zip(sys.argv, sys.argv[1:]));"
+        "main(given['--listen'].split(':')[1], given['--upstream'])"
+    )
+    done = bench("small", "--server", "legacy", "--gateway", shlex.join([sys.executable, "-c", impostor]))
+
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "small: wrong reply: gateway: expected one result, got HTTP 400" in done.stderr
+
+
+def respond(turn, result, request_id=None):
+    message = {"jsonrpc": "2.0", "id": request_id or turn.id, "result": result}
+    return web.Response(text=json.dumps(message, separators=(",", ":")), content_type="application/json")
+
+
+def right(turn, rows=None):
+    return text(turn.arguments["text"], structuredContent=json.loads(rows or table(1000)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (lambda turn: respond(turn, right(turn) | text("call 0")), "the result"),
+        (lambda turn: respond(turn, right(turn), request_id=turn.id + 1), "the response's id"),
+        (lambda turn: respond(turn, right(turn) | {"isError": True}), "isError"),
+        (lambda turn: respond(turn, right(turn, table(1000).replace(b"79.19", b"79.18"))), "structuredContent"),
+        (lambda turn: turn.drop() or web.Response(), "the connection was closed"),
+    ],
+)
+async def test_one_wrong_reply_among_right_ones_is_caught(fault, complaint):
+    server = await ScriptedServer(MODERN).start()
+
+    async def tool(turn):
+        return fault(turn) if server.runs["table"] == 15 else respond(turn, right(turn))
+
+    server.tools["table"] = tool
+    contender = Contender("faulty", [ModernClient(server.port)], methodcaller("table", 1000))
+    try:
+        with pytest.raises(WrongReply, match=f"faulty: {complaint}"):
+            await alternate([contender], turns=10, calls=5)
+    finally:
+        await server.close()
+    assert server.runs["table"] == 15
+
+
+def test_processor_time_covers_descendants_and_threads_that_ended():
+    script = (
+        "import sys, threading, time\n"
+        "def spin():\n"
+        "    while time.thread_time() < 0.2: pass\n"
+        "thread = threading.Thread(target=spin); thread.start(); thread.join()\n"
+        "print(flush=True); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        assert child.pid in with_descendants([os.getpid()])
+        assert processor_seconds([child.pid]) >= 0.2
+
+
+def test_the_table_says_which_targets_were_missed():
+    section = Section("Calls", rows=[{"Through": "relay", "Calls/s": 12345.6, "Ratio": None}])
+    section.at_most("Quick", Figure.of([1.1, 1.2, 1.9]), 1.3, "x")
+    section.at_most("Slow", Figure.of([1.1, 1.4, 1.5]), 1.3, "x")
+
+    lines = markdown({"cores": 2}, [section]).splitlines()
+
+    assert "| Quick | At most 1.3x | 1.20x (1.10 to 1.90) | yes |" in lines
+    assert "| Slow | At most 1.3x | 1.40x (1.10 to 1.50) | **no** |" in lines
+    assert "| relay | 12,346 |  |" in lines
+
+
+def test_the_lock_file_pins_the_declared_peers_and_names_no_registry():
+    folder = ROOT / "benchmarks" / "bench" / "node"
+    declared = json.loads((folder / "package.json").read_text())["dependencies"]
+    locked = json.loads((folder / "package-lock.json").read_text())["packages"]
+
+    assert {name: locked[f"node_modules/{name}"]["version"] for name in declared} == declared
+    assert [name for name, package in locked.items() if "resolved" in package] == []
