@@ -88,7 +88,8 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         except Challenge as challenge:
             raise ConfigError(printable(f"{challenge.message} Give credentials with --header.")) from None
         except Fault as fault:
-            raise ConfigError(printable(fault.message, lines=True)) from None
+            hint = " --log-level info shows what it wrote." if "process exited" in fault.message else ""
+            raise ConfigError(printable(fault.message + hint, lines=True)) from None
 
     return run(guarded())
 

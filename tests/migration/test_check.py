@@ -217,6 +217,7 @@ async def test_a_server_that_is_not_there_exits_2_and_keeps_the_last_report(tmp_
     )
     assert (done.returncode, report.read_text()) == (2, "earlier")
     assert done.stderr.startswith("Error: ")
+    assert ("--log-level info" in done.stderr) == ("false" in target)
 
 
 def test_the_docs_list_each_kind_of_finding():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 from mcp_types import methods
 from pydantic import ValidationError
@@ -34,7 +34,8 @@ class Examiner:
         def problem(value: Json) -> None:
             official = methods.SERVER_RESULTS.get((method, self._target))
             # Almost anything passes for an `input_required` result, which this one is not.
-            for model in get_args(official) or filter(None, [official]):
+            models: tuple[Any, ...] = get_args(official) or (official,)
+            for model in filter(None, models):
                 if model.__name__ != "InputRequiredResult":
                     model.model_validate(value, by_name=False)
 
