@@ -1,7 +1,6 @@
 """Takes a call in the client's revision to a server in its own, and the outcome back."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from gateway.bridge.catalog import ToolCatalog
@@ -69,9 +68,10 @@ class Bridge:
         call.session.feed = call.session.attachments[Feed] = feed
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
-        with contextlib.suppress(Stale):  # the server provably did not run the call, so it may be sent once more
+        try:
             return await self._run(call, await self._upstream.connect(call, relay), relay)
-        return await self._run(call, await self._upstream.connect(call, relay), relay)
+        except Stale:  # the server provably did not run the call, so it may be sent once more
+            return await self._run(call, await self._upstream.connect(call, relay), relay)
 
     async def _run(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
         try:

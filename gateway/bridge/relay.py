@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from gateway.bridge.watchdog import Vigil
@@ -56,10 +57,9 @@ class Relay:
         """Follows the server, which may turn out to have another revision when a call connects again."""
         revision = self.server.revision
         if revision != self._revision:
-            call, fired = self._call, self._fired
-            self._revision = revision
+            call, self._revision = self._call, revision
             self._translation = Translation(
-                call.client.revision, revision, dumps=codec.dumps_text, fired=lambda rule: fired(call, rule)
+                call.client.revision, revision, dumps=codec.dumps_text, fired=partial(self._fired, call)
             )
         return self._translation
 

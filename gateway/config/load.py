@@ -77,7 +77,7 @@ def _from_file(document: Document) -> Tree:
     if isinstance(routes := tree.get("routes", {}), dict):
         bare = {name: {"upstream": route} for name, route in routes.items() if isinstance(route, str)}
         tree["routes"] = routes = {name: _spelled_out(route, "routes", name) for name, route in (routes | bare).items()}
-    tree = conform(tree, _TOP_LEVEL, base)
+    tree = dict(conform(tree, _TOP_LEVEL, base))
     for route in [tree, *(tree["routes"].values() if isinstance(routes, dict) else ())]:
         if isinstance(route, dict) and isinstance(upstream := route.get("upstream"), dict):
             _resolve_program(upstream, base)

@@ -13,8 +13,7 @@ class Timer(Protocol):
 class Clock:
     """Drives every limit that a user can set. Pauses of a few milliseconds for I/O use the event loop directly."""
 
-    def now(self) -> float:
-        return time.monotonic()
+    now = staticmethod(time.monotonic)
 
     def wall(self) -> float:
         """Seconds since the epoch, for times that leave the process."""

@@ -4,20 +4,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from multidict import MultiMapping
+
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Fault
 from gateway.wire import codec, jsonrpc
+
+Verb = Literal["POST", "GET", "DELETE"]
 
 
 @dataclass(slots=True)
 class Incoming:
     """A message, or a legacy client's wish to open its session's stream (GET) or to end the session (DELETE)."""
 
-    verb: Literal["POST", "GET", "DELETE"]
+    verb: Verb
     message: Any
     caller: Caller
-    # With case-insensitive names. None on stdio and HTTP+SSE, where no header mirrors the message.
-    headers: Mapping[str, str] | None = None
+    # None on stdio and HTTP+SSE, where no header mirrors the message.
+    headers: "MultiMapping[str] | None" = None
     session_id: str | None = None
     # How many replicas have relayed it.
     hops: int = 0

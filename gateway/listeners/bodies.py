@@ -6,31 +6,30 @@ from aiohttp import HttpVersion11, StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from gateway.config.limits import LimitSettings
-from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.clock import Clock
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import invalid_request
 from gateway.listeners.messages import parse, too_large
 
 
 class BodyReader:
-    """One timer serves all the bodies that are still arriving, so that a request costs none."""
-
     def __init__(self, timeout: float, clock: Clock) -> None:
         self._timeout = timeout
-        self._clock = clock
-        # In the order of their deadlines.
-        self._awaited: dict[StreamReader, float] = {}
-        self._timer: Timer | None = None
+        self._awaited: Deadlines[StreamReader] = Deadlines(
+            timeout, clock, lambda body: body.set_exception(TimeoutError())
+        )
 
     async def read_message(self, request: web.BaseRequest, limits: LimitSettings) -> Any:
         headers, limit = request.headers, limits.max_message_bytes
         # A web page can send other types without asking the gateway first.
-        if headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+        kind = headers.get("Content-Type", "")
+        if kind != "application/json" and kind.partition(";")[0].strip().lower() != "application/json":
             raise invalid_request("The Content-Type must be application/json.", status=415)
-        if (request.content_length or 0) > limit:
+        chunks, size, content = [], 0, request.content
+        if not content.is_eof() and (request.content_length or 0) > limit:
             raise too_large(limits)
         if "Expect" in headers and request.version == HttpVersion11 and request.transport is not None:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        chunks, size, content = [], 0, request.content
         try:
             # aiohttp decompresses a piece at a time, so a small body that unpacks to a huge one stops at the limit.
             while not content.at_eof():
@@ -45,22 +44,11 @@ class BodyReader:
         return parse(b"".join(chunks), limits)
 
     async def _wait_for_more(self, content: StreamReader) -> bytes:
-        self._awaited[content] = self._clock.now() + self._timeout
-        if self._timer is None:
-            self._timer = self._clock.call_later(self._timeout, self._expire)
+        self._awaited.start(content)
         try:
             return await content.readany()
         finally:
-            del self._awaited[content]
-
-    def _expire(self) -> None:
-        self._timer, now = None, self._clock.now()
-        for content, deadline in self._awaited.items():
-            if deadline > now:
-                self._timer = self._clock.call_later(deadline - now, self._expire)
-                return
-            content.set_exception(TimeoutError())
+            self._awaited.stop(content)
 
     def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        self._awaited.close()

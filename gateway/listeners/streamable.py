@@ -1,14 +1,15 @@
 """Streamable HTTP, for both eras."""
 
 from collections.abc import Mapping
-from typing import Literal, cast
+from typing import cast
 
 from aiohttp import web
 
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import invalid_request
-from gateway.exchange.reply import Incoming
+from gateway.exchange.reply import Incoming, Verb
 from gateway.listeners.bodies import BodyReader
 from gateway.listeners.http_io import json_response, stream_response
 from gateway.listeners.outbox import Outbox
@@ -26,11 +27,13 @@ class StreamableListener:
         self._bodies = bodies
         self._clock = clock
         self._keep_alive = keep_alive
+        # An error may still need its HTTP status, so a response starts only when there is something to send.
+        self._held: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.start_stream)
 
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
     ) -> web.StreamResponse:
-        site, verb = self.site, cast(Literal["POST", "GET", "DELETE"], request.method)
+        site, verb = self.site, cast("Verb", request.method)
         accept = request.headers.get("Accept")
         if accept and _ACCEPTABLE[0] not in accept and not any(kind in accept.lower() for kind in _ACCEPTABLE):
             raise invalid_request("The Accept header must list application/json and text/event-stream.", status=406)
@@ -40,23 +43,17 @@ class StreamableListener:
             incoming = Incoming(verb, message, caller, request.headers, request.headers.get(headers.SESSION))
             site.endpoint.handle(incoming, outbox)
             if not outbox.is_finished and not outbox.is_stream:
-                await self._hold_status(outbox, message)
+                if _may_become_stream(message):
+                    self._held.start(outbox)
+                await outbox.changed()
+                self._held.stop(outbox)
             if outbox.is_stream:
                 return await stream_response(request, outbox, self._clock, self._keep_alive, stream_headers)
             return json_response(outbox.body, outbox.status, outbox.headers)
         finally:
-            outbox.hang_up()
-
-    async def _hold_status(self, outbox: Outbox, message: object) -> None:
-        """An error may still need its HTTP status, so the response starts only when there is something to send."""
-        if not _may_become_stream(message):
-            await outbox.changed()
-            return
-        timer = self._clock.call_later(self._keep_alive, outbox.start_stream)
-        try:
-            await outbox.changed()
-        finally:
-            timer.cancel()
+            if not outbox.is_finished:
+                self._held.stop(outbox)
+                outbox.hang_up()
 
 
 def _may_become_stream(message: object) -> bool:

@@ -28,6 +28,7 @@ class Observer:
         self.metrics = metrics
         self.clock = clock
         self.in_flight = 0
+        self._log = log.bind()
         self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
         metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
 
@@ -70,7 +71,7 @@ class Observer:
         if name is not None:
             line["name"] = loggable_name(call.method, name)
         line["outcome"] = label
-        line["duration_ms"] = round(seconds * 1000, 1)
+        line["duration_ms"] = int(seconds * 10_000) / 10
         line["client_revision"] = client.revision
         line["server_revision"] = server and server.revision
         if client.info is not None and isinstance(client_name := client.info.get("name"), str):
@@ -78,7 +79,7 @@ class Observer:
         if asked:
             line["questions"] = asked
         if fault is None:
-            log.info("call", **line)
+            self._log.info("call", **line)
         else:
             # What a client said in refusing a question is an answer of a kind.
             detail = {} if fault.reason == "question_refused" else {"error": fault.message}
@@ -90,7 +91,7 @@ class Observer:
         log.info("refused", route=self.route, reason=fault.reason, error=fault.message)
 
     def fired(self, call: Call, rule: Rule) -> None:
-        if rule not in call.rules_fired:
+        if not call.rules_fired or all(rule is not earlier for earlier in call.rules_fired):
             call.rules_fired.append(rule)
         if rule.loses is not None:
             self.metrics.lossy_rewrites.labels(self.route, rule.id).inc()

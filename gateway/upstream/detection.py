@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 
 import structlog
 
@@ -67,13 +68,13 @@ class DetectingUpstream:
         self._starts = True
         return connection
 
-    async def _connect(self, era: Era, call: Call, channel: Channel) -> Connection:
+    def _connect(self, era: Era, call: Call, channel: Channel) -> Awaitable[Connection]:
         if era == "modern":
-            return await self.modern.connect(call, channel)
+            return self.modern.connect(call, channel)
         is_due = self.target.clock.now() - self._probed_at > RECHECK_SECONDS
         if is_due and call.client.era == "modern" and self._pinned == "auto" and self.target.http is not None:
             self._probe(call.caller)
-        return await self.legacy.connect(call, channel)
+        return self.legacy.connect(call, channel)
 
     async def _detect(self, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []

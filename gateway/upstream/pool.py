@@ -4,8 +4,8 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
-from enum import Enum, auto
-from typing import TypeVar, cast
+from enum import IntEnum, auto
+from typing import TypeVar
 
 from gateway.auth.identity import principal_of
 from gateway.config.settings import RouteSettings
@@ -17,7 +17,7 @@ from gateway.exchange.faults import Fault, LimitFault, NotDelivered
 _DEFAULT_CAPS = {"http": (256, 10_000), "stdio": (16, 32)}
 
 
-class Use(Enum):
+class Use(IntEnum):
     # Holds the session alone, so that a question which names no call has one owner.
     LEASE = auto()
     # Can be asked something, but shares with others of its kind.
@@ -39,7 +39,8 @@ class Pooled(ABC):
         self.is_disposable = caller.stranger and client_session is None
         self.client_session = client_session
         self.key: Hashable = None
-        self.users: Counter[Use] = Counter()
+        self.group = _Group()
+        self.users = dict.fromkeys(Use, 0)
         self.user_count = 0
         self.idle_since = 0.0
         self.opening: asyncio.Task[None] | None = None
@@ -119,7 +120,7 @@ class Pool:
         except BaseException:
             self.release(session, use)
             raise
-        return cast(S, session)
+        return session  # type: ignore[return-value]  # a key has sessions of one kind
 
     async def _make_room(self, key: Hashable, owner: str, use: Use, create: Callable[[], S]) -> Pooled:
         deadline = self._clock.now() + self._settings.wait
@@ -171,7 +172,7 @@ class Pool:
 
     def _add(self, key: Hashable, session: Pooled) -> Pooled:
         session.key = key
-        group = self._groups.setdefault(key, _Group())
+        group = session.group = self._groups.setdefault(key, session.group)
         group.members[session] = group.free[session] = self._sessions[session] = None
         self._per_caller[session.principal] += 1
         session.opening = spawn(self._open(session))
@@ -188,7 +189,7 @@ class Pool:
         session.users[use] += 1
         session.user_count += 1
         self._idle.pop(session, None)
-        group = self._groups[session.key]
+        group = session.group
         if use is Use.WATCH:
             group.watched = session
         elif use is Use.LEASE or use is Use.SHARE:
@@ -206,7 +207,7 @@ class Pool:
             if not session.user_count:
                 self._close(session)
             return
-        group = self._groups[session.key]
+        group = session.group
         if not session.users[use]:
             if use is Use.WATCH:
                 group.watched = None
@@ -219,13 +220,14 @@ class Pool:
             self._idle[session] = None
             if self._sweep is None:
                 self._sweep = self._clock.call_later(self._settings.idle_timeout, self._close_idle)
-        self._wake()
+        if self._waiters:
+            self._wake()
 
     def retire(self, session: Pooled) -> None:
         if not session.retired.done():
             resolve(session.retired)
             self._idle.pop(session, None)
-            group = self._groups[session.key]
+            group = session.group
             del group.members[session]
             group.free.pop(session, None)
             if group.shared is session:
@@ -267,10 +269,9 @@ class Pool:
             self.retire(oldest)
 
     def _wake(self) -> None:
-        if self._waiters:
-            waiters, self._waiters = self._waiters, []
-            for waiter in waiters:
-                resolve(waiter)
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            resolve(waiter)
 
     async def close(self, grace: float) -> None:
         """Cancelled calls get `grace` seconds to tell their server."""

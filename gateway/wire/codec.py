@@ -15,6 +15,7 @@ Json = dict[str, Any]
 _LAZY_FROM_BYTES = 32 * 1024
 # Python refuses to convert longer integers, because that takes quadratic time.
 _LONGEST_INTEGER = 4000
+_LONGEST_KEY = 512
 # Go writes this for a negative zero, and msgspec reads it as 0.
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
 
@@ -150,13 +151,22 @@ def dumps_text(value: object) -> str:
     return dumps(value).decode()
 
 
+def _canonical(value: object) -> bytes:
+    try:
+        return orjson.dumps(value, default=_fragment, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:
+        return _spell(value, sort=True)
+
+
 def digest(value: object) -> str:
     """A hash that does not depend on the order of members."""
-    try:
-        canonical = orjson.dumps(value, default=_fragment, option=orjson.OPT_SORT_KEYS)
-    except orjson.JSONEncodeError:
-        canonical = _spell(value, sort=True)
-    return hashlib.blake2b(canonical, digest_size=16).hexdigest()
+    return hashlib.blake2b(_canonical(value), digest_size=16).hexdigest()
+
+
+def key_of(value: object) -> str:
+    """Like `digest`, for use within the process: a short value is quicker to keep than to hash."""
+    canonical = _canonical(value)
+    return canonical.decode() if len(canonical) <= _LONGEST_KEY else digest(value)
 
 
 def _spell(root: object, *, sort: bool) -> bytes:

@@ -7,7 +7,7 @@ from gateway.wire.lines import TooLargeError
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_FIELD_NAME_ROOM = len(b"data: ")
+_DATA = b"data: "
 
 
 class Event(NamedTuple):
@@ -54,8 +54,12 @@ class Parser:
             start = end + 1
             if self._line:
                 self._size -= sum(map(len, self._line))
-                line = b"".join([*self._line, line])
-                self._line = []
+                parts, self._line = [*self._line, line], []
+                if parts[0].startswith(_DATA):  # spares a long value a second copy
+                    parts[0], self._first = parts[0][len(_DATA) :], False
+                    self._add_data(b"".join(parts))
+                    continue
+                line = b"".join(parts)
             if self._first:
                 self._first = False
                 line = line.removeprefix(_BYTE_ORDER_MARK)
@@ -66,7 +70,7 @@ class Parser:
         if start < len(chunk):
             self._line.append(chunk[start:])
             self._size += len(chunk) - start
-            if self._size > self._limit + _FIELD_NAME_ROOM:
+            if self._size > self._limit + len(_DATA):
                 raise TooLargeError(self._limit)
         return events
 
@@ -77,16 +81,19 @@ class Parser:
         else:
             name, value = line[:colon], line[colon + 1 + line.startswith(b" ", colon + 1) :]
         if name == b"data":
-            if self._size + len(value) > self._limit:
-                raise TooLargeError(self._limit)
-            self._size += len(value) + 1
-            self._data.append(value)
+            self._add_data(value)
         elif name == b"event":
             self._name = value
         elif name == b"id" and b"\0" not in value:
             self._id = value.decode(errors="replace")
         elif name == b"retry" and value.isdigit() and len(value) < 10:
             self.retry = int(value) / 1000
+
+    def _add_data(self, value: bytes) -> None:
+        if self._size + len(value) > self._limit:
+            raise TooLargeError(self._limit)
+        self._size += len(value) + 1
+        self._data.append(value)
 
     def _dispatch(self, events: list[Event]) -> None:
         if self._id is not None:

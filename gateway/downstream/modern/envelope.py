@@ -1,7 +1,5 @@
 """Checks a modern request's envelope and headers, and makes a call of it."""
 
-from collections.abc import Mapping
-
 from multidict import MultiMapping
 
 from gateway.downstream.context import trace_headers
@@ -63,7 +61,7 @@ def _client(meta: Json, revision: str) -> Client:
     return Client("modern", revision, capabilities, info)
 
 
-def _read_headers(call: Call, headers: Mapping[str, str]) -> None:
+def _read_headers(call: Call, headers: "MultiMapping[str]") -> None:
     _check_header(headers, names.METHOD, call.method, "the method")
     parameter = mcp.NAME_PARAMETERS.get(call.method)
     if parameter is not None and isinstance(name := call.params.get(parameter), str):
@@ -71,20 +69,22 @@ def _read_headers(call: Call, headers: Mapping[str, str]) -> None:
     call.trace_headers = trace_headers(headers)
     if call.method == mcp.CALL_TOOL:
         call.parameter_headers = mirrored = {}
-        for header in headers:
+        for header in headers if names.PARAMETER_PREFIX in " ".join(headers).lower() else ():
             if (lower := header.lower()).startswith(names.PARAMETER_PREFIX):
                 if lower in mirrored or not headers[header].isascii():
                     raise header_mismatch(f"the {lower} header is repeated, or has illegal characters")
                 mirrored[lower] = headers[header].strip(" \t")
 
 
-def _check_header(headers: Mapping[str, str], header: str, expected: str, source: str) -> None:
-    value = headers.get(header)
-    if value is None:
+def _check_header(headers: "MultiMapping[str]", header: str, expected: str, source: str) -> None:
+    values = headers.getall(header, None)
+    if values == [expected] and expected.isascii() and "=?" not in expected:
+        return
+    if values is None:
         raise header_mismatch(f"the {header} header is missing")
-    if isinstance(headers, MultiMapping) and len(headers.getall(header)) > 1:
+    if len(values) > 1:
         raise header_mismatch(f"the {header} header is repeated")  # a proxy in front may have read the other one
-    decoded = names.decode_value(value) if header == names.NAME else value.strip(" \t")
+    decoded = names.decode_value(values[0]) if header == names.NAME else values[0].strip(" \t")
     if decoded is None:
         raise header_mismatch(f"the {header} header has illegal characters or broken base64")
     if decoded != expected:

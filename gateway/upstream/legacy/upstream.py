@@ -1,6 +1,6 @@
 """Finds each call a session on a legacy server."""
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from fnmatch import fnmatchcase
 
 from gateway.exchange.call import Call
@@ -34,7 +34,7 @@ class LegacyUpstream:
                 raise NotDelivered("session_closed", "The client's session has ended.")
             session = await self._acquire(call, call.session, Use.RIDE)
             return Lease(session, Use.RIDE, call, channel, can_be_asked=can_be_asked)
-        key = (call.caller.id, codec.digest(call.client.capabilities))
+        key = (call.caller.id, codec.key_of(call.client.capabilities))
         session = await self._acquire(call, key, use)
         if use is Use.WATCH:
             return Watch(session, call, channel, self._watchers, lambda: self._acquire(call, key, use))
@@ -45,12 +45,12 @@ class LegacyUpstream:
             session = await self._acquire(call, key, use)
         return Lease(session, use, call, channel, can_be_asked=can_be_asked)
 
-    async def _acquire(self, call: Call, key: Hashable, use: Use) -> Session:
-        def create() -> Session:
-            capabilities = declared_capabilities(call.client, LATEST_LEGACY)
-            return Session(self._target, self.dialer, call, capabilities, self._watchers.publish)
+    def _acquire(self, call: Call, key: Hashable, use: Use) -> Awaitable[Session]:
+        return self._target.pool.acquire(key, call.caller.id, use, lambda: self._new_session(call))
 
-        return await self._target.pool.acquire(key, call.caller.id, use, create)
+    def _new_session(self, call: Call) -> Session:
+        capabilities = declared_capabilities(call.client, LATEST_LEGACY)
+        return Session(self._target, self.dialer, call, capabilities, self._watchers.publish)
 
     def _use_of(self, call: Call) -> Use:
         method = call.method
@@ -58,10 +58,10 @@ class LegacyUpstream:
             return Use.WATCH
         if method in mcp.HARMLESS or call.is_notification:
             return Use.RIDE
-        name = call.name or ""
-        if method == mcp.READ_RESOURCE and name.startswith("ui://"):
+        if method == mcp.READ_RESOURCE and (call.name or "").startswith("ui://"):
             return Use.FOLLOW
         multiplex = self._target.settings.sessions.multiplex
-        if isinstance(multiplex, list):
+        if multiplex and isinstance(multiplex, list):
+            name = call.name or ""
             multiplex = method == mcp.CALL_TOOL and any(fnmatchcase(name, pattern) for pattern in multiplex)
         return Use.SHARE if multiplex else Use.LEASE

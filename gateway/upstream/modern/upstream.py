@@ -44,9 +44,14 @@ class ModernConnection:
     def __init__(self, upstream: ModernUpstream, carrier: Carrier, call: Call, channel: Channel) -> None:
         self.server = call.server = upstream.server
         self.mirrors_parameters = carrier is upstream.http
-        self.capabilities = declared_capabilities(call.client, self.server.revision)
-        if call.session is not None:
-            call.session.server = self.server
+        if (session := call.session) is None:
+            self.capabilities = declared_capabilities(call.client, self.server.revision)
+        else:
+            session.server = self.server
+            if (told := session.attachments.get(self.server.revision)) is None or told[0] is not call.client:
+                told = (call.client, declared_capabilities(call.client, self.server.revision))
+                session.attachments[self.server.revision] = told
+            self.capabilities = told[1]
         self._upstream = upstream
         self._carrier = carrier
         self._call = call
@@ -118,5 +123,5 @@ class ModernConnection:
         """Every message of a modern server names its call."""
 
     def release(self) -> None:
-        if isinstance(self._carrier, Child):
+        if type(self._carrier) is Child:
             self._upstream.target.pool.release(self._carrier, Use.RIDE)

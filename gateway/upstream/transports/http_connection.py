@@ -49,7 +49,7 @@ class Response:
         self._headers: dict[bytes, bytes] = {}
         self._chunks: deque[bytes] = deque()
         self._buffered = 0
-        self._unpacker: Any = None
+        self._unpacker: zlib._Decompress | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def header(self, name: bytes) -> str | None:

@@ -83,8 +83,11 @@ class ReplyReader:
             if tolerate_noise and b'"jsonrpc"' not in data:
                 return None
             raise UnknownOutcome(f"the server's reply is not valid JSON ({error})") from None
-        if self._request_id is not None and isinstance(value, dict) and value.get("error") and value.get("id") is None:
-            return value  # on the request's own stream, an error with no id can only be its answer
+        if self._request_id is not None and isinstance(value, dict):
+            if "result" in value and "method" not in value and jsonrpc.id_of(value) == self._request_id:
+                return value
+            if value.get("error") and value.get("id") is None:
+                return value  # on the request's own stream, an error with no id can only be its answer
         found = None
         for message in messages_in(value):
             if "method" in message:

@@ -1,0 +1,41 @@
+"""Many waits of one length under a single timer, so that a wait which ends in time costs next to nothing."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from gateway.exchange.clock import Clock, Timer
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Deadlines(Generic[T]):
+    def __init__(self, seconds: float, clock: Clock, on_expiry: Callable[[T], object]) -> None:
+        self._seconds = seconds
+        self._clock = clock
+        self._on_expiry = on_expiry
+        # The earliest first.
+        self._due: dict[T, float] = {}
+        self._timer: Timer | None = None
+
+    def start(self, waiter: T) -> None:
+        self._due[waiter] = self._clock.now() + self._seconds
+        if self._timer is None:
+            self._timer = self._clock.call_later(self._seconds, self._expire)
+
+    def stop(self, waiter: T) -> None:
+        self._due.pop(waiter, None)
+
+    def _expire(self) -> None:
+        self._timer, now, expired = None, self._clock.now(), []
+        for waiter, due in self._due.items():
+            if due > now:
+                self._timer = self._clock.call_later(due - now, self._expire)
+                break
+            expired.append(waiter)
+        for waiter in expired:
+            del self._due[waiter]
+            self._on_expiry(waiter)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
