@@ -12,7 +12,7 @@ NODE_PEERS := tests/peers/node
 # .ci/install-tools puts Node 22, Helm and Kubernetes here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test lint dev peers pins
+.PHONY: help demo test lint docs dev peers pins
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -29,6 +29,9 @@ lint: dev ## Check style, types and imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: dev ## Rewrite the settings reference
+	$(BIN)/python -m tests.docs.settings_reference > docs/settings.md
 
 dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools in .venv
 
