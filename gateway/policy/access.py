@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+from gateway.auth import scopes
 from gateway.exchange.call import Call, Caller
-from gateway.exchange.faults import Challenge, ClientFault
+from gateway.exchange.faults import ClientFault
 from gateway.exchange.outcome import Outcome
 from gateway.policy.ruleset import LoadedRule, RouteRules, Verdict
 from gateway.wire import jsonrpc, mcp
@@ -104,19 +105,14 @@ def _member(holder: Json, name: str, kind: type[T]) -> T:
 
 
 def holds_scopes(caller: Caller, verdict: Verdict) -> bool:
-    return not verdict.scope_rules or (caller.verified and caller.scopes.issuperset(verdict.scopes))
+    return not verdict.scope_rules or scopes.holds(caller, verdict.scopes)
 
 
 def require_scopes(call: Call, verdict: Verdict) -> None:
-    for rule in verdict.scope_rules:
-        note(call, rule)
-    if holds_scopes(call.caller, verdict):
-        return
-    scopes = " ".join(verdict.scopes)
-    cause = f"This needs the scopes: {scopes}."
-    if not call.caller.verified:
-        cause += " The gateway did not verify these credentials, so they hold none; the operator must set auth.mode."
-    raise Challenge(403, f'Bearer error="insufficient_scope", scope="{scopes}"', cause)
+    if verdict.scope_rules:
+        for rule in verdict.scope_rules:
+            note(call, rule)
+        scopes.guard(call, verdict.scopes)
 
 
 def _filter_listen(call: Call, rules: RouteRules) -> None:

@@ -80,10 +80,6 @@ class TaskAdapter:
     async def _call_legacy(
         self, call: Call, connection: Connection, relay: Relay, params: Json, promotion: Promotion | None
     ) -> Outcome:
-        async def wants_task() -> bool:
-            support = await self._catalog.task_support(call, connection)
-            return support == "required" or (support == "optional" and promotion is not None)
-
         async def send(as_task: bool) -> Outcome:
             if not as_task:
                 return await call_tool(self._catalog, call, connection, params)
@@ -96,12 +92,14 @@ class TaskAdapter:
             return outcome
 
         started: list[str] = []
-        outcome = await send(as_task := await wants_task())
+        support = await self._catalog.task_support(call, connection)
+        outcome = await send(as_task := support == "required" or (support == "optional" and promotion is not None))
         if outcome.failed and not started:
             self._catalog.forget(call)  # the tool's task support may have changed
-            # Only this error proves that the tool did not run.
-            if outcome.code == jsonrpc.METHOD_NOT_FOUND and await wants_task() != as_task:
-                return await send(not as_task)
+            # A tool can pass this error on from elsewhere. It did not run only if the server must refuse a plain call.
+            was_refused = outcome.code == jsonrpc.METHOD_NOT_FOUND and not as_task
+            if was_refused and await self._catalog.task_support(call, connection) == "required":
+                return await send(as_task=True)
         return outcome
 
 

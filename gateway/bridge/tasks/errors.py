@@ -1,10 +1,11 @@
 """What a client is told when its request about a task cannot be served."""
 
 from gateway.exchange.call import Call
-from gateway.exchange.faults import ClientFault, Fault, missing_capability
+from gateway.exchange.faults import ClientFault, Fault, LimitFault, missing_capability
 from gateway.wire import tasks
 
 CANCELLED_REASON = "task_cancelled"
+_MAKE_ROOM = "Fetch their results or cancel some, and try again."
 
 
 def require_extension(call: Call) -> None:
@@ -34,6 +35,14 @@ def other_credentials() -> ClientFault:
         "The task was started with other credentials. A refreshed token counts as another caller unless the gateway "
         "verifies tokens by JWKS.",
     )
+
+
+def caller_is_full(count: int) -> LimitFault:
+    return LimitFault("task_limit", f"This caller has {count} tasks (limits.max_tasks_per_caller). {_MAKE_ROOM}")
+
+
+def route_is_full(count: int) -> LimitFault:
+    return LimitFault("task_limit", f"The gateway holds {count} tasks (limits.max_tasks). {_MAKE_ROOM}")
 
 
 def cancelled(by: str) -> Fault:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import cast
 
+from gateway.auth import scopes
 from gateway.bridge.tasks.errors import CANCELLED_REASON
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock, resolve
@@ -39,6 +40,7 @@ class HeldTask:
         self.id = task_id
         self.call = call
         self.owner = call.caller.owner
+        self.scopes = scopes.needed_by(call)
         self.ttl = ttl
         self.status = tasks.WORKING
         self.questions: dict[str, Question] = {}
@@ -49,6 +51,8 @@ class HeldTask:
         self.watchers: list[Callable[[HeldTask], None]] = []
         # Takes the server's notifications, where the client's era has a place for them.
         self.on_notification: Callable[[str, Json], None] | None = None
+        # What serves it to a legacy client.
+        self.view: object = None
         self._work: asyncio.Future[Outcome] | None = work
         self._clock = clock
         self._max_questions = max_questions
@@ -113,7 +117,9 @@ class HeldTask:
             self._work_done(self._work)
 
     def _work_done(self, work: "asyncio.Future[Outcome]") -> None:
-        self.call.params = {}  # the arguments may be large, and the task may be kept for a day
+        # The arguments may be large, and the task may be kept for a day. What the stages attached refers to them too.
+        self.call.params, self.call.retry, self.call.parameter_headers = {}, None, None
+        self.call.attachments.clear()
         if self.is_over:
             return
         if work.cancelled():

@@ -25,14 +25,14 @@ class LegacyView:
         self._fetches: list[Channel] = []
         # The fetch that carried each open question.
         self._carriers: dict[Question, Channel | None] = {}
-        task.call.attachments[LegacyView] = self
+        task.view = self
         task.on_notification = self._notify
         task.watchers.append(self._changed)
 
     @staticmethod
     def of(task: HeldTask) -> "LegacyView":
-        view: LegacyView = task.call.attachments[LegacyView]
-        return view
+        assert isinstance(task.view, LegacyView)
+        return task.view
 
     async def serve(self, call: Call, channel: Channel) -> Outcome:
         task = self._task

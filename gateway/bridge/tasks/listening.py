@@ -1,6 +1,7 @@
 """A listen stream that names tasks: the gateway's own, and a server's whose ids are sealed."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from gateway.bridge.tasks.held import HeldTask
 from gateway.exchange.call import Call
@@ -20,7 +21,10 @@ class TaskListen:
         self._of_server = of_server
         self._is_acknowledged = self._server_honours = False
 
-    async def run(self, inner: Handler, call: Call) -> Outcome:
+    async def run(
+        self, inner: Handler, call: Call, counted: Callable[[Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
+    ) -> Outcome:
+        """`counted` runs the part of the stream that needs no server as a call in flight."""
         rest = {name: value for name, value in call.params["notifications"].items() if name != tasks.LISTEN_FILTER}
         if self._of_server:
             rest[tasks.LISTEN_FILTER] = list(self._of_server)
@@ -30,15 +34,17 @@ class TaskListen:
                 outcome = await inner(call, self)
                 if outcome.is_error or self._server_honours:
                     return outcome
-            if not self._is_acknowledged:
-                self._acknowledge({})
-            if self._held:
-                await asyncio.wait([task.ended for task in self._held])
-            return Outcome({})
+            return await counted(self._follow_held)
         finally:
             for task in self._held:
                 if self._changed in task.watchers:
                     task.watchers.remove(self._changed)
+
+    async def _follow_held(self) -> Outcome:
+        self._acknowledge({})
+        if self._held:
+            await asyncio.wait([task.ended for task in self._held])
+        return Outcome({})
 
     def notify(self, method: str, params: Json) -> None:
         if method == mcp.ACKNOWLEDGED:

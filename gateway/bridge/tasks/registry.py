@@ -50,9 +50,9 @@ class Registry:
         session = call.session
         account = principal_of(session.owner if session is not None else call.caller.id)
         if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
-            self._make_room(own.values(), f"This caller has {len(own)} tasks (limits.max_tasks_per_caller).")
+            self._make_room(own.values(), errors.caller_is_full(len(own)))
         elif len(self._tasks) >= self._limits.max_tasks:
-            self._make_room(self._finished.values(), f"The gateway holds {len(self)} tasks (limits.max_tasks).")
+            self._make_room(self._finished.values(), errors.route_is_full(len(self)))
         task_id = mint_task_id(self._sealer, self._replica)
         task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
         self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
@@ -69,10 +69,10 @@ class Registry:
         is_shorter = isinstance(asked, int | float) and not isinstance(asked, bool) and 0 < asked < longest * 1000
         return asked / 1000 if is_shorter and asked else longest
 
-    def _make_room(self, candidates: Iterable[HeldTask], refusal: str) -> None:
+    def _make_room(self, candidates: Iterable[HeldTask], refusal: LimitFault) -> None:
         """Only a task whose client has seen its ending gives way."""
         if (oldest := next((task for task in candidates if task.is_collected), None)) is None:
-            raise LimitFault("task_limit", f"{refusal} Fetch their results or cancel some, and try again.")
+            raise refusal
         self.forget(oldest)
 
     def _changed(self, task: HeldTask) -> None:

@@ -1,5 +1,6 @@
 """A modern server's task ids, bound to their caller where the server cannot tell callers apart."""
 
+from gateway.auth import scopes
 from gateway.exchange.call import Call
 from gateway.exchange.outcome import Outcome
 from gateway.wire import codec, tasks
@@ -15,18 +16,22 @@ class SealedIds:
     def seal(self, call: Call, outcome: Outcome) -> Outcome:
         if outcome.is_error or not tasks.is_creation(outcome.body) or "taskId" not in outcome.body:
             return outcome
-        plain = codec.dumps({"v": _VERSION, "task": outcome.body["taskId"]})
+        needed = {"scopes": list(scopes.needed_by(call))} if scopes.needed_by(call) else {}
+        plain = codec.dumps({"v": _VERSION, "task": outcome.body["taskId"]} | needed)
         return Outcome(outcome.body | {"taskId": self._sealer.seal(_purpose(call), plain)})
 
     def open(self, call: Call, task_id: object) -> str | None:
-        """The server's id, or None unless this one was given to this caller."""
+        """The server's id, or None unless this one was given to this caller. Raises if it lacks the tool's scopes."""
         if not isinstance(task_id, str):
             return None
         try:
             record = codec.loads(self._sealer.open(_purpose(call), task_id))
         except BrokenSealError:
             return None
-        return record["task"] if record["v"] == _VERSION and isinstance(record["task"], str) else None
+        if record["v"] != _VERSION or not isinstance(own := record["task"], str):
+            return None
+        scopes.guard(call, record.get("scopes", ()))
+        return own
 
 
 def _purpose(call: Call) -> str:

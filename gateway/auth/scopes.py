@@ -1,0 +1,34 @@
+"""The scopes that a call needed. Whatever carries it on, or fetches its outcome, needs them too."""
+
+from collections.abc import Sequence
+
+from gateway.exchange.call import Call, Caller
+from gateway.exchange.faults import Challenge
+
+_NEEDED = "needed_scopes"
+
+
+def holds(caller: Caller, scopes: Sequence[str]) -> bool:
+    return not scopes or (caller.verified and caller.scopes.issuperset(scopes))
+
+
+def require(caller: Caller, scopes: Sequence[str]) -> None:
+    if holds(caller, scopes):
+        return
+    listed = " ".join(scopes)
+    cause = f"This needs the scopes: {listed}."
+    if not caller.verified:
+        cause += " The gateway did not verify these credentials, so they hold none; the operator must set auth.mode."
+    raise Challenge(403, f'Bearer error="insufficient_scope", scope="{listed}"', cause)
+
+
+def guard(call: Call, scopes: Sequence[str]) -> None:
+    """Requires them of the call's caller, and remembers them: one subject's tokens can differ in scope."""
+    if scopes:
+        require(call.caller, scopes)
+        call.attachments[_NEEDED] = tuple(dict.fromkeys((*needed_by(call), *scopes)))
+
+
+def needed_by(call: Call) -> tuple[str, ...]:
+    needed: tuple[str, ...] = call.attachments.get(_NEEDED, ())
+    return needed

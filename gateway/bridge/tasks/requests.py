@@ -1,0 +1,189 @@
+"""Requests about tasks: served here for a task that the gateway holds, and bound to their caller for a server's."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from gateway.auth import scopes
+from gateway.bridge.tasks import errors, modern_client
+from gateway.bridge.tasks.held import HeldTask
+from gateway.bridge.tasks.ledger import Ledger
+from gateway.bridge.tasks.legacy_client import LegacyView, page_of
+from gateway.bridge.tasks.listening import TaskListen
+from gateway.bridge.tasks.offer import Offer
+from gateway.bridge.tasks.registry import Registry
+from gateway.bridge.tasks.sealed_ids import SealedIds
+from gateway.config.limits import LimitSettings
+from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.faults import ClientFault, Fault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel, NoChannel
+from gateway.wire import jsonrpc, mcp, tasks
+from gateway.wire.codec import Json
+
+Serving = Callable[[], Awaitable[Outcome]]
+
+
+class Gates:
+    """The stages that log, count and bound requests, for those that go no further than the tasks stage."""
+
+    def __init__(self, stages: Sequence[Callable[[Handler], Handler]]) -> None:
+        self._handler: Handler = lambda call, _: call.attachments.pop(Gates)()
+        for stage in reversed(stages):
+            self._handler = stage(self._handler)
+
+    def run(self, call: Call, serve: Serving) -> Awaitable[Outcome]:
+        """The stages get no channel: they saw each of a task's questions already, in the call that became it."""
+        call.attachments[Gates] = serve
+        return self._handler(call, NoChannel())
+
+    def refuse(self, call: Call, fault: Fault) -> Awaitable[Outcome]:
+        async def fail() -> Outcome:
+            raise fault
+
+        return self.run(call, fail)
+
+
+class TaskRequests:
+    def __init__(
+        self,
+        inner: Handler,
+        gates: Gates,
+        limits: LimitSettings,
+        registry: Registry,
+        sealed_ids: SealedIds,
+        ledger: Ledger,
+    ) -> None:
+        self._inner = inner
+        self._gates = gates
+        self._limits = limits
+        self._registry = registry
+        self._sealed_ids = sealed_ids
+        self._ledger = ledger
+
+    async def serve(self, call: Call, channel: Channel) -> Outcome:
+        task_id, session = call.params.get("taskId"), call.session
+        if call.is_notification:  # a lax server would act on it, whoever's the task is
+            return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
+        if call.method == tasks.LIST:
+            if session is not None and not has_legacy_peers(call) and Offer.of(call).to_client:
+                return await self._gates.run(call, partial(self._list_held, call, session))
+        elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
+            return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
+        if needs_sealed_ids(call):
+            return await self._forward_sealed(call, channel)
+        if needs_ledger(call):
+            return await self._forward_by_ledger(call, channel)
+        return await self._inner(call, channel)
+
+    async def _list_held(self, call: Call, session: ClientSession) -> Outcome:
+        call.server = session.server
+        await self._check_caller(call, call)
+        held = [task for task in self._registry.of_session(session) if scopes.holds(call.caller, task.scopes)]
+        return Outcome(page_of(held, call.params.get("cursor")))
+
+    async def _serve_held(self, call: Call, channel: Channel, task_id: str) -> Outcome:
+        errors.require_extension(call)
+        task = self._registry.find(call, task_id)
+        call.server = task.call.server
+        scopes.guard(call, task.scopes)
+        await self._check_caller(call, task.call)
+        task.call.caller = call.caller
+        if call.session is None:
+            return await modern_client.serve(task, call)
+        return await LegacyView.of(task).serve(call, channel)
+
+    async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:
+        known = call.params.get("taskId")
+        try:
+            errors.require_extension(call)
+            if (own := self._sealed_ids.open(call, known)) is None:
+                raise errors.unknown_task()
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId") | {"taskId": own}
+        outcome = await self._inner(call, channel)
+        if outcome.is_error or "taskId" not in outcome.body:
+            return outcome
+        return Outcome(outcome.body | {"taskId": known})
+
+    async def _forward_by_ledger(self, call: Call, channel: Channel) -> Outcome:
+        if call.method == tasks.LIST:
+            outcome = await self._inner(call, channel)
+            return outcome if outcome.is_error else Outcome(self._ledger.own_part(call, outcome.body))
+        try:
+            self._ledger.check(call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId")
+        outcome = await self._inner(call, channel)
+        self._ledger.answered(call, outcome)
+        return outcome
+
+    def listen(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        wanted = jsonrpc.object_at(call.params, "notifications")
+        if needs_sealed_ids(call):
+            wanted = _without_lookalikes(wanted, tasks.LISTEN_FILTER)
+            call.params = _without_lookalikes(call.params, "notifications") | {"notifications": wanted}
+        return self._listen(call, channel) if wanted.get(tasks.LISTEN_FILTER) else self._inner(call, channel)
+
+    async def _listen(self, call: Call, channel: Channel) -> Outcome:
+        ids = call.params["notifications"][tasks.LISTEN_FILTER]
+        try:
+            held, of_server = self._sort(call, ids)
+            if held:
+                await self._check_caller(call, held[0].call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        if not needs_sealed_ids(call) and len(of_server) == len(set(ids)):
+            return await self._inner(call, channel)
+        for task in held:
+            task.call.caller = call.caller
+        return await TaskListen(channel, held, of_server).run(self._inner, call, partial(self._gates.run, call))
+
+    def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
+        """The caller's held tasks, and the server's ids with what the client calls them. Others are left out."""
+        errors.require_extension(call)
+        limit = self._limits.max_subscriptions
+        if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):
+            cause = f"taskIds must be a list of at most {limit} task ids (limits.max_subscriptions)."
+            raise ClientFault("invalid_params", cause)
+        held: list[HeldTask] = []
+        of_server: dict[str, str] = {}
+        for task_id in dict.fromkeys(ids):
+            if self._registry.is_gateway_id(task_id):
+                with contextlib.suppress(ClientFault):
+                    held.append(self._registry.find(call, task_id))
+            elif (own := self._sealed_ids.open(call, task_id) if needs_sealed_ids(call) else task_id) is not None:
+                of_server[own] = task_id
+        for task in held:
+            scopes.guard(call, task.scopes)
+        return held, of_server
+
+    async def _check_caller(self, call: Call, origin: Call) -> None:
+        """Raises unless the server still accepts the credentials of `call`."""
+        if not call.caller.checked_upstream:
+            return
+        # With the capabilities of the call that became the task, so that it needs no upstream session of its own.
+        check = origin.aside(mcp.DISCOVER, {})
+        check.caller = call.caller
+        if (outcome := await self._inner(check, NoChannel())).is_error:
+            raise Fault("upstream_refused", f"The server did not confirm the caller: {outcome.body['message'][:300]}")
+
+
+def has_legacy_peers(call: Call) -> bool:
+    return call.session is not None and call.session.server is not None and call.session.server.era == "legacy"
+
+
+def needs_sealed_ids(call: Call) -> bool:
+    return call.client.era == "modern" and call.caller.hidden_from_server
+
+
+def needs_ledger(call: Call) -> bool:
+    return call.caller.hidden_from_server and has_legacy_peers(call)
+
+
+def _without_lookalikes(holder: Json, name: str) -> Json:
+    """A server must not read another value than the one that was checked: Go takes "TaskID" for "taskId"."""
+    return {key: value for key, value in holder.items() if key == name or key.casefold() != name.casefold()}
