@@ -69,7 +69,7 @@ async def test_a_redirect_within_the_origin_is_followed(pair, status):
 
 @across(HTTP_UPSTREAMS)
 @pytest.mark.parametrize(
-    ("status", "where", "requests"), [(307, "away", 1), (302, "/b", 1), (303, "/b", 1), (307, "/mcp", 4)]
+    ("status", "where", "requests"), [(307, "away", 1), (301, "/b", 1), (302, "/b", 1), (307, "/mcp", 4)]
 )
 async def test_other_redirects_are_refused(pair, status, where, requests):
     elsewhere = await pair.rig.server()

@@ -1,8 +1,11 @@
 """The cookies of one upstream session. Load balancers use them to keep a session on its server."""
 
+import re
+
 from gateway.upstream.transports.http_connection import Response
 
 _MAX_COOKIES = 50
+_EXPIRED = re.compile(r";\s*max-age\s*=\s*(-\d+|0+)\s*(;|$)", re.IGNORECASE)
 
 
 class Cookies:
@@ -18,9 +21,8 @@ class Cookies:
         if (lines := response.header(b"set-cookie")) is None:
             return
         for line in lines.split("\n"):
-            pair, *attributes = (part.strip() for part in line.split(";"))
-            name, _, value = pair.partition("=")
-            if value in ("", '""') or "max-age=0" in map(str.lower, attributes):
+            name, _, value = map(str.strip, line.partition(";")[0].partition("="))
+            if value in ("", '""') or _EXPIRED.search(line):
                 self.values.pop(name, None)
             elif name in self.values or len(self.values) < _MAX_COOKIES:
                 self.values[name] = value
@@ -30,3 +32,10 @@ class Cookies:
         self.values = values
         text = "; ".join(f"{name}={value}" for name, value in self.values.items())
         self.header = {"cookie": text} if text else {}
+
+
+def joined_cookies(given: str, session: str) -> str:
+    """Two `Cookie` headers as one. Of two cookies with one name, the session's is the newer."""
+    names = {pair.partition("=")[0] for pair in session.split("; ")}
+    kept = [pair for pair in map(str.strip, given.split(";")) if pair and pair.partition("=")[0] not in names]
+    return "; ".join([*kept, session])

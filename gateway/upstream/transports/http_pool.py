@@ -14,6 +14,7 @@ from gateway.upstream.transports.http_connection import Connection
 _IDLE_SECONDS = 1.5
 # An address that does not answer must not use up the time of the others.
 _LEAST_SECONDS_PER_ADDRESS = 1.0
+_SHUT_DOWN = "the gateway shut down before the server answered"
 
 
 class ConnectionPool:
@@ -35,14 +36,14 @@ class ConnectionPool:
     def take_idle(self) -> Connection | None:
         while self._idle:
             connection, _ = self._idle.popitem()
-            if self._loop.time() - connection.idle_since < _IDLE_SECONDS and not connection.transport.is_closing():
+            is_fresh = self._loop.time() - connection.idle_since < _IDLE_SECONDS
+            if is_fresh and connection.is_usable and not connection.transport.is_closing():
                 return connection
             connection.transport.close()
         return None
 
     async def connect(self) -> Connection:
-        if self._is_closed:
-            raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+        self._check_open()
         try:
             async with asyncio.timeout(self._timeout):
                 connection = await self._connect()
@@ -55,10 +56,17 @@ class ConnectionPool:
         except (OSError, UnicodeError) as error:
             cause = str(error) or "the connection was reset"
         else:
+            if self._is_closed:
+                connection.hang_up(_SHUT_DOWN)
+            self._check_open()
             self._open.add(connection)
             return connection
         advice = "Check that it is running."
         raise NotDelivered("upstream_unreachable", f"Cannot reach the server at {self._place}: {cause}. {advice}")
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
 
     async def _connect(self) -> Connection:
         found = await self._loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
@@ -84,7 +92,7 @@ class ConnectionPool:
             ssl=self._tls,
             server_hostname=self._host.rstrip(".") if self._tls else None,
         )
-        if transport.is_closing():
+        if transport.is_closing() or not connection.is_usable:
             raise ConnectionResetError
         # A parked call's streams are silent for minutes, and a server that vanished would otherwise never show.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -113,5 +121,5 @@ class ConnectionPool:
         if self._sweep is not None:
             self._sweep.cancel()
         for connection in list(self._open):
-            connection.transport.abort()
+            connection.hang_up(_SHUT_DOWN)
         await asyncio.sleep(0)
