@@ -59,7 +59,7 @@ async def test_a_slow_body_that_keeps_coming_is_served(rig):
     writer.write(f"{HEAD}Content-Length: {len(PING)}\r\n\r\n".encode())
     awaited = rig.gateway._front._bodies._awaited
     for start in range(0, len(PING), 10):
-        await until(lambda: rig.clock.now() + 7 in awaited.values())
+        await until(lambda: rig.clock.now() + 7 in awaited._due.values())
         await rig.clock.advance(6)
         writer.write(PING[start : start + 10])
     assert (await soon(reader.readline())).startswith(b"HTTP/1.1 200")
