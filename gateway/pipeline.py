@@ -34,8 +34,9 @@ class Shared:
 class Pipeline:
     """Everything of a route that faces the server.
 
-    Outermost first: tasks, so that a call which became one still passes all the rest; the `outer` stages, which see
-    what the client sees; the operator's rules; the `inner` stages, which see the server's names; the bridge.
+    Outermost first: tasks, so that a call which became one still passes all the rest; the `gates`, which count and
+    bound every request, those about held tasks too; the `outer` stages, which see what the client sees; the operator's
+    rules; the `inner` stages, which see the server's names; the bridge.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Pipeline:
         fired: Callable[[Call, Rule], None],
         outer: Sequence[Stage] = (),
         inner: Sequence[Stage] = (),
+        gates: Sequence[Stage] = (),
     ) -> None:
         settings = shared.settings.routes[route]
         self.upstream = DetectingUpstream(route, settings, shared.clock)
-        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica)
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates)
         self.handler: Handler = Bridge(self.upstream, settings, shared.clock, fired)
-        for stage in reversed([self.tasks.stage, *outer, shared.policy.stage, *inner]):
+        for stage in reversed([self.tasks.stage, *gates, *outer, shared.policy.stage, *inner]):
             self.handler = stage(self.handler)
 
     async def close(self) -> None:

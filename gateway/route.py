@@ -18,7 +18,7 @@ class Route:
         self.settings = settings = shared.settings.routes[name]
         self.observer = observer = Observer(name, metrics, shared.clock)
         admission = Admission(settings.limits, shared.clock)
-        self.pipeline = Pipeline(name, shared, observer.fired, [observer.stage, admission.stage, *outer], inner)
+        self.pipeline = Pipeline(name, shared, observer.fired, outer, inner, gates=[observer.stage, admission.stage])
         self.context = Context(
             name, shared.replica, settings, shared.clock, shared.sealer, self.pipeline.handler, observer.refused
         )

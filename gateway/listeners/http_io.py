@@ -10,6 +10,9 @@ from gateway.listeners.messages import refusal
 from gateway.listeners.outbox import Outbox
 from gateway.wire import sse
 
+# Marks a request after which its connection closes, because the gateway is draining.
+IS_LAST = web.RequestKey("is_last", bool)
+
 _JSON = {"Content-Type": "application/json"}
 _STREAM = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -36,6 +39,8 @@ async def stream_response(
     opening: bytes = b"",
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_STREAM, **headers} if headers else _STREAM)
+    if request.get(IS_LAST):
+        response.force_close()
     if request.transport is not None:
         outbox.on_overflow = request.transport.abort
     try:

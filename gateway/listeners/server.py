@@ -13,6 +13,7 @@ from aiohttp import web
 from gateway.config.listener import HttpSettings
 from gateway.config.values import ConfigError, HostPort
 from gateway.exchange.background import spawn
+from gateway.listeners.http_io import IS_LAST
 
 # Bearer tokens outgrow aiohttp's 8 KiB.
 _MAX_HEADER_BYTES = 64 * 1024
@@ -59,6 +60,8 @@ class HttpServer:
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         is_post = request.method == "POST"
         self.posts_under_way += is_post
+        if self._listener is None:
+            request[IS_LAST] = True
         try:
             response = await self._handler(request)
         finally:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from gateway.auth import scopes
 from gateway.downstream.legacy.streams import Stream
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller
@@ -75,6 +76,16 @@ class Questions:
             if asked.stream is None:
                 self._send(asked, stream)
 
+    def take_over(self, fetch: Call, stream: Stream) -> None:
+        """A client whose `tasks/result` was cut off may send another instead of resuming it."""
+        for asked in list(self._open.values()):
+            if asked.call is None or asked.stream is None or asked.stream.reply is not None:
+                continue
+            is_same = (asked.call.method, asked.call.params.get("taskId")) == (fetch.method, fetch.params.get("taskId"))
+            if is_same and scopes.holds(fetch.caller, scopes.needed_by(asked.call)):
+                asked.stream.pinned.pop(asked.sequence, None)
+                self._send(asked, stream)
+
     def withdraw_all_of(self, call: Call) -> None:
         """Tells the client now, while the call's stream is open. The upstream releases the server."""
         for request_id, asked in list(self._open.items()):
@@ -112,6 +123,7 @@ class Questions:
         if (asked := self._asked(message)) is None:
             return
         if asked.call is not None:
+            scopes.require(caller, scopes.needed_by(asked.call))
             asked.call.caller = caller
         try:
             send = asked.question.prepare(Outcome.of_response(message))

@@ -15,7 +15,7 @@ from gateway.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault, 
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import NoChannel, Question
 from gateway.exchange.reply import Incoming, Reply, refuse
-from gateway.wire import codec, headers, jsonrpc, mcp
+from gateway.wire import codec, headers, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
 _FIRST_WITH_PRIMING = "2025-11-25"
@@ -106,6 +106,8 @@ class ServedSession:
         self.calls[RunningCall(self._context, call, request_id, stream, self.questions, self._call_ended)] = None
         self._count_activity()
         self.questions.send_waiting(stream)
+        if call.method == tasks.RESULT:
+            self.questions.take_over(call, stream)
 
     async def _answer(self, message: Json, caller: Caller) -> None:
         call = self.questions.call_of(message)

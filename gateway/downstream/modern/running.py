@@ -15,6 +15,7 @@ import secrets
 from collections.abc import Awaitable
 from typing import cast
 
+from gateway.auth import scopes
 from gateway.auth.identity import principal_of
 from gateway.downstream.context import Context
 from gateway.downstream.modern.lot import Lot
@@ -141,6 +142,7 @@ class RunningCall:
     def _state(self, patience: float, **whereabouts: object) -> str:
         context, call = self._context, self.call
         bound = (context.route, call.caller.owner, call.method, digest_of(self._params))
+        whereabouts["needed_scopes"] = list(scopes.needed_by(call)) or None
         return State(*bound, round(context.clock.wall() + patience, 3), **cast(Json, whereabouts)).seal(context.sealer)
 
     def _park(self) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from gateway.auth import scopes
 from gateway.exchange.call import Call
 from gateway.exchange.faults import StateFault
 from gateway.wire import codec
@@ -29,6 +30,8 @@ class State:
     answers: list[list[Any]] | None = None
     # Otherwise: a modern server's own state, if it gave any, sealed to the caller.
     server_state: str | None = None
+    # What the operator's rules required of the first request.
+    needed_scopes: list[str] | None = None
 
     def seal(self, sealer: Sealer) -> str:
         members = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
@@ -47,6 +50,7 @@ class State:
             raise StateFault(
                 "wrong_request", "The requestState belongs to another request. Retry with the original parameters."
             )
+        scopes.require(retry.caller, self.needed_scopes or ())
 
 
 _FIELDS = tuple(field.name for field in fields(State))
