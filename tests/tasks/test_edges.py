@@ -6,10 +6,11 @@ import tracemalloc
 
 import pytest
 
+from tests.bridging.test_changing_eras import redeploy
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import RpcError, form, text
-from tests.tasks.servers import WITH_TASKS, legacy_tasks, modern_tasks, poll
-from tests.tasks.test_legacy_client import next_of, started
+from tests.tasks.servers import WITH_TASKS, LegacyTasks, legacy_tasks, modern_tasks, poll
+from tests.tasks.test_legacy_client import next_of, start, started
 
 MEBIBYTE = 2**20
 
@@ -98,3 +99,16 @@ async def test_a_finished_task_does_not_keep_its_arguments(rig, era, ending):
         tracemalloc.stop()
     assert rig.metric("mcp_gateway_tasks") == 9
     assert kept < 6 * MEBIBYTE
+
+
+@pytest.mark.parametrize("tool", ["required", "optional"])
+async def test_a_task_that_was_handed_out_just_before_a_rollback_gets_the_tools_result(rig, tool):
+    tasks, client = await modern_tasks(rig), await rig.legacy()
+    await client.request("tools/list")
+    redeploy(tasks.server, "2025-11-25")
+    older = LegacyTasks(tasks.server)
+    task_id = await start(client, tool)
+    [job] = await until(lambda: older.jobs)
+    job.end(text("done"))
+    assert (await client.request("tasks/result", {"taskId": task_id})).text == "done"
+    assert tasks.server.runs == {tool: 1}

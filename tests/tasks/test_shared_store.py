@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.bridging.test_changing_eras import redeploy
 from tests.support.scripted_server import text
-from tests.tasks.servers import legacy_tasks, modern_tasks
+from tests.tasks.servers import LegacyTasks, legacy_tasks, modern_tasks
 from tests.tasks.test_legacy_client import start
 from tests.tasks.test_ownership import BY_KEY, KEYS, clients
 
@@ -28,14 +29,14 @@ async def listed(client):
     return [task["taskId"] for task in (await client.request("tasks/list")).result["tasks"]]
 
 
-@pytest.mark.parametrize("revision", ["2025-11-25", "2025-06-18"])
-async def test_another_caller_cannot_reach_a_task(rig, revision):
+@pytest.mark.parametrize(("revision", "code"), [("2025-11-25", -32602), ("2025-06-18", -32601)])
+async def test_another_caller_cannot_reach_a_task(rig, revision, code):
     tasks, ada, _ = await shared_store(rig)
     about, bob = {"taskId": await start(ada, "required")}, await connect(rig, "bob", revision)
     tasks.jobs[0].end(text("for ada"))
     for method in ABOUT_ONE:
-        assert (await bob.request(method, about)).error["data"] == {"reason": "unknown_task"}
-        assert (await bob.request(method, {"taskId": [about["taskId"]]})).error["code"] == -32602
+        assert (await bob.request(method, about)).error["code"] == code
+        assert (await bob.request(method, {"taskId": [about["taskId"]]})).error["code"] == code
         await bob.notify(method, about)
         assert not tasks.server.got(method)
     assert await listed(bob) == []
@@ -80,3 +81,13 @@ async def test_nor_a_modern_one(rig):
     await (await bob.open("subscriptions/listen", {"notifications": wanted, "Notifications": wanted})).next()
     sent = tasks.server.got("tasks/get") + tasks.server.got("subscriptions/listen")
     assert [b"job-1" in item.raw for item in sent] == [False, False]
+
+
+async def test_a_session_from_before_a_rollback_reaches_no_others_task(rig):
+    server = (await modern_tasks(rig, BY_KEY)).server
+    bob = await connect(rig, "bob")
+    redeploy(server, "2025-11-25")
+    LegacyTasks(server)
+    about = {"taskId": await start(await connect(rig, "ada"), "required")}
+    assert (await bob.request("tasks/get", about)).error["data"] == {"reason": "unknown_task"}
+    assert not server.got("tasks/get")

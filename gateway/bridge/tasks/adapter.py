@@ -39,7 +39,9 @@ class TaskAdapter:
                 return self._call_modern(call, connection, relay, params, promotion)
             if promotion is not None and not call.relays_rounds:  # the operator's rules must see the task's questions
                 return self._hold_modern(call, connection, relay, params, promotion)
-        elif call.client.revision != server.revision:
+        elif call.client.revision != server.revision or (promotion is not None and promotion.task is not None):
+            if call.client.revision == server.revision:  # the server was rolled back since the task began
+                params = {name: value for name, value in params.items() if name != "task"}
             if promotion is not None and call.promote_after is not None:
                 promotion.after(call.promote_after)
             if server.revision == tasks.CORE_REVISION and tasks.has_core_tasks(server.capabilities):

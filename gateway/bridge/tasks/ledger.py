@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from gateway.auth import scopes
 from gateway.auth.identity import principal_of
 from gateway.bridge.tasks import errors
+from gateway.bridge.tasks.offer import Offer
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
+from gateway.exchange.faults import method_not_found
 from gateway.exchange.outcome import Outcome
 from gateway.wire import jsonrpc, tasks
 from gateway.wire.codec import Json
@@ -70,7 +72,7 @@ class Ledger:
     def check(self, call: Call) -> None:
         """Raises unless the request is about a task of its caller's."""
         if (entry := self._find(call, call.params)) is None:
-            raise errors.unknown_task()
+            raise errors.unknown_task() if Offer.of(call).to_client else method_not_found(call.method)
         scopes.guard(call, entry.scopes)
 
     def answered(self, call: Call, outcome: Outcome) -> None:

@@ -67,7 +67,7 @@ class TaskRequests:
         if call.is_notification:  # a lax server would act on it, whoever's the task is
             return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
         if call.method == tasks.LIST:
-            if session is not None and not has_legacy_peers(call) and Offer.of(call).to_client:
+            if session is not None and not _has_legacy_server(session) and Offer.of(call).to_client:
                 return await self._gates.run(call, partial(self._list_held, call, session))
         elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
             return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
@@ -172,8 +172,8 @@ class TaskRequests:
             raise Fault("upstream_refused", f"The server did not confirm the caller: {outcome.body['message'][:300]}")
 
 
-def has_legacy_peers(call: Call) -> bool:
-    return call.session is not None and call.session.server is not None and call.session.server.era == "legacy"
+def _has_legacy_server(session: ClientSession) -> bool:
+    return session.server is not None and session.server.era == "legacy"
 
 
 def needs_sealed_ids(call: Call) -> bool:
@@ -181,7 +181,8 @@ def needs_sealed_ids(call: Call) -> bool:
 
 
 def needs_ledger(call: Call) -> bool:
-    return call.caller.hidden_from_server and has_legacy_peers(call)
+    """Whatever era the session last saw, because the server may have changed since."""
+    return call.session is not None and call.caller.hidden_from_server
 
 
 def _without_lookalikes(holder: Json, name: str) -> Json:
