@@ -21,8 +21,9 @@ from gateway.cli._migration import (
 )
 from gateway.config.values import ConfigError
 from gateway.migration.driver import Driver, address_of
+from gateway.migration.recording.credentials import own_credentials
 from gateway.migration.recording.reader import Recording
-from gateway.migration.recording.redaction import Redactor, own_credentials
+from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.diff import Differ
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Replay, with_few_sessions
@@ -62,9 +63,7 @@ def replay(**options: Any) -> None:
     redactor = Redactor(settings.record, [*headers.values(), *own_credentials(settings)])
     recording = Recording(options["file"], options["route"], name, skip_damaged=options["skip_damaged"])
     selection = Selection(recording, options["only"], options["exclude"])
-    if not selection.to_send:
-        reasons = [f"Skipped {number:,}: {printable(reason)}." for reason, number in selection.skipped.most_common()]
-        raise ConfigError("\n".join([f"{recording.path} has no call to replay.", *reasons]))
+    _require_calls(selection)
     address = address_of(route.upstream)
 
     async def work(results: Results, advance: Callable[[], object]) -> None:
@@ -86,6 +85,18 @@ def replay(**options: Any) -> None:
     if results.stopped:
         raise ConfigError(printable(results.stopped, lines=True))
     sys.exit(results.exit_status)
+
+
+def _require_calls(selection: Selection) -> None:
+    path = selection.recording.path
+    if not selection.to_send:
+        problem = f"{path} has no call to replay."
+    elif selection.skipped_tool_calls and not selection.tools:  # equal lists would pass for a port that works
+        problem = f"None of the tool calls in {path} can be replayed. To compare the rest, give --exclude tools/call."
+    else:
+        return
+    reasons = [f"Skipped {number:,}: {printable(reason)}." for reason, number in selection.skipped.most_common()]
+    raise ConfigError("\n".join([problem, *reasons]))
 
 
 def _confirm(selection: Selection, address: str) -> None:

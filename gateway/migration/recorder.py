@@ -11,13 +11,12 @@ from gateway.exchange.ports import Handler
 class Recorder:
     """`whole` has the gateway's own credentials, which are kept out of the file should a server echo them."""
 
-    def __init__(self, settings: RecordSettings, clock: Clock, whole: Settings | None = None) -> None:
+    def __init__(self, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
         self._stage = None
         if settings.file is not None:
-            from gateway.migration.recording.redaction import own_credentials
             from gateway.migration.recording.stage import RecordingStage
 
-            self._stage = RecordingStage(settings.file, settings, clock, own_credentials(whole) if whole else ())
+            self._stage = RecordingStage(settings.file, settings, clock, whole)
 
     def stage(self, inner: Handler) -> Handler:
         return inner if self._stage is None else partial(self._stage.record, inner)

@@ -123,6 +123,11 @@ def test_a_reported_path_can_be_ignored_as_it_is_spelt():
         ({"maxTokens": 5, "pageToken": "p", "secret": False}, None),
         ({"properties": {"password": {"type": "string"}}}, None),
         ('{"accessToken": "a\\"b", "user": "ada"}', '{"accessToken": "[redacted]", "user": "ada"}'),
+        (
+            '{"credentials": {"u": "}"}, "password": 1234, "n": 1}',
+            '{"credentials": "[redacted]", "password": "[redacted]", "n": 1}',
+        ),
+        ('f"token": {token}, "secret": true', None),
         ("see https://a.example/r?id=1&token=abc#top", "see https://a.example/r?id=1&token=[redacted]#top"),
         ("postgres://ada:pw@db/x", "postgres://ada:[redacted]@db/x"),
         ("Bearer abcdefghijklmnop0123, Bearer of news", "Bearer [redacted], Bearer of news"),
@@ -132,8 +137,18 @@ def test_default_redaction(value, recorded):
     assert Redactor(RecordSettings()).line({"result": {"x": value}}) == {"result": {"x": recorded or value}}
 
 
+def test_request_state_is_hidden_where_it_is_quoted():
+    arguments = {"params": {"arguments": {"requestState": "draft"}}}
+    error = {"code": -32602, "message": "Bad: sealed-123", "data": {"input": {"requestState": "sealed-123"}}}
+    for outcome in ({"error": error}, {"result": {"status": "failed", "error": error}}):
+        redacted = Redactor(RecordSettings()).line(arguments | outcome)
+        assert ("sealed" in json.dumps(redacted), redacted["params"]) == (False, arguments["params"])
+
+
 def test_long_text_full_of_names_is_scanned_once():
-    awkward = "?a=" * 300_000 + '"a":"' * 100_000  # quadratic work on this would outlast the test's time limit
+    awkward = (
+        "?a=" * 300_000 + '"a":"' * 100_000 + '"token":[' * 100_000
+    )  # quadratic work on this would outlast the test's time limit
     assert Redactor(RecordSettings()).line({"result": {"x": awkward}}) == {"result": {"x": awkward}}
 
 

@@ -9,6 +9,7 @@ import stat
 import pytest
 from aiohttp import web
 
+from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.values import ConfigError
 from gateway.migration.recording import rounds, writer
 from gateway.migration.recording.reader import Recording
@@ -137,6 +138,29 @@ async def test_the_gateways_own_credentials_are_not_recorded(rig, serve, path):
     server.tools["whoami"] = returning(text("you are own-sesame"))
     await rig.modern().call("whoami")
     assert (await lines_of(path, 1))[0]["result"] == text("you are [redacted]")
+
+
+async def test_credentials_from_files_variables_and_the_url_are_not_recorded(rig, path, tmp_path, monkeypatch):
+    server, file = await rig.server(), tmp_path / "key"
+    file.write_text("first-sesame")
+    monkeypatch.setenv("OTHER", "variable-sesame")
+    flags = {
+        "record.file": str(path),
+        "upstream.url": server.url.replace("://", "://me:url%2Dsesame@") + "?api_key=query-sesame&region=europe",
+        "upstream.credentials": {"X-A": {"file": str(file)}, "X-B": {"env": "OTHER", "scheme": "Key"}},
+    }
+    await rig.serve(server, flags)
+
+    @server.tool
+    async def whoami(turn):
+        sent = [turn.request.headers[name].split()[-1] for name in ("X-A", "X-B", "Authorization")]
+        return text(" ".join([*sent, file.read_text(), "url-sesame", *turn.request.query.values()]))
+
+    for number, secret in enumerate(("first-sesame", "second-sesame", "third-sesame"), 1):
+        file.write_text(secret)
+        assert secret in (await rig.modern().call("whoami")).text
+        assert (await lines_of(path, number))[-1]["result"] == text("[redacted] " * 6 + "europe")
+        await rig.clock.advance(REREAD_SECONDS)
 
 
 async def test_redaction_can_be_configured(rig, serve, path):

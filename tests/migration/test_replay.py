@@ -197,6 +197,25 @@ async def test_redacted_values_are_never_sent_and_match_anything(rig, path):
     assert not any("live-secret" in report for report in replayed.reports.values())
 
 
+async def test_a_report_hides_a_new_secret_wherever_the_result_repeats_it(rig, path):
+    server = await rig.server()
+    server.tools["login"] = returning(text("Use live-secret", structuredContent={"token": "live-secret"}))
+    write(path, line("login", text("Take [redacted]", structuredContent={"token": "[redacted]"})))
+    replayed = await replay(path, server)
+    assert replayed.json["calls"][0]["differences"][0]["replayed"] == "Use [redacted]"
+
+
+async def test_a_replay_that_compares_nothing_does_not_pass(rig, path):
+    server = await rig.server()
+    page = line("", {"tools": []}, method="tools/list")
+    write(path, page | {"params": {"cursor": "second"}})
+    replayed = await replay(path, server)
+    assert (replayed.status, replayed.verdicts) == (2, ["skipped"])
+    write(path, page | {"params": {}}, line("login", text("ok"), arguments={"password": "[redacted]"}))
+    done = await cli("replay", path, "-y", "--upstream", server.url)
+    assert (done.returncode, "None of the tool calls" in done.stderr, server.received) == (2, True, [])
+
+
 async def test_errors_and_calls_that_hang_are_differences(rig, path):
     server = await rig.server()
     server.tools |= {

@@ -3,20 +3,20 @@
 import fnmatch
 import functools
 import itertools
-import os
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gateway.config.record import RecordSettings
-from gateway.config.settings import Settings
-from gateway.exchange.call import Caller
 from gateway.migration.paths import Paths, Place
 from gateway.migration.recording.conversation import REDACTED
+from gateway.migration.recording.credentials import spellings
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
 _PAYLOADS = ("params", "questions", "result", "error")
+_TASK_PARTS = (("result", "result"), ("result", "error"))
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_SECRET = 6
 # Each is looked for in every string of the call.
@@ -25,7 +25,6 @@ _MOST_SECRETS = 256
 _PROTOCOL_WORDS = frozenset(
     {"accept", "decline", "cancel", "assistant", "resource", "resource_link", "object", "string", "boolean", "number"}
 )
-_NAMES_CREDENTIAL = re.compile("auth|token|secret|key|pass|cookie|credential|(^|_)pat$", re.IGNORECASE)
 _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{16,}")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/@]{1,1024}(?=@)")
 # A member of JSON that is held in a string, and a parameter of a URL: the name, and then the value.
@@ -33,28 +32,8 @@ _NAMED_IN_TEXT = (
     (re.compile(r'"([\w-]{1,64})"\s{0,8}:\s{0,8}"'), re.compile(r'(?:[^"\\]|\\.)++')),
     (re.compile(r"[?&#]([\w-]{1,64})="), re.compile(r"[^\s&#\"'<>\\]++")),
 )
-
-
-def credentials_of(caller: Caller) -> Iterator[str]:
-    """A server may echo what it was sent."""
-    for value in (*caller.headers.values(), *caller.environment.values()):
-        yield from spellings(value)
-
-
-def own_credentials(settings: Settings) -> Iterator[str]:
-    """What the gateway itself gives its servers, as far as a name tells a credential from a setting."""
-    for route in settings.routes.values():
-        variables = {
-            name: os.environ.get(name) if value is None else value for name, value in route.upstream.env.items()
-        }
-        for name, value in (*route.upstream.headers.items(), *variables.items()):
-            if value and _NAMES_CREDENTIAL.search(name):
-                yield value
-
-
-def spellings(credential: str) -> set[str]:
-    """With and without a scheme such as `Bearer`."""
-    return {credential, credential.rpartition(" ")[2]}
+_NAMED_NON_STRING = re.compile(r'"([\w-]{1,64})"\s{0,8}:\s{0,8}(?=[-\d\[{])')
+_decode_prefix = json.JSONDecoder().raw_decode
 
 
 class Redactor:
@@ -78,8 +57,14 @@ class Redactor:
             scrubbed["client"] = client | about
         return line | scrubbed
 
-    def value(self, value: Any, place: Place) -> Any:
-        found = set(self._credentials)
+    def secrets_in(self, value: Any, place: Place) -> set[str]:
+        found: set[str] = set()
+        self._hide(value, place, found)
+        return found
+
+    def value(self, value: Any, place: Place, secrets: Iterable[str] = ()) -> Any:
+        """`secrets` are those of the rest of its conversation."""
+        found = {*self._credentials, *secrets}
         return self._scrub(self._hide(value, place, found), _longest_first(found))
 
     def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:
@@ -94,6 +79,9 @@ class Redactor:
         return value
 
     def _names_secret(self, place: Place, value: Any) -> bool:
+        # An error may quote the request, and a task its round. In arguments and content the name is a tool's own.
+        if place[-1] == "requestState" and (place[0] == "error" or place[:2] in _TASK_PARTS):
+            return True
         if value is None or isinstance(value, bool) or not self._is_secret(place[-1]):
             return False
         is_schema = isinstance(value, Mapping) and place[-2:-1] in (("properties",), ("$defs",), ("definitions",))
@@ -106,6 +94,7 @@ class Redactor:
             return [self._scrub(item, secrets) for item in value]
         if not isinstance(value, str) or value == REDACTED:
             return value
+        value = self._scrub_non_strings(value)  # first, while the JSON is still well formed
         for secret in secrets:
             value = value.replace(secret, REDACTED)
         for pattern in self._patterns:
@@ -113,6 +102,19 @@ class Redactor:
         for names, values in _NAMED_IN_TEXT:
             value = self._scrub_named(names, values, value)
         return _URL_PASSWORD.sub(rf"\1{REDACTED}", value) if "://" in value else value
+
+    def _scrub_non_strings(self, text: str) -> str:
+        """Numbers, arrays and objects in JSON that is held in a string."""
+        parts, done = [], 0
+        for name in _NAMED_NON_STRING.finditer(text):
+            if name.start() >= done and self._is_secret(name[1]):
+                try:
+                    _, end = _decode_prefix(text, name.end())
+                except (ValueError, RecursionError):  # not JSON, and each further try could cost the whole text
+                    break
+                parts += [text[done : name.end()], f'"{REDACTED}"']
+                done = end
+        return "".join([*parts, text[done:]])
 
     def _scrub_named(self, names: re.Pattern[str], values: re.Pattern[str], text: str) -> str:
         parts, done = [], 0

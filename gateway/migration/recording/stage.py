@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
 
 from gateway.config.record import RecordSettings
+from gateway.config.settings import Settings
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, NotDelivered
@@ -18,7 +19,8 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
 from gateway.migration.recording.conversation import Asked, Conversation
-from gateway.migration.recording.redaction import Redactor, credentials_of
+from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
+from gateway.migration.recording.redaction import Redactor
 from gateway.migration.recording.rounds import Draft, Waiting
 from gateway.migration.recording.writer import Writer
 from gateway.wire import codec, jsonrpc, mcp
@@ -31,8 +33,9 @@ _ROOTS = "recorded roots"
 
 
 class RecordingStage:
-    def __init__(self, file: Path, settings: RecordSettings, clock: Clock, credentials: Iterable[str]) -> None:
-        self._redactor = Redactor(settings, credentials)
+    def __init__(self, file: Path, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
+        self._redactor = Redactor(settings, own_credentials(whole))
+        self._rotating = RotatingCredentials(whole)
         self._writer = Writer(file)
         self._clock = clock
         self._waiting = Waiting(clock, lambda draft: self._write(draft, "abandoned"))
@@ -85,14 +88,16 @@ class RecordingStage:
             session=None if call.session is None else self._label(call.session.id),
             time=datetime.fromtimestamp(self._clock.wall(), UTC).isoformat(timespec="milliseconds"),
         )
-        return Draft(conversation, self._clock.now(), set(credentials_of(call.caller)))
+        return Draft(
+            conversation, self._clock.now(), {*credentials_of(call.caller), *self._rotating.recent(call.route)}
+        )
 
     def _label(self, identity: str) -> str:
         return hashlib.blake2b(identity.encode(errors="replace"), key=self._label_key, digest_size=6).hexdigest()
 
     def _end(self, call: Call, params: Json, draft: Draft, ending: Outcome | BaseException) -> None:
         conversation = draft.conversation
-        draft.credentials.update(credentials_of(call.caller))
+        draft.credentials.update(credentials_of(call.caller), self._rotating.recent(call.route))
         conversation.server_revision = call.server.revision if call.server else None
         conversation.rules += [rule.id for rule in call.rules_fired if rule.id not in conversation.rules]
         if call.session is not None:

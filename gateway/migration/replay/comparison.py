@@ -53,6 +53,8 @@ class Comparison:
             if asked.method != mcp.LIST_ROOTS
         ]
         self._unexpected: list[Asked] = []
+        # What the new conversation holds under a secret's name, and may repeat under another.
+        self._secrets: set[str] = set()
 
     async def answer(self, question: Question) -> Outcome:
         return self._meet(question.method, question.params) or no_answer(
@@ -87,6 +89,10 @@ class Comparison:
         asked_by_error = url_questions(ending) if isinstance(ending, Outcome) else []
         for asked in asked_by_error:
             self._meet(asked.method, asked.params)
+        if isinstance(ending, Outcome):
+            self._secrets |= self._redactor.secrets_in(ending.body, ("error" if ending.is_error else "result",))
+        for asked in self._unexpected:
+            self._secrets |= self._redactor.secrets_in(asked.params, ("questions", "0", "params"))
         # An error that only asks is no outcome: the recorded client went away to act, and called again.
         in_outcome = () if self._asked_by_error and isinstance(ending, Outcome) else self._in_outcome(ending)
         return list(itertools.islice(itertools.chain(self._in_questions(), in_outcome), MAX_DIFFERENCES))
@@ -121,15 +127,14 @@ class Comparison:
             yield self._entry("outcome_changed", f"The {kind} changed", change)
 
     def _gist(self, asked: Asked) -> str:
-        return quoted(
-            self._redactor.value(asked.params.get("message", asked.method), ("questions", "0", "params", "message"))
-        )
+        place = ("questions", "0", "params", "message")
+        return quoted(self._redactor.value(asked.params.get("message", asked.method), place, self._secrets))
 
     def _entry(self, kind: str, summary: str, change: Change) -> Json:
         entry: Json = {"kind": kind, "summary": summary, "path": spell(change.place)}
         for side, value in (("recorded", change.recorded), ("replayed", change.replayed)):
             if value is not ABSENT:
-                entry[side] = self._redactor.value(value, change.place)
+                entry[side] = self._redactor.value(value, change.place, self._secrets)
         return _bounded(entry)
 
 

@@ -74,6 +74,8 @@ class Replay:
                 if results.stopped:
                     return
                 on_progress()
+            if not results.totals["same"] + results.totals["different"]:
+                results.stopped = "Every call was skipped, so nothing was compared."
         finally:
             while self._visitors:
                 self._dismiss_oldest()

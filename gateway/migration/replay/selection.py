@@ -47,13 +47,14 @@ class Selection:
         self.recording = recording
         self._only = only
         self._without = without
-        self.total = self.to_send = 0
+        self.total = self.to_send = self.skipped_tool_calls = 0
         self.tools: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         for _, conversation in self:
             self.total += 1
             if (reason := reason_to_skip(conversation)) is not None:
                 self.skipped[bounded_subject(reason, self.skipped)] += 1
+                self.skipped_tool_calls += conversation.method == mcp.CALL_TOOL
                 continue
             self.to_send += 1
             if conversation.method == mcp.CALL_TOOL:
