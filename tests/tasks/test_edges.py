@@ -112,3 +112,18 @@ async def test_a_task_that_was_handed_out_just_before_a_rollback_gets_the_tools_
     job.end(text("done"))
     assert (await client.request("tasks/result", {"taskId": task_id})).text == "done"
     assert tasks.server.runs == {tool: 1}
+
+
+async def test_under_a_cap_of_one_a_task_is_served_and_its_cancellation_frees_the_server(rig):
+    tasks = await legacy_tasks(rig, {"sessions.max_total": 1})
+    client = rig.modern(WITH_TASKS, {"Authorization": "Bearer ann"})
+    first = (await client.call("required")).result["taskId"]
+    tasks.jobs[0].ask("name", form())
+    await poll(client, first, "input_required")
+    await client.request("tasks/cancel", {"taskId": first})
+    await until(lambda: not tasks.server.sessions)
+    second = (await client.call("required")).result["taskId"]
+    tasks.jobs[1].end(text("done"))
+    await poll(client, second, "completed")
+    await poll(client, first, "cancelled")
+    assert (tasks.jobs[0].status, tasks.server.runs) == ("cancelled", {"required": 2})
