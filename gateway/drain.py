@@ -34,12 +34,14 @@ async def drain(
     if settings.delay:
         await clock.sleep(settings.delay)
     deadline = clock.now() + settings.grace
-    if cluster is not None:  # retries and answers come through the store
-        await cluster.begin_drain()
+    # With a store, retries and answers come through it. Without one, or while it is down, they need the port.
+    closes_port = cluster is not None and await cluster.begin_drain()
+    if closes_port:
+        # asyncio drops a connection that it accepted in the turn before the close. A timer wakes us after those.
+        await asyncio.sleep(0.001)
         server.stop_accepting()
-    else:
-        for route in routes:
-            _refuse_new_calls(route)
+    for route in routes:
+        _refuse_new_calls(route, only_tied=closes_port)
     quiet = 0
     while quiet < _QUIET_POLLS and clock.now() < deadline:
         for route in routes:
@@ -52,8 +54,13 @@ async def drain(
     log.info("drained", calls_left=sum(route.observer.in_flight for route in routes))
 
 
-def _refuse_new_calls(route: Route) -> None:
-    handler = route.context.handler
+def _refuse_new_calls(route: Route, *, only_tied: bool) -> None:
+    """A closed port keeps new calls away, except those of HTTP+SSE clients, which are tied to their stream."""
+    handler, sessions = route.context.handler, route.endpoint.legacy.sessions
+
+    def is_tied(call: Call) -> bool:
+        session = None if call.session is None else sessions.get(call.session.id)
+        return session is not None and not session.is_over_http
 
     async def refuse() -> Outcome:
         cause = "The gateway is shutting down, and did not send the request. Try again."
@@ -62,6 +69,7 @@ def _refuse_new_calls(route: Route) -> None:
     def gate(call: Call, channel: Channel) -> Awaitable[Outcome]:
         # A host reads an App's view, and a client its task, on behalf of calls that are already under way.
         is_under_way = call.retry or call.method in mcp.TASK_METHODS or (call.name or "").startswith("ui://")
-        return handler(call, channel) if is_under_way or call.is_internal or call.is_notification else refuse()
+        passes = is_under_way or call.is_internal or call.is_notification or (only_tied and not is_tied(call))
+        return handler(call, channel) if passes else refuse()
 
     route.context.handler = gate

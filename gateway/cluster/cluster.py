@@ -1,6 +1,5 @@
 """This process's part in a group of replicas."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -69,11 +68,14 @@ class Cluster:
     def is_busy(self) -> bool:
         return any(endpoint.dispatching for endpoint in self.endpoints.values())
 
-    async def begin_drain(self) -> None:
-        """Other replicas now take over the sessions that this one owns, as their next requests come."""
+    async def begin_drain(self) -> bool:
+        """Whether the other replicas heard. They now take over this one's sessions, as their next requests come."""
         self.membership.is_draining = True
-        with contextlib.suppress(StoreDown):
+        try:
             await self.membership.renew()
+        except StoreDown:
+            return False
+        return True
 
     def hand_over(self) -> None:
         self.membership.is_draining = True
@@ -82,7 +84,7 @@ class Cluster:
 
     async def close(self) -> None:
         for endpoint in self.endpoints.values():
-            endpoint.sessions.close()
+            endpoint.sessions.records.close()
         await self.records.flush(self._timeout)
         await self.relay.close(self._timeout)
         await self.membership.leave()

@@ -7,6 +7,7 @@ from gateway.cluster.kept_tasks import KeptTasks
 from gateway.cluster.relay import RelayBroke
 from gateway.cluster.retries import Retries
 from gateway.cluster.services import Services
+from gateway.cluster.session_message import could_be_session
 from gateway.cluster.sessions import Sessions
 from gateway.downstream.endpoint import is_modern
 from gateway.exchange.background import spawn
@@ -33,21 +34,23 @@ class ClusterEndpoint:
             return
         self.dispatching.add(task := spawn(self._dispatch(dispatcher, incoming, reply)))
         task.add_done_callback(self.dispatching.discard)
-        reply.on_hang_up = task.cancel
+        # An answer, a cancellation or a DELETE counts even if its client does not wait for the receipt.
+        if incoming.verb == "GET" or _is_request(incoming.message):
+            reply.on_hang_up = task.cancel
 
     def _dispatcher_for(self, incoming: Incoming) -> _Dispatcher | None:
         message = incoming.message
         if incoming.headers is None:  # its session lives and dies with one connection
             return None
         if incoming.verb != "POST" or isinstance(message, list):
-            return None if incoming.session_id is None else self.sessions.dispatch
+            return self.sessions.dispatch if could_be_session(incoming.session_id) else None
         if jsonrpc.problem(message) is not None:
             return None
-        method, is_request = message.get("method"), "method" in message and "id" in message
+        method, is_request = message.get("method"), _is_request(message)
         if not is_modern(incoming):
             if method == mcp.INITIALIZE and is_request:
                 return self.sessions.initialize
-            return None if incoming.session_id is None else self.sessions.dispatch
+            return self.sessions.dispatch if could_be_session(incoming.session_id) else None
         if not is_request:
             return None
         if method in mcp.ASKING:
@@ -61,7 +64,7 @@ class ClusterEndpoint:
         except Exception as error:
             fault, message = as_fault(error), incoming.message
             self.services.route.context.on_refusal(fault)
-            is_request = isinstance(message, dict) and "method" in message and "id" in message
+            is_request = _is_request(message)
             if is_request and not is_modern(incoming) and not isinstance(fault, Challenge | ClientFault):
                 fault.status = 200  # some legacy clients drop their whole connection at any other
             refuse(reply, jsonrpc.id_of(message) if is_request else None, fault)
@@ -89,3 +92,7 @@ class ClusterEndpoint:
             self._local.handle(incoming, reply)
         else:
             await self._kept_tasks.serve_modern(incoming, reply)
+
+
+def _is_request(message: object) -> bool:
+    return isinstance(message, dict) and "method" in message and "id" in message

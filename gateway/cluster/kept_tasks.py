@@ -1,5 +1,6 @@
 """A finished task's result in the store, so that its client can fetch it after its replica has gone."""
 
+from gateway.auth import scopes
 from gateway.bridge.tasks.errors import require_extension, unknown_task
 from gateway.bridge.tasks.held import HeldTask
 from gateway.cluster.records import MAX_KEPT_BYTES
@@ -26,12 +27,15 @@ class KeptTasks:
     def _keep(self, task: HeldTask) -> None:
         if task.size > MAX_KEPT_BYTES:
             return
+        kept: Json
         if (session := task.call.session) is None:
             key, kept = self._key(task.id, task.owner), {"task": task.details()}
         else:
             outcome = task.outcome()
             key = self._key(task.id, session.id)
             kept = {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
+        if task.scopes:
+            kept = kept | {"scopes": list(task.scopes)}
         self._services.records.in_background(self._services.records.write(key, kept, task.ttl))
 
     async def _find(self, task_id: object, whose: str) -> Json:
@@ -43,6 +47,7 @@ class KeptTasks:
         call = open_envelope(self._context.route, incoming)
         require_extension(call)
         kept = await self._find(call.params.get("taskId"), call.caller.owner)
+        scopes.require(call.caller, kept.get("scopes", ()))
         if call.caller.checked_upstream:
             await self._context.check_caller(call)
         result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
@@ -50,14 +55,13 @@ class KeptTasks:
 
     async def serve_legacy(self, incoming: Incoming, reply: Reply) -> None:
         """The session must be open here."""
-        message, session = (
-            incoming.message,
-            self._services.route.endpoint.legacy.sessions.get(incoming.session_id or ""),
-        )
+        message, sessions = incoming.message, self._services.route.endpoint.legacy.sessions
+        session = sessions.get(incoming.session_id or "")
         task_id = jsonrpc.object_at(message, "params").get("taskId")
         if session is None or (caller := session.admit(incoming.caller)) is None:
             raise unknown_task()
         kept = await self._find(task_id, session.state.id)
+        scopes.require(caller, kept.get("scopes", ()))
         if caller.checked_upstream:
             await self._context.check_caller(session.call(mcp.DISCOVER, {}))
         if message["method"] == tasks.GET:

@@ -18,12 +18,16 @@ class Membership:
         self.replica = replica
         self.lease = lease
         self.is_draining = False
-        # Told when this replica finds its lease gone: it was frozen or cut off, or the store lost its data.
+        # Told when this replica is back in touch: it was frozen or cut off, or the store was down or lost its data.
         self.on_lapse: list[Callable[[], object]] = []
         self._store = store
         self._settles_at = 0.0
         self._is_first = True
+        self._was_cut_off = False
+        self._has_left = False
         self._renewed_at = 0.0
+        self._renewals_begun = 0
+        self._turn = asyncio.Lock()
         self._renewing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -37,17 +41,32 @@ class Membership:
             await asyncio.sleep(min(_RETRY_SECONDS, self.lease / 6))
             with contextlib.suppress(StoreDown):
                 if not self._store.is_up:
+                    self._was_cut_off = True
                     await self._store.ping()
                     await self.renew()
-                elif time.monotonic() - self._renewed_at >= self.lease / 4:
+                elif self._was_cut_off or time.monotonic() - self._renewed_at >= self.lease / 4:
                     await self.renew()
 
     async def renew(self) -> None:
-        standing = b"draining" if self.is_draining else b"alive"
-        was_held = await self._store.put(f"replica:{self.replica}", standing, self.lease)
-        self._renewed_at = time.monotonic()
-        if not was_held and not self._is_first:
+        """All who ask while one renewal is under way share the next, so a flood of unknown ids costs few writes."""
+        await asyncio.shield(spawn(self._renew(self._renewals_begun)))  # a hang-up must not lose what the store said
+
+    async def _renew(self, begun: int) -> None:
+        async with self._turn:
+            if self._has_left or (self._renewals_begun > begun and not self._was_cut_off):
+                return
+            self._renewals_begun += 1
+            standing = b"draining" if self.is_draining else b"alive"
+            was_cut_off, self._was_cut_off = self._was_cut_off, True  # until the store replies
+            was_held = await self._store.put(f"replica:{self.replica}", standing, self.lease)
+            last, self._renewed_at, self._was_cut_off = self._renewed_at, time.monotonic(), False
+        if self._is_first:
+            return
+        # After a long gap another replica's lease may have run out, though this one's just held.
+        may_be_missing = not was_held or self._renewed_at - last > self.lease * 2 / 3
+        if may_be_missing:
             self._settles_at = self._renewed_at + self.lease / 2
+        if may_be_missing or was_cut_off:
             for callback in self.on_lapse:
                 callback()
 
@@ -71,8 +90,10 @@ class Membership:
         return "dead" if found is None else "draining" if found == b"draining" else "alive"
 
     async def leave(self) -> None:
+        self._has_left = True
         if self._renewing is not None:
             self._renewing.cancel()
             await asyncio.wait([self._renewing])
             with contextlib.suppress(StoreDown):
-                await self._store.delete(f"replica:{self.replica}")
+                async with self._turn:
+                    await self._store.delete(f"replica:{self.replica}")

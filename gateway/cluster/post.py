@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Parcel:
     frames: list[Json] = field(default_factory=list)
     size: int = 0
     item: bytes | None = None
-    was_retracted: bool = False
+    retraction: asyncio.Task[bool] | None = None
 
 
 @dataclass(slots=True)
@@ -50,6 +51,7 @@ class Post:
         store: Store,
         sealer: Sealer,
         replica: str,
+        lease: float,
         on_frame: Callable[[str, Json], None],
         on_loss: Callable[[str], None],
     ) -> None:
@@ -57,6 +59,10 @@ class Post:
         self._store = store
         self._sealer = sealer
         self._replica = replica
+        self._lease = lease
+        # The inbox went unread for a while, so what comes out of it now may have been given up by its sender.
+        self.is_behind = False
+        self._gaps = 0
         self._on_frame = on_frame
         self._on_loss = on_loss
         self._lines: OrderedDict[str, _Line] = OrderedDict()
@@ -98,22 +104,35 @@ class Post:
 
     async def is_unread(self, parcel: Parcel) -> bool:
         """Takes the parcel back if it can. True proves that its replica will never see it."""
-        if parcel.item is not None and not parcel.was_retracted:
-            parcel.was_retracted = await self._store.retract(f"inbox:{parcel.peer}", parcel.item)
-        return parcel.was_retracted
+        if parcel.item is None:
+            return False
+        if parcel.retraction is None:  # only one can succeed, and it counts for every request in the parcel
+            parcel.retraction = spawn(self._store.retract(f"inbox:{parcel.peer}", parcel.item))
+        return await asyncio.shield(parcel.retraction)
 
     async def _receive(self) -> None:
-        inbox = f"inbox:{self._replica}"
+        inbox, last = f"inbox:{self._replica}", time.monotonic()
         while True:
             try:
-                if (item := await self._store.pop(inbox, _POP_SECONDS)) is not None:
+                item = await self._store.pop(inbox, min(_POP_SECONDS, self._lease / 6))
+                waited, last = time.monotonic() - last, time.monotonic()
+                if waited > self._lease * 2 / 3:
+                    self._fall_behind()
+                elif item is None:
+                    self.is_behind = False
+                if item is not None:
                     self._unpack(open_record(self._sealer, inbox, item))
             except StoreDown:
+                self._fall_behind()
                 await asyncio.sleep(_RETRY_SECONDS)
             except Fault as fault:
                 log.warning("relay_dropped", error=fault.message)
             except Exception as error:
                 as_fault(error)
+
+    def _fall_behind(self) -> None:
+        self.is_behind = True
+        self._gaps += 1
 
     def _unpack(self, contents: Json) -> None:
         peer, number = contents["from"], contents["number"]
@@ -121,8 +140,13 @@ class Post:
         if number <= line.received:
             return
         line.received = number
+        if self.is_behind:  # this mark comes out of the inbox after all that is old
+            self.send(self._replica, {"is": "mark", "gap": self._gaps})
         for frame in contents["frames"]:
-            self._on_frame(peer, frame)
+            if frame["is"] != "mark":
+                self._on_frame(peer, frame)
+            elif frame["gap"] == self._gaps:
+                self.is_behind = False
 
     async def close(self, seconds: float) -> None:
         self._receiver.cancel()

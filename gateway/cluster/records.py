@@ -19,6 +19,12 @@ _MAX_SWAP_ATTEMPTS = 20
 _MAX_BACKGROUND_WRITES = 10_000
 
 
+class Unreadable(Fault):
+    def __init__(self) -> None:
+        cause = "A record in the store cannot be opened. All replicas must share MCP_GATEWAY_STATE_KEYS."
+        super().__init__("store_record", cause)
+
+
 def seal_record(sealer: Sealer, key: str, value: Json) -> bytes:
     return sealer.seal(f"store.{key}", codec.dumps({**value, "v": VERSION})).encode()
 
@@ -27,8 +33,7 @@ def open_record(sealer: Sealer, key: str, raw: bytes) -> Json:
     try:
         value: Json = codec.loads(sealer.open(f"store.{key}", raw.decode(errors="replace")))
     except BrokenSealError:
-        cause = "A record in the store cannot be opened. All replicas must share MCP_GATEWAY_STATE_KEYS."
-        raise Fault("store_record", cause) from None
+        raise Unreadable from None
     if value.pop("v") > VERSION:
         raise Fault("store_record", "A record in the store was written by a newer gateway. Try again.", status=503)
     return value
@@ -38,11 +43,17 @@ class Records:
     def __init__(self, store: Store, sealer: Sealer) -> None:
         self.store = store
         self._sealer = sealer
+        self._seal_header = sealer.seal("", b"").rpartition(".")[0].encode()
         self._writes: set[asyncio.Task[Any]] = set()
 
     async def read(self, key: str, extend: float | None = None) -> Json | None:
-        raw = await self.store.get(key, extend)
-        return None if raw is None else open_record(self._sealer, key, raw)
+        """A record whose life is extended may outlive its state key, so it is sealed again with the first."""
+        if (raw := await self.store.get(key, extend)) is None:
+            return None
+        value = open_record(self._sealer, key, raw)
+        if extend is not None and not raw.startswith(self._seal_header):
+            await self.store.swap(key, raw, seal_record(self._sealer, key, value), extend)
+        return value
 
     async def write(self, key: str, value: Json, ttl: float) -> None:
         await self.store.put(key, seal_record(self._sealer, key, value), ttl)

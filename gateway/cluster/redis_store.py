@@ -75,7 +75,12 @@ class RedisStore:
         return self._run(lambda: self._redis.execute_command(*words), wait=wait)  # type: ignore[no-untyped-call]
 
     async def ping(self) -> None:
-        await self._run(self._redis.ping, is_probe=True)
+        async def probe() -> None:
+            if not self.is_up:  # idle connections may lead nowhere now, and each would cost another time-out
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
+            await self._redis.ping()
+
+        await self._run(probe, is_probe=True)
         if not self.is_up:
             log.info("store_up")
         self.is_up = True

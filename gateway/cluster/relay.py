@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from typing import Literal
 
 from multidict import CIMultiDict
 
@@ -22,6 +23,10 @@ from gateway.wire.sealing import Sealer
 _RELAYED_HEADERS = ("mcp-", "last-event-id", "traceparent", "tracestate", "baggage")
 _MAX_HOPS = 4
 _CHECK_SECONDS = 0.5
+_MAX_SENDS = 10
+
+# "returned" means that the other replica did nothing with the request, and wants it again if it is still awaited.
+_Ending = Literal["finished", "broke", "returned"]
 
 
 class RelayBroke(UnknownOutcome):
@@ -35,14 +40,13 @@ class RelayBroke(UnknownOutcome):
 class _Forwarded:
     reply: Reply
     is_stream: bool
-    # True when the reply has finished, and False when the relay broke.
-    ended: asyncio.Future[bool]
+    ended: asyncio.Future[_Ending]
     parcel: Parcel | None
     frames: int = 0
 
-    def end(self, *, finished: bool) -> None:
+    def end(self, ending: _Ending) -> None:
         if not self.ended.done():
-            self.ended.set_result(finished)
+            self.ended.set_result(ending)
 
 
 class _RemoteReply:
@@ -107,7 +111,7 @@ class Relay:
         self._store = store
         self._membership = membership
         self._serve = serve
-        self._post = Post(store, sealer, membership.replica, self._take, self._break)
+        self._post = Post(store, sealer, membership.replica, membership.lease, self._take, self._break)
         self._peers: dict[str, _Peer] = {}
         self._watchers: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count(1)
@@ -125,22 +129,30 @@ class Relay:
         """Returns when the reply has finished. Cancelling it is a hang-up. A stream has no natural end."""
         if not self._store.is_up or incoming.hops >= _MAX_HOPS:
             raise StoreDown
-        peer, number = self._peer(name), next(self._numbers)
-        request = {"is": "request", "id": number, "route": route, "is_stream": is_stream, **_pack(incoming)}
-        ended = asyncio.get_running_loop().create_future()
-        peer.forwarded[number] = forwarded = _Forwarded(reply, is_stream, ended, self._post.send(name, request))
-        try:
-            if await ended:
+        request = {"is": "request", "route": route, "is_stream": is_stream, **_pack(incoming)}
+        for _ in range(_MAX_SENDS):
+            forwarded = await self._send(name, request, reply)
+            if forwarded.ended.result() == "finished":
                 return
+            if forwarded.ended.result() == "broke":
+                unread = False
+                with contextlib.suppress(StoreDown):
+                    unread = forwarded.parcel is not None and await self._post.is_unread(forwarded.parcel)
+                raise RelayBroke(unread=unread)
+        raise StoreDown
+
+    async def _send(self, name: str, request: Json, reply: Reply) -> _Forwarded:
+        peer, number = self._peer(name), next(self._numbers)
+        parcel, ended = self._post.send(name, request | {"id": number}), asyncio.get_running_loop().create_future()
+        peer.forwarded[number] = forwarded = _Forwarded(reply, request["is_stream"], ended, parcel)
+        try:
+            await ended
         except asyncio.CancelledError:
             self._post.send(name, {"is": "hang_up", "id": number})
             raise
         finally:
             del peer.forwarded[number]
-        unread = False
-        with contextlib.suppress(StoreDown):
-            unread = forwarded.parcel is not None and await self._post.is_unread(forwarded.parcel)
-        raise RelayBroke(unread=unread)
+        return forwarded
 
     def _take(self, name: str, frame: Json) -> None:
         peer, kind = self._peer(name), frame["is"]
@@ -151,21 +163,24 @@ class Relay:
             self._post.send(name, {"is": "pong", "unknown": [n for n in frame["open"] if n not in peer.served]})
         elif kind == "pong":  # a reply that had finished would have come first
             for number in peer.forwarded.keys() & set(frame["unknown"]):
-                peer.forwarded[number].end(finished=False)
+                peer.forwarded[number].end("broke")
+        elif kind == "request" and self._post.is_behind:
+            # Its client may have been told that the outcome is unknown, seen that nothing ran, and sent it again.
+            self._post.send(name, {"is": "returned", "id": frame["id"], "number": 1})
         elif kind == "request":
             reply = _RemoteReply(self._post, name, frame["id"], peer.served, is_stream=frame["is_stream"])
             self._serve(frame["route"], _unpack(frame), reply)
         elif kind == "hang_up":
             if (served := peer.served.get(frame["id"])) is not None:
                 served.drop(hung_up=True)
-        elif (forwarded := peer.forwarded.get(frame["id"])) is not None and not forwarded.ended.done():
+        elif (forwarded := peer.forwarded.get(frame.get("id", 0))) is not None and not forwarded.ended.done():
             _pass_on(frame, forwarded)
 
     def _break(self, name: str) -> None:
         if (peer := self._peers.get(name)) is None:
             return
         for forwarded in peer.forwarded.values():
-            forwarded.end(finished=False)
+            forwarded.end("broke")
         for served in list(peer.served.values()):
             served.drop(hung_up=False)
 
@@ -196,7 +211,7 @@ class Relay:
                     self._post.send(name, {"is": "hang_up", "id": number})
                     forwarded.reply.start_stream()
                     forwarded.reply.finish(None)
-                    forwarded.end(finished=True)
+                    forwarded.end("finished")
 
     async def close(self, seconds: float) -> None:
         for name in list(self._peers):
@@ -213,14 +228,16 @@ def _pass_on(frame: Json, forwarded: _Forwarded) -> None:
     forwarded.parcel = None
     forwarded.frames += 1
     if frame["number"] != forwarded.frames:
-        forwarded.end(finished=False)
+        forwarded.end("broke")
+    elif kind == "returned":
+        forwarded.end("returned")
     elif kind == "start":
         reply.start_stream()
     elif kind == "event":
         reply.send(data or b"", frame["event_id"])
     elif kind == "finish":
         reply.finish(data, frame["status"], frame["headers"], frame["event_id"])
-        forwarded.end(finished=True)
+        forwarded.end("finished")
 
 
 def _pack(incoming: Incoming) -> Json:

@@ -115,6 +115,9 @@ class ReplicatedCall(RunningCall):
         if self.ending is None:
             super()._announce(result)
 
+    def has_issued(self, round_number: int) -> bool:
+        return self._rounds is not None and round_number <= self._rounds.latest
+
     async def claim(self) -> bool:
         """Whether the open round is still this replica's to answer. Afterwards nobody else can take it."""
         if self.exposed_round is None:
@@ -128,7 +131,9 @@ class ReplicatedCall(RunningCall):
             return spent if current["owner"] == services.replica and current["round"] <= spent["round"] else None
 
         found = await services.records.update(call_key(self.id), change, self._life)
-        if found is None:
+        # Much later than this, another replica's claim could have come and expired.
+        trusted_until = self._deadline + self._context.settings.timeouts.repeat / 2
+        if found is None and self._context.clock.now() < trusted_until:
             await services.membership.settle()  # a replica that took the call over writes its claim again
             may_create = True
             found = await services.records.update(call_key(self.id), change, self._life)

@@ -1,6 +1,5 @@
 """Takes a modern client's retry to its call: here, on the replica that owns it, or by taking over from a dead one."""
 
-import secrets
 from functools import partial
 
 from gateway.cluster.relay import RelayBroke
@@ -30,7 +29,7 @@ class Retries:
         self._context = services.route.context
         self._local = services.route.endpoint
         # This replica's takeovers, in case the store loses them while the first owner only seems dead.
-        self._claims: dict[str, Json] = {}
+        self._claims: dict[tuple[str, int], Json] = {}
         self._local.modern.start = partial(ReplicatedCall, services)
         services.membership.on_lapse.append(self._recover)
 
@@ -65,18 +64,31 @@ class Retries:
             return True
         record = await services.records.read(call_key(state.call))
         owner = state.replica if record is None else record["owner"]
-        if owner == services.replica:
+        # Its swap went through, but the retry that made it failed, hung up, or still waits for the store's reply.
+        is_unused_claim = (
+            record is not None
+            and owner == services.replica
+            and record.get("is_takeover", False)
+            and (state.call, record["round"]) not in self._claims
+        )
+        if owner == services.replica and not is_unused_claim:
             self._local.handle(incoming, reply)
             return True
         if await self._forward_if_alive(owner, incoming, reply):
             return True
-        if state.expires < self._context.clock.wall():
-            raise expired()
-        if record is None or record["spent"] or record["round"] != state.round:
+        self._check_expiry(state)
+        if record is None or (record["spent"] and not is_unused_claim) or record["round"] != state.round:
             raise UnknownOutcome("the replica that held the call is gone, and no other can safely finish it")
         return await self._take_over(record, state, retry, waiter)
 
+    def _check_expiry(self, state: State) -> None:
+        if state.expires < self._context.clock.wall():
+            raise expired()
+
     async def _is_ours(self, running: ReplicatedCall, round_number: int) -> bool:
+        if not running.has_issued(round_number):  # so another replica has taken the call over, and gone on
+            running.leave()
+            return False
         return running.exposed_round != round_number or await running.claim()
 
     async def _forward_if_alive(self, owner: str, incoming: Incoming, reply: Reply) -> bool:
@@ -93,20 +105,22 @@ class Retries:
         waiter.finish(Outcome(kept["body"], kept["is_error"]))
 
     async def _take_over(self, record: Json, state: State, retry: Call, waiter: Waiter) -> bool:
-        """False if another replica was quicker. All that can refuse the retry comes before the claim."""
+        """False if another retry was quicker. All that can refuse the retry comes before the claim."""
         services, answers, questions = self._services, _answers_of(retry), record["questions"]
         assert state.call is not None
         script = _script_for(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
-        claim = {"owner": services.replica, "round": state.round, "spent": True, "claim": secrets.token_hex(8)}
-        key, life = (
-            call_key(state.call),
-            state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat,
+        self._check_expiry(state)
+        claim = {"owner": services.replica, "round": state.round, "spent": True}
+        claimed, turn = record | claim | {"is_takeover": True}, (state.call, state.round)
+        life = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
+        found = await services.records.update(
+            call_key(state.call), lambda now: claimed if now == record else None, life
         )
-        if await services.records.update(key, lambda current: claim if current == record else None, life) != claim:
+        if found != claimed or turn in self._claims:
             return False
-        self._claims[key] = claim
-        self._context.clock.call_later(life, lambda: self._claims.pop(key, None))
+        self._claims[turn] = claim
+        self._context.clock.call_later(life, lambda: self._claims.pop(turn))
         services.metrics.takeovers.labels(self._context.route, "resume" if record["resume"] else "replay").inc()
         round_ = Round(state.round, tuple(questions))
         round_.given = round_.digests(answers)
@@ -119,8 +133,8 @@ class Retries:
 
     def _recover(self) -> None:
         records, life = self._services.records, self._context.settings.timeouts.park
-        for key, claim in self._claims.items():
-            records.in_background(records.update(key, partial(_if_missing, claim), life))
+        for (call_id, _), claim in self._claims.items():
+            records.in_background(records.update(call_key(call_id), partial(_if_missing, claim), life))
         for running in self._exposed():
             records.in_background(running.leave_if_taken())
 
@@ -147,13 +161,9 @@ def _answers_of(retry: Call) -> Json:
 
 
 def _script_for(record: Json, state: State, answers: Json) -> Script:
-    given, unanswered = [], []
+    latest = []
     for key, asked in record["questions"].items():
-        digest = question_digest(asked["method"], asked["params"])
-        if key not in answers:
-            unanswered.append(digest)
-        elif (problem := answer_problem(asked["method"], asked["params"], answers[key])) is not None:
+        if key in answers and (problem := answer_problem(asked["method"], asked["params"], answers[key])) is not None:
             raise ClientFault("malformed_answer", f"The answer to {asked['method']} was refused: {problem}")
-        else:
-            given.append([digest, answers[key]])
-    return Script(state.answers or [], given, unanswered, is_replay=record["resume"] is None)
+        latest.append([question_digest(asked["method"], asked["params"]), answers.get(key)])
+    return Script(state.answers or [], latest, is_replay=record["resume"] is None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
-from gateway.exchange.faults import Fault, NotDelivered, UnknownOutcome
+from gateway.exchange.faults import Fault, LimitFault, NotDelivered, UnknownOutcome
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
@@ -26,13 +26,11 @@ _ROOTS = question_digest(mcp.LIST_ROOTS, {})
 class Script:
     """An answer is given only to the very question that it was given for, and once."""
 
-    def __init__(
-        self, earlier: list[list[Any]], latest: list[list[Any]], unanswered: list[str], *, is_replay: bool
-    ) -> None:
-        self.answers = earlier + latest
+    def __init__(self, earlier: list[list[Any]], latest: list[list[Any]], *, is_replay: bool) -> None:
+        """Each entry is a question's digest and its answer. `latest` has its round's all, in order, None if open."""
+        self.answers = earlier + [entry for entry in latest if entry[1] is not None]
         # A resumed call has had its earlier answers.
-        self._unused = list(self.answers if is_replay else latest)
-        self._unanswered = unanswered
+        self._unused = earlier + latest if is_replay else list(latest)
         self._is_replay = is_replay
         self._failure: Fault | None = None
 
@@ -44,7 +42,7 @@ class Script:
             if self._failure is not None and self._task is not None and not self._task.uncancel():
                 raise self._failure from None
             raise
-        except NotDelivered as fault:
+        except (NotDelivered, LimitFault) as fault:  # true of this replica, but not of the call
             raise UnknownOutcome(
                 f"the replica that held the call is gone, and taking over failed ({fault.reason})"
             ) from None
@@ -54,7 +52,7 @@ class Script:
 
     @property
     def _expects_more(self) -> bool:
-        return self._is_replay and any(digest != _ROOTS for digest, _ in self._unused)
+        return self._is_replay and any(digest != _ROOTS and answer is not None for digest, answer in self._unused)
 
     def notify(self, method: str, params: Json) -> None:
         self._channel.notify(method, params)
@@ -65,8 +63,9 @@ class Script:
             return
         if (entry := next((entry for entry in self._unused if entry[0] == digest), None)) is not None:
             self._unused.remove(entry)
+        if entry is not None and entry[1] is not None:
             spawn(self._answer(question, entry[1]))
-        elif self._expects_more and digest != _ROOTS and digest not in self._unanswered:
+        elif entry is None and self._expects_more and digest != _ROOTS:
             self._fail(UnknownOutcome(_DIVERGED))
         else:
             self._channel.ask(question)

@@ -1,48 +1,69 @@
 """A legacy client's session in the store, from which any replica can serve it again."""
 
 import asyncio
+import contextlib
 import hashlib
 from dataclasses import replace
 from functools import partial
 
+from gateway.cluster.records import Unreadable
 from gateway.cluster.services import Services
+from gateway.cluster.store import StoreDown
+from gateway.downstream.legacy.downstream import unknown_session
 from gateway.downstream.legacy.session import ServedSession
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
-from gateway.exchange.faults import Fault
+from gateway.exchange.faults import Fault, invalid_request
 from gateway.exchange.reply import Incoming
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
 ENDED: Json = {"ended": True}
+# Few enough that the store keeps up with them, and with the requests too.
+_REFRESHES_AT_ONCE = 16
 
 
-def admits(record: Json, caller: Caller) -> bool:
+def _admits(record: Json, caller: Caller) -> bool:
     """The same test as an open session's own."""
     is_opener = not record["opener"]["verified"] or record["opener"]["id"] == caller.id
-    return is_opener and record["environment"] == codec.digest(dict(caller.environment))
+    return bool(is_opener and record["environment"] == codec.digest(dict(caller.environment)))
 
 
 class SessionRecords:
     """Only a session's owner writes what the client set. `holders` are the replicas that may be running its calls."""
 
     def __init__(self, services: Services) -> None:
-        # The record last seen of each session that is open here, for when the store is down.
-        self.known: dict[str, Json] = {}
-        self.life = services.route.settings.sessions.client_idle_timeout
+        # The record last seen of each session that is open here, for when the store is down or has lost it.
+        self._known: dict[str, Json] = {}
+        # Open here since before another replica became the owner, so the server's side of them is out of date.
+        self._superseded: set[str] = set()
+        self._life = services.route.settings.sessions.client_idle_timeout
         self._services = services
         self._sessions = services.route.endpoint.legacy.sessions
         self._adoptions: dict[str, asyncio.Task[None]] = {}
+        self._refreshing = spawn(self._keep_fresh())
+        self._recovering: asyncio.Task[None] | None = None
+        services.membership.on_lapse.append(self._recover)
 
-    def key(self, session_id: str) -> str:
+    def close(self) -> None:
+        self._refreshing.cancel()
+        if self._recovering is not None:
+            self._recovering.cancel()
+
+    def _key(self, session_id: str) -> str:
         # The id is a credential, and keys are not sealed.
         digest = hashlib.sha256(f"{self._services.route.name}/{session_id}".encode(errors="replace")).hexdigest()
         return f"session:{digest[:32]}"
 
     def is_owner(self, session_id: str) -> bool:
-        return self.known.get(session_id, {}).get("owner") == self._services.replica
+        return self._known.get(session_id, {}).get("owner") == self._services.replica
 
-    def describe(self, session: ServedSession) -> Json:
+    def has_unsaved_changes(self, session_id: str) -> bool:
+        if not self.is_owner(session_id):
+            return False
+        return not self._describe(self._sessions[session_id]).items() <= self._known[session_id].items()
+
+    def _describe(self, session: ServedSession) -> Json:
         state, opener = session.state, session.opener
         return {
             "owner": self._services.replica,
@@ -54,47 +75,82 @@ class SessionRecords:
             "subscriptions": sorted(state.subscriptions),
         }
 
-    def register(self, session: ServedSession, record: Json) -> None:
-        self.known[session.state.id] = record
+    def _register(self, session: ServedSession, record: Json) -> None:
+        self._known[session.state.id] = record
         session.state.on_close.append(partial(self._closed, session.state.id))
 
-    async def read(self, session_id: str) -> Json | None:
-        records, key = self._services.records, self.key(session_id)
-        record = await records.read(key, self.life)
-        if record is None and self.is_owner(session_id):
-            await self.save(session_id)
-            return self.known.get(session_id)
-        if record is None and await self._services.membership.settle():
-            record = await records.read(key, self.life)
-        self._note(session_id, record)
+    async def create(self, session: ServedSession) -> None:
+        self._register(session, self._describe(session) | {"holders": [self._services.replica]})
+        await self.save(session.state.id)
+
+    async def end(self, session_id: str) -> None:
+        await self._services.records.write(self._key(session_id), ENDED, self._life)
+
+    async def find(self, session_id: str, caller: Caller) -> Json:
+        """The record of a living session that is this caller's."""
+        try:
+            record = await self._read(session_id)
+        except StoreDown:
+            if (record := self._known.get(session_id)) is None:
+                raise
+        except Unreadable as fault:  # its key was retired, and only 404 makes a client start again
+            raise invalid_request(fault.message, status=404, reason=fault.reason) from None
+        if record is None or record == ENDED or not _admits(record, caller):
+            raise unknown_session()
         return record
 
-    def _note(self, session_id: str, record: Json | None) -> None:
-        if (session := self._sessions.get(session_id)) is None or session_id not in self.known:
+    async def _read(self, session_id: str) -> Json | None:
+        """Also renews the record's life. If the store lost it, the owner gets the first chance to write it again."""
+        records, key = self._services.records, self._key(session_id)
+        was_owner = self.is_owner(session_id)
+        record = await records.read(key, self._life)
+        if record is None and not was_owner and await self._services.membership.settle():
+            record = await records.read(key, self._life)
+        if record is None and (last := self._known.get(session_id)) is not None:
+            record = await records.update(key, lambda current: current or last, self._life)
+        self._note(session_id, record, was_owner=was_owner)
+        return record
+
+    def _note(self, session_id: str, record: Json | None, *, was_owner: bool) -> None:
+        """Brings the open session in line with its record. `was_owner` is from before the store was asked."""
+        if session_id not in self._known:
             return
+        session = self._sessions[session_id]
         if record is None or record == ENDED:
-            del self.known[session_id]
-            session.state.close()
+            self._discard(session)
             return
-        was_owner, self.known[session_id] = self.is_owner(session_id), record
+        if self.is_owner(session_id) != was_owner:  # another request has brought later news
+            return
+        self._known[session_id] = record
         if not (was_owner and self.is_owner(session_id)):
             session.state.log_level = record["log_level"]
             session.state.subscriptions = set(record["subscriptions"])
-        if not self.is_owner(session_id):
-            session.own_stream.detach()
+        if self.is_owner(session_id):
+            self._superseded.discard(session_id)
+            return
+        session.own_stream.detach()
+        if was_owner:
+            self._superseded.add(session_id)
+        is_needed = session.calls or session.questions or self._services.route.pipeline.tasks.unfinished
+        if session_id in self._superseded and not is_needed:
+            self._discard(session)
+
+    def _discard(self, session: ServedSession) -> None:
+        """Closes it here, and leaves its record alone."""
+        del self._known[session.state.id]
+        session.state.close()
 
     async def save(self, session_id: str) -> None:
-        """Also renews the record's life."""
         if (session := self._sessions.get(session_id)) is None or not self.is_owner(session_id):
             return
-        records, last = self._services.records, self.known[session_id]
+        records, last = self._services.records, self._known[session_id]
 
         def change(current: Json | None) -> Json | None:
             if current is not None and current.get("owner") != self._services.replica:
                 return None
-            return (current or last) | self.describe(session)
+            return (current or last) | self._describe(session)
 
-        self._note(session_id, await records.update(self.key(session_id), change, self.life))
+        self._note(session_id, await records.update(self._key(session_id), change, self._life), was_owner=True)
 
     async def join(self, session_id: str, seen: Json, *, as_owner: bool) -> Json | None:
         """Becomes a holder, and the owner too unless another replica has replaced the one in `seen`."""
@@ -107,8 +163,9 @@ class SessionRecords:
             joined = current | {"holders": sorted({*current["holders"], services.replica} - gone)}
             return joined | {"owner": services.replica} if as_owner and current["owner"] == seen["owner"] else joined
 
-        record = await services.records.update(self.key(session_id), change, self.life)
-        self._note(session_id, record)
+        was_owner = self.is_owner(session_id)
+        record = await services.records.update(self._key(session_id), change, self._life)
+        self._note(session_id, record, was_owner=was_owner)
         return record
 
     async def open_here(self, session_id: str, record: Json, incoming: Incoming) -> None:
@@ -117,6 +174,8 @@ class SessionRecords:
                 return
             self._adoptions[session_id] = spawn(self._adopt(session_id, record, incoming))
         await asyncio.shield(self._adoptions[session_id])
+        if record["owner"] == self._services.replica:  # the adoption may have begun with an older record
+            self._note(session_id, record, was_owner=False)
 
     async def _adopt(self, session_id: str, record: Json, incoming: Incoming) -> None:
         """Toward a legacy server this opens a new upstream session, with the log level and subscriptions restored."""
@@ -132,21 +191,52 @@ class SessionRecords:
             except BaseException:
                 session.state.close()
                 raise
-            self.register(session, record)
+            self._register(session, record)
         finally:
             del self._adoptions[session_id]
 
     def _closed(self, session_id: str) -> None:
-        """A legacy server's state ended with it, so the client must get 404. Otherwise it can open here again."""
-        is_owner, record = self.is_owner(session_id), self.known.pop(session_id, None)
-        if is_owner and record and record["server_era"] == "legacy" and not self._services.membership.is_draining:
-            records, replica = self._services.records, self._services.replica
-            ending = records.update(
-                self.key(session_id), lambda now: ENDED if now and now.get("owner") == replica else None, self.life
-            )
-            records.in_background(ending)
+        """It idled out or gave way. It ends with a legacy server's state, or else with its last holder."""
+        self._superseded.discard(session_id)
+        if self._known.pop(session_id, None) is None or self._services.membership.is_draining:
+            return
+        records, replica = self._services.records, self._services.replica
 
-    def refresh(self, *, only_active: bool) -> None:
-        for session_id in self.known:
-            if self._sessions[session_id].state.activity or (not only_active and self.is_owner(session_id)):
-                self._services.records.in_background(self.read(session_id))
+        def change(current: Json | None) -> Json | None:
+            if current is None or current == ENDED or session_id in self._sessions:
+                return None
+            others = [name for name in current["holders"] if name != replica]
+            has_lost_state = current["owner"] == replica and current["server_era"] == "legacy"
+            return ENDED if has_lost_state or not others else current | {"holders": others}
+
+        records.in_background(records.update(self._key(session_id), change, self._life))
+
+    async def _keep_fresh(self) -> None:
+        """A long call or an open stream brings no request that would renew the record."""
+        while True:
+            await self._services.route.context.clock.sleep(self._life / 3)
+            await self._refresh([name for name in self._known if self._sessions[name].state.activity])
+
+    def _recover(self) -> None:
+        if self._recovering is not None:
+            self._recovering.cancel()
+        self._recovering = spawn(self._refresh(sorted(self._known, key=self.is_owner, reverse=True)))
+
+    async def _refresh(self, session_ids: list[str]) -> None:
+        todo = iter(session_ids)
+
+        async def work() -> None:
+            for session_id in todo:
+                with contextlib.suppress(Fault):
+                    await self._refresh_one(session_id)
+
+        await asyncio.gather(*(work() for _ in range(_REFRESHES_AT_ONCE)))
+
+    async def _refresh_one(self, session_id: str) -> None:
+        if session_id not in self._known:
+            return
+        await self._read(session_id)
+        if self.has_unsaved_changes(session_id):
+            await self.save(session_id)
+        if (record := self._known.get(session_id)) is not None and self._services.replica not in record["holders"]:
+            await self.join(session_id, record, as_owner=False)

@@ -85,5 +85,5 @@ async def resumable_server(rig):
         last = request.headers.get("Last-Event-ID")
         return await follow(request, int(last)) if last else None
 
-    server.intercept = resume
+    server.intercept, server.emit = resume, emit
     return server

@@ -1,13 +1,16 @@
 import asyncio
+import contextlib
 import signal
+import socket
 import subprocess
 
 import aiohttp
 import pytest
 
+from tests.cluster.conftest import at
 from tests.cluster.servers import legacy_server, resumable_server
 from tests.support.gateways import gateway_command
-from tests.support.scripted_clients import accept, until
+from tests.support.scripted_clients import LegacyClient, ModernClient, Reply, accept, until
 
 FIRST, SECOND = {"first": accept(first="a")}, {"second": accept(second="b")}
 
@@ -52,11 +55,23 @@ async def test_with_a_store_it_closes_its_port_and_finishes_through_the_store(ri
     a, b = await replicas.start(await legacy_server(rig))
     asked = await rig.modern(url=a.url).call("approve")
     draining = asyncio.create_task(a.drain())
-    await until(lambda: a.cluster.membership.is_draining)
+    await until(lambda: a._servers[0]._listener is None)
     with pytest.raises(aiohttp.ClientConnectorError):
         await rig.modern(url=a.url).call("echo")
     client = rig.modern(url=b.url)
     assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    await draining
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_connection_made_as_the_port_closes_is_served_or_refused(rig, replicas, turns):
+    (a,) = await replicas.start(await legacy_server(rig), 1)
+    draining = asyncio.create_task(a.drain())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    with contextlib.suppress(ConnectionRefusedError), socket.create_connection(a.address, timeout=30) as connection:
+        connection.sendall(b"GET /nothing HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert await asyncio.to_thread(connection.recv, 12) == b"HTTP/1.1 404"
     await draining
 
 
@@ -68,6 +83,69 @@ async def test_a_call_that_can_be_resumed_is_left_for_another_replica(rig, repli
     client = rig.modern(url=b.url)
     assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
     assert server.runs["approve"] == 1
+
+
+async def test_with_the_store_down_it_keeps_its_port_open_for_retries(rig, replicas):
+    (a,) = await replicas.start(await legacy_server(rig), 1)
+    client = rig.modern()
+    asked = await client.call("approve")
+    replicas.wires[a].cut()
+    draining = asyncio.create_task(a.drain())
+    await until(lambda: a.cluster.membership.is_draining)
+    assert (await client.call("echo")).status == 503
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    await draining
+
+
+async def test_a_kept_alive_connection_ends_with_its_next_stream(rig, replicas):
+    a, b = await replicas.start(await legacy_server(rig))
+    asked = await rig.modern(url=a.url).call("approve", meta={"progressToken": 1})
+    async with aiohttp.ClientSession() as http:
+        client = ModernClient(http, a.url)
+        await client.call("echo")
+        draining = asyncio.create_task(a.drain())
+        await until(lambda: a._servers[0]._listener is None)
+        again = await client.retry(asked, FIRST, meta={"progressToken": 1})
+    await rig.modern(url=b.url).retry(again, SECOND)
+    await draining
+    assert (again.headers["Content-Type"], again.headers.get("Connection")) == ("text/event-stream", "close")
+
+
+async def test_an_http_sse_client_cannot_keep_it_busy_with_new_calls(rig, replicas):
+    a, b = await replicas.start(await legacy_server(rig))
+    response = await rig.http.get(f"http://{a.address}/sse")
+    path = (await response.content.readuntil(b"\n\n")).decode().split("data: ")[1].strip()
+    stream, client = Reply(response), LegacyClient(rig.http, f"http://{b.address}{path}")
+    await client.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": client.capabilities})
+    await stream.next()
+    await client.call("approve")
+    question = await stream.next()
+    draining = asyncio.create_task(a.drain())
+    await until(lambda: a._servers[0]._listener is None)
+    await client.call("echo")
+    await stream.next()
+    assert stream.error["data"]["reason"] == "shutting_down"
+    await client.answer(question, FIRST["first"])
+    await client.answer(await stream.next(), SECOND["second"])
+    await stream.next()
+    await draining
+    assert stream.text == "a b"
+
+
+async def test_a_legacy_servers_calls_finish_while_new_ones_move_to_a_replica_that_stays(rig, replicas):
+    server = await legacy_server(rig)
+    a, b = await replicas.start(server)
+    client = at(await rig.legacy(url=a.url), b)
+    old = await client.open("tools/call", {"name": "approve"})
+    draining = asyncio.create_task(a.drain())
+    await until(lambda: a._servers[0]._listener is None)
+    new = await client.open("tools/call", {"name": "approve"})
+    for reply in (old, new):
+        await client.answer(await reply.next(), FIRST["first"])
+        await client.answer(await reply.next(), SECOND["second"])
+        assert (await reply.end()).text == "a b"
+        await draining
+    assert (server.runs, len(server.sessions)) == ({"approve": 2}, 1)
 
 
 @pytest.mark.parametrize("trigger", ["SIGTERM", "preStop"])

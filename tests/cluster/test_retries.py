@@ -17,10 +17,6 @@ def replayable(tmp_path):
     return {"rules": path}
 
 
-async def stored(replicas, prefix):
-    return await until(lambda: [key for key in replicas.store._values if key.startswith(prefix)])
-
-
 async def test_each_round_on_another_replica_with_its_progress(rig, replicas):
     server = await legacy_server(rig)
     a, b, c = [rig.modern(url=gateway.url) for gateway in await replicas.start(server, 3)]
@@ -91,7 +87,7 @@ async def test_a_dead_owners_stream_is_resumed_and_its_return_delivers_nothing(r
     # Two replicas race for the same round.
     again, same = await asyncio.gather(*(rig.modern(url=gateway.url).retry(asked, FIRST) for gateway in (b, c)))
     assert again.result == same.result
-    replicas.reconnect(a)
+    await replicas.reconnect(a)
     late = await rig.modern(url=a.url).retry(asked, {"first": accept(first="late")})
     assert late.error["data"]["reason"] == "spent"
     assert (await rig.modern(url=a.url).retry(again, SECOND)).text == "a b"
@@ -151,12 +147,12 @@ async def test_with_the_store_down_the_owner_goes_on_and_the_rest_recovers(rig, 
     a, b = [rig.modern(url=gateway.url) for gateway in gateways]
     asked = await a.call("approve")
     for gateway in gateways:
-        replicas.wires[gateway].is_cut = True
+        replicas.wires[gateway].cut()
     assert (await b.call("echo")).text == "echo"
     assert (await b.retry(asked, FIRST)).error["data"]["reason"] == "store_down"
     again = await a.retry(asked, FIRST)
     for gateway in gateways:
-        replicas.reconnect(gateway)
+        await replicas.reconnect(gateway)
     assert (await b.retry(again, SECOND)).text == "a b"
 
 
@@ -165,7 +161,7 @@ async def test_nothing_in_the_store_is_readable(rig, replicas, replayable):
     await replicas.start(server, 1, replayable)
     client = rig.modern(headers={"Authorization": "Bearer secret"})
     await client.retry(await client.call("approve"), {"first": accept(first="secret")})
-    await stored(replicas, "outcome:")
+    await until(lambda: replicas.keys("outcome"))
     records = {key: value for key, (value, _) in replicas.store._values.items() if not key.startswith("replica:")}
     assert len(records) == 2
     assert all(value.startswith(b"meg1.") and b"secret" not in value for value in records.values())

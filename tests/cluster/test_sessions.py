@@ -1,21 +1,15 @@
 """A legacy client's messages land on any replica."""
 
 import asyncio
-import copy
 
 import pytest
 
+from tests.cluster.conftest import at
 from tests.cluster.servers import legacy_server, modern_server
 from tests.support.scripted_clients import LegacyClient, Reply, accept, until
 
 UPDATED = "notifications/resources/updated"
 servers = pytest.mark.parametrize("make_server", [legacy_server, modern_server])
-
-
-def at(client, gateway):
-    moved = copy.copy(client)
-    moved.url = gateway.url
-    return moved
 
 
 @servers
@@ -106,7 +100,7 @@ async def test_delete_ends_the_session_everywhere(rig, replicas, make_server):
 
 
 async def test_with_the_store_down_a_session_works_where_it_is_open(rig, replicas):
-    a, b = await replicas.start(await legacy_server(rig), settings={"store.lease": 1})
+    a, b = await replicas.start(await legacy_server(rig))
     for gateway in (a, b):
         await replicas.cut_off(gateway)
     client = await rig.legacy(url=a.url)
@@ -114,8 +108,8 @@ async def test_with_the_store_down_a_session_works_where_it_is_open(rig, replica
     refused = await at(client, b).call("echo")
     assert (refused.status, refused.error["data"]["reason"]) == (200, "store_down")
     for gateway in (a, b):
-        replicas.reconnect(gateway)
-    await until(lambda: any(key.startswith("session:") for key in replicas.store._values))
+        await replicas.reconnect(gateway)
+    await until(lambda: replicas.keys("session"))
     assert (await at(client, b).call("echo")).text == "echo"
 
 
@@ -123,13 +117,12 @@ async def test_a_request_that_a_dead_owner_never_took_runs_once_elsewhere(rig, r
     server = await legacy_server(rig)
     a, b = await replicas.start(server)
     client = await rig.legacy(url=a.url)
-    replicas.wires[a].is_cut = True
-    await asyncio.sleep(0.02)
+    replicas.wires[a].cut()
     calling = asyncio.create_task(at(client, b).call("echo"))
-    await until(lambda: replicas.store._queue(f"inbox:{a.shared.replica}"))
+    await until(lambda: replicas.inbox(a))
     await replicas.cut_off(a)
     assert (await calling).text == "echo"
-    replicas.reconnect(a)
+    await replicas.reconnect(a)
     assert (await client.call("echo")).text == "echo"
     assert server.runs["echo"] == 2
 

@@ -1,6 +1,7 @@
 """Both stores under the same tests."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 from pathlib import Path
@@ -82,6 +83,34 @@ async def test_redis_fails_at_once_while_down_and_recovers(start_redis):
     await store.close()
 
 
+async def test_redis_recovers_at_once_from_connections_that_lead_nowhere(start_redis):
+    redis, opened, lost = start_redis(), [], set()
+
+    async def copy(reader, writer, connection):
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+            while data := await reader.read(65536):
+                if connection not in lost:
+                    writer.write(data)
+
+    async def relay(reader, writer):
+        opened.append(writer)
+        redis_reader, redis_writer = await asyncio.open_connection("127.0.0.1", redis.port)
+        await asyncio.gather(copy(reader, redis_writer, writer), copy(redis_reader, writer, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as proxy:
+        store = RedisStore(StoreSettings(url=f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", timeout=10))
+        await asyncio.gather(*(store.pop("q", 0.05) for _ in range(8)))
+        lost.update(opened)
+        store._timeout = 0.05
+        while store.is_up:
+            with pytest.raises(StoreDown):
+                await store.get("k")
+        store._timeout = 10
+        await store.ping()
+        assert await asyncio.gather(*(store.get("k") for _ in range(8))) == [None] * 8
+        await store.close()
+
+
 async def test_tls_and_a_password(start_redis, tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
     subject = ["-subj", "/CN=store", "-addext", "subjectAltName=IP:127.0.0.1"]
@@ -114,6 +143,6 @@ def test_a_record_opens_only_under_its_own_key():
 
 def test_records_of_version_1_still_open():
     stored = json.loads((Path(__file__).parents[1] / "fixtures" / "store-records-v1.json").read_text())
-    assert {key.partition(":")[0] for key in stored} == {"call", "outcome", "session", "inbox"}
+    assert {key.partition(":")[0] for key in stored} == {"call", "outcome", "session", "inbox", "task"}
     for key, record in stored.items():
         assert open_record(SEALER, key, record["sealed"].encode()) == record["opened"]

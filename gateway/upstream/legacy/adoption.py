@@ -61,13 +61,35 @@ class _AdoptedLease(Lease):
             return super()._exchange(message, headers)
         assert point is not None and isinstance(link, StreamableLink)
         self._is_picked_up = True
+        return self._pick_up(link, message["id"], point)
 
-        def ask_again() -> None:
-            if self in self.session.occupants:
-                for question in point["questions"]:
-                    self._receive(question)
+    async def _pick_up(self, link: StreamableLink, request_id: int, point: Json) -> Json:
+        """The inherited questions come before anything newer, which may withdraw them or use the same words."""
+        held: list[Json] | None = list(point["questions"])
+        timer: asyncio.TimerHandle | None = None
+
+        def receive(message: Json) -> None:
+            if held is None:
+                self._receive(message)
+            else:
+                held.append(message)
+
+        def pass_on() -> None:
+            nonlocal held
+            messages, held = held or [], None
+            for message in messages:
+                self._receive(message)
 
         def on_open() -> None:
-            asyncio.get_running_loop().call_later(_ATTACH_SECONDS, ask_again)
+            nonlocal timer
+            timer = asyncio.get_running_loop().call_later(_ATTACH_SECONDS, pass_on)
 
-        return link.pick_up(message["id"], point["last_event"], self.call, self._receive, on_open)
+        try:
+            response = await link.pick_up(request_id, point["last_event"], self.call, receive, on_open)
+        finally:
+            if timer is not None:
+                timer.cancel()
+        if held is not None:  # the server had already finished, so no question is open
+            held = [message for message in held if "id" not in message]
+            pass_on()
+        return response

@@ -1,0 +1,59 @@
+"""The official legacy clients, with each HTTP request on the next replica."""
+
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+from aiohttp import web
+
+from tests.cluster.servers import legacy_server, modern_server
+from tests.support.clients import call, run_client
+from tests.support.scripted_clients import until
+from tests.support.scripted_server import text
+
+_OWN_HEADERS = ("connection", "transfer-encoding", "content-length")
+
+
+async def round_robin(rig, gateways):
+    turns = itertools.count()
+
+    def copy(headers):
+        return {name: value for name, value in headers.items() if name.lower() not in _OWN_HEADERS}
+
+    async def proxy(request):
+        body, url = await request.read(), gateways[next(turns) % len(gateways)].url
+        async with rig.http.request(request.method, url, data=body, headers=copy(request.headers)) as reply:
+            response = web.StreamResponse(status=reply.status, headers=copy(reply.headers))
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                async for data in reply.content.iter_any():
+                    await response.write(data)
+            return response
+
+    runner = web.ServerRunner(web.Server(proxy, handler_cancellation=True, access_log=None), shutdown_timeout=0.01)
+    await runner.setup()
+    rig.stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    return f"http://127.0.0.1:{runner.addresses[0][1]}/mcp"
+
+
+@pytest.mark.parametrize(("name", "make_server"), [("py1", modern_server), ("ts1", legacy_server)])
+async def test_questions_with_string_ids_are_answered_before_and_after_the_owner_drains(
+    rig, replicas, name, make_server
+):
+    server = await make_server(rig)
+    gateways = await replicas.start(server, 3)
+    url = await round_robin(rig, gateways)
+
+    @server.tool
+    async def restart(turn):
+        owner = gateways.pop(0)
+        draining.append(asyncio.create_task(owner.drain()))
+        await until(lambda: owner.cluster is None or owner.cluster.membership.is_draining)
+        return text("restarted")
+
+    draining, steps = [], [call("approve"), call("restart"), call("approve"), call("approve")]
+    seen = await asyncio.to_thread(run_client, name, url, *steps, answers={"first": "a", "second": "b"})
+    await asyncio.gather(*draining)
+    assert seen.texts == ["a b", "restarted", "a b", "a b"]
