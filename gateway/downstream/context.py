@@ -30,7 +30,9 @@ class Context:
 
     async def check_caller(self, call: Call) -> None:
         """Raises the server's challenge if it no longer accepts the call's credentials."""
-        await self.handler(call.aside(mcp.DISCOVER, {}), NoChannel())
+        if (outcome := await self.handler(call.aside(mcp.DISCOVER, {}), NoChannel())).is_error:
+            cause = f"The server did not confirm the caller: {outcome.body['message'][:300]}"
+            raise Fault("upstream_refused", cause, status=502)
 
 
 def trace_headers(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:

@@ -218,14 +218,14 @@ class RunningCall:
     def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
         self._running.discard(self)
         error = None if task.cancelled() else task.exception()
-        if self._task is None:
-            return
-        if task.cancelled():
-            self._end(UnknownOutcome("the call was cancelled"))
-        elif error is not None:
-            self._end(as_fault(cast(Exception, error)))
-        else:
-            self._end(task.result())
+        if self._task is not None:  # else it was interrupted, and has ended already
+            if task.cancelled():
+                self._end(UnknownOutcome("the call was cancelled"))
+            else:
+                self._end(task.result() if error is None else as_fault(cast(Exception, error)))
+        if self.id is not None:  # it is kept for repeats, and only its outcome counts against the limit
+            self._params = self.call.params = {}
+            self.call.retry = None
 
     def _end(self, ending: Outcome | Fault) -> None:
         self._task = None
