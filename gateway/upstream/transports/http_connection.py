@@ -20,6 +20,8 @@ _MAX_FRAMING_BYTES = 256 * 1024
 _BUFFER_BYTES = 512 * 1024
 # The server would drop an idle connection before the pool does, and so could race with a request.
 _IMPATIENT = re.compile(rb"timeout=[01]\b")
+# A body usually ends just after the part that was wanted.
+_LINGER_SECONDS = 1.0
 
 
 class StreamCut(UnknownOutcome):
@@ -105,7 +107,7 @@ class Response:
             connection.finish(self)
             self.wake()
 
-    def release_at_end(self, seconds: float) -> None:
+    def release_at_end(self, seconds: float = _LINGER_SECONDS) -> None:
         """Waiting a moment for the end of a body that nobody needs lets its connection be used again."""
         if self.is_whole or self.failure is not None or self._connection is None:
             self.release()

@@ -11,8 +11,6 @@ from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
 
 POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
-# A stream usually ends just after its response, and waiting for that lets the connection be used again.
-_LINGER_SECONDS = 1.0
 
 
 def is_stream(response: Response) -> bool:
@@ -46,7 +44,7 @@ class ReplyReader:
         except BaseException:
             response.release()
             raise
-        response.release_at_end(_LINGER_SECONDS)
+        response.release_at_end()
         return found
 
     def _response_in(self, body: bytes, response: Response) -> Json:

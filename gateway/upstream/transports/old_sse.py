@@ -68,7 +68,7 @@ class OldSseLink(PipeLink):
         assert endpoint is not None
         headers = {"Content-Type": "application/json", **extra_headers(sender), **self._cookies.header}
         try:
-            (await self._client.open("POST", endpoint, sender.caller, headers, codec.dumps(message))).release()
+            (await self._client.open("POST", endpoint, sender.caller, headers, codec.dumps(message))).release_at_end()
         except HttpError as error:
             if error.http_status in (404, 410):
                 self._end(UnknownOutcome("the server no longer knows the session"))

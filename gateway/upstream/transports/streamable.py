@@ -109,7 +109,7 @@ class StreamableLink(Link):
 
     async def send(self, message: Json, sender: Sender) -> None:
         try:
-            (await self._open("POST", sender.caller, POST_HEADERS, message)).release()
+            (await self._open("POST", sender.caller, POST_HEADERS, message)).release_at_end()
         except HttpError as error:
             if error.http_status < 500:
                 raise NotDelivered(error.reason, error.message, status=error.status, headers=error.headers) from None
