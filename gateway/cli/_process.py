@@ -14,7 +14,6 @@ T = TypeVar("T")
 
 # Each parked call holds up to two sockets, and macOS refuses an unlimited request.
 _WANTED_DESCRIPTORS = 65536
-_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -30,11 +29,10 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
-def tune_collector() -> None:
-    """What start-up made lives for ever, and calls free their objects by reference counts, so look for cycles less."""
+def freeze_start_up() -> None:
+    """What start-up made lives for ever, so the collector need not look at it again."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, *gc.get_threshold()[1:])
 
 
 class Signals:
