@@ -15,6 +15,8 @@ from tests.support.processes import PATIENCE_SECONDS, Process, free_port, is_lis
 from tests.support.tools import ROOT, SEARCH_PATH
 
 _LOOPBACK_ONLY = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+# An installed package has its bytecode, so a checkout must be allowed to keep its own.
+_AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": ""}
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -36,7 +38,7 @@ class Server(Process):
     def __init__(self, command, port, log_path, env):
         self.port, self.url = port, f"http://127.0.0.1:{port}/mcp"
         self._started = time.perf_counter()
-        super().__init__(command, log_path, env=_LOOPBACK_ONLY | (env or {}), cwd=ROOT)
+        super().__init__(command, log_path, env=_LOOPBACK_ONLY | _AS_INSTALLED | (env or {}), cwd=ROOT)
 
     def wait_for_port(self):
         while not is_listening(self.port):

@@ -1,5 +1,6 @@
 """Fetches the small public JSON documents of OAuth: metadata and key sets."""
 
+import functools
 import ssl
 
 import aiohttp
@@ -18,14 +19,21 @@ class UnavailableError(Exception):
     """The document could not be had, and may exist all the same."""
 
 
+@functools.cache
+def _system_trust() -> ssl.SSLContext:
+    """aiohttp's own context may have been made with no authorities, for a quicker start."""
+    return ssl.create_default_context()
+
+
 async def fetch_document(address: str, tls: ssl.SSLContext | None) -> codec.Json | None:
     """None if the server has no such document. Redirects are followed only within the origin."""
     timeout = aiohttp.ClientTimeout(total=_SECONDS)
     try:
         url = URL(address)
+        trust = tls or url.scheme != "https" or _system_trust()
         async with aiohttp.ClientSession(timeout=timeout, headers=_HEADERS) as session:
             for _ in range(_MAX_REDIRECTS + 1):
-                async with session.get(url, ssl=tls or True, allow_redirects=False) as response:
+                async with session.get(url, ssl=trust, allow_redirects=False) as response:
                     if not 300 <= response.status < 400:
                         return await _read(response)
                     target = url.join(URL(response.headers.get("Location", "")))

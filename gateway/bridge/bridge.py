@@ -16,6 +16,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, Stale, UnknownOutcome, foreign_state, missing_capability
+from gateway.exchange.input_requests import InputRequests
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
@@ -58,6 +59,7 @@ class Bridge:
             raise
         finally:
             vigil.end()
+            call.attachments.pop(InputRequests, None)  # it refers back to the call
 
     def _attach_feed(self, call: Call, channel: Channel) -> None:
         """The channel of `initialize` is the session's own, already wrapped by every stage."""

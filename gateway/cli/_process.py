@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 # Each parked call holds up to two sockets, and macOS refuses an unlimited request.
 _WANTED_DESCRIPTORS = 65536
+# Calls free their objects by reference counts, so the first is above what the calls in flight hold. The others are low,
+# so that the cycles of failed calls and closed sessions do not pile up in the older generations.
+_COLLECTOR_THRESHOLDS = (10_000, 1, 1)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -29,10 +32,11 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
-def freeze_start_up() -> None:
+def tune_collector() -> None:
     """What start-up made lives for ever, so the collector need not look at it again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
 
 
 class Signals:

@@ -8,7 +8,7 @@ import click
 
 from gateway.app import Gateway
 from gateway.cli._options import settings_from, target_options
-from gateway.cli._process import Signals, freeze_start_up, run
+from gateway.cli._process import Signals, run, tune_collector
 from gateway.config.settings import Settings
 from gateway.telemetry.logs import configure_logs
 
@@ -39,7 +39,7 @@ def serve(**options: Any) -> None:
 async def _serve(settings: Settings) -> None:
     signals = Signals()
     async with Gateway(settings) as gateway:
-        freeze_start_up()
+        tune_collector()
         await _first_of(signals.any, gateway.admin.drain_requested)
         if signals.urgent.done():
             return

@@ -10,6 +10,7 @@ from gateway.cluster.store import StoreDown
 from gateway.downstream.modern.envelope import open_envelope
 from gateway.downstream.modern.rounds import Round
 from gateway.downstream.modern.state import State, expired, open_state
+from gateway.downstream.modern.told import ToldCall
 from gateway.downstream.modern.waiter import Waiter
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, UnknownOutcome
@@ -53,7 +54,7 @@ class Retries:
         services = self._services
         assert state.call is not None and state.replica is not None
         running = self._local.modern.lot.calls.get(state.call)
-        if isinstance(running, ReplicatedCall) and await self._is_ours(running, state.round):
+        if await self._is_ours(running, state.round):
             self._local.handle(incoming, reply)
             return True
         if not incoming.hops and await self._forward_if_alive(state.replica, incoming, reply):
@@ -85,7 +86,9 @@ class Retries:
         if state.expires < self._context.clock.wall():
             raise expired()
 
-    async def _is_ours(self, running: ReplicatedCall, round_number: int) -> bool:
+    async def _is_ours(self, running: object, round_number: int) -> bool:
+        if not isinstance(running, ReplicatedCall):
+            return isinstance(running, ToldCall) and running.has_issued(round_number)
         if not running.has_issued(round_number):  # so another replica has taken the call over, and gone on
             running.leave()
             return False

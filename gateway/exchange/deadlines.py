@@ -7,6 +7,9 @@ from gateway.exchange.clock import Clock, Timer
 
 T = TypeVar("T", bound=Hashable)
 
+# The event loop rounds to this, and would spin on a shorter wait.
+_RESOLUTION_SECONDS = 0.001
+
 
 class Deadlines(Generic[T]):
     def __init__(self, seconds: float, clock: Clock, on_expiry: Callable[[T], object]) -> None:
@@ -28,7 +31,7 @@ class Deadlines(Generic[T]):
     def _expire(self) -> None:
         self._timer, now, expired = None, self._clock.now(), []
         for waiter, due in self._due.items():
-            if due > now:
+            if due > now + _RESOLUTION_SECONDS:
                 self._timer = self._clock.call_later(due - now, self._expire)
                 break
             expired.append(waiter)

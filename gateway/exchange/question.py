@@ -86,6 +86,7 @@ class Question:
 
     def _settle(self, answer: Outcome | None) -> None:
         self._state = _State.SETTLED
+        self._steps.clear()  # they refer back to the question, and the cycle would keep its whole call in memory
         observers, self._observers = self._observers, []
         for observer in observers:
             observer(answer)

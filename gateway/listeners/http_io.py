@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
-from gateway.exchange.clock import Clock
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault
 from gateway.listeners.messages import refusal
 from gateway.listeners.outbox import Outbox
@@ -33,8 +33,7 @@ def fault_response(fault: Fault) -> web.Response:
 async def stream_response(
     request: web.BaseRequest,
     outbox: Outbox,
-    clock: Clock,
-    keep_alive: float,
+    keep_alives: Deadlines[Outbox],
     headers: Mapping[str, str] | None,
     opening: bytes = b"",
 ) -> web.StreamResponse:
@@ -54,10 +53,10 @@ async def stream_response(
             await response.write(data or sse.KEEP_ALIVE)
             data = b""
             if not outbox.has_events and not outbox.is_finished:
-                timer = clock.call_later(keep_alive, outbox.wake)
+                keep_alives.start(outbox)
                 try:
                     await outbox.changed()
                 finally:
-                    timer.cancel()
+                    keep_alives.stop(outbox)
     except ConnectionError:
         return response

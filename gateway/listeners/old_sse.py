@@ -11,6 +11,7 @@ from gateway.auth.identity import principal_of
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import LimitFault, invalid_request
 from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.listeners.bodies import BodyReader
@@ -32,8 +33,7 @@ class OldSseStreams:
         self.site = site
         self.conduits: dict[str, tuple[Conduit, Caller, Outbox]] = {}
         self._per_caller: Counter[str] = Counter()
-        self._clock = clock
-        self._keep_alive = keep_alive
+        self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
         self._messages_path = messages_path
 
     async def serve(
@@ -52,7 +52,7 @@ class OldSseStreams:
         self._per_caller[owner] += 1
         try:
             opening = sse.encode(f"{self._messages_path}?session={conduit_id}".encode(), name=b"endpoint")
-            return await stream_response(request, outbox, self._clock, self._keep_alive, stream_headers, opening)
+            return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
         finally:
             del self.conduits[conduit_id]
             self._per_caller[owner] -= 1

@@ -25,8 +25,7 @@ class StreamableListener:
     def __init__(self, site: Site, clock: Clock, keep_alive: float, bodies: BodyReader) -> None:
         self.site = site
         self._bodies = bodies
-        self._clock = clock
-        self._keep_alive = keep_alive
+        self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
         # An error may still need its HTTP status, so a response starts only when there is something to send.
         self._held: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.start_stream)
 
@@ -48,7 +47,7 @@ class StreamableListener:
                 await outbox.changed()
                 self._held.stop(outbox)
             if outbox.is_stream:
-                return await stream_response(request, outbox, self._clock, self._keep_alive, stream_headers)
+                return await stream_response(request, outbox, self._keep_alives, stream_headers)
             return json_response(outbox.body, outbox.status, outbox.headers)
         finally:
             if not outbox.is_finished:

@@ -1,6 +1,7 @@
 """The outermost stage: one log line and one count for each call, however it ends."""
 
 import asyncio
+from functools import partial
 
 import structlog
 from prometheus_client import Counter, Histogram
@@ -30,6 +31,7 @@ class Observer:
         self.in_flight = 0
         self._log = log.bind()
         self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
+        self._question_series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
         metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
 
     def stage(self, inner: Handler) -> Handler:
@@ -85,6 +87,17 @@ class Observer:
             detail = {} if fault.reason == "question_refused" else {"error": fault.message}
             (log.info if isinstance(fault, ClientFault) else log.warning)("call", **line, **detail)
 
+    def settled(self, question: Question, asked_at: float, answer: Outcome | None) -> None:
+        key = kind, action = question.kind, action_of(question, answer)
+        if (series := self._question_series.get(key)) is None:
+            series = (
+                self.metrics.questions.labels(self.route, kind, action),
+                self.metrics.waiting.labels(self.route, kind),
+            )
+            self._question_series[key] = series
+        series[0].inc()
+        series[1].observe(self.clock.now() - asked_at)
+
     def refused(self, fault: Fault) -> None:
         counter = self.metrics.rejected_state if isinstance(fault, StateFault) else self.metrics.refused
         counter.labels(self.route, fault.reason).inc()
@@ -109,14 +122,8 @@ class _Watched:
         self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:
-        observer, asked_at = self._observer, self._observer.clock.now()
-
-        def settled(answer: Outcome | None) -> None:
-            observer.metrics.questions.labels(observer.route, question.kind, action_of(question, answer)).inc()
-            observer.metrics.waiting.labels(observer.route, question.kind).observe(observer.clock.now() - asked_at)
-
         self.questions += 1
-        question.when_settled(settled)
+        question.when_settled(partial(self._observer.settled, question, self._observer.clock.now()))
         self._channel.ask(question)
 
 

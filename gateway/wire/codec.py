@@ -16,6 +16,8 @@ _LAZY_FROM_BYTES = 32 * 1024
 # Python refuses to convert longer integers, because that takes quadratic time.
 _LONGEST_INTEGER = 4000
 _LONGEST_KEY = 512
+# The spare room after a text this long is whole pages, which take no memory until they are written.
+_MAPPED_FROM_BYTES = 512 * 1024
 # Go writes this for a negative zero, and msgspec reads it as 0.
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
 
@@ -142,9 +144,11 @@ def _fragment(value: object) -> orjson.Fragment:
 def dumps(value: object) -> bytes:
     """One line of JSON."""
     try:
-        return orjson.dumps(value, default=_fragment)
+        text = orjson.dumps(value, default=_fragment)
     except orjson.JSONEncodeError:
         return _spell(value, sort=False)
+    # orjson leaves at least 4 KiB in use, and up to 13 times the length. Buffers count lengths against their limits.
+    return memoryview(text).tobytes() if len(text) < _MAPPED_FROM_BYTES else text
 
 
 def dumps_text(value: object) -> str:

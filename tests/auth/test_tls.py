@@ -57,12 +57,11 @@ async def test_a_bad_certificate_stops_the_start(rig, authority):
         await rig.serve(server.url.replace("http:", "https:"), {"upstream.tls.ca_file": good["key_file"]})
 
 
-async def secure_server(rig, authority, address="127.0.0.1"):
-    """It demands a client certificate."""
+async def secure_server(rig, authority, address="127.0.0.1", client_certificate=ssl.CERT_REQUIRED):
     server = await tool_server(rig)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority.file)
     context.load_cert_chain(*authority.issue("server", address).values())
-    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_mode = client_certificate
     await web.TCPSite(server._runner, "127.0.0.1", 0, ssl_context=context).start()
     return server, f"https://127.0.0.1:{server._runner.addresses[-1][1]}/mcp"
 
@@ -101,3 +100,19 @@ async def test_both_hops_in_a_real_process(rig, authority, start_gateway, tmp_pa
     page = f"{base}/.well-known/oauth-protected-resource"
     with await asyncio.to_thread(urllib.request.urlopen, page, timeout=30, context=authority.trust()) as response:
         assert json.load(response) == {"resource": f"{base}/mcp", "resource_name": "inner"}
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_a_real_process_trusts_the_authorities_of_its_system(rig, authority, start_gateway, tmp_path, trusted):
+    """Both for calls and for OAuth documents, which go through different HTTP clients."""
+    server, url = await secure_server(rig, authority, client_certificate=ssl.CERT_NONE)
+
+    async def metadata(request, message):
+        return web.json_response({"resource": url, "resource_name": "inner"}) if "well-known" in request.path else None
+
+    server.intercept = metadata
+    system = authority if trusted else Authority(tmp_path, "other")
+    gateway = await asyncio.to_thread(start_gateway, "--upstream", url, env={"SSL_CERT_FILE": str(system.file)})
+    async with rig.http.get(f"{gateway.base_url}/.well-known/oauth-protected-resource") as response:
+        assert ("inner" in await response.text()) is trusted
+    assert (await rig.modern(url=gateway.url).call("hello")).status == (200 if trusted else 502)

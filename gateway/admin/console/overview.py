@@ -11,6 +11,7 @@ from gateway.admin.console.records import LONGEST_NAME
 from gateway.admin.console.tap import LOOSE_QUESTIONS, Tap
 from gateway.admin.console.traffic import Row
 from gateway.config.settings import Settings
+from gateway.downstream.modern.running import RunningCall
 from gateway.route import Route
 from gateway_rules import is_modern
 
@@ -95,7 +96,9 @@ def _waiting(routes: Mapping[str, Route], journal: Journal) -> Iterator[Waiting]
     for name, route in routes.items():
         lot = route.endpoint.modern.lot
         for call_id, (_, since) in lot.parked.items():
-            if (running := lot.calls.get(call_id)) is not None and (tap := journal.running.get(running.call)):
+            if isinstance(running := lot.calls.get(call_id), RunningCall) and (
+                tap := journal.running.get(running.call)
+            ):
                 yield _of_call(tap, "parked", since)
         for session in route.endpoint.legacy.sessions.values():
             client = session.state.client

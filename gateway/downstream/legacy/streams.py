@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from gateway.exchange.clock import Clock
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.reply import Reply
 
 # What an event costs beyond its text, so that many tiny ones are bounded too.
@@ -21,8 +22,7 @@ class Streams:
         # Clients before 2025-11-25 fail on an event with no data.
         self.primes = primes
         self._max_bytes = max_bytes
-        self._linger = linger
-        self._clock = clock
+        self._ended: Deadlines[Stream] = Deadlines(linger, clock, self.forget)
         self._numbers = itertools.count(OWN_STREAM)
         self._resumable: dict[int, Stream] = {}
         self._order: deque[tuple[Stream, int, int]] = deque()
@@ -51,7 +51,7 @@ class Streams:
             self._bytes -= freed
 
     def forget_later(self, stream: "Stream") -> None:
-        self._clock.call_later(self._linger, lambda: self.forget(stream))
+        self._ended.start(stream)
 
     def forget(self, stream: "Stream") -> None:
         self._resumable.pop(stream.number, None)

@@ -8,6 +8,7 @@ from gateway.downstream.modern.envelope import check_listen_filter, open_envelop
 from gateway.downstream.modern.lot import Lot
 from gateway.downstream.modern.running import RunningCall
 from gateway.downstream.modern.state import State, expired, open_state
+from gateway.downstream.modern.told import ToldCall
 from gateway.downstream.modern.waiter import Waiter
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
@@ -20,7 +21,9 @@ from gateway.wire.codec import Json
 
 class ModernDownstream:
     def __init__(self, context: Context) -> None:
-        self.lot: Lot[RunningCall] = Lot(context.settings.limits, context.clock)
+        self.lot: Lot[RunningCall | ToldCall] = Lot(
+            context.settings.limits, context.settings.timeouts.repeat, context.clock
+        )
         self.running: set[RunningCall] = set()
         self.start: Callable[[Call, Waiter], RunningCall] = partial(RunningCall, context, self.lot, self.running)
         self._context = context
@@ -82,7 +85,7 @@ class ModernDownstream:
             self._context.on_refusal(fault := as_fault(error))
             waiter.finish(fault)
 
-    def _find(self, state: State) -> RunningCall:
+    def _find(self, state: State) -> RunningCall | ToldCall:
         if (running := self.lot.calls.get(state.call or "")) is not None:
             return running
         if state.expires < self._context.clock.wall():

@@ -1,24 +1,29 @@
 """Where calls are found again by their `requestState`, within the limits on parked calls and kept outcomes."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
+from functools import partial
 from typing import Generic, TypeVar
 
 from gateway.config.limits import LimitSettings
 from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault
 
 T = TypeVar("T")
 
 
 class Lot(Generic[T]):
-    def __init__(self, limits: LimitSettings, clock: Clock) -> None:
+    def __init__(self, limits: LimitSettings, repeat: float, clock: Clock) -> None:
         self.calls: dict[str, T] = {}
         # The calls whose client is away: their caller, and since when.
         self.parked: dict[str, tuple[str, float]] = {}
         self._limits = limits
         self._clock = clock
         self._parked_by: Counter[str] = Counter()
-        self._kept: dict[str, tuple[int, Timer]] = {}
+        self._repeat = repeat
+        self._expiry: Deadlines[str] = Deadlines(repeat, clock, self.forget)
+        # The size of each, and its own timer if it is kept for longer than usual.
+        self._kept: OrderedDict[str, tuple[int, Timer | None]] = OrderedDict()
         self._kept_bytes = 0
 
     def check_room(self, caller: str) -> None:
@@ -41,10 +46,14 @@ class Lot(Generic[T]):
             if not self._parked_by[entry[0]]:
                 del self._parked_by[entry[0]]
 
-    def keep(self, call_id: str, size: int, seconds: float) -> None:
+    def keep(self, call_id: str, size: int, at_least: float = 0) -> None:
         """Holds an ended call for repeated and late retries. At a limit the oldest goes first."""
         self._release(call_id)
-        self._kept[call_id] = (size, self._clock.call_later(seconds, lambda: self.forget(call_id)))
+        if at_least > self._repeat:
+            self._kept[call_id] = (size, self._clock.call_later(at_least, partial(self.forget, call_id)))
+        else:
+            self._kept[call_id] = (size, None)
+            self._expiry.start(call_id)
         self._kept_bytes += size
         while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.max_kept_bytes:
             self.forget(next(iter(self._kept)))
@@ -55,9 +64,13 @@ class Lot(Generic[T]):
 
     def _release(self, call_id: str) -> None:
         if (kept := self._kept.pop(call_id, None)) is not None:
-            self._kept_bytes -= kept[0]
-            kept[1].cancel()
+            size, timer = kept
+            self._kept_bytes -= size
+            self._expiry.stop(call_id)
+            if timer is not None:
+                timer.cancel()
 
     def clear(self) -> None:
+        self._expiry.close()
         for call_id in list(self.calls):
             self.forget(call_id)

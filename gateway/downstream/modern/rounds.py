@@ -1,6 +1,5 @@
 """The questions of one call, and which answers each round took. No I/O and no time."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -49,7 +48,7 @@ class Rounds:
         self.latest = 0
         self._rounds: dict[int, Round] = {}
         self.used_keys: set[str] = set()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
 
     def add(self, question: Question) -> None:
         key = self._key_for(question)
@@ -62,8 +61,8 @@ class Rounds:
         key = next(iter(fields)) if question.method == mcp.ELICIT and len(fields) == 1 else ""
         # `__proto__` is no ordinary member in JavaScript.
         while not key or key in self.used_keys or len(key) > _LONGEST_KEY or key == "__proto__":
-            self._counts[question.kind] += 1
-            key = f"{question.kind}_{self._counts[question.kind]}"
+            self._counts[question.kind] = number = self._counts.get(question.kind, 0) + 1
+            key = f"{question.kind}_{number}"
         return key
 
     def issue(self) -> Json:
@@ -83,6 +82,11 @@ class Rounds:
         if number not in self._rounds:
             raise spent()
         return self._rounds[number]
+
+    def all_told(self) -> tuple[Round, ...]:
+        """The rounds that are kept, or none while any of them lacks its reply."""
+        rounds = tuple(self._rounds.values())
+        return rounds if all(round_.reply is not None for round_ in rounds) else ()
 
     def deliveries(self, round_: Round, answers: Json) -> list[Delivery]:
         """Raises for the first malformed answer, before any is sent."""

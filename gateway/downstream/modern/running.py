@@ -21,6 +21,7 @@ from gateway.downstream.context import Context
 from gateway.downstream.modern.lot import Lot
 from gateway.downstream.modern.rounds import Delivery, Round, Rounds
 from gateway.downstream.modern.state import State, digest_of, expired
+from gateway.downstream.modern.told import ToldCall
 from gateway.downstream.modern.waiter import Waiter, completed
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
@@ -46,7 +47,12 @@ class RunningCall:
     _waits_at_url = False
 
     def __init__(
-        self, context: Context, lot: "Lot[RunningCall]", running: "set[RunningCall]", call: Call, waiter: Waiter
+        self,
+        context: Context,
+        lot: "Lot[RunningCall | ToldCall]",
+        running: "set[RunningCall]",
+        call: Call,
+        waiter: Waiter,
     ) -> None:
         self.call = call
         self._context = context
@@ -179,7 +185,7 @@ class RunningCall:
         elif self.ending is not None:  # the server gave up first
             round_.given, round_.reply = given, self.ending
             waiter.finish(self.ending)
-            self._lot.keep(self.id, self._size, self._context.settings.timeouts.repeat)
+            self._lot.keep(self.id, self._size)
         else:
             deliveries = self._rounds.deliveries(round_, answers)
             round_.given, self._answering = given, round_
@@ -223,7 +229,15 @@ class RunningCall:
                 self._end(UnknownOutcome("the call was cancelled"))
             else:
                 self._end(task.result() if error is None else as_fault(cast(Exception, error)))
-        if self.id is not None:  # it is kept for repeats, and only its outcome counts against the limit
+        if self.id is not None and self._lot.calls.get(self.id) is self:
+            self._shrink(self.id)
+
+    def _shrink(self, call_id: str) -> None:
+        """It is kept for repeated and late retries, and only its outcome counts against the limit."""
+        assert self._rounds is not None
+        if rounds := self._rounds.all_told():
+            self._lot.calls[call_id] = ToldCall(rounds)
+        else:
             self._params = self.call.params = {}
             self.call.retry = None
 
@@ -239,11 +253,9 @@ class RunningCall:
                 ending, self._size = Outcome(cast(Json, codec.LazyObject(text))), len(text)
         self.ending = ending
         if self.id is not None:
-            seconds = self._context.settings.timeouts.repeat
-            if self.id in self._lot.parked:
-                seconds = max(seconds, self._deadline - self._context.clock.now())
+            until_retry = self._deadline - self._context.clock.now() if self.id in self._lot.parked else 0
             self._lot.unpark(self.id)
-            self._lot.keep(self.id, self._size, seconds)
+            self._lot.keep(self.id, self._size, until_retry)
         self._tell(ending)
 
     def _bound(self, result: Json) -> Json:

@@ -1,7 +1,6 @@
 """`requestState`: what it binds, and why one is refused."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.auth import scopes
 from gateway.exchange.call import Call
@@ -13,8 +12,7 @@ from gateway.wire.sealing import BrokenSealError, Sealer, UnknownKeyError
 _PURPOSE = "requestState"
 
 
-@dataclass(slots=True, frozen=True)
-class State:
+class State(NamedTuple):
     """The field names are a stored format: add to them, with defaults, but change none."""
 
     route: str
@@ -34,7 +32,7 @@ class State:
     needed_scopes: list[str] | None = None
 
     def seal(self, sealer: Sealer) -> str:
-        members = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
+        members = {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
         return sealer.seal(_PURPOSE, codec.dumps(members))
 
     def check(self, retry: Call) -> None:
@@ -53,9 +51,6 @@ class State:
         scopes.require(retry.caller, self.needed_scopes or ())
 
 
-_FIELDS = tuple(field.name for field in fields(State))
-
-
 def digest_of(params: Json) -> str:
     """`_meta` is left out, because progress tokens and trace context change from round to round."""
     return codec.digest({name: value for name, value in params.items() if name != "_meta"})
@@ -72,7 +67,7 @@ def open_state(sealer: Sealer, token: str) -> State:
         ) from None
     except BrokenSealError:
         raise StateFault("tampered", "The requestState was altered. Send it back exactly as it was given.") from None
-    return State(**{name: members[name] for name in _FIELDS if name in members})
+    return State(**{name: members[name] for name in State._fields if name in members})
 
 
 def expired() -> StateFault:

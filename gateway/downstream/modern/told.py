@@ -1,0 +1,28 @@
+"""What is left of a call whose client has been told its outcome. Thousands are kept, so it holds only the rounds."""
+
+from gateway.downstream.modern.rounds import Round, spent
+from gateway.downstream.modern.waiter import Waiter
+from gateway.exchange.call import Call
+from gateway.wire.codec import Json
+
+
+class ToldCall:
+    __slots__ = ("_rounds",)
+
+    def __init__(self, rounds: tuple[Round, ...]) -> None:
+        """Each of the rounds has its reply. The latest is last."""
+        self._rounds = rounds
+
+    def has_issued(self, number: int) -> bool:
+        return number <= self._rounds[-1].number
+
+    def takes_answers(self, number: int, answers: Json) -> bool:
+        return False
+
+    def retry(self, number: int, answers: Json, retry: Call, waiter: Waiter) -> None:
+        for round_ in self._rounds:
+            if round_.number == number and round_.reply is not None:
+                round_.digests(answers)
+                waiter.finish(round_.reply)
+                return
+        raise spent()
