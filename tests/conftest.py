@@ -3,6 +3,7 @@
 import itertools
 import os
 import shlex
+import signal
 
 import pytest
 
@@ -14,6 +15,11 @@ from tests.support.processes import Process, free_port  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 LOG_TAIL_CHARACTERS = 8000
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -96,7 +95,7 @@ async def test_state_of_another_process_never_runs_the_tool_again(rig, keys, rea
 
 def test_the_first_format_still_opens():
     state = open_state(Sealer([base64.b64decode(FIXTURE["key"])]), FIXTURE["requestState"])
-    assert asdict(state).items() >= FIXTURE["holds"].items()
+    assert state._asdict().items() >= FIXTURE["holds"].items()
 
 
 async def test_a_gateway_still_matches_the_first_format_to_its_request(rig):

@@ -1,4 +1,8 @@
-"""The specification's own JSON Schema of each revision. The files are not part of this repository."""
+"""The specification's JSON Schema of each revision, as the official conformance suite bundles them.
+
+To use the specification's own files, save each schema/REVISION/schema.json as REVISION.json in one folder, and set
+MCP_SCHEMA_DIR to it.
+"""
 
 import functools
 import json
@@ -6,27 +10,46 @@ import os
 from pathlib import Path
 
 import jsonschema
-import pytest
 
-from tests.support.tools import ROOT
+from tests.support.peers import node_script
+from tests.support.processes import run
 
 REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28")
 
 
-def schema_folder():
-    """The folder that holds REVISION.json for each revision. Skips the test when there is none."""
-    folder = Path(os.environ.get("MCP_SCHEMA_DIR") or ROOT.parent / "shared" / "mcp-schema")
-    if not all((folder / f"{revision}.json").is_file() for revision in REVISIONS):
-        pytest.skip(
-            "the official MCP schemas are missing: save schema/REVISION/schema.json of the specification's "
-            "repository as REVISION.json in one folder, for each revision, and set MCP_SCHEMA_DIR to that folder"
-        )
-    return folder
+@functools.cache
+def official_schema(revision):
+    if folder := os.environ.get("MCP_SCHEMA_DIR"):
+        return json.loads((Path(folder) / f"{revision}.json").read_text())
+    return _bundled()[revision]
 
 
 @functools.cache
-def official_schema(revision):
-    return json.loads((schema_folder() / f"{revision}.json").read_text())
+def _bundled():
+    schemas = json.loads(run(node_script("print_schemas.mjs")).stdout)
+    return dict(zip(REVISIONS, [_first_revision(schemas[0]), *schemas], strict=True))
+
+
+def _first_revision(second):
+    """The suite lacks 2024-11-05. It is 2025-03-26 without audio, batches and three members."""
+
+    def without_audio_or_batches(shape):
+        if "anyOf" in shape:
+            shape["anyOf"] = [
+                choice
+                for choice in shape["anyOf"]
+                if choice.get("$ref") != "#/definitions/AudioContent" and choice.get("type") != "array"
+            ]
+        return shape
+
+    first = json.loads(json.dumps(second), object_hook=without_audio_or_batches)
+    types = first["definitions"]
+    for name in ("AudioContent", "JSONRPCBatchRequest", "JSONRPCBatchResponse", "ToolAnnotations"):
+        del types[name]
+    del types["ProgressNotification"]["properties"]["params"]["properties"]["message"]
+    del types["ServerCapabilities"]["properties"]["completions"]
+    del types["Tool"]["properties"]["annotations"]
+    return first
 
 
 @functools.cache
