@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -80,6 +81,8 @@ def main():
         parser.error("--calls must be at least 100")
     if sys.platform != "linux":
         parser.error("the levels are read from /proc, so it needs Linux")
+    # An interrupt unwinds the run, which stops the gateway.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     problems = asyncio.run(soak(options.calls, options.seed))
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)

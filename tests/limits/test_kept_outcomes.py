@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 
+from gateway.downstream.legacy.streams import Stream
 from gateway.exchange.call import Call
 from gateway.wire import codec
 from tests.auth.parts import LEGACY, YES, each_client, tool_server
@@ -78,6 +79,23 @@ async def test_an_answered_call_is_freed_without_the_collector(rig, era, no_coll
         reply = await client.retry(asked, YES)
     assert reply.text == "yes"
     assert calls_in_memory("deploy") == []
+
+
+async def test_a_session_keeps_no_stream_that_can_no_longer_be_resumed(rig):
+    def streams_in_memory():
+        gc.collect()
+        return sum(type(each) is Stream for each in gc.get_objects())
+
+    await rig.serve(await tool_server(rig, MODERN))
+    client = await rig.legacy()
+    before = streams_in_memory()
+    for _ in range(5):
+        reply = await client.open("tools/call", {"name": "deploy"})
+        await client.answer(await reply.next(), YES["answer"])
+        await reply.end()
+    assert streams_in_memory() == before + 5
+    await rig.clock.advance(61)
+    assert streams_in_memory() == before
 
 
 @pytest.mark.parametrize("size", [10, 3000, 100_000])

@@ -1,7 +1,7 @@
 """A legacy client's event streams, which it can pick up again with `Last-Event-ID`."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
 from gateway.exchange.clock import Clock
@@ -25,7 +25,7 @@ class Streams:
         self._ended: Deadlines[Stream] = Deadlines(linger, clock, self.forget)
         self._numbers = itertools.count(OWN_STREAM)
         self._resumable: dict[int, Stream] = {}
-        self._order: deque[tuple[Stream, int, int]] = deque()
+        self._costs: OrderedDict[tuple[Stream, int], int] = OrderedDict()
         self._bytes = 0
 
     def register(self, stream: "Stream") -> int:
@@ -43,11 +43,11 @@ class Streams:
         return None if stream is None else (stream, int(sequence))
 
     def account(self, stream: "Stream", sequence: int, size: int) -> None:
-        self._order.append((stream, sequence, size + _EVENT_OVERHEAD_BYTES))
-        self._bytes += size + _EVENT_OVERHEAD_BYTES
-        while self._bytes > self._max_bytes and len(self._order) > 1:
-            oldest, evicted, freed = self._order.popleft()
-            oldest.kept.pop(evicted, None)
+        self._costs[stream, sequence] = cost = size + _EVENT_OVERHEAD_BYTES
+        self._bytes += cost
+        while self._bytes > self._max_bytes and len(self._costs) > 1:
+            (oldest, evicted), freed = self._costs.popitem(last=False)
+            del oldest.kept[evicted]
             self._bytes -= freed
 
     def forget_later(self, stream: "Stream") -> None:
@@ -55,6 +55,7 @@ class Streams:
 
     def forget(self, stream: "Stream") -> None:
         self._resumable.pop(stream.number, None)
+        self._bytes -= sum(self._costs.pop((stream, sequence)) for sequence in stream.kept)
         stream.kept.clear()
 
 
