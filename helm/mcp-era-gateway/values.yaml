@@ -135,7 +135,7 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
-# Of the gateway's container.
+# Of the gateway's container. docs/performance.md has a sizing guide.
 resources:
   requests:
     cpu: 100m
