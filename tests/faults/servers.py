@@ -134,6 +134,8 @@ class StdioServer(PipeServer):
 
 class OldSseServer(PipeServer):
     async def _serve(self, request):
+        if self.intercept and (response := await self.intercept(request, {})) is not None:
+            return response
         if request.method == "GET":
             stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await stream.prepare(request)

@@ -48,6 +48,24 @@ async def test_a_probe_that_gets_no_http_response_delays_initialize_by_the_probe
     assert (await asyncio.wait_for(call, 15)).text == "hello"
 
 
+@across(["legacy-sse"], ["modern"])
+async def test_a_first_call_falls_back_to_http_sse_although_another_got_there_first(pair):
+    held, other_is_done = asyncio.Event(), asyncio.Event()
+
+    async def hold_the_first_post(request, message):
+        if request.method == "POST" and not held.is_set():
+            held.set()
+            await other_is_done.wait()
+
+    pair.server.intercept = hold_the_first_post
+    client = await pair.start({"upstream.era": "legacy"})
+    slow = asyncio.create_task(client.call("echo"))
+    await held.wait()
+    assert (await (await pair.client("another")).call("echo")).text == "hello"
+    other_is_done.set()
+    assert (await slow).text == "hello"
+
+
 @across(HTTP_UPSTREAMS)
 async def test_a_verdict_is_not_drawn_from_an_outage(pair):
     async def outage(request, message):

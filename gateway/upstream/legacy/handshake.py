@@ -58,13 +58,15 @@ class Dialer:
             launcher.warm()
             return server
         assert http is not None
-        if self.transport == "sse":
+        # Another session may settle the transport while this one waits.
+        transport = self.transport
+        if transport == "sse":
             return await self._connect_by_old_sse(session, params)
         try:
             session.link = StreamableLink(http, session, self._target.clock)
             server = await self._negotiate(session, params)
         except HttpError as refusal:
-            if self.transport != "auto" or refusal.http_status not in (400, 404, 405):
+            if transport != "auto" or refusal.http_status not in (400, 404, 405):
                 raise
             try:
                 return await self._connect_by_old_sse(session, params)
