@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import statistics
 import time
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ TURN_SECONDS = 1
 PATIENCE_SECONDS = 120
 # Work that follows the last reply, such as writing a log line, belongs to the turn.
 _SETTLE_SECONDS = 0.03
+_SLICES = 10
 
 
 @dataclass
@@ -126,3 +128,17 @@ async def alternate(contenders, turns, calls, lone_calls=0):
     for turn in range(turns):
         for contender in reversed(contenders) if turn % 2 else contenders:
             await take_turn(contender, calls, lone_calls)
+
+
+async def alternate_in_slices(contenders, turns, calls, lone_calls=0):
+    """For ratios that lie near their targets: a shared host changes its speed more often than once a turn.
+
+    A turn's figures are over all its slices, so a rare pause still counts.
+    """
+    await warm_up(contenders, calls)
+    for _ in range(turns):
+        await alternate(contenders, _SLICES, math.ceil(calls / _SLICES), math.ceil(lone_calls / _SLICES))
+        for one in contenders:
+            one.rates[-_SLICES:] = [statistics.harmonic_mean(one.rates[-_SLICES:])]
+            for times in (one.microseconds, one.store_microseconds):
+                times[-_SLICES:] = [statistics.fmean(times[-_SLICES:])]

@@ -43,9 +43,8 @@ def test_a_tiny_run_reports_its_figures_and_targets():
     direct, relay, gateway = sections["small"]["rows"]
     assert [row["Through"] for row in (direct, relay, gateway)] == ["direct", "relay", "gateway"]
     ratio = gateway["Processor µs"]["median"] / relay["Processor µs"]["median"]
-    turn_by_turn = gateway["Times the relay"]
-    assert turn_by_turn["least"] <= ratio <= turn_by_turn["most"]
-    assert sections["small"]["targets"][0]["reached"] == (turn_by_turn["median"] <= 1.3)
+    assert gateway["Times the relay"]["median"] == pytest.approx(ratio)
+    assert sections["small"]["targets"][0]["reached"] == (ratio <= 1.3)
     assert sections["parked"]["rows"][0]["Parked"] == 20
     assert sections["listen"]["targets"][0]["measured"] == "1 upstream, 400 of 400 events"
 

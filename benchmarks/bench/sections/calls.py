@@ -5,14 +5,12 @@ from operator import methodcaller
 from benchmarks.bench.clients import CLIENTS
 from benchmarks.bench.report import Figure, Section
 from benchmarks.bench.stage import Stage
-from benchmarks.bench.turns import IN_FLIGHT, Contender, alternate, warm_up
+from benchmarks.bench.turns import IN_FLIGHT, Contender, alternate, alternate_in_slices, warm_up
 
 ECHO, CONFIRM = methodcaller("echo"), methodcaller("confirm")
 OTHER_ERA = {"legacy": "modern", "modern": "legacy"}
 MEGABYTE = 1_000_000
 _LARGE_IN_FLIGHT = 2
-# A busy host moves one short turn by more than these ratios lie from their targets.
-_MORE_TURNS = 3
 
 
 def contender(name, era, server, work=ECHO, in_flight=IN_FLIGHT, *, measured=True):
@@ -59,7 +57,7 @@ async def small(options):
         for replies in options.replies:
             with Stage(options) as stage:
                 direct, relay, gateway = everyone = Paths(stage, era, replies).contenders()
-                await alternate(everyone, _MORE_TURNS * options.turns, options.calls, options.calls // 4 + 1)
+                await alternate_in_slices(everyone, options.turns, 2 * options.calls, options.calls // 4 + 1)
                 case = f"{direction(era)}, {replies.upper()}"
                 section.rows += [row(case, one, relay, direct) for one in everyone]
                 section.at_most(f"Small call, {case}", gateway.times(relay), 1.3, "x the relay")
@@ -74,8 +72,7 @@ async def elicitation(options):
             paths = Paths(stage, era, "json")
             _, small_call, _ = paths.contenders()
             direct, _, gateway = everyone = paths.contenders(CONFIRM)
-            turns = _MORE_TURNS * options.turns
-            await alternate([*everyone, small_call], turns, options.calls // 2 + 1, options.calls // 20 + 1)
+            await alternate_in_slices([*everyone, small_call], options.turns, options.calls, options.calls // 20 + 1)
             section.rows += [row(direction(era), one, small_call, direct) for one in everyone]
             section.at_most(f"Elicitation, {direction(era)}", gateway.times(small_call), 3.5, "x one relayed call")
     return section

@@ -12,7 +12,7 @@ from benchmarks.bench.payloads import RESOURCE
 from benchmarks.bench.report import Figure, Section, Target
 from benchmarks.bench.sections.calls import contender
 from benchmarks.bench.stage import CannotRun, Stage
-from benchmarks.bench.turns import IN_FLIGHT, alternate, together
+from benchmarks.bench.turns import IN_FLIGHT, alternate_in_slices, together
 
 # For everything but the parked calls: plain calls, listeners and files.
 _SPARE_DESCRIPTORS = 256
@@ -63,7 +63,7 @@ async def parked(options):
             waiting += await _for_each(busy, lambda client, _: client.ask(), range(count - len(waiting)))
             grown += resident_mib([busy.pid]) - before
             plain = contender("with parked calls", "modern", busy), contender("with none", "modern", free)
-            await alternate(plain, options.turns, options.calls)
+            await alternate_in_slices(plain, options.turns, 2 * options.calls)
             expect("parked calls", busy.metric("mcp_gateway_parked_calls"), count)
             _report_parked(section, count, 1024 * grown / count, *plain)
         await _for_each(busy, ModernClient.answer, waiting)
