@@ -3,7 +3,6 @@
 import itertools
 import os
 import shlex
-import signal
 
 import pytest
 
@@ -11,15 +10,14 @@ pytest.register_assert_rewrite("tests.support", "tests.sdk.tour")
 
 from tests.support.gateways import Gateway  # noqa: E402
 from tests.support.peers import Peer, server_command  # noqa: E402
-from tests.support.processes import Process, free_port  # noqa: E402
+from tests.support.processes import Process, free_port, heed_interrupts  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 LOG_TAIL_CHARACTERS = 8000
 
 
 def pytest_configure():
-    # A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    heed_interrupts()
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ import os
 import platform
 import resource
 import shlex
-import signal
 import sys
 import time
 from importlib.metadata import version
@@ -22,6 +21,7 @@ from benchmarks.bench.http import WrongReply
 from benchmarks.bench.report import markdown
 from benchmarks.bench.sections import calls, held, peers, replicas, starting
 from benchmarks.bench.stage import CannotRun
+from tests.support.processes import unwind_on_signals
 
 SECTIONS = {
     "small": calls.small,
@@ -94,8 +94,7 @@ def describe_machine(options):
 def main():
     options = parse_options()
     raise_descriptor_limit()
-    # Unwinding ends the processes that were started.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    unwind_on_signals()
     machine, sections, status = describe_machine(options), {}, 0
     for name in options.sections or SECTIONS:
         started = time.monotonic()

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import platform
-import signal
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from benchmarks.soak.tool import Tool
 from benchmarks.soak.worker import Worker
 from tests.faults.servers import UPSTREAMS, start_server
 from tests.support.gateways import Gateway
+from tests.support.processes import unwind_on_signals
 
 WORKERS = 24
 WARM_UP_SHARE = 0.1
@@ -81,8 +81,7 @@ def main():
         parser.error("--calls must be at least 100")
     if sys.platform != "linux":
         parser.error("the levels are read from /proc, so it needs Linux")
-    # An interrupt unwinds the run, which stops the gateway.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    unwind_on_signals()
     problems = asyncio.run(soak(options.calls, options.seed))
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)

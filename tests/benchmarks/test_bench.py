@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from operator import methodcaller
@@ -59,6 +60,22 @@ def test_a_wrong_reply_fails_the_run_and_no_figure_is_printed():
 
     assert (done.returncode, done.stdout) == (1, "")
     assert "small: wrong reply: gateway: expected one result, got HTTP 400" in done.stderr
+
+
+def test_sigterm_unwinds_a_run_that_started_with_sigint_ignored():
+    script = """
+import signal
+from tests.support.processes import unwind_on_signals
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+unwind_on_signals()
+try:
+    signal.raise_signal(signal.SIGTERM)
+finally:
+    print("unwound")
+"""
+    done = run([sys.executable, "-c", script], cwd=ROOT, check=False)
+
+    assert (done.returncode, done.stdout) == (-signal.SIGINT, "unwound\n")
 
 
 def respond(turn, result, request_id=None):

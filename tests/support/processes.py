@@ -30,6 +30,17 @@ def free_port():
     raise RuntimeError("no free port on 127.0.0.1")
 
 
+def heed_interrupts():
+    """A shell starts a background job with SIGINT ignored, and the job's own children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def unwind_on_signals():
+    """SIGINT and SIGTERM both unwind the program, which ends the processes that it started."""
+    heed_interrupts()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 def is_listening(port):
     with socket.socket() as probe:
         probe.settimeout(1)

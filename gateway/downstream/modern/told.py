@@ -22,7 +22,7 @@ class ToldCall:
     def retry(self, number: int, answers: Json, retry: Call, waiter: Waiter) -> None:
         for round_ in self._rounds:
             if round_.number == number and round_.reply is not None:
-                round_.digests(answers)
+                round_.digests(answers)  # raises if they differ from the answers that the round took
                 waiter.finish(round_.reply)
                 return
         raise spent()
