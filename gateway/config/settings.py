@@ -13,8 +13,9 @@ from gateway.config.console import ConsoleSettings
 from gateway.config.limits import LimitSettings
 from gateway.config.listener import HttpSettings
 from gateway.config.record import RecordSettings
+from gateway.config.sessions import SessionSettings
 from gateway.config.tracing import TracingSettings
-from gateway.config.upstream import SessionSettings, TimeoutSettings, UpstreamSettings
+from gateway.config.upstream import TimeoutSettings, UpstreamSettings
 from gateway.config.values import Address, HostPort, HttpUrl, Section, Words
 
 DEFAULT_ROUTE = "default"

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from gateway.config.auth import HeaderName, VariableName
-from gateway.config.values import Count, Duration, DurationOrZero, HttpUrl, Section, Words
+from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
 
 
 class CredentialSettings(Section):
@@ -64,33 +64,6 @@ class UpstreamSettings(Section):
         if self.tls is not None and not (self.url or "").lower().startswith("https://"):
             raise ValueError("tls is for a url that starts with https://")
         return self
-
-
-class SessionSettings(Section):
-    max_per_caller: Count | None = Field(
-        default=None, description="Upstream sessions for one caller: 256 over HTTP, 16 over stdio."
-    )
-    max_total: Count | None = Field(
-        default=None,
-        description="Upstream sessions in all: 10,000 over HTTP, 32 over stdio. 1 runs the server only once.",
-    )
-    wait: DurationOrZero = Field(default=5, description="How long a call waits for a session at a cap.")
-    idle_timeout: Duration = Field(
-        default=600, description="An upstream session that nobody uses is closed after this."
-    )
-    client_idle_timeout: Duration = Field(
-        default=1800, description="A legacy client's session with no request and no stream ends after this."
-    )
-    anonymous: Literal["auto", "shared", "isolated"] = Field(
-        default="auto",
-        description="Whether requests with no credentials are one caller. `auto`: only when they are local.",
-    )
-    multiplex: bool | Words = Field(
-        default=False, description="Lets calls share a session: `true` for all, or a list of tool names (globs)."
-    )
-    spare: bool = Field(
-        default=True, description="Keeps one stdio process started, so that a new session need not wait."
-    )
 
 
 class TimeoutSettings(Section):
