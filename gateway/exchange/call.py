@@ -1,5 +1,6 @@
 """A call, and who is on either end of it."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -27,6 +28,8 @@ class Caller:
     # No credentials, on a listener that anyone may reach. `id` is new for each request.
     stranger: bool = False
     scopes: frozenset[str] = frozenset()
+    # A verified caller's key name or subject, for people to read. It is the same after a restart.
+    name: str | None = None
 
     @property
     def owner(self) -> str:
@@ -131,8 +134,13 @@ class Call:
     replayable: bool = False
     promote_after: float | None = None
 
+    # Names the call in log lines and errors. It is no secret, and grants nothing.
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
     # Filled in on the way.
     server: Server | None = None
+    # A label for the session or child process that serves the call. It is never the session's real id.
+    upstream_session: str | None = None
     rules_fired: list[Rule] = field(default_factory=list)
     # Set by an upstream whose request another replica could pick up. It describes that request as it stands now.
     resume_point: Callable[[], Json | None] | None = None

@@ -96,6 +96,12 @@ class Child(Pooled):
     def next_id(self) -> int:
         return next(self._ids)
 
+    @property
+    def label(self) -> str:
+        """How log lines name this child."""
+        assert self._link is not None
+        return f"child-{self._link.process.pid}"
+
     async def open(self) -> None:
         await self._target.within_startup(self._open())
 

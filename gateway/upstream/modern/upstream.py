@@ -37,6 +37,7 @@ class ModernUpstream:
             # The session, and not a token that may be refreshed, is what holds this client's calls together.
             caller = replace(caller, id=call.session.owner, stranger=False)
         child = await self.target.pool.acquire(caller.id, caller.id, Use.RIDE, lambda: Child(self.target, caller))
+        call.upstream_session = child.label
         return ModernConnection(self, child, call, channel)
 
 
