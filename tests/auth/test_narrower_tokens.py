@@ -5,8 +5,8 @@ import pytest
 from tests.auth.parts import YES, tool_server
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text
+from tests.support.task_clients import next_of, start
 from tests.tasks.servers import WITH_TASKS, legacy_tasks, modern_tasks, poll
-from tests.tasks.test_legacy_client import next_of, start
 
 
 @pytest.fixture(params=['match: {tool: "*"}, scopes: [deploy]', "scopes: [deploy]"], ids=["tool", "route"])

@@ -5,17 +5,9 @@ import asyncio
 import pytest
 
 from tests.bridging.helpers import BOTH_ERAS, LEGACY, TOOLS_CHANGED, YES, listening, refusal, served, stocked
+from tests.support.deployments import redeploy
 from tests.support.scripted_clients import PATIENCE_SECONDS
 from tests.support.scripted_server import MODERN
-
-
-def redeploy(server, revision):
-    """As a restart would, it ends every session and stream."""
-    server.revision = revision
-    while server.sessions:
-        server.sessions.popitem()[1].stream_ends.set()
-    for turn in server.listens:
-        turn.drop()
 
 
 async def learn_the_modern_era(rig, server):

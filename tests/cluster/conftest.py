@@ -1,17 +1,14 @@
 import asyncio
-import base64
-import copy
 from types import SimpleNamespace
 
 import pytest
 
 from gateway.cluster.store import MemoryStore, StoreDown
 from tests.support.clock import ManualClock
+from tests.support.deployments import KEY
 from tests.support.processes import free_port
 from tests.support.scripted_clients import until
 from tests.support.tools import require
-
-KEY = base64.b64encode(b"k" * 32).decode()
 
 
 class Wire:
@@ -105,12 +102,6 @@ class Replicas:
 
     def empty(self):
         self.store._values.clear()
-
-
-def at(client, gateway):
-    moved = copy.copy(client)
-    moved.url = gateway.url
-    return moved
 
 
 @pytest.fixture

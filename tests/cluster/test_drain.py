@@ -7,8 +7,8 @@ import subprocess
 import aiohttp
 import pytest
 
-from tests.cluster.conftest import at
 from tests.cluster.servers import legacy_server, resumable_server
+from tests.support.deployments import at
 from tests.support.gateways import gateway_command
 from tests.support.scripted_clients import LegacyClient, ModernClient, Reply, accept, until
 

@@ -7,8 +7,8 @@ from collections import Counter
 
 import pytest
 
-from tests.cluster.conftest import KEY
 from tests.cluster.servers import legacy_server, modern_server
+from tests.support.deployments import KEY
 from tests.support.processes import free_port
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text

@@ -5,8 +5,8 @@ import base64
 
 import pytest
 
-from tests.cluster.conftest import KEY, at
 from tests.cluster.servers import legacy_server, modern_server
+from tests.support.deployments import KEY, at
 from tests.support.scripted_clients import LegacyClient, accept, until
 from tests.support.scripted_server import text
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.cluster.conftest import at
 from tests.cluster.servers import legacy_server, modern_server
+from tests.support.deployments import at
 from tests.support.scripted_clients import LegacyClient, Reply, accept, until
 
 UPDATED = "notifications/resources/updated"

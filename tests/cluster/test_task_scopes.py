@@ -3,11 +3,11 @@
 import pytest
 
 from tests.auth.issuer import Issuer
-from tests.cluster.conftest import at
+from tests.support.deployments import at
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
+from tests.support.task_clients import start
 from tests.tasks.servers import WITH_TASKS, LegacyTasks, ModernTasks, poll
-from tests.tasks.test_legacy_client import start
 
 
 @pytest.mark.parametrize("era", ["legacy", "modern"])

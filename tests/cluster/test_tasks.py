@@ -1,7 +1,7 @@
 """Requests about a task land on any replica."""
 
-from tests.cluster.conftest import at
 from tests.cluster.servers import legacy_server, modern_server
+from tests.support.deployments import at
 from tests.support.scripted_clients import EVERYTHING, accept
 
 EXTENSION = {"extensions": {"io.modelcontextprotocol/tasks": {}}}

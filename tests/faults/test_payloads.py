@@ -9,8 +9,8 @@ from aiohttp import web
 from tests.faults.pairs import HTTP_UPSTREAMS, across, forever, reason
 from tests.faults.servers import frame_for
 from tests.support.scripted_server import text
+from tests.support.texts import AWKWARD
 
-AWKWARD = "line\u2028next\u0085para\u2029 \x0b\x0c\x1c\x00 \U0001f600 \ufeff\r\n"
 BIG_INTEGERS = [2**53 + 1, 2**80 + 1, -(2**63) - 1]
 
 

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from tests.faults.pairs import Pair
-from tests.faults.test_payloads import AWKWARD
 from tests.support.gateways import gateway_command
 from tests.support.processes import environment
 from tests.support.scripted_clients import ACCEPT, META, MODERN, PATIENCE_SECONDS, until
+from tests.support.texts import AWKWARD
 
 LIMIT = 13_000_000  # `echo` gives its 6 MB back twice
 

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gateway_rules import REVISIONS, Untranslatable, answer_problem, missing_capability
+from tests.rules.examples import EXAMPLES, REFUSALS, UNTOUCHED
 from tests.rules.helpers import ELICIT, JUNE, MODERN, NOVEMBER, accept, send, translation
 from tests.rules.messages import forms, messages
-from tests.rules.test_examples import EXAMPLES, REFUSALS, UNTOUCHED
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 ABSENT = object()

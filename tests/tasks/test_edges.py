@@ -6,11 +6,11 @@ import tracemalloc
 
 import pytest
 
-from tests.bridging.test_changing_eras import redeploy
+from tests.support.deployments import redeploy
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import RpcError, form, text
+from tests.support.task_clients import next_of, start, started
 from tests.tasks.servers import WITH_TASKS, LegacyTasks, legacy_tasks, modern_tasks, poll
-from tests.tasks.test_legacy_client import next_of, start, started
 
 MEBIBYTE = 2**20
 

@@ -6,9 +6,8 @@ import pytest
 
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text
+from tests.support.task_clients import BY_KEY, clients, next_of, started
 from tests.tasks.servers import WITH_TASKS, legacy_tasks, poll
-from tests.tasks.test_legacy_client import next_of, started
-from tests.tasks.test_ownership import BY_KEY, clients
 
 CALLS = "mcp_gateway_calls_total"
 IN_FLIGHT = "mcp_gateway_calls_in_flight"

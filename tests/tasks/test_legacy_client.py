@@ -8,29 +8,10 @@ from aiohttp import web
 from tests.support.schemas import validator
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, RpcError, form, text
+from tests.support.task_clients import next_of, start, started
 from tests.tasks.servers import RELATED, modern_tasks, poll, polled_again
 
 URL = {"mode": "url", "message": "Review it", "url": "https://review.example/1"}
-
-
-async def start(client, tool="job", **task):
-    created = (await client.request("tools/call", {"name": tool, "task": task})).result
-    assert created["task"]["status"] == "working"
-    return created["task"]["taskId"]
-
-
-async def started(rig, settings=None, **task):
-    tasks = await modern_tasks(rig, settings)
-    client = await rig.legacy()
-    task_id = await start(client, **task)
-    await polled_again(tasks.server, 1)
-    return tasks, client, task_id
-
-
-async def next_of(reply, method):
-    while (message := await reply.next()).get("method") != method:
-        pass
-    return message
 
 
 async def test_tasks_are_offered_only_where_both_sides_can_have_them(rig):

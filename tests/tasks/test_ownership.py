@@ -5,16 +5,11 @@ from gateway.exchange.call import Call, Caller, Client
 from gateway.wire.sealing import Sealer
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
+from tests.support.task_clients import BY_KEY, clients
 from tests.tasks.servers import WITH_TASKS, legacy_tasks, modern_tasks, poll
 
-KEYS = {"ada": "a" * 32, "bob": "b" * 32}
-BY_KEY = {"auth.mode": "keys", "auth.keys": KEYS}
 # The server's id "job-1", sealed to "ada" on the route "default" in version 1 of the format, with a key of zeros.
 SEALED_V1 = "meg1.3917939a.yNKmZXh9zak5dpI_j2J3cw7hB6GRMyltVUdc1WZC-poifuKTbHiVtghxODQ7oyTzQA0"
-
-
-def clients(rig):
-    return [rig.modern(WITH_TASKS, {"X-API-Key": key}) for key in KEYS.values()]
 
 
 async def test_a_servers_ids_cross_unchanged_when_it_knows_its_callers(rig):

@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.bridging.test_changing_eras import redeploy
+from tests.support.deployments import redeploy
 from tests.support.scripted_server import text
+from tests.support.task_clients import BY_KEY, KEYS, clients, start
 from tests.tasks.servers import LegacyTasks, legacy_tasks, modern_tasks
-from tests.tasks.test_legacy_client import start
-from tests.tasks.test_ownership import BY_KEY, KEYS, clients
 
 ABOUT_ONE = ("tasks/get", "tasks/result", "tasks/cancel")
 
