@@ -1,11 +1,28 @@
 """How a request ended, in either direction."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
 from gateway.exchange.faults import Fault
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
+
+
+@dataclass(slots=True, frozen=True)
+class Decider:
+    """Who or what gave the answer to a question."""
+
+    # An `approver` answered a review. `gateway` is a refusal of its own, as at a limit or at shutdown.
+    kind: Literal["client", "approver", "rule", "expiry", "gateway"]
+    # A signed-in approver's name, or a rule's label.
+    name: str | None = None
+    # How an approver got to the review: `browser`, `webhook`, `sign_in`, `link` or `app`.
+    via: str | None = None
+
+
+BY_CLIENT = Decider("client")
+BY_EXPIRY = Decider("expiry")
+BY_GATEWAY = Decider("gateway")
 
 
 @dataclass(slots=True)
@@ -14,6 +31,8 @@ class Outcome:
 
     body: Json
     is_error: bool = False
+    # Only for the answer to a question.
+    decided_by: Decider = field(default=BY_CLIENT, compare=False)
 
     @classmethod
     def error(cls, code: int, message: str) -> Self:
