@@ -29,6 +29,10 @@ class SessionSettings(Section):
     multiplex: bool | Words = Field(
         default=False, description="Lets calls share a session: `true` for all, or a list of tool names (globs)."
     )
+    resume_get_stream: bool = Field(
+        default=False,
+        description="Resumes a server's dropped GET stream. Safe only if each session has an event store of its own.",
+    )
     spare: bool = Field(
         default=True, description="Keeps one stdio process started, so that a new session need not wait."
     )

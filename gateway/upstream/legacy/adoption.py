@@ -1,7 +1,6 @@
 """Picks up a request that a dead replica had open on a legacy server, without sending it again."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Mapping
 
 from gateway.exchange.call import Call, Server
@@ -12,16 +11,18 @@ from gateway.upstream.legacy.lease import Lease
 from gateway.upstream.legacy.session import Session
 from gateway.upstream.pool import Use
 from gateway.upstream.target import Target
+from gateway.upstream.transports.request_ids import is_unique
 from gateway.upstream.transports.streamable import StreamableLink
 from gateway.wire.codec import Json
 
-# Each owner of a session counts its requests in a range of its own, so that no id repeats.
-_IDS_PER_OWNER = 10**9
 # A server attaches a resumed stream only after its headers have gone out, and drops what it sends in between.
 _ATTACH_SECONDS = 0.05
 
 
 async def adopt(target: Target, dialer: Dialer, call: Call, channel: Channel) -> Lease:
+    assert call.resume_from is not None
+    if not is_unique(call.resume_from["request"]):
+        raise UnknownOutcome("the older replica that held the call is gone, and its stream cannot be resumed safely")
     session = await target.pool.acquire(call, call.caller.id, Use.LEASE, lambda: _AdoptedSession(target, dialer, call))
     return _AdoptedLease(session, Use.LEASE, call, channel, can_be_asked=True)
 
@@ -39,12 +40,10 @@ class _AdoptedSession(Session):
         if self.target.http is None:
             raise UnknownOutcome("the replica that held the call is gone, and this one has another upstream")
         point = self._point
-        self.link = link = StreamableLink(self.target.http, self, self.target.clock)
+        self.link = link = StreamableLink(self.target.http, self, self.target.clock, self.target.settings.sessions)
         link.session_id, link.has_session, link.revision = point["session"], True, point["revision"]
         link.cookies.restore(point["cookies"])
         self.server = Server("legacy", point["revision"], point["description"])
-        self.generation = point["generation"] + 1
-        self.ids = itertools.count(self.generation * _IDS_PER_OWNER)
 
 
 class _AdoptedLease(Lease):

@@ -1,8 +1,6 @@
 """Opens a link to a legacy server, on whichever transport it has, and initializes it."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator
 from typing import Protocol
 
 from gateway.exchange.call import Caller, Server
@@ -24,15 +22,12 @@ class Opening(Peer, Protocol):
 
     caller: Caller
     link: Link | None
-    ids: Iterator[int]
 
 
 class Dialer:
     def __init__(self, target: Target) -> None:
         self._target = target
         self.transport = "stdio" if target.launcher else target.settings.upstream.transport
-        # A server without sessions may see all links as one, so their ids must not repeat.
-        self._sessionless_ids = itertools.count(2)
 
     async def initialize(self, session: Opening, params: Json) -> Server:
         try:
@@ -45,8 +40,6 @@ class Dialer:
             raise HandshakeRefused(f"The server did not complete `initialize`: {_cause(fault)}") from None
         assert session.link is not None
         session.link.revision = server.revision
-        if not session.link.has_session:
-            session.ids = self._sessionless_ids
         return server
 
     async def _connect(self, session: Opening, params: Json) -> Server:
@@ -63,7 +56,7 @@ class Dialer:
         if transport == "sse":
             return await self._connect_by_old_sse(session, params)
         try:
-            session.link = StreamableLink(http, session, self._target.clock)
+            session.link = StreamableLink(http, session, self._target.clock, self._target.settings.sessions)
             server = await self._negotiate(session, params)
         except HttpError as refusal:
             if transport != "auto" or refusal.http_status not in (400, 404, 405):
@@ -102,7 +95,7 @@ class Dialer:
 
 async def _initialize(session: Opening, params: Json) -> Outcome:
     assert session.link is not None
-    message = jsonrpc.request(next(session.ids), mcp.INITIALIZE, params)
+    message = jsonrpc.request(session.link.next_id(), mcp.INITIALIZE, params)
     return Outcome.of_response(await session.link.request(message, session, session.receive))
 
 

@@ -134,7 +134,7 @@ class Lease:
             self._stop_doubting()
 
     def _next_id(self, method: str) -> int:
-        return next(self.session.ids)
+        return self._link.next_id()
 
     def _exchange(self, message: Json, headers: Mapping[str, str] | None) -> Awaitable[Json]:
         return self._link.request(message, self.call, self._receive, headers)
@@ -154,7 +154,7 @@ class Lease:
             "request": request_id,
             "last_event": reader.last_id,
             "questions": list(self._questions.values()),
-            "generation": self.session.generation,
+            "generation": 0,  # a replica of release 0.1.0 needs it
         }
 
     async def notify(self, method: str, params: Json) -> None:

@@ -1,8 +1,7 @@
 """One session with a legacy server, and the owner of each message that arrives on it."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from gateway.exchange.background import spawn
@@ -38,9 +37,6 @@ class Occupant(Protocol):
 class Session(Pooled):
     """Pooled for a caller, or, with a `client_session`, one legacy client's own."""
 
-    # How many times another replica has taken it over.
-    generation = 0
-
     def __init__(
         self,
         target: Target,
@@ -53,7 +49,6 @@ class Session(Pooled):
         self.target = target
         self.caller: Caller = call.caller
         self.link: Link | None = None
-        self.ids: Iterator[int] = itertools.count(1)
         self.server = Server("legacy", LATEST_LEGACY)
         self.subscriptions = Subscriptions(self.ask_server)
         self.log_level: str | None = None
@@ -134,7 +129,7 @@ class Session(Pooled):
     async def ask_server(self, method: str, params: Json) -> Outcome:
         """A request of the gateway's own."""
         assert self.link is not None
-        request = jsonrpc.request(next(self.ids), method, params)
+        request = jsonrpc.request(self.link.next_id(), method, params)
         return Outcome.of_response(await self.link.request(request, self, self.receive))
 
     def question(self, message: Json, sender: Sender, deliver: Callable[[], None] | None = None) -> Question:

@@ -20,14 +20,15 @@ def is_stream(response: Response) -> bool:
 class ReplyReader:
     """Outlives one response, so that a stream can be resumed from `last_id`."""
 
-    __slots__ = ("_client", "_receive", "_request_id", "last_id", "retry")
-
     def __init__(self, client: HttpClient, request_id: jsonrpc.RequestId | None, receive: Receiver) -> None:
         self._client = client
         self._request_id = request_id
         self._receive = receive
         self.last_id: str | None = None
         self.retry: float | None = None
+        # What comes now is the server's replay, which is only as good as its event store.
+        self.is_resumed = False
+        self._is_mixed = False
 
     async def read(self, response: Response) -> Json:
         """Returns the request's response, or raises `StreamCut`. It always releases `response`."""
@@ -84,12 +85,17 @@ class ReplyReader:
         if self._request_id is not None and isinstance(value, dict):
             if "result" in value and "method" not in value and jsonrpc.id_of(value) == self._request_id:
                 return value
-            if value.get("error") and value.get("id") is None:
+            if value.get("error") and value.get("id") is None and not self.is_resumed:
                 return value  # on the request's own stream, an error with no id can only be its answer
         found = None
         for message in messages_in(value):
             if "method" in message:
-                self._receive(message)
+                if not self._is_mixed:
+                    self._receive(message)
+                elif "id" in message:
+                    raise UnknownOutcome("the server's resumed stream mixed in the messages of other requests")
             elif self._request_id is not None and jsonrpc.id_of(message) == self._request_id:
                 found = message
+            elif self.is_resumed:  # from here on, only a response with the request's own id provably belongs to it
+                self._is_mixed = True
         return found

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from gateway.exchange.call import Call, Caller
 from gateway.exchange.faults import Fault, Stale
+from gateway.upstream.transports.request_ids import unique_id
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
 
@@ -39,6 +40,9 @@ class Link(ABC):
     # False for an HTTP server that gave no session id: nothing ties its messages to this link.
     has_session = True
     revision: str | None = None
+
+    def next_id(self) -> int:
+        return unique_id()
 
     @abstractmethod
     async def request(

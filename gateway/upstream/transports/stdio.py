@@ -1,5 +1,6 @@
 """A conversation with a child process, one message a line."""
 
+import itertools
 from codecs import BOM_UTF8
 
 import structlog
@@ -20,8 +21,13 @@ class StdioLink(PipeLink):
         super().__init__(peer)
         self.process = process
         self._limits = limits
+        self._ids = itertools.count(1)
         process.on_line = self._take
         process.silent.add_done_callback(lambda _: self._end(UnknownOutcome(f"the server process {process.ending}")))
+
+    def next_id(self) -> int:
+        """Nothing crosses from one process to another, so small ids are safe. Some servers take only 32 bits."""
+        return next(self._ids)
 
     async def send(self, message: Json, sender: Sender) -> None:
         self._check_open()

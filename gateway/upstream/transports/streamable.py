@@ -5,6 +5,9 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
+import structlog
+
+from gateway.config.sessions import SessionSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock, back_off, resolve
@@ -18,6 +21,8 @@ from gateway.wire import codec, jsonrpc, mcp, sse
 from gateway.wire import headers as names
 from gateway.wire.codec import Json
 
+log = structlog.get_logger()
+
 # Some servers send a stream's headers only with its first event.
 _STREAM_HEADERS_SECONDS = 2.0
 # The first refusal may only mean that the server wants `notifications/initialized` first.
@@ -26,11 +31,15 @@ _GOODBYE_SECONDS = 2.0
 _MAX_RESUME_FAILURES = 6
 _MAX_RETRY_SECONDS = 60.0
 _POLL_SECONDS = 0.25
+_NOT_RESUMED = (
+    "The server's GET stream dropped and was opened anew, so what it sent in between is lost. "
+    "Set sessions.resume_get_stream if each of its sessions has an event store of its own."
+)
 _NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not found|server not initialized", re.I)
 
 
 class StreamableLink(Link):
-    def __init__(self, client: HttpClient, peer: Peer, clock: Clock) -> None:
+    def __init__(self, client: HttpClient, peer: Peer, clock: Clock, settings: SessionSettings) -> None:
         self.session_id: str | None = None
         self.cookies = Cookies()
         self.has_session = False
@@ -40,6 +49,7 @@ class StreamableLink(Link):
         self._client = client
         self._peer = peer
         self._clock = clock
+        self._resumes_get_stream = settings.resume_get_stream
         self._stream: asyncio.Task[None] | None = None
         self._attempted: asyncio.Future[None] | None = None
         self._is_listening = False
@@ -67,7 +77,7 @@ class StreamableLink(Link):
         """Follows a request that another process sent, from the last event that it saw."""
         reader = ReplyReader(self._client, request_id, related)
         # While that process's connection lingers, some servers only replay and then close, so they must be polled.
-        reader.last_id, reader.retry = last_id, _POLL_SECONDS
+        reader.last_id, reader.retry, reader.is_resumed = last_id, _POLL_SECONDS, True
         try:
             response = await self._open_stream(sender.caller, last_id)
         except Fault:
@@ -89,7 +99,7 @@ class StreamableLink(Link):
 
     async def _resume(self, reader: ReplyReader, sender: Sender) -> Json:
         """Picks a request's stream up after the last event that `reader` saw."""
-        failures = 0
+        failures, reader.is_resumed = 0, True
         while failures < _MAX_RESUME_FAILURES:
             await self._pause(reader, failures)
             seen = reader.last_id
@@ -186,8 +196,11 @@ class StreamableLink(Link):
 
     async def _follow_stream(self, reader: ReplyReader, attempted: "asyncio.Future[None]") -> bool:
         """Whether it is worth opening the stream again without waiting for the next call."""
+        # Both official SDKs give the GET streams of all sessions one name, so a shared event store would replay
+        # other callers' questions here, and nothing in a message tells whose it is.
+        last_id = reader.last_id if self._resumes_get_stream else None
         try:
-            response = await self._open_stream(self._peer.caller, reader.last_id)
+            response = await self._open_stream(self._peer.caller, last_id)
         except (Stale, Challenge):
             return False
         except NotDelivered:
@@ -204,6 +217,9 @@ class StreamableLink(Link):
             response.release()
             self._refusals = _STREAM_ATTEMPTS
             return False
+        if reader.last_id != last_id:
+            reader.last_id = None
+            log.warning("get_stream_not_resumed", error=_NOT_RESUMED)
         self._is_listening = self._stream_worked = True
         resolve(attempted)
         try:
@@ -220,6 +236,17 @@ class StreamableLink(Link):
         if self._stream is not None:
             self._stream.cancel()
         if self.has_session and not self.is_handed_over:
-            with contextlib.suppress(Fault, TimeoutError):
-                async with asyncio.timeout(_GOODBYE_SECONDS):
-                    (await self._open("DELETE", self._peer.caller, {})).release()
+            await self._delete_session()
+
+    async def _delete_session(self) -> None:
+        try:
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                (await self._open("DELETE", self._peer.caller, {})).release()
+        except Stale:
+            pass  # the server has already forgotten it
+        except TimeoutError:
+            log.warning("session_left_open", error=f"The server did not answer DELETE within {_GOODBYE_SECONDS:g} s.")
+        except Fault as fault:
+            # With 405 a server says that it ends its sessions by itself.
+            if not isinstance(fault, HttpError) or fault.http_status != 405:
+                log.warning("session_left_open", error=f"The server did not end a session. {fault.message}")
