@@ -50,7 +50,7 @@ class ApiKeys:
         callers: dict[bytes, Caller | None] = {}
         problems = []
         for name, source in self._sources.items():
-            caller = Caller(f"key:{quote(name, safe='@ ')}", verified=True, scopes=frozenset(source.scopes))
+            caller = Caller(f"key:{quote(name, safe='@ ')}", verified=True, scopes=frozenset(source.scopes), name=name)
             try:
                 fingerprints = set(map(_fingerprint, _keys_of(name, source)))
             except ConfigError as error:

@@ -100,6 +100,7 @@ class Passing:
             verified=True,
             checked_upstream="authorization" in crossing,
             scopes=caller.scopes,
+            name=caller.name,
         )
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """`WWW-Authenticate` values (RFC 9110 and RFC 6750)."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gateway.exchange.faults import Challenge
 
@@ -10,6 +10,7 @@ _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 _ELEMENT = re.compile(r'(?:"(?:\\.|[^"\\])*+"?|[^,"])++')
 _SCHEME = re.compile(rf"({_TOKEN})(?:\s++(?!=)(.*))?", re.DOTALL)
 _METADATA = re.compile(r'resource_metadata\s*=\s*"?([^"]*)"?', re.IGNORECASE)
+_SCOPE = re.compile(r'scope\s*=\s*"?([^"]*)"?', re.IGNORECASE)
 _OAUTH_SCHEMES = ("bearer", "dpop")
 
 
@@ -47,6 +48,19 @@ def _challenges(header: str) -> list[tuple[str, list[str]]]:
 def metadata_url_in(header: str) -> str | None:
     matches = (_METADATA.fullmatch(parameter) for _, parameters in _challenges(header) for parameter in parameters)
     return next((match[1] for match in matches if match), None)
+
+
+def renaming_scopes(header: str, rename: Callable[[list[str]], list[str]]) -> str:
+    written = []
+    for scheme, parameters in _challenges(header):
+        kept = []
+        for parameter in parameters:
+            if not (scope := _SCOPE.fullmatch(parameter)):
+                kept.append(parameter)
+            elif names := rename(scope[1].split()):
+                kept.append(_parameter("scope", " ".join(names)))
+        written.append(f"{scheme} {', '.join(kept)}".rstrip())
+    return ", ".join(written)
 
 
 def naming_metadata(header: str, url: str) -> str:

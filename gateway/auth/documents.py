@@ -1,4 +1,4 @@
-"""Fetches the small public JSON documents of OAuth: metadata and key sets."""
+"""Fetches the small JSON documents of OAuth: metadata and key sets."""
 
 import functools
 import ssl
@@ -12,11 +12,16 @@ from gateway.wire import codec
 _MAX_BYTES = 2**20
 _MAX_REDIRECTS = 3
 _SECONDS = 5.0
-_HEADERS = {"Accept": "application/json", "User-Agent": f"mcp-era-gateway/{__version__}"}
+# Kubernetes serves its keys under the second type only.
+_HEADERS = {"Accept": "application/json, application/jwk-set+json", "User-Agent": f"mcp-era-gateway/{__version__}"}
 
 
 class UnavailableError(Exception):
     """The document could not be had, and may exist all the same."""
+
+
+class NoDocumentError(UnavailableError):
+    """The server answered, but not with a document."""
 
 
 @functools.cache
@@ -26,19 +31,28 @@ def _system_trust() -> ssl.SSLContext:
 
 
 async def fetch_document(address: str, tls: ssl.SSLContext | None) -> codec.Json | None:
-    """None if the server has no such document. Redirects are followed only within the origin."""
+    """None if the server has no such document."""
+    try:
+        return await require_document(address, tls)
+    except NoDocumentError:
+        return None
+
+
+async def require_document(address: str, tls: ssl.SSLContext | None, token: str | None = None) -> codec.Json:
+    """Redirects are followed only within the origin, so `token` never leaves it."""
+    headers = _HEADERS | ({"Authorization": f"Bearer {token}"} if token else {})
     timeout = aiohttp.ClientTimeout(total=_SECONDS)
     try:
         url = URL(address)
         trust = tls or url.scheme != "https" or _system_trust()
-        async with aiohttp.ClientSession(timeout=timeout, headers=_HEADERS) as session:
+        async with aiohttp.ClientSession(timeout=timeout, headers=headers) as session:
             for _ in range(_MAX_REDIRECTS + 1):
                 async with session.get(url, ssl=trust, allow_redirects=False) as response:
                     if not 300 <= response.status < 400:
                         return await _read(response)
                     target = url.join(URL(response.headers.get("Location", "")))
                     if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
-                        return None
+                        raise NoDocumentError(f"it answered HTTP {response.status}, a redirect to another origin")
                     url = target
     except TimeoutError:
         raise UnavailableError(f"no answer within {_SECONDS:g} s") from None
@@ -46,14 +60,14 @@ async def fetch_document(address: str, tls: ssl.SSLContext | None) -> codec.Json
         raise UnavailableError(f"its certificate was refused: {error.certificate_error}") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise UnavailableError(f"the request failed with {type(error).__name__}") from None
-    return None
+    raise NoDocumentError(f"it redirected more than {_MAX_REDIRECTS} times")
 
 
-async def _read(response: aiohttp.ClientResponse) -> codec.Json | None:
+async def _read(response: aiohttp.ClientResponse) -> codec.Json:
     if response.status >= 500 or response.status == 429:
         raise UnavailableError(f"it answered HTTP {response.status}")
     if response.status != 200:
-        return None
+        raise NoDocumentError(f"it answered HTTP {response.status}")
     body = bytearray()
     while chunk := await response.content.readany():
         body += chunk
@@ -62,5 +76,7 @@ async def _read(response: aiohttp.ClientResponse) -> codec.Json | None:
     try:
         document = codec.loads(bytes(body))
     except codec.InvalidJsonError:
-        return None
-    return document if isinstance(document, dict) else None
+        document = None
+    if not isinstance(document, dict):
+        raise NoDocumentError("it answered HTTP 200, but not with a JSON object")
+    return document

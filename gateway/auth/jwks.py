@@ -10,13 +10,16 @@ from urllib.parse import urlsplit
 import jwt
 import structlog
 
-from gateway.auth.documents import UnavailableError, fetch_document
+from gateway.auth.documents import UnavailableError, require_document
+from gateway.auth.secret_sources import read_secret
 from gateway.auth.tls import client_context
 from gateway.config.auth import JwtSettings
 from gateway.config.upstream import UpstreamTlsSettings
+from gateway.config.values import ConfigError
 from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import NotDelivered
+from gateway.wire.codec import Json
 
 log = structlog.get_logger()
 
@@ -36,8 +39,9 @@ class KeySet:
         self._published: list[Any] = []
         self._keys: list[jwt.PyJWK] = []
         self._fetched_at = self._paused_until = -math.inf
-        self._is_failing = False
+        self._problem: str | None = None  # why the last fetch failed
         self._fetching: asyncio.Task[None] | None = None
+        self._token()  # a wrong path fails at start-up
 
     @property
     def is_fresh(self) -> bool:
@@ -50,12 +54,12 @@ class KeySet:
         """Requests wait for the issuer only if the keys are far too old, as after a quiet night."""
         settings, now = self._settings, self._clock.now()
         age = now - self._fetched_at
-        if not self._is_failing or now >= self._paused_until:
+        if not self._problem or now >= self._paused_until:
             self._start_fetch()
-        if self._fetching and (age >= settings.max_stale or (age >= 2 * settings.refresh and not self._is_failing)):
+        if self._fetching and (age >= settings.max_stale or (age >= 2 * settings.refresh and not self._problem)):
             await asyncio.wait([self._fetching])
         if self._clock.now() - self._fetched_at >= settings.max_stale:
-            raise _unavailable()
+            raise self._unavailable()
 
     async def look_again(self) -> None:
         """For a token that no known key has signed. In an outage it may be good, so it must not get a 401."""
@@ -64,8 +68,8 @@ class KeySet:
             self._start_fetch()
         if self._fetching is not None:
             await asyncio.wait([self._fetching])
-        if self._is_failing:
-            raise _unavailable()
+        if self._problem:
+            raise self._unavailable()
 
     def _start_fetch(self) -> None:
         if self._fetching is None:
@@ -73,17 +77,14 @@ class KeySet:
 
     async def _fetch(self) -> None:
         try:
-            document = await fetch_document(self._settings.jwks_url or await self._discover(), self._tls)
-            published = (document or {}).get("keys")
-            if not isinstance(published, list):
-                raise UnavailableError("there is no key set at its address")
+            published = await self._fetch_keys()
         except UnavailableError as error:
-            self._is_failing, self._paused_until = True, self._clock.now() + PAUSE_SECONDS
+            self._problem, self._paused_until = str(error), self._clock.now() + PAUSE_SECONDS
             log.warning("jwks_unavailable", issuer=self._settings.issuer, error=str(error))
             return
         finally:
             self._fetching = None
-        self._is_failing, self._fetched_at = False, self._clock.now()
+        self._problem, self._fetched_at = None, self._clock.now()
         if published != self._published:
             self._published = published
             self._keys = [key for entry in published for key in _usable(entry, self._settings.algorithms)]
@@ -91,21 +92,57 @@ class KeySet:
             if not self._keys:
                 log.warning("jwks_unusable", issuer=self._settings.issuer, error="No key suits auth.jwt.algorithms.")
 
+    async def _fetch_keys(self) -> list[Any]:
+        url = self._settings.jwks_url or await self._discover()
+        published = (await self._get(url)).get("keys")
+        if not isinstance(published, list):
+            raise UnavailableError(f"{urlsplit(url).path}: there is no key set at this address")
+        return published
+
     async def _discover(self) -> str:
         issuer = self._settings.issuer
         parts = urlsplit(issuer)
         origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
-        for url in (
-            f"{origin}/.well-known/oauth-authorization-server{path}",
-            f"{origin}{path}/.well-known/openid-configuration",
-        ):
-            metadata = await fetch_document(url, self._tls) or {}
-            if metadata.get("issuer") == issuer and isinstance(found := metadata.get("jwks_uri"), str):
+        problems = []
+        for place in (f"/.well-known/oauth-authorization-server{path}", f"{path}/.well-known/openid-configuration"):
+            try:
+                metadata = await self._get(origin + place)
+            except UnavailableError as error:
+                problems.append(str(error))
+                continue
+            if metadata.get("issuer") != issuer:
+                problems.append(f"{place}: its issuer is {str(metadata.get('issuer'))[:200]!r}, not auth.jwt.issuer")
+            elif not isinstance(found := metadata.get("jwks_uri"), str):
+                problems.append(f"{place}: it has no jwks_uri, so set auth.jwt.jwks_url")
+            else:
                 with contextlib.suppress(ValueError):
                     if self._settings.may_fetch(found):
                         return found
                 raise UnavailableError("its jwks_uri is not an https:// URL")
-        raise UnavailableError("it has no metadata with exactly this issuer and a jwks_uri; set auth.jwt.jwks_url")
+        raise UnavailableError("; ".join(problems))
+
+    async def _get(self, url: str) -> Json:
+        """The token goes only to the origin that the operator named, because metadata may point to a public bucket."""
+        settings, parts = self._settings, urlsplit(url)
+        is_named = parts[:2] == urlsplit(settings.jwks_url or settings.issuer)[:2]
+        try:
+            return await require_document(url, self._tls, self._token() if is_named else None)
+        except ConfigError as error:
+            raise UnavailableError(str(error)) from None
+        except UnavailableError as error:
+            withheld = settings.token_file is not None and not is_named
+            advice = " (auth.jwt.token_file is not sent to this origin; set auth.jwt.jwks_url)" if withheld else ""
+            raise UnavailableError(f"{parts.path}: {error}{advice}") from None
+
+    def _token(self) -> str | None:
+        """Read for each fetch, because Kubernetes replaces the file."""
+        file = self._settings.token_file
+        return None if file is None else read_secret("auth.jwt.token_file", file, None)
+
+    def _unavailable(self) -> NotDelivered:
+        cause = f"The token cannot be checked, because the gateway cannot fetch its issuer's keys ({self._problem})."
+        headers = {"Retry-After": str(PAUSE_SECONDS)}
+        return NotDelivered("jwks_unavailable", f"{cause} Try again shortly.", status=503, headers=headers)
 
     async def close(self) -> None:
         if (fetching := self._fetching) is not None:
@@ -127,12 +164,3 @@ def _usable(entry: Any, algorithms: list[str]) -> list[jwt.PyJWK]:
                 if curves or key.key.key_size >= _LEAST_RSA_BITS:
                     keys.append(key)
     return keys
-
-
-def _unavailable() -> NotDelivered:
-    return NotDelivered(
-        "jwks_unavailable",
-        "The token cannot be checked, because the gateway cannot fetch its issuer's keys. Try again shortly.",
-        status=503,
-        headers={"Retry-After": str(PAUSE_SECONDS)},
-    )

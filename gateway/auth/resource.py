@@ -4,7 +4,7 @@ import asyncio
 import math
 from urllib.parse import quote, urlsplit
 
-from gateway.auth.challenges import metadata_url_in, naming_metadata
+from gateway.auth.challenges import metadata_url_in, naming_metadata, renaming_scopes
 from gateway.auth.documents import UnavailableError, fetch_document
 from gateway.auth.secret_sources import own_header_names
 from gateway.auth.tls import client_context
@@ -35,6 +35,8 @@ class Resource:
         """`given` is the challenge of the server, or of the gateway itself."""
         if self._server is not None and (url := metadata_url_in(given)):
             self._server.learn(url)
+        if (jwt := self._auth.jwt) is not None:
+            given = renaming_scopes(given, jwt.names_to_ask_for)
         return naming_metadata(given, f"{base}{WELL_KNOWN}{self._prefix}{endpoint}")
 
     async def metadata(self, base: str, endpoint: str) -> Json:
@@ -55,8 +57,8 @@ class Resource:
             document = {"bearer_methods_supported": ["header"]}
             if servers:
                 document["authorization_servers"] = servers
-            if jwt and jwt.required_scopes:
-                document["scopes_supported"] = jwt.required_scopes
+            if jwt and (names := jwt.names_to_ask_for(jwt.required_scopes)):
+                document["scopes_supported"] = names
         scopes = {"scopes_supported": auth.scopes_supported} if auth.scopes_supported else {}
         return document | scopes | {"resource": f"{base}{self._prefix}{endpoint}"}
 

@@ -9,6 +9,7 @@ from typing import Any
 import jwt
 
 from gateway.auth.challenges import bearer_challenge, bearer_token
+from gateway.auth.claims import claim_at, scopes_in, values_of
 from gateway.auth.identity import digest
 from gateway.auth.jwks import KeySet
 from gateway.config.auth import JwtSettings
@@ -57,16 +58,19 @@ class TokenVerifier:
             if not self._is_signed(token, header):
                 raise self._invalid("no key of the issuer has signed it")
         good_until = self._check_times(claims)
-        audience, subject = claims.get("aud"), claims.get("sub")
-        if not any(item in self._audiences for item in (audience if isinstance(audience, list) else [audience])):
+        if not (audiences := values_of(claims, settings.audience_claim)):
+            raise self._invalid(f"it names no audience in {settings.audience_claim} (auth.jwt.audience_claim)")
+        if set(audiences).isdisjoint(self._audiences):
             raise self._invalid(f"its audience is not {self._audiences[0]}")
+        subject = claim_at(claims, settings.subject_claim)
         if not isinstance(subject, str) or not subject:
-            raise self._invalid("it names no subject")
-        scopes = _scopes_in(claims)
+            raise self._invalid(f"it names no subject in {settings.subject_claim} (auth.jwt.subject_claim)")
+        scopes = scopes_in(claims, settings)
         if not scopes.issuperset(settings.required_scopes):
             cause = f"The token needs the scopes {self._needed}."
             raise bearer_challenge(403, cause, error="insufficient_scope", scope=self._needed)
-        return Caller(f"jwt:{digest(settings.issuer, subject)}", verified=True, scopes=scopes), good_until
+        caller_id = f"jwt:{digest(settings.issuer, subject)}"
+        return Caller(caller_id, verified=True, scopes=scopes, name=subject), good_until
 
     def _is_signed(self, token: str, header: Mapping[str, Any]) -> bool:
         for key in self._keys.matching(header["alg"], header.get("kid")):
@@ -99,11 +103,3 @@ def _time(value: Any) -> float | None:
         if type(value) in (int, float) and math.isfinite(value):
             return float(value)
     return None
-
-
-def _scopes_in(claims: Mapping[str, Any]) -> frozenset[str]:
-    """Issuers use `scope` or `scp`, and a string or a list for either."""
-    granted = claims.get("scope", claims.get("scp"))
-    if isinstance(granted, list):
-        return frozenset(scope for scope in granted if isinstance(scope, str))
-    return frozenset(granted.split() if isinstance(granted, str) else ())

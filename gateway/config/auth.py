@@ -1,6 +1,7 @@
 """Settings for who may call a route."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Wo
 from gateway.wire.headers import is_token
 
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_OPENID_SCOPES = ("openid", "profile", "email", "offline_access")
 # Each hop builds these for itself.
 _HOP_HEADERS = re.compile(
     r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|accept(-encoding)?|last-event-id"
@@ -43,6 +45,12 @@ def _scopes(words: list[str]) -> list[str]:
     return scopes
 
 
+def _scope_prefix(prefix: str) -> str:
+    if len(words := _scopes([prefix])) > 1:
+        raise ValueError("expected one prefix with no space, such as api://my-app/")
+    return "".join(words)
+
+
 def _algorithms(names: list[str]) -> list[str]:
     if not names or not set(names) <= set(ALGORITHMS):
         raise ValueError(f"expected public-key algorithms out of {', '.join(ALGORITHMS)}")
@@ -52,6 +60,8 @@ def _algorithms(names: list[str]) -> list[str]:
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Scopes = Annotated[Words, AfterValidator(_scopes)]
+ScopePrefix = Annotated[str, AfterValidator(_scope_prefix)]
+ClaimPath = Annotated[str, Field(min_length=1)]
 
 
 class JwtSettings(Section):
@@ -61,16 +71,45 @@ class JwtSettings(Section):
         default=None, description="The issuer's public keys. The default is what the issuer's metadata names."
     )
     ca_file: Path | None = Field(default=None, description="A private certificate authority for the issuer.")
+    token_file: Path | None = Field(
+        default=None, description="A file with a bearer token, for an issuer whose keys are not public."
+    )
     allow_http: bool = Field(default=False, description="Lets keys be fetched without TLS from beyond loopback.")
     algorithms: Annotated[Words, AfterValidator(_algorithms)] = Field(
         default=["RS256", "PS256", "ES256", "EdDSA"], description="The signature algorithms to accept."
     )
     required_scopes: Scopes = Field(default=[], description="Scopes that every request needs.")
+    audience_claim: ClaimPath = Field(default="aud", description="The claim that is compared with `audience`.")
+    subject_claim: ClaimPath = Field(default="sub", description="The claim that tells callers apart.")
+    scope_claims: Words = Field(
+        default=[], description="The claims whose values are the token's scopes. The default is `scope`, or else `scp`."
+    )
+    grants: dict[ClaimPath, dict[str, Scopes]] = Field(
+        default_factory=dict, description="More scopes for each value of a claim: `CLAIM: {VALUE: SCOPES}`."
+    )
+    scope_prefix: ScopePrefix = Field(
+        default="", description="What clients must put before a scope's name when they ask the issuer for it."
+    )
+    ask_for: dict[str, Scopes] = Field(
+        default_factory=dict, description="What clients must ask for to get a scope, if not its name. May be empty."
+    )
     leeway: DurationOrZero = Field(default=30, description="Allowed clock skew for `exp` and `nbf`.")
     refresh: Duration = Field(default=300, description="The keys are fetched again when they are this old.")
     max_stale: Duration = Field(
         default=86_400, description="How long the last keys stay in use while the issuer cannot be reached."
     )
+
+    def names_to_ask_for(self, scopes: Iterable[str]) -> list[str]:
+        """Settings and rules name a scope as tokens do. Clients are told the name that the issuer wants to hear."""
+        names = []
+        for scope in scopes:
+            if scope in self.ask_for:
+                names += self.ask_for[scope]
+            elif scope in _OPENID_SCOPES or "://" in scope or scope.startswith(self.scope_prefix):
+                names.append(scope)
+            else:
+                names.append(self.scope_prefix + scope)
+        return list(dict.fromkeys(names))
 
     def may_fetch(self, url: str) -> bool:
         parts = urlsplit(url)
@@ -86,6 +125,12 @@ class JwtSettings(Section):
             raise ValueError("whoever can change the keys on their way can sign in: use https://, or set allow_http")
         if self.max_stale < self.refresh:
             raise ValueError("max_stale cannot be shorter than refresh")
+        return self
+
+    @model_validator(mode="after")
+    def _other_claim_has_an_audience(self) -> Self:
+        if self.audience_claim != "aud" and not self.audience:
+            raise ValueError(f"give audience: the values of {self.audience_claim} to accept")
         return self
 
 

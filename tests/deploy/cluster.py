@@ -24,7 +24,7 @@ class Refused(AssertionError):
 
 class Cluster:
     def __init__(self, url, token, authority):
-        self.url, self._token = url, token
+        self.url, self._token, self.authority = url, token, authority
         trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=authority))
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
 
@@ -50,6 +50,12 @@ class Cluster:
 
     def items(self, kind, namespace):
         return json.loads(self.request(_path(kind, namespace)))["items"]
+
+    def account_token(self, name, namespace, *audiences):
+        """Makes a service account, and gets its token as a kubelet would."""
+        self.create("serviceaccounts", {"metadata": {"name": name}}, namespace)
+        path = f"{_path('serviceaccounts', namespace)}/{name}/token"
+        return json.loads(self.request(path, {"spec": {"audiences": audiences}}))["status"]["token"]
 
     def restricted_namespace(self):
         name = f"test-{secrets.token_hex(4)}"

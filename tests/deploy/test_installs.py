@@ -12,6 +12,7 @@ from tests.deploy.helm import CHART, VALUE_FILES
 from tests.deploy.node import GATEWAY, Node, container_named
 from tests.support.gateways import gateway_command
 from tests.support.processes import PATIENCE_SECONDS, free_port, run
+from tests.support.recipes import issuer_recipe, rule_requiring
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text
 from tests.support.tools import require
@@ -192,3 +193,42 @@ def test_each_release_has_its_own_key_and_keeps_a_rotated_one(helm, cluster, nam
     # From one form to the other, too.
     pod, _ = release("upgrade", "--values", VALUE_FILES["sidecar-replicas"])
     assert node.variables(container_named(pod, GATEWAY))["MCP_GATEWAY_STATE_KEYS"] == f"{other},{first}"
+
+
+async def test_service_account_tokens_are_accepted_with_the_recipe(cluster, rig, tmp_path):
+    own, agents = cluster.restricted_namespace(), cluster.restricted_namespace()
+    (tmp_path / "token").write_text(cluster.account_token("gateway", own))
+    (tmp_path / "ca.crt").write_bytes(cluster.authority.read_bytes())
+    here = {
+        "https://kubernetes.default.svc.cluster.local": cluster.url,
+        "https://kubernetes.default.svc": cluster.url,
+        "/var/run/secrets/kubernetes.io/serviceaccount": tmp_path,
+        "agents": agents,
+    }
+    config = issuer_recipe("Kubernetes service accounts", tmp_path, here)
+    server = await rig.server()
+
+    @server.tool
+    async def release(turn):
+        return text("released")
+
+    def client(name, namespace, *audiences):
+        return rig.modern(headers={"Authorization": f"Bearer {cluster.account_token(name, namespace, *audiences)}"})
+
+    await rig.serve(server, {"rules": rule_requiring("deploy", "release", tmp_path)}, config=config)
+    assert (await client("deployer", agents, "mcp-gateway").call("release")).text == "released"
+    reader = client("reader", agents, "mcp-gateway")
+    assert [(await reader.request("tools/list")).status, (await reader.call("release")).status] == [200, 403]
+    assert (await client("outsider", own, "mcp-gateway").request("tools/list")).status == 403
+    assert (await client("for-the-api", agents).request("tools/list")).status == 401
+
+    def without(setting):
+        return issuer_recipe("Kubernetes service accounts", tmp_path, here | {setting: "#"})
+
+    await rig.serve(server, config=without("jwks_url"))
+    assert (await client("discovered", agents, "mcp-gateway").request("tools/list")).status == 200
+
+    await rig.serve(server, config=without("token_file"))
+    reply = await client("unchecked", agents, "mcp-gateway").request("tools/list")
+    assert reply.status == 503
+    assert "/openid/v1/jwks: it answered HTTP 403" in reply.error["message"]
