@@ -4,12 +4,12 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from gateway.bridge.bridge import Bridge
-from gateway.bridge.tasks.stage import Tasks
 from gateway.config.settings import Settings, decode_state_key
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
 from gateway.policy.policy import Policy
+from gateway.tasks.stage import Tasks
 from gateway.upstream.detection import DetectingUpstream
 from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule

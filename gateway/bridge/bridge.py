@@ -7,16 +7,15 @@ from gateway.bridge.catalog import ToolCatalog
 from gateway.bridge.description import describe
 from gateway.bridge.feed import Feed
 from gateway.bridge.relay import Relay, SessionRelay
+from gateway.bridge.server_tasks.adapter import TaskAdapter, refusal_across_eras
+from gateway.bridge.server_tasks.offer import offer_tasks, with_task_support
 from gateway.bridge.session_methods import SESSION_METHODS, serve_session_method
-from gateway.bridge.tasks.adapter import TaskAdapter, refusal_across_eras
-from gateway.bridge.tasks.offer import Offer, offer_tasks, with_task_support
+from gateway.bridge.silence import SilenceTimer, Watchdog
 from gateway.bridge.url_required import UrlRequired
-from gateway.bridge.watchdog import Vigil, Watchdog
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, Stale, UnknownOutcome, foreign_state, missing_capability
-from gateway.exchange.input_requests import InputRequests
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
@@ -45,21 +44,23 @@ class Bridge:
             if call.method == mcp.INITIALIZE:
                 self._attach_feed(call, channel)
             elif call.method == mcp.LISTEN:
-                await call.session.attachments[Feed].start()
+                await Feed.of(call.session).start()
                 return Outcome({})
         if call.method == mcp.LISTEN:
             return await self._connect_and_run(call, relay)
-        relay.vigil = vigil = Vigil(self._watchdog, call.silence_timeout or self._settings.timeouts.silence)
+        relay.silence = silence = SilenceTimer(
+            self._watchdog, call, call.silence_timeout or self._settings.timeouts.silence
+        )
         try:
             return await self._connect_and_run(call, relay)
         except asyncio.CancelledError:
-            if vigil.caused_cancellation():
-                cause = f"the server said nothing for {vigil.limit:g} s (timeouts.silence), so the call was cancelled"
+            if silence.caused_cancellation():
+                cause = f"the server said nothing for {silence.limit:g} s (timeouts.silence), so the call was cancelled"
                 raise UnknownOutcome(cause) from None
             raise
         finally:
-            vigil.end()
-            call.attachments.pop(InputRequests, None)  # it refers back to the call
+            silence.end()
+            call.url_consents.clear()  # a call that is replayed asks again
 
     def _attach_feed(self, call: Call, channel: Channel) -> None:
         """The channel of `initialize` is the session's own, already wrapped by every stage."""
@@ -67,7 +68,7 @@ class Bridge:
         timeouts = self._settings.timeouts
         relay, patience = SessionRelay(call, channel, self._fired, timeouts.park), timeouts.startup
         feed = Feed(self._upstream, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
-        call.session.feed = call.session.attachments[Feed] = feed
+        call.session.feed = feed
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
         try:
@@ -85,7 +86,7 @@ class Bridge:
             if call.method in (mcp.DISCOVER, mcp.INITIALIZE):
                 return await self._describe(call, connection, relay)
             if call.session is not None and call.method in SESSION_METHODS:
-                feed = call.session.attachments[Feed]
+                feed = Feed.of(call.session)
                 return await serve_session_method(call, connection, feed, self._settings.limits.max_subscriptions)
             if call.method in mcp.TASK_METHODS and call.client.era != connection.server.era:
                 raise refusal_across_eras(call)
@@ -106,7 +107,7 @@ class Bridge:
         own = jsonrpc.object_at(outcome.body, "capabilities")
         capabilities = offer_tasks(call, connection.server, own, relay.translation.server_capabilities(own))
         if call.session is not None and call.method == mcp.INITIALIZE:
-            call.session.attachments[Feed].capabilities = capabilities
+            Feed.of(call.session).capabilities = capabilities
         return Outcome(describe(call.client, connection.server, outcome.body, capabilities))
 
     async def _forward(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
@@ -126,7 +127,7 @@ class Bridge:
             # A legacy client would take it for an empty success.
             raise UnknownOutcome("the server returned a kind of result that this client's revision does not have")
         result = translation.result(method, call.params, outcome.body)
-        if method == mcp.LIST_TOOLS and connection.server.era == "modern" and Offer.of(call).to_client:
+        if method == mcp.LIST_TOOLS and connection.server.era == "modern" and call.task_offer.to_client:
             result = with_task_support(result)
         return Outcome(result)
 

@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.ports import Connection
 from gateway.wire import headers, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
@@ -47,11 +48,11 @@ class ToolCatalog:
 
     def __init__(self) -> None:
         self._of_caller: OrderedDict[str, _Tools] = OrderedDict()
+        self._of_session: WeakKeyDictionary[ClientSession, _Tools] = WeakKeyDictionary()
 
     def _tools(self, call: Call) -> _Tools:
         if call.session is not None:
-            tools: _Tools = call.session.attachments.get(self) or call.session.attachments.setdefault(self, _Tools())
-            return tools
+            return self._of_session.setdefault(call.session, _Tools())
         owner = call.caller.owner
         if owner in self._of_caller:
             self._of_caller.move_to_end(owner)

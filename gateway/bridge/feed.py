@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from gateway.exchange.background import spawn
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.clock import Clock, back_off
 from gateway.exchange.faults import Fault, NotDelivered, Stale
 from gateway.exchange.outcome import Outcome
@@ -62,6 +62,11 @@ class Feed:
         self._opened_at = 0.0
         self._failures = 0
         self._session.on_close.append(self._stop)
+
+    @staticmethod
+    def of(session: ClientSession) -> "Feed":
+        assert isinstance(session.feed, Feed)  # the bridge put it there during `initialize`
+        return session.feed
 
     def notify(self, method: str, params: Json) -> None:
         if method == mcp.TOOLS_CHANGED:

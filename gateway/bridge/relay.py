@@ -5,16 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from gateway.bridge.watchdog import Vigil
+from gateway.bridge.silence import SilenceTimer
 from gateway.exchange.call import Call, Server
 from gateway.exchange.clock import resolve
-from gateway.exchange.faults import ClientFault
 from gateway.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Channel, Question
+from gateway.exchange.question import AnswerTranslation, Channel, Question
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
-from gateway_rules import RULES, Rule, Translation, Untranslatable, answer_problem, missing_capability
+from gateway_rules import RULES, Rule, Translation, Untranslatable, missing_capability
 
 _COMPLETIONS_KEPT = 1000
 _RULES = {rule.id: rule for rule in RULES}
@@ -38,7 +37,7 @@ class Relay:
     _translation: Translation
 
     def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None], park: float) -> None:
-        self.vigil: Vigil | None = None
+        self.silence: SilenceTimer | None = None
         # The capabilities for want of which a question was refused.
         self.lacking: Json | None = None
         self._call = call
@@ -64,8 +63,8 @@ class Relay:
         return self._translation
 
     def notify(self, method: str, params: Json) -> None:
-        if self.vigil is not None:
-            self.vigil.sign_of_life()
+        if self.silence is not None:
+            self.silence.sign_of_life()
         if self.tap is not None:
             if (passed := self.tap.notification(method, params)) is None:
                 return
@@ -83,8 +82,8 @@ class Relay:
         self._fired(self._call, _RULES[rule_id])
 
     def allow_silence(self, seconds: float) -> None:
-        if self.vigil is not None:
-            self.vigil.allow(seconds)
+        if self.silence is not None:
+            self.silence.allow(seconds)
 
     def ask(self, question: Question) -> None:
         call = self._call
@@ -100,21 +99,9 @@ class Relay:
         except Untranslatable as error:
             question.refuse(str(error))
             return
-        asked = question.params
-
-        def translate_answer(answer: Json) -> Json:
-            try:
-                problem = answer_problem(question.method, asked, answer) if is_bridged else None
-                if problem is None:
-                    return map_back(answer)
-            except Untranslatable as error:
-                problem = str(error)
-            raise ClientFault("malformed_answer", f"The answer to {question.method} was refused: {problem}")
-
-        question.map_answer(translate_answer)
-        if (vigil := self.vigil) is not None:
-            vigil.question_opened()
-            question.when_settled(lambda _: vigil.question_settled())
+        question.translation = AnswerTranslation(question.method, question.params if is_bridged else None, map_back)
+        if self.silence is not None:
+            self.silence.pause_for(question)
             if question.opens_url:
                 question.when_settled(self._url_answered)
         self._channel.ask(question)

@@ -30,7 +30,7 @@ class UrlRequired:
         rounds = repeats = 0
         deadline = patience = 0.0
         while elicitations := _elicitations(outcome):
-            self._call.attachments["server_asks_by"] = "error"  # for the console
+            self._call.server_asks_by = "error"
             self._relay.applied("url-elicitation-required")
             if len(elicitations) > limits.max_questions:
                 raise too_many_questions(len(elicitations))

@@ -1,8 +1,6 @@
 """A finished task's result in the store, so that its client can fetch it after its replica has gone."""
 
 from gateway.auth import scopes
-from gateway.bridge.tasks.errors import require_extension, unknown_task
-from gateway.bridge.tasks.held import HeldTask
 from gateway.cluster.records import MAX_KEPT_BYTES
 from gateway.cluster.services import Services
 from gateway.downstream.modern.envelope import open_envelope
@@ -10,6 +8,8 @@ from gateway.downstream.modern.waiter import Waiter
 from gateway.exchange.faults import ClientFault, UnknownOutcome
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
+from gateway.exchange.task_faults import require_extension, unknown_task
+from gateway.tasks.held import HeldTask
 from gateway.wire import codec, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 

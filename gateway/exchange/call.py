@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from gateway.exchange.question import Channel
 from gateway.wire import mcp
@@ -47,14 +47,20 @@ LOCAL_CALLER = Caller("local")
 
 @dataclass(slots=True)
 class Client:
+    """What a client says about itself: in `initialize`, or in each modern request."""
+
     era: Era
     revision: str
     capabilities: Json
     info: Json | None = None
+    # What the client itself declared, if a stage has added capabilities for which the gateway answers.
+    own_capabilities: Json | None = None
 
 
 @dataclass(slots=True)
 class Server:
+    """The era and revision in which the gateway speaks to a server, and what the server says about itself."""
+
     era: Era
     revision: str
     # The `initialize` or `server/discover` result, in the server's own shape.
@@ -72,7 +78,36 @@ class Server:
         return capabilities if isinstance(capabilities, dict) else {}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, frozen=True)
+class TaskOffer:
+    """What was agreed about tasks when a legacy client's session began."""
+
+    # The server is modern, and has the tasks extension.
+    by_server: bool = False
+    # The client was told that it may ask for a task.
+    to_client: bool = False
+
+
+class TaskObserver(Protocol):
+    """What the bridge reports about a tool call. `gateway.tasks.promotion.Promotion` decides what follows."""
+
+    def about_to_send(self, server: Server) -> None:
+        """Raises a `LimitFault` if the call must become a task and there is no room for one."""
+
+    def server_started_task(self) -> None: ...
+
+    def server_reported(self, message: str, *, is_last: bool) -> None: ...
+
+
+@dataclass(slots=True)
+class UrlConsent:
+    """A client's agreement to open a URL, and the ids under which it was asked."""
+
+    answer: Json
+    elicitation_ids: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class ClientSession:
     """What a legacy client expects its server to remember."""
 
@@ -91,7 +126,7 @@ class ClientSession:
     subscriptions: set[str] = field(default_factory=set)
     # Requests and streams that the client has open.
     activity: int = 0
-    # What the stages keep for this session, each under a key of its own.
+    task_offer: TaskOffer | None = None
     attachments: dict[object, Any] = field(default_factory=dict)
     closed: bool = False
     on_close: list[Callable[[], object]] = field(default_factory=list)
@@ -133,6 +168,23 @@ class Call:
     silence_timeout: float | None = None
     replayable: bool = False
     promote_after: float | None = None
+    # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
+    promotes_tasks: bool = False
+    # The labels of the operator's rules that acted on the call.
+    operator_rules: list[str] = field(default_factory=list)
+    # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
+    needed_scopes: tuple[str, ...] = ()
+
+    # Set by the tasks stage. The observer is None if the client cannot be given a task.
+    task_observer: TaskObserver | None = None
+    is_task: bool = False
+
+    # Set by the bridge. It will follow a modern server's task, so the extension may be declared to the server.
+    follows_tasks: bool = False
+    # How the server's questions arrive, if not in the usual way of its era.
+    server_asks_by: Literal["task", "error"] | None = None
+    # By URL. Consent lasts from the call's input rounds into its task.
+    url_consents: dict[str, UrlConsent] = field(default_factory=dict, repr=False)
 
     # Names the call in log lines and errors. It is no secret, and grants nothing.
     id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -157,6 +209,10 @@ class Call:
         """The tool, prompt or resource that the call acts on."""
         name = self.params.get(mcp.NAME_PARAMETERS[self.method]) if self.method in mcp.ASKING else None
         return name if isinstance(name, str) else None
+
+    @property
+    def task_offer(self) -> TaskOffer:
+        return (self.session and self.session.task_offer) or TaskOffer()
 
     def aside(self, method: str, params: Json) -> "Call":
         """Another call for the same caller, made by the gateway."""

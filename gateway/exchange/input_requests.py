@@ -2,9 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, UrlConsent
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Question
@@ -12,30 +11,15 @@ from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 
 ELICITATION_COMPLETE = "notifications/elicitation/complete"
-# In `call.attachments`: the gateway will follow a task of a modern server, so the extension may be declared.
-FOLLOWS_TASKS = "follows_tasks"
-
-
-@dataclass(slots=True)
-class _Consent:
-    answer: Json
-    elicitation_ids: list[str] = field(default_factory=list)
 
 
 class InputRequests:
-    """One for each call, so that consent to open a URL lasts from its rounds into its task."""
+    """Makes questions of one call's input requests, and remembers the URLs that the client agreed to open."""
 
     def __init__(self, call: Call, channel: Channel) -> None:
         self._channel = channel
         self._needs_ids = call.client.era == "legacy"
-        self._consents: dict[str, _Consent] = {}
-
-    @classmethod
-    def of(cls, call: Call, channel: Channel) -> "InputRequests":
-        found: InputRequests | None = call.attachments.get(cls)
-        if found is None or found._channel is not channel:  # a replayed call starts afresh
-            found = call.attachments[cls] = cls(call, channel)
-        return found
+        self._consents = call.url_consents
 
     def consent_to(self, request: object) -> Json | None:
         """The answer that the client has given already, if the server only repeats a URL."""
@@ -51,7 +35,7 @@ class InputRequests:
 
         async def deliver(answer: Outcome) -> None:
             if url and not answer.is_error and answer.body.get("action") == "accept":
-                consent = self._consents.setdefault(url, _Consent(answer.body))
+                consent = self._consents.setdefault(url, UrlConsent(answer.body))
                 if self._needs_ids:
                     consent.elicitation_ids.append(params["elicitationId"])
             on_answer(answer)

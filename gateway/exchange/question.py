@@ -1,34 +1,66 @@
-"""A server's question on its way to a client. It takes one answer, once."""
+"""A server's question on its way to a client, and the answer's way back."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Protocol
 
 from gateway.exchange.background import spawn
-from gateway.exchange.faults import NotDelivered
-from gateway.exchange.outcome import Outcome
-from gateway.wire import jsonrpc, mcp
+from gateway.exchange.faults import ClientFault, NotDelivered
+from gateway.exchange.outcome import BY_GATEWAY, Outcome
+from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
+from gateway_rules import Untranslatable, answer_problem
 
 
-class _State(Enum):
+class QuestionState(Enum):
     OPEN = auto()
     SENDING = auto()
     SETTLED = auto()
 
 
-class Question:
-    """Each stage that it passes may replace `params`, and add a step for the answer's way back."""
+@dataclass(slots=True, frozen=True)
+class AnswerTranslation:
+    """Checks an answer against the question as the client saw it, and puts it into the server's revision."""
 
-    __slots__ = ("_deliver", "_observers", "_state", "_steps", "method", "params")
+    method: str
+    # The question's parameters in the client's revision. None if the server checks the answer itself.
+    asked: Json | None
+    # From `gateway_rules.Translation.question`.
+    map_back: Callable[[Json], Json]
+
+    def apply(self, answer: Json) -> Json:
+        try:
+            problem = None if self.asked is None else answer_problem(self.method, self.asked, answer)
+            if problem is None:
+                return self.map_back(answer)
+        except Untranslatable as error:
+            problem = str(error)
+        raise ClientFault("malformed_answer", f"The answer to {self.method} was refused: {problem}")
+
+
+class Question:
+    """An elicitation, sampling or roots request from a server. It takes one answer, once.
+
+    A stage may replace `params` as the question passes, and may watch for the answer. Only `prepare` changes an
+    answer, and only `send` delivers it.
+    """
 
     def __init__(self, method: str, params: Json, deliver: Callable[[Outcome], Awaitable[None]]) -> None:
+        """`deliver` sends a response to a legacy server, or keeps the answer for a modern server's next round."""
         self.method = method
         self.params = params
+        # Set by the bridge.
+        self.translation: AnswerTranslation | None = None
+        # The legacy server's own task, which the answer must name although the client never saw it.
+        self.server_task: object = None
+        # The question names a task that the gateway holds, which the server must not see in the answer.
+        self.names_held_task = False
         self._deliver = deliver
-        self._state = _State.OPEN
-        self._steps: list[Callable[[Json], Json]] = []
-        self._observers: list[Callable[[Outcome | None], object]] = []
+        self._state = QuestionState.OPEN
+        self._offer_observers: list[Callable[[Json], object]] = []
+        self._before_delivery: list[Callable[[Outcome], Awaitable[None]]] = []
+        self._settle_observers: list[Callable[[Outcome | None], object]] = []
 
     @property
     def kind(self) -> str:
@@ -36,60 +68,88 @@ class Question:
 
     @property
     def is_open(self) -> bool:
-        return self._state is _State.OPEN
+        return self._state is QuestionState.OPEN
 
     @property
     def opens_url(self) -> bool:
         return self.method == mcp.ELICIT and self.params.get("mode") == "url"
 
-    def map_answer(self, step: Callable[[Json], Json]) -> None:
-        """The step may raise a `ClientFault` to refuse the answer."""
-        self._steps.append(step)
+    def when_offered(self, observer: Callable[[Json], object]) -> None:
+        """The observer sees each answer before it is checked. An error in place of an answer is not shown."""
+        self._offer_observers.append(observer)
+
+    def before_delivery(self, work: Callable[[Outcome], Awaitable[None]]) -> None:
+        """The work gets the answer as it was given. It may raise `NotDelivered` to keep the answer from the server."""
+        self._before_delivery.append(work)
 
     def when_settled(self, observer: Callable[[Outcome | None], object]) -> None:
         """The observer gets the answer as the client gave it, or None if the question was withdrawn."""
-        self._observers.append(observer)
+        self._settle_observers.append(observer)
 
-    def prepare(self, answer: Outcome) -> Callable[[], Awaitable[None]]:
-        """Checks and translates the answer, and returns what sends it. Only `NotDelivered` reopens the question."""
-        translated = answer
-        if not answer.is_error:
-            for step in reversed(self._steps):
-                translated = Outcome(step(translated.body))
+    def prepare(self, answer: Outcome) -> "PreparedAnswer":
+        """Checks and translates an answer, and sends nothing. Raises a `ClientFault` if the answer does not fit."""
+        if answer.is_error:
+            return PreparedAnswer(self, answer, answer)
+        body = answer.body
+        if self.names_held_task:
+            body = mcp.without_meta(body, tasks.META_RELATED)
+        for observer in self._offer_observers:
+            observer(body)
+        if self.translation is not None:
+            body = self.translation.apply(body)
+        if self.server_task is not None:
+            body = mcp.with_meta(body, tasks.META_RELATED, self.server_task)
+        return PreparedAnswer(self, answer, replace(answer, body=body))
 
-        async def send() -> None:
-            if self._state is not _State.OPEN:
-                return
-            self._state = _State.SENDING
-            try:
-                await self._deliver(translated)
-            except NotDelivered:
-                if self._state is _State.SENDING:
-                    self._state = _State.OPEN
-                raise
-            finally:
-                if self._state is _State.SENDING:
-                    self._settle(answer)
-
-        return send
+    async def send(self, answer: "PreparedAnswer") -> None:
+        """Does nothing unless the question is open. Only `NotDelivered` opens it again."""
+        if self._state is not QuestionState.OPEN:
+            return
+        self._state = QuestionState.SENDING
+        try:
+            for work in self._before_delivery:
+                await work(answer.as_given)
+            await self._deliver(answer.for_server)
+        except NotDelivered:
+            if self._state is QuestionState.SENDING:
+                self._state = QuestionState.OPEN
+            raise
+        finally:
+            if self._state is QuestionState.SENDING:
+                self._settle(answer.as_given)
 
     async def answer(self, answer: Outcome) -> None:
-        await self.prepare(answer)()
+        await self.send(self.prepare(answer))
 
     def refuse(self, why: str, code: int = jsonrpc.INVALID_REQUEST) -> None:
-        spawn(self.answer(Outcome.error(code, why)))
+        spawn(self.answer(replace(Outcome.error(code, why), decided_by=BY_GATEWAY)))
 
     def withdraw(self) -> None:
         """The server no longer wants an answer."""
-        if self._state is _State.OPEN:
+        if self._state is QuestionState.OPEN:
             self._settle(None)
 
     def _settle(self, answer: Outcome | None) -> None:
-        self._state = _State.SETTLED
-        self._steps.clear()  # they refer back to the question, and the cycle would keep its whole call in memory
-        observers, self._observers = self._observers, []
+        self._state = QuestionState.SETTLED
+        # Observers refer back to the question, and the cycle would keep its whole call in memory.
+        observers, self._settle_observers = self._settle_observers, []
+        self._offer_observers, self._before_delivery, self.translation = [], [], None
         for observer in observers:
             observer(answer)
+
+
+@dataclass(slots=True, frozen=True)
+class PreparedAnswer:
+    """An answer that has passed its checks. All answers of one request are prepared before any is sent."""
+
+    question: Question
+    as_given: Outcome
+    for_server: Outcome
+
+    async def send(self) -> None:
+        await self.question.send(self)
+
+    __call__ = send
 
 
 def no_answer(method: str, why: str) -> Outcome:

@@ -77,10 +77,10 @@ class Answering:
         self._thinking.discard(asyncio.current_task())  # `close` must not interrupt the delivery
         try:
             try:
-                send = question.prepare(answer)
+                prepared = question.prepare(answer)
             except ClientFault as refusal:
-                send = question.prepare(no_answer(question.method, refusal.message))
-            await send()
+                prepared = question.prepare(no_answer(question.method, refusal.message))
+            await prepared.send()
         except Fault as fault:
             if not self.failure.done():
                 self.failure.set_result(fault)

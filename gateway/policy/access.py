@@ -32,9 +32,8 @@ _LEGACY_RESOURCE_NOT_FOUND = -32002
 
 def note(call: Call, rule: LoadedRule) -> None:
     """Tells the console that the rule acted."""
-    labels = call.attachments.setdefault("operator_rules", [])
-    if rule.label not in labels:
-        labels.append(rule.label)
+    if rule.label not in call.operator_rules:
+        call.operator_rules.append(rule.label)
 
 
 def client_name(call: Call) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
-from gateway.exchange.outcome import Outcome
+from gateway.exchange.outcome import Decider, Outcome
 from gateway.exchange.question import Question
 from gateway.policy.access import client_name, note
 from gateway.policy.apps import renders_app_forms, with_app
@@ -15,14 +15,12 @@ from gateway_rules import missing_capability
 
 # The code that the specification gives a client whose user turns sampling down.
 _USER_REJECTED = -1
-_OWN_CAPABILITIES = "own_capabilities"
 
 
 def lend_capabilities(call: Call, rules: RouteRules) -> Json:
     """Returns the client's own. What is lent does not depend on the call, so that a caller keeps one session."""
     session = call.session
-    notes = (session or call).attachments
-    own: Json = notes.get(_OWN_CAPABILITIES, call.client.capabilities)
+    own = call.client.capabilities if call.client.own_capabilities is None else call.client.own_capabilities
     if session is not None and call.method != mcp.INITIALIZE:
         return own
     lent: Json = {}
@@ -31,8 +29,7 @@ def lend_capabilities(call: Call, rules: RouteRules) -> Json:
     if rules.has("decline", client_name(call)) and missing_capability(mcp.ELICIT, {}, own):
         lent["elicitation"] = jsonrpc.object_at(own, "elicitation") | {"form": {}}
     if lent:
-        call.client = replace(call.client, capabilities=own | lent)
-        notes[_OWN_CAPABILITIES] = own
+        call.client = replace(call.client, capabilities=own | lent, own_capabilities=own)
         if session is not None:
             session.client = call.client
             session.handshake = call.params = call.params | {"capabilities": own | lent}
@@ -52,7 +49,7 @@ def answer_by_rule(call: Call, verdict: Verdict, own: Json, question: Question) 
                 note(call, verdict.rules["app"])
         return False
     note(call, verdict.rules[action])
-    spawn(question.answer(answer))
+    spawn(question.answer(replace(answer, decided_by=Decider("rule", verdict.rules[action].label))))
     return True
 
 

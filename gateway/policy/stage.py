@@ -57,7 +57,7 @@ class RoutePolicy:
         if isinstance(verdict := admit(call, rules), Outcome):
             return verdict
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
-            call.attachments["promotes_tasks"] = True
+            call.promotes_tasks = True
         elif call.method in mcp.ASKING:
             _set_up(call, verdict, own)
         ruled = RuledChannel(call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own)

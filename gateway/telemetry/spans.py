@@ -30,6 +30,8 @@ _NAME_ATTRIBUTES = {
 class Spans:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        # Each running call's SERVER span. A context variable would not do: a call's rounds run in several tasks.
+        self._parents: dict[Call, Context] = {}
 
     def server_stage(self, inner: Handler) -> Handler:
         async def serve(call: Call, channel: Channel) -> Outcome:
@@ -38,18 +40,18 @@ class Spans:
             came, (name, attributes) = trace_context.incoming(call), _describe(call)
             attributes["mcp.protocol.version"] = _text(call.client.revision)
             span = self._tracer.start_span(name, came.parent, SpanKind.SERVER, attributes, came.links)
-            # Kept on the call, because its rounds do not all run in one task's context.
-            call.attachments[Spans] = set_span_in_context(span, Context())
+            self._parents[call] = set_span_in_context(span, Context())
             try:
                 return await _judged(span, call, inner(call, _Asking(span, channel)))
             finally:
+                del self._parents[call]
                 span.end()
 
         return serve
 
     def client_stage(self, inner: Handler) -> Handler:
         async def send(call: Call, channel: Channel) -> Outcome:
-            if (parent := call.attachments.get(Spans)) is None:
+            if (parent := self._parents.get(call)) is None:
                 return await inner(call, channel)
             name, attributes = _describe(call)
             span = self._tracer.start_span(name, parent, SpanKind.CLIENT, attributes)

@@ -88,10 +88,10 @@ async def test_replayable():
 async def test_only_tool_calls_are_promoted(tmp_path):
     rules = rule_file(tmp_path, "{id: soon, promote_after: 0}", "timeouts: {park: 1m}")
     call = await through(rules, "tools/call", {"name": "deploy"})
-    assert (call.promote_after, sorted(call.attachments["operator_rules"])) == (0, ["line 3", "soon"])
+    assert (call.promote_after, sorted(call.operator_rules)) == (0, ["line 3", "soon"])
     assert (await through(rules, "prompts/get", {"name": "deploy"})).promote_after is None
-    assert (await through(rules, "server/discover", {})).attachments["promotes_tasks"]
-    assert "promotes_tasks" not in (await through(EXAMPLES / "hide.yaml", "server/discover", {})).attachments
+    assert (await through(rules, "server/discover", {})).promotes_tasks
+    assert not (await through(EXAMPLES / "hide.yaml", "server/discover", {})).promotes_tasks
 
 
 async def test_a_waiting_call_becomes_a_task(rig):

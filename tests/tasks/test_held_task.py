@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from gateway.bridge.tasks import modern_client
-from gateway.bridge.tasks.registry import Registry
 from gateway.config.load import load_settings
 from gateway.exchange.call import LOCAL_CALLER, Call, Client
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
+from gateway.tasks import modern_client
+from gateway.tasks.registry import Registry
 from gateway.wire.sealing import Sealer, new_key
 from tests.support.clock import ManualClock
 from tests.support.scripted_server import MODERN, form

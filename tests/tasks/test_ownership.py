@@ -1,7 +1,7 @@
 """Whose a task is where the gateway authenticates, so that the server sees one principal."""
 
-from gateway.bridge.tasks.sealed_ids import SealedIds
 from gateway.exchange.call import Call, Caller, Client
+from gateway.tasks.sealed_ids import SealedIds
 from gateway.wire.sealing import Sealer
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text

@@ -83,8 +83,7 @@ class Journal:
                 raise
             finally:
                 running.pop(call, None)
-                if call.attachments:
-                    tap.notice_task()
+                tap.notice_task()
                 tap.has_ended = True
                 if tap.has_asked:
                     tap.let_go()
@@ -121,7 +120,7 @@ def _fields(tap: Tap, ended: float | None, ending: Ending | None) -> tuple[Any, 
         ending,
         tap.events,
         call.rules_fired,
-        call.attachments.get("operator_rules", ()),
+        call.operator_rules,
         payloads and payloads.request,
         payloads and payloads.ending,
     )

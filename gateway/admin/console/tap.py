@@ -17,7 +17,6 @@ from gateway.admin.console.records import (
     Notified,
     Omitted,
 )
-from gateway.bridge.tasks.promotion import Promotion
 from gateway.exchange.call import Call
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Question
@@ -72,7 +71,7 @@ class Tap:
             return
         call, moment = self.call, time.monotonic()  # the downstream gathers questions in real time
         payload = None if self.payloads is None else self.payloads.of_server(question.params)
-        by = call.attachments.get("server_asks_by")
+        by = call.server_asks_by
         if by == "error" and not question.opens_url:
             by = None
         asked = Asked(
@@ -87,7 +86,7 @@ class Tap:
         self._add(asked)
 
     def notice_task(self) -> None:
-        if not self.is_task and (promotion := Promotion.of(self.call)) is not None and promotion.task is not None:
+        if not self.is_task and self.call.is_task:
             self.is_task = True
             self._add(BecameTask(self.journal.clock.now()))
 
@@ -99,10 +98,9 @@ class Tap:
         """An answer is noted as it arrives: the server may act on it before its delivery is confirmed."""
         given: Answer | None = None
 
-        def arrived(answer: Json) -> Json:
+        def arrived(answer: Json) -> None:
             nonlocal given
             given = self._answered(asked, action_of(question, Outcome(answer)))
-            return answer
 
         def settled(answer: Outcome | None) -> None:
             asked.question = None
@@ -114,7 +112,7 @@ class Tap:
             elif self._is_live:  # only a legacy client can answer with an error
                 self._add(Dropped(self.journal.clock.now(), asked, is_refused=answer is not None))
 
-        question.map_answer(arrived)
+        question.when_offered(arrived)
         question.when_settled(settled)
 
     @property

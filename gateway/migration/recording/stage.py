@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import structlog
 
@@ -29,7 +30,6 @@ from gateway.wire.codec import Json
 log = structlog.get_logger()
 
 _PLUMBING = frozenset({mcp.INITIALIZE, mcp.DISCOVER, mcp.LISTEN, mcp.PING})
-_ROOTS = "recorded roots"
 
 
 class RecordingStage:
@@ -40,10 +40,11 @@ class RecordingStage:
         self._clock = clock
         self._waiting = Waiting(clock, lambda draft: self._write(draft, "abandoned"))
         self._label_key = secrets.token_bytes(16)
+        self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
     async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
         if call.method == mcp.INITIALIZE and call.session is not None:
-            return await inner(call, _SessionTap(call.session, channel))
+            return await inner(call, _RootsWatcher(call.session, channel, self._roots))
         if call.is_internal or call.is_notification or call.method in _PLUMBING:
             return await inner(call, channel)
         # The stages inside may replace these.
@@ -101,7 +102,7 @@ class RecordingStage:
         conversation.server_revision = call.server.revision if call.server else None
         conversation.rules += [rule.id for rule in call.rules_fired if rule.id not in conversation.rules]
         if call.session is not None:
-            conversation.roots = call.session.attachments.get(_ROOTS)
+            conversation.roots = self._roots.get(call.session)
         if isinstance(ending, Fault) and ending.reason == "missing_capability":  # as a modern server would have said
             ending = Outcome(ending.as_error(), is_error=True)
         if isinstance(ending, asyncio.CancelledError):
@@ -163,16 +164,15 @@ class _Tap:
         asked = self._unsettled[question] = Asked(question.method, question.params)
         self.draft.add(asked)
 
-        def offered(answer: Json) -> Json:
+        def offered(answer: Json) -> None:
             # The server's result may overtake its receipt for the answer, and so come before `settled`.
             asked.answer = Outcome(answer) if isinstance(answer, dict) else None
-            return answer
 
         def settled(answer: Outcome | None) -> None:
             asked.answer = answer
             self._unsettled.pop(question, None)
 
-        question.map_answer(offered)
+        question.when_offered(offered)
         question.when_settled(settled)
         self._channel.ask(question)
 
@@ -182,10 +182,13 @@ class _Tap:
                 asked.answer = None
 
 
-class _SessionTap:
+class _RootsWatcher:
     """Keeps the roots that a legacy client gives outside any call, because its calls depend on them."""
 
-    def __init__(self, session: ClientSession, channel: Channel) -> None:
+    def __init__(
+        self, session: ClientSession, channel: Channel, roots: WeakKeyDictionary[ClientSession, list[Json]]
+    ) -> None:
+        self._roots = roots
         self._session = session
         self._channel = channel
 
@@ -194,10 +197,9 @@ class _SessionTap:
 
     def ask(self, question: Question) -> None:
         if question.method == mcp.LIST_ROOTS:
-            question.map_answer(self._keep)
+            question.when_offered(self._keep)
         self._channel.ask(question)
 
-    def _keep(self, answer: Json) -> Json:
+    def _keep(self, answer: Json) -> None:
         if isinstance(answer, dict) and isinstance(answer.get("roots"), list):
-            self._session.attachments[_ROOTS] = answer["roots"]
-        return answer
+            self._roots[self._session] = answer["roots"]

@@ -24,7 +24,7 @@ class Rounds:
         self._clock = target.clock
         self._limits = target.settings.limits
         self._patience = call.park_timeout or target.settings.timeouts.park
-        self._inputs = InputRequests.of(call, channel)
+        self._inputs = InputRequests(call, channel)
         self._channel = channel
         self._send = send
 

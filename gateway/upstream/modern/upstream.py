@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from gateway.exchange.call import Call, Server
 from gateway.exchange.faults import Stale, UnknownOutcome
-from gateway.exchange.input_requests import FOLLOWS_TASKS
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
@@ -45,14 +44,9 @@ class ModernConnection:
     def __init__(self, upstream: ModernUpstream, carrier: Carrier, call: Call, channel: Channel) -> None:
         self.server = call.server = upstream.server
         self.mirrors_parameters = carrier is upstream.http
-        if (session := call.session) is None:
-            self.capabilities = declared_capabilities(call.client, self.server.revision)
-        else:
-            session.server = self.server
-            if (told := session.attachments.get(self.server.revision)) is None or told[0] is not call.client:
-                told = (call.client, declared_capabilities(call.client, self.server.revision))
-                session.attachments[self.server.revision] = told
-            self.capabilities = told[1]
+        self.capabilities = declared_capabilities(call.client, self.server.revision)
+        if call.session is not None:
+            call.session.server = self.server
         self._upstream = upstream
         self._carrier = carrier
         self._call = call
@@ -79,7 +73,7 @@ class ModernConnection:
             mcp.META_VERSION: self.server.revision,
             mcp.META_CAPABILITIES: self.capabilities,
         }
-        if FOLLOWS_TASKS in call.attachments:
+        if call.follows_tasks:
             meta[mcp.META_CAPABILITIES] = tasks.with_extension(self.capabilities)
         if call.client.info is not None:
             meta[mcp.META_CLIENT_INFO] = call.client.info

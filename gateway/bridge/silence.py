@@ -2,7 +2,9 @@
 
 import asyncio
 
+from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.question import Question
 
 _TICK_SECONDS = 1.0
 
@@ -10,34 +12,33 @@ _TICK_SECONDS = 1.0
 class Watchdog:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self._deadlines: dict[Vigil, float] = {}
+        self._deadlines: dict[SilenceTimer, float] = {}
         self._tick: Timer | None = None
 
-    def expect(self, vigil: "Vigil", within: float) -> None:
-        self._deadlines[vigil] = self.clock.now() + within
+    def expect(self, silence: "SilenceTimer", within: float) -> None:
+        self._deadlines[silence] = self.clock.now() + within
         if self._tick is None:
             self._tick = self.clock.call_later(min(_TICK_SECONDS, within), self._check)
 
-    def forget(self, vigil: "Vigil") -> None:
-        self._deadlines.pop(vigil, None)
+    def forget(self, silence: "SilenceTimer") -> None:
+        self._deadlines.pop(silence, None)
 
     def _check(self) -> None:
         now = self.clock.now()
-        for vigil in [vigil for vigil, deadline in self._deadlines.items() if deadline <= now]:
-            del self._deadlines[vigil]
-            vigil.expire()
+        for silence in [silence for silence, deadline in self._deadlines.items() if deadline <= now]:
+            del self._deadlines[silence]
+            silence.expire()
         self._tick = self.clock.call_later(_TICK_SECONDS, self._check) if self._deadlines else None
 
 
-class Vigil:
-    """The watch over the current task's call. It rests while a person has a question."""
+class SilenceTimer:
+    """Cancels the current call if its server says nothing for `limit` seconds. It pauses while a question is open."""
 
-    __slots__ = ("_allowed_until", "_is_over", "_open_questions", "_task", "_watchdog", "has_expired", "limit")
-
-    def __init__(self, watchdog: Watchdog, limit: float) -> None:
+    def __init__(self, watchdog: Watchdog, call: Call, limit: float) -> None:
         self.limit = limit
         self.has_expired = False
         self._watchdog = watchdog
+        self._call = call
         self._task = asyncio.current_task()
         self._open_questions = 0
         self._is_over = False
@@ -54,15 +55,18 @@ class Vigil:
         self._allowed_until = max(self._allowed_until, self._watchdog.clock.now() + seconds)
         self.sign_of_life()
 
-    def question_opened(self) -> None:
+    def pause_for(self, question: Question) -> None:
+        question.when_settled(self._question_settled)
         self._open_questions += 1
         self._watchdog.forget(self)
 
-    def question_settled(self) -> None:
+    def _question_settled(self, _answer: object) -> None:
         self._open_questions -= 1
         self.sign_of_life()
 
     def expire(self) -> None:
+        if self._call.is_task:
+            return  # a task may be silent for its whole life, which `timeouts.task_ttl` limits
         self.has_expired = True
         if self._task is not None:
             self._task.cancel()

@@ -1,26 +1,27 @@
-"""The moment at which a call becomes a task. The stage prepares for it; the bridge, which sees the server, decides."""
+"""Decides when a call becomes a task that the gateway holds."""
 
 import asyncio
 from collections.abc import Callable
 
-from gateway.bridge.tasks.held import HeldTask
-from gateway.bridge.watchdog import Vigil
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, Server
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.faults import LimitFault
 from gateway.exchange.question import Channel, Question
+from gateway.tasks.held import HeldTask
 from gateway.wire import tasks
 from gateway.wire.codec import Json
 
 
 class Promotion:
-    """The call's channel: it leads to the client's request until there is a task, and to the task from then on."""
+    """A call that may become a task. It is the call's `TaskObserver`, and acts on what the bridge reports.
+
+    It is also the call's channel, which leads to the client's request until there is a task, and then to the task.
+    """
 
     def __init__(self, call: Call, channel: Channel, clock: Clock, hold: Callable[[], HeldTask]) -> None:
         self.task: HeldTask | None = None
         # Resolves to the task as it was created.
         self.created: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-        self._vigil: Vigil | None = None
         self._call = call
         self._channel = channel
         self._clock = clock
@@ -28,44 +29,39 @@ class Promotion:
         self._timer: Timer | None = None
         self._is_wanted = False
         self._open_questions = 0
-        call.attachments[Promotion] = self
 
-    @staticmethod
-    def of(call: Call) -> "Promotion | None":
-        """None where the client cannot be given a task."""
-        return call.attachments.get(Promotion)
+    def about_to_send(self, server: Server) -> None:
+        if server.era == "modern":
+            self._promote()  # a legacy client asked for a task, so it gets one whatever the server does
+        elif self._call.promote_after is not None and self._timer is None:
+            self._timer = self._clock.call_later(self._call.promote_after, self._promote_when_possible)
 
-    def watch(self, vigil: Vigil | None) -> None:
-        """A task may be silent for its whole life."""
-        self._vigil = vigil
-        if vigil is not None and self.task is not None:
-            vigil.allow(self.task.ttl)
+    def server_started_task(self) -> None:
+        self._promote_when_possible()
 
-    def now(self) -> None:
+    def server_reported(self, message: str, *, is_last: bool) -> None:
+        if self.task is not None:
+            self.task.report(message, is_last=is_last)
+
+    def _promote(self) -> None:
         """Raises a `LimitFault` if there is no room."""
         if self.task is not None or self._hold is None:
             return
         self._channel = self.task = task = self._hold()
-        self._call.park_timeout = task.ttl
-        self.watch(self._vigil)
+        self._call.is_task, self._call.park_timeout = True, task.ttl
         self.created.set_result(task.summary())
 
-    def when_possible(self) -> None:
-        """For a modern client, who must take a plain result too. It first answers what it has been asked."""
+    def _promote_when_possible(self) -> None:
+        """A modern client first answers its open questions. With no room for a task, it gets a plain result."""
         self._is_wanted = True
         if not self._open_questions and tasks.has_extension(self._call.client.capabilities):
             try:
-                self.now()
+                self._promote()
             except LimitFault:
                 self._is_wanted = False
 
-    def after(self, seconds: float) -> None:
-        """Or at the first question, if that comes sooner."""
-        if self._timer is None:
-            self._timer = self._clock.call_later(seconds, self.when_possible)
-
     def close(self) -> None:
-        self._hold = None
+        self._hold = self._call.task_observer = None
         if self._timer is not None:
             self._timer.cancel()
 
@@ -73,8 +69,8 @@ class Promotion:
         self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:
-        if self._timer is not None:
-            self.when_possible()
+        if self._timer is not None:  # a question does not wait for `promote_after`
+            self._promote_when_possible()
         if self.task is None:
             self._open_questions += 1
             question.when_settled(self._settled)
@@ -83,4 +79,4 @@ class Promotion:
     def _settled(self, _answer: object) -> None:
         self._open_questions -= 1
         if self._is_wanted:
-            self.when_possible()
+            self._promote_when_possible()

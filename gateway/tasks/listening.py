@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from gateway.bridge.tasks.held import HeldTask
 from gateway.exchange.call import Call
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
+from gateway.tasks.held import HeldTask
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 

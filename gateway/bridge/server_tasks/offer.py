@@ -1,43 +1,22 @@
 """What a client is told about tasks when the server is of the other era."""
 
-from dataclasses import dataclass
-
-from gateway.exchange.call import Call, Server
+from gateway.exchange.call import Call, Server, TaskOffer
 from gateway.wire import jsonrpc, tasks
 from gateway.wire.codec import Json
 
-# In the attachments of `server/discover`: one of the operator's rules promotes calls to tasks.
-_PROMOTES_TASKS = "promotes_tasks"
 _CORE_TASKS: Json = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
-
-
-@dataclass(slots=True, frozen=True)
-class Offer:
-    """What was agreed when a legacy client's session began."""
-
-    # The server has the extension.
-    by_server: bool = False
-    # The client was told that it may ask for a task.
-    to_client: bool = False
-
-    @staticmethod
-    def of(call: Call) -> "Offer":
-        return _NOTHING if call.session is None else call.session.attachments.get(Offer, _NOTHING)
-
-
-_NOTHING = Offer()
 
 
 def offer_tasks(call: Call, server: Server, own: Json, translated: Json) -> Json:
     """The capabilities that the client is told, from the server's `own` and their translation."""
     if call.client.era == "modern":
-        is_offered = server.era == "legacy" and (tasks.has_core_tasks(own) or call.attachments.get(_PROMOTES_TASKS))
+        is_offered = server.era == "legacy" and (tasks.has_core_tasks(own) or call.promotes_tasks)
         return tasks.with_extension(translated) if is_offered else translated
     by_server = server.era == "modern" and tasks.has_extension(own)
     if by_server and call.client.revision == tasks.CORE_REVISION:
         translated = translated | {"tasks": _CORE_TASKS}
-    if call.session is not None:
-        call.session.attachments.setdefault(Offer, Offer(by_server, tasks.has_core_tasks(translated)))
+    if call.session is not None and call.session.task_offer is None:
+        call.session.task_offer = TaskOffer(by_server, tasks.has_core_tasks(translated))
     return translated
 
 

@@ -3,13 +3,13 @@
 from functools import partial
 
 from gateway.bridge.relay import Relay
-from gateway.bridge.tasks.errors import cancelled
-from gateway.bridge.tasks.polling import Polling
+from gateway.bridge.server_tasks.polling import Polling
 from gateway.config.limits import LimitSettings
 from gateway.exchange.faults import Fault, UnknownOutcome
 from gateway.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
+from gateway.exchange.task_faults import cancelled
 from gateway.wire import jsonrpc, tasks
 from gateway.wire.codec import Json
 

@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from gateway.auth.identity import principal_of
-from gateway.bridge.tasks import errors
-from gateway.bridge.tasks.held import HeldTask
 from gateway.config.settings import RouteSettings
+from gateway.exchange import task_faults
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.faults import Fault, LimitFault, UnknownOutcome, shutting_down
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.task_ids import mint_task_id, replica_of_task
+from gateway.tasks.held import HeldTask
 from gateway.wire import jsonrpc
 from gateway.wire.sealing import Sealer
 
@@ -37,6 +38,7 @@ class Registry:
         # In the order in which they ended.
         self._finished: dict[str, HeldTask] = {}
         self._kept_bytes = 0
+        self._watched_sessions: WeakSet[ClientSession] = WeakSet()
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -50,16 +52,16 @@ class Registry:
         session = call.session
         account = principal_of(session.owner if session is not None else call.caller.id)
         if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
-            self._make_room(own.values(), errors.caller_is_full(len(own)))
+            self._make_room(own.values(), task_faults.caller_is_full(len(own)))
         elif len(self._tasks) >= self._limits.max_tasks:
-            self._make_room(self._finished.values(), errors.route_is_full(len(self)))
+            self._make_room(self._finished.values(), task_faults.route_is_full(len(self)))
         task_id = mint_task_id(self._sealer, self._replica)
         task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
         self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
         self._entries[task_id] = _Entry(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
         task.watchers.append(self._changed)
-        if session is not None and self not in session.attachments:
-            session.attachments[self] = True
+        if session is not None and session not in self._watched_sessions:
+            self._watched_sessions.add(session)
             session.on_close.append(lambda: self._session_closed(session))
         return task
 
@@ -114,11 +116,11 @@ class Registry:
     def find(self, call: Call, task_id: str) -> HeldTask:
         if (task := self._tasks.get(task_id)) is None:
             is_elsewhere = replica_of_task(self._sealer, task_id) != self._replica
-            raise errors.task_elsewhere() if is_elsewhere else errors.unknown_task()
+            raise task_faults.task_elsewhere() if is_elsewhere else task_faults.unknown_task()
         if task.call.session is not call.session:
-            raise errors.unknown_task()
+            raise task_faults.unknown_task()
         if call.session is None and task.owner != call.caller.owner:
-            raise errors.unknown_task() if task.call.caller.verified else errors.other_credentials()
+            raise task_faults.unknown_task() if task.call.caller.verified else task_faults.other_credentials()
         return task
 
     def of_session(self, session: ClientSession) -> list[HeldTask]:

@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from gateway.bridge.relay import Relay
-from gateway.bridge.tasks.promotion import Promotion
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
@@ -46,16 +45,15 @@ class Polling:
             self._connection.abandon()
             raise UnknownOutcome("the server started a task and gave it no id")
         self.task_id = task_id
-        self._call.attachments["server_asks_by"] = "task"  # for the console
+        self._call.server_asks_by = "task"
         self.take(task)
 
     def take(self, state: Json) -> None:
         if self.status in tasks.TERMINAL and state.get("status") not in tasks.TERMINAL:
             return  # a poll that a notification overtook
         self.state, message = state, state.get("statusMessage")
-        promotion = Promotion.of(self._call)
-        if promotion is not None and promotion.task is not None and isinstance(message, str):
-            promotion.task.report(message, is_last=self.status in tasks.TERMINAL)
+        if self._call.task_observer is not None and isinstance(message, str):
+            self._call.task_observer.server_reported(message, is_last=self.status in tasks.TERMINAL)
 
     def wake(self) -> None:
         resolve(self._woken)

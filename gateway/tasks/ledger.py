@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from gateway.auth import scopes
 from gateway.auth.identity import principal_of
-from gateway.bridge.tasks import errors
-from gateway.bridge.tasks.offer import Offer
 from gateway.config.settings import RouteSettings
+from gateway.exchange import task_faults
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import method_not_found
@@ -41,10 +40,10 @@ class Ledger:
         account, limits = principal_of(call.caller.id), self._limits
         while len(own := self._of_account.get(account, {})) >= limits.max_tasks_per_caller:
             if not self._drop_a_spent_one(own):
-                raise errors.caller_is_full(len(own))
+                raise task_faults.caller_is_full(len(own))
         while len(self._entries) >= limits.max_tasks:
             if not self._drop_a_spent_one(self._entries):
-                raise errors.route_is_full(len(self._entries))
+                raise task_faults.route_is_full(len(self._entries))
 
     def _drop_a_spent_one(self, candidates: dict[_Key, _Entry]) -> bool:
         now = self._clock.now()
@@ -72,7 +71,7 @@ class Ledger:
     def check(self, call: Call) -> None:
         """Raises unless the request is about a task of its caller's."""
         if (entry := self._find(call, call.params)) is None:
-            raise errors.unknown_task() if Offer.of(call).to_client else method_not_found(call.method)
+            raise task_faults.unknown_task() if call.task_offer.to_client else method_not_found(call.method)
         scopes.guard(call, entry.scopes)
 
     def answered(self, call: Call, outcome: Outcome) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from gateway.bridge.tasks.errors import cancelled
-from gateway.bridge.tasks.held import HeldTask
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.faults import ClientFault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Question
+from gateway.exchange.task_faults import cancelled
+from gateway.tasks.held import HeldTask
 from gateway.wire import mcp, tasks
 from gateway.wire.codec import Json
 
@@ -71,16 +71,17 @@ class LegacyView:
         for question in self._task.questions.values():
             if question not in carriers:
                 question.params = self._related(question.params)
-                question.map_answer(self._take_answer)
+                question.names_held_task = True
+                question.when_offered(self._use_latest_credentials)
             self._carriers[question] = carriers.get(question)
         for question, carrier in list(self._carriers.items()):
             if carrier is None and self._fetches and question.is_open:
                 self._carriers[question] = self._fetches[-1]
                 self._fetches[-1].ask(question)
 
-    def _take_answer(self, answer: Json) -> Json:
-        self._task.call.caller = self._session.caller  # the answer's own credentials
-        return mcp.without_meta(answer, tasks.META_RELATED)
+    def _use_latest_credentials(self, _answer: Json) -> None:
+        """An answer goes to the server with the credentials that it came with."""
+        self._task.call.caller = self._session.caller
 
     def _notify(self, method: str, params: Json) -> None:
         (self._fetches[-1] if self._fetches else self._session.feed).notify(method, self._related(params))

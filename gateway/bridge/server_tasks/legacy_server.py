@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from gateway.bridge.relay import Relay
-from gateway.bridge.tasks.errors import cancelled
-from gateway.bridge.tasks.polling import Polling
-from gateway.bridge.tasks.promotion import Promotion
+from gateway.bridge.server_tasks.polling import Polling
 from gateway.exchange.background import spawn
+from gateway.exchange.call import TaskObserver
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Question
+from gateway.exchange.task_faults import cancelled
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
@@ -19,11 +19,11 @@ from gateway.wire.codec import Json
 class LegacyServerTask:
     """The server's task id stays here: it is taken out of everything on its way to the client."""
 
-    def __init__(self, connection: Connection, relay: Relay, polling: Polling, promotion: Promotion | None) -> None:
+    def __init__(self, connection: Connection, relay: Relay, polling: Polling, observer: TaskObserver | None) -> None:
         self._connection = connection
         self._relay = relay
         self._polling = polling
-        self._promotion = promotion
+        self._observer = observer
         self._fetch: asyncio.Task[Outcome] | None = None
 
     async def run(self, create: Callable[[], Awaitable[Outcome]]) -> Outcome:
@@ -32,8 +32,8 @@ class LegacyServerTask:
             outcome = await create()
             if outcome.is_error or not isinstance(task := outcome.body.get("task"), dict):
                 return outcome
-            if self._promotion is not None:
-                self._promotion.when_possible()
+            if self._observer is not None:
+                self._observer.server_started_task()
             self._relay.applied("core-task-followed")
             self._polling.begin(task)
             outcome = await self._follow()
@@ -98,6 +98,6 @@ class LegacyServerTask:
         if related is None:
             return
         question.params = mcp.without_meta(question.params, tasks.META_RELATED)
-        question.map_answer(lambda answer: mcp.with_meta(answer, tasks.META_RELATED, related))
-        if self._promotion is not None:
-            self._promotion.when_possible()
+        question.server_task = related
+        if self._observer is not None:
+            self._observer.server_started_task()

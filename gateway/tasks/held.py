@@ -18,12 +18,12 @@ from datetime import UTC, datetime
 from typing import cast
 
 from gateway.auth import scopes
-from gateway.bridge.tasks.errors import CANCELLED_REASON
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.faults import Fault, UnknownOutcome, as_fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
+from gateway.exchange.task_faults import CANCELLED_REASON
 from gateway.wire import codec, mcp, tasks
 from gateway.wire.codec import Json
 
@@ -117,9 +117,8 @@ class HeldTask:
             self._work_done(self._work)
 
     def _work_done(self, work: "asyncio.Future[Outcome]") -> None:
-        # The arguments may be large, and the task may be kept for a day. What the stages attached refers to them too.
+        # The arguments may be large, and the task may be kept for a day.
         self.call.params, self.call.retry, self.call.parameter_headers = {}, None, None
-        self.call.attachments.clear()
         if self.is_over:
             return
         if work.cancelled():

@@ -1,14 +1,14 @@
 """Serves a held task to a modern client."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
-from gateway.bridge.tasks.errors import cancelled
-from gateway.bridge.tasks.held import HeldTask
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, NotDelivered, as_fault
 from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import PreparedAnswer
+from gateway.exchange.task_faults import cancelled
+from gateway.tasks.held import HeldTask
 from gateway.wire import tasks
 
 
@@ -25,24 +25,24 @@ async def serve(task: HeldTask, call: Call) -> Outcome:
     return Outcome({"resultType": "complete"})
 
 
-def _prepare(task: HeldTask, answers: object) -> list[Callable[[], Awaitable[None]]]:
+def _prepare(task: HeldTask, answers: object) -> list[PreparedAnswer]:
     """Raises for the first malformed answer, before any is sent. Keys that are not open are passed over."""
     if not isinstance(answers, dict):
         raise ClientFault("malformed_answer", "tasks/update needs params.inputResponses, as an object.")
-    sends = []
+    prepared = []
     for key, question in task.questions.items():
         if key in answers:
             if not isinstance(answers[key], dict):
                 raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
-            sends.append(question.prepare(Outcome(answers[key])))
-    return sends
+            prepared.append(question.prepare(Outcome(answers[key])))
+    return prepared
 
 
-async def _deliver(task: HeldTask, sends: list[Callable[[], Awaitable[None]]]) -> None:
+async def _deliver(task: HeldTask, prepared: list[PreparedAnswer]) -> None:
     try:
-        for send in sends:
+        for answer in prepared:
             if not task.is_over:
-                await send()
+                await answer.send()
     except NotDelivered:
         raise  # the question is open again
     except Exception as error:

@@ -5,20 +5,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from gateway.auth import scopes
-from gateway.bridge.tasks import errors, modern_client
-from gateway.bridge.tasks.held import HeldTask
-from gateway.bridge.tasks.ledger import Ledger
-from gateway.bridge.tasks.legacy_client import LegacyView, page_of
-from gateway.bridge.tasks.listening import TaskListen
-from gateway.bridge.tasks.offer import Offer
-from gateway.bridge.tasks.registry import Registry
-from gateway.bridge.tasks.sealed_ids import SealedIds
 from gateway.config.limits import LimitSettings
+from gateway.exchange import task_faults
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.faults import ClientFault, Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, NoChannel
+from gateway.tasks import modern_client
+from gateway.tasks.held import HeldTask
+from gateway.tasks.ledger import Ledger
+from gateway.tasks.legacy_client import LegacyView, page_of
+from gateway.tasks.listening import TaskListen
+from gateway.tasks.registry import Registry
+from gateway.tasks.sealed_ids import SealedIds
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
@@ -29,14 +29,18 @@ class Gates:
     """The stages that log, count and bound requests, for those that go no further than the tasks stage."""
 
     def __init__(self, stages: Sequence[Callable[[Handler], Handler]]) -> None:
-        self._handler: Handler = lambda call, _: call.attachments.pop(Gates)()
-        for stage in reversed(stages):
-            self._handler = stage(self._handler)
+        self._stages = stages
 
     def run(self, call: Call, serve: Serving) -> Awaitable[Outcome]:
         """The stages get no channel: they saw each of a task's questions already, in the call that became it."""
-        call.attachments[Gates] = serve
-        return self._handler(call, NoChannel())
+
+        def innermost(_call: Call, _channel: Channel) -> Awaitable[Outcome]:
+            return serve()
+
+        handler: Handler = innermost
+        for stage in reversed(self._stages):
+            handler = stage(handler)
+        return handler(call, NoChannel())
 
     def refuse(self, call: Call, fault: Fault) -> Awaitable[Outcome]:
         async def fail() -> Outcome:
@@ -67,7 +71,7 @@ class TaskRequests:
         if call.is_notification:  # a lax server would act on it, whoever's the task is
             return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
         if call.method == tasks.LIST:
-            if session is not None and not _has_legacy_server(session) and Offer.of(call).to_client:
+            if session is not None and not _has_legacy_server(session) and call.task_offer.to_client:
                 return await self._gates.run(call, partial(self._list_held, call, session))
         elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
             return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
@@ -84,7 +88,7 @@ class TaskRequests:
         return Outcome(page_of(held, call.params.get("cursor")))
 
     async def _serve_held(self, call: Call, channel: Channel, task_id: str) -> Outcome:
-        errors.require_extension(call)
+        task_faults.require_extension(call)
         task = self._registry.find(call, task_id)
         call.server = task.call.server
         scopes.guard(call, task.scopes)
@@ -97,9 +101,9 @@ class TaskRequests:
     async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:
         known = call.params.get("taskId")
         try:
-            errors.require_extension(call)
+            task_faults.require_extension(call)
             if (own := self._sealed_ids.open(call, known)) is None:
-                raise errors.unknown_task()
+                raise task_faults.unknown_task()
         except Fault as fault:
             return await self._gates.refuse(call, fault)
         call.params = _without_lookalikes(call.params, "taskId") | {"taskId": own}
@@ -144,7 +148,7 @@ class TaskRequests:
 
     def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
         """The caller's held tasks, and the server's ids with what the client calls them. Others are left out."""
-        errors.require_extension(call)
+        task_faults.require_extension(call)
         limit = self._limits.max_subscriptions
         if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):
             cause = f"taskIds must be a list of at most {limit} task ids (limits.max_subscriptions)."

@@ -5,16 +5,8 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from gateway.bridge.tasks import errors
-from gateway.bridge.tasks.held import HeldTask
-from gateway.bridge.tasks.ledger import Ledger
-from gateway.bridge.tasks.legacy_client import LegacyView
-from gateway.bridge.tasks.offer import Offer
-from gateway.bridge.tasks.promotion import Promotion
-from gateway.bridge.tasks.registry import Registry
-from gateway.bridge.tasks.requests import Gates, TaskRequests, needs_ledger, needs_sealed_ids
-from gateway.bridge.tasks.sealed_ids import SealedIds
 from gateway.config.settings import RouteSettings
+from gateway.exchange import task_faults
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
@@ -22,6 +14,13 @@ from gateway.exchange.faults import LimitFault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel
+from gateway.tasks.held import HeldTask
+from gateway.tasks.ledger import Ledger
+from gateway.tasks.legacy_client import LegacyView
+from gateway.tasks.promotion import Promotion
+from gateway.tasks.registry import Registry
+from gateway.tasks.requests import Gates, TaskRequests, needs_ledger, needs_sealed_ids
+from gateway.tasks.sealed_ids import SealedIds
 from gateway.wire import mcp, tasks
 from gateway.wire.sealing import Sealer
 
@@ -74,7 +73,7 @@ class Tasks:
     def _start(self, inner: Handler, call: Call, channel: Channel) -> Awaitable[Outcome]:
         if needs_ledger(call):
             return self._call_by_ledger(inner, call, channel)
-        if call.client.era == "modern" or Offer.of(call).to_client:
+        if call.client.era == "modern" or call.task_offer.to_client:
             return self._call_tool(inner, call, channel)
         return inner(call, channel)
 
@@ -83,7 +82,7 @@ class Tasks:
             self._ledger.make_room(call)
         except LimitFault as fault:
             return await self._gates.refuse(call, fault)
-        outcome = await (self._call_tool(inner, call, channel) if Offer.of(call).to_client else inner(call, channel))
+        outcome = await (self._call_tool(inner, call, channel) if call.task_offer.to_client else inner(call, channel))
         if call.server is not None and call.server.era == "legacy":
             self._ledger.enter(call, outcome)
         return outcome
@@ -102,7 +101,7 @@ class Tasks:
                 LegacyView(task, call.session, next(self._numbers))
             return task
 
-        promotion = Promotion(call, channel, self._clock, hold)
+        call.task_observer = promotion = Promotion(call, channel, self._clock, hold)
         work = spawn(run())
         either: list[asyncio.Future[Any]] = [work, promotion.created]
         try:
@@ -112,7 +111,9 @@ class Tasks:
             if promotion.task is None:
                 work.cancel()
             else:  # its client will never learn its id
-                self._registry.drop(promotion.task, call.interruption or "cancelled", errors.cancelled("the client"))
+                self._registry.drop(
+                    promotion.task, call.interruption or "cancelled", task_faults.cancelled("the client")
+                )
             raise
         if promotion.task is None:
             return self._sealed_ids.seal(call, work.result()) if needs_sealed_ids(call) else work.result()
