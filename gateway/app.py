@@ -3,8 +3,6 @@
 import asyncio
 from typing import TYPE_CHECKING, Self
 
-import structlog
-
 from gateway import __version__
 from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
@@ -13,6 +11,7 @@ from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.drain import drain
 from gateway.exchange.clock import Clock, resolve
+from gateway.exchange.log import log
 from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
 from gateway.listeners.site import Site
@@ -25,8 +24,6 @@ from gateway.telemetry.traces import Traces
 if TYPE_CHECKING:
     from gateway.cluster.cluster import Cluster
     from gateway.cluster.store import Store
-
-log = structlog.get_logger()
 
 
 class Gateway:

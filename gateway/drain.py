@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Collection
 from typing import TYPE_CHECKING
 
-import structlog
-
 from gateway.config.cluster import DrainSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import NotDelivered
+from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
 from gateway.listeners.server import HttpServer
@@ -19,7 +18,6 @@ from gateway.wire import mcp
 if TYPE_CHECKING:
     from gateway.cluster.cluster import Cluster
 
-log = structlog.get_logger()
 
 _POLL_SECONDS = 0.05
 # A connection that was just accepted may not have sent its request yet.

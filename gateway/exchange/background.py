@@ -2,24 +2,27 @@
 
 import asyncio
 from collections.abc import Coroutine
+from contextvars import Context
 from typing import Any, TypeVar
 
-import structlog
-
 from gateway.exchange.faults import Fault
+from gateway.exchange.log import log
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 # The event loop keeps only weak references to its tasks.
 _running: set[asyncio.Task[Any]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A fault in the work is expected and only logged at debug level; any other exception is a bug."""
-    task = asyncio.get_running_loop().create_task(work)
+    """A fault in the work is expected and only logged at debug level; any other exception is a bug.
+
+    The work may outlive the call that starts it and serve others, so its log lines do not name that call.
+    """
+    context = Context()
+    task = asyncio.get_running_loop().create_task(work, context=context)
     _running.add(task)
-    task.add_done_callback(_finished)
+    task.add_done_callback(_finished, context=context)
     return task
 
 

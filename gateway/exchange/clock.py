@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any, Protocol
 
 
@@ -20,7 +21,8 @@ class Clock:
         return time.time()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
-        return asyncio.get_running_loop().call_later(delay, callback)
+        """A timer may serve other calls than the one that sets it, so its log lines do not name that call."""
+        return asyncio.get_running_loop().call_later(delay, callback, context=Context())
 
     async def sleep(self, delay: float) -> None:
         await self.wait(delay)

@@ -1,13 +1,11 @@
 """What can go wrong, whose fault it is, and the error that a client sees for it."""
 
 from collections.abc import Mapping
+from typing import Self
 
-import structlog
-
+from gateway.exchange.log import log
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 
 class Fault(Exception):
@@ -33,9 +31,18 @@ class Fault(Exception):
         self.status = status
         self.data = data
         self.headers = headers
+        self.call_id: str | None = None
+
+    def of_call(self, call_id: str) -> Self:
+        """The same fault, naming the call. It is a copy, because one fault may end several calls."""
+        named = type(self).__new__(type(self), *self.args)
+        vars(named).update(vars(self), call_id=call_id)
+        return named
 
     def as_error(self) -> Json:
-        return {"code": self.code, "message": self.message, "data": self.data or {"reason": self.reason}}
+        """Where the protocol defines an error's `data`, it holds nothing else."""
+        own = {"reason": self.reason} if self.call_id is None else {"reason": self.reason, "call_id": self.call_id}
+        return {"code": self.code, "message": self.message, "data": self.data or own}
 
 
 class ClientFault(Fault):

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-import structlog
-
 from gateway.config.limits import LimitSettings
 from gateway.exchange.call import LOCAL_CALLER
 from gateway.exchange.faults import Fault
+from gateway.exchange.log import log
 from gateway.exchange.reply import Endpoint
 from gateway.listeners.conduit import Conduit
 from gateway.listeners.messages import parse, too_large
@@ -21,7 +20,6 @@ from gateway.listeners.outbox import Outbox
 from gateway.wire.lines import LineSplitter
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 _STDIN, _STDOUT = 0, 1
 _READ_BYTES = 256 * 1024

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import structlog
-
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
+from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel
 
 if TYPE_CHECKING:
     from gateway.policy.ruleset import LoadedRule
-
-log = structlog.get_logger()
 
 
 class Policy:

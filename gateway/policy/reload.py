@@ -4,15 +4,13 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-import structlog
-
 from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
+from gateway.exchange.log import log
 from gateway.policy.loading import load_rules
 from gateway.policy.ruleset import LoadedRule
 
 POLL_SECONDS = 2.0
-log = structlog.get_logger()
 
 Stamps = dict[Path, tuple[int, ...] | None]
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 
-import structlog
-
 from gateway.exchange.call import Call
+from gateway.exchange.log import log
 from gateway.policy.access import holds_scopes, note
 from gateway.policy.globs import expand_template
 from gateway.policy.ruleset import RouteRules, Verdict
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 # A list's method: the member that holds it, the kind of its entries, and what names an entry.
 LISTS = {

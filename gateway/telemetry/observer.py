@@ -3,12 +3,12 @@
 import asyncio
 from functools import partial
 
-import structlog
 from prometheus_client import Counter, Histogram
 
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import ClientFault, Fault, StateFault
+from gateway.exchange.faults import ClientFault, Fault, StateFault, as_fault
+from gateway.exchange.log import log, logging_about
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
@@ -16,8 +16,6 @@ from gateway.telemetry.metrics import Metrics
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway_rules import Rule
-
-log = structlog.get_logger()
 
 _LONGEST_NAME = 200
 _ACTIONS = ("accept", "decline", "cancel")
@@ -29,7 +27,6 @@ class Observer:
         self.metrics = metrics
         self.clock = clock
         self.in_flight = 0
-        self._log = log.bind()
         self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
         self._question_series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
         metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
@@ -42,18 +39,21 @@ class Observer:
             label, fault = "internal_error", None
             self.in_flight += 1
             try:
-                outcome = await inner(call, watched)
+                with logging_about(call):
+                    outcome = await inner(call, watched)
                 label = _label_of(outcome)
                 return outcome
             except asyncio.CancelledError:
                 label = call.interruption or "cancelled"
                 raise
-            except Fault as error:
-                label, fault = error.reason, error
-                if isinstance(error, StateFault):
-                    self.metrics.rejected_state.labels(self.route, error.reason).inc()
+            except Exception as error:
+                with logging_about(call):
+                    fault = as_fault(error)
+                label = fault.reason
+                if isinstance(fault, StateFault):
+                    self.metrics.rejected_state.labels(self.route, fault.reason).inc()
                     label = "rejected_state"
-                raise
+                raise fault.of_call(call.id) from None
             finally:
                 self.in_flight -= 1
                 self._ended(call, name, label, fault, self.clock.now() - started, watched.questions)
@@ -81,11 +81,11 @@ class Observer:
         if asked:
             line["questions"] = asked
         if fault is None:
-            self._log.info("call", **line)
+            log.info("call", about=call, **line)
         else:
             # What a client said in refusing a question is an answer of a kind.
             detail = {} if fault.reason == "question_refused" else {"error": fault.message}
-            (log.info if isinstance(fault, ClientFault) else log.warning)("call", **line, **detail)
+            (log.info if isinstance(fault, ClientFault) else log.warning)("call", about=call, **line, **detail)
 
     def settled(self, question: Question, asked_at: float, answer: Outcome | None) -> None:
         key = kind, action = question.kind, action_of(question, answer)
@@ -101,7 +101,8 @@ class Observer:
     def refused(self, fault: Fault) -> None:
         counter = self.metrics.rejected_state if isinstance(fault, StateFault) else self.metrics.refused
         counter.labels(self.route, fault.reason).inc()
-        log.info("refused", route=self.route, reason=fault.reason, error=fault.message)
+        named: Json = {} if fault.call_id is None else {"call_id": fault.call_id}
+        log.info("refused", **named, route=self.route, reason=fault.reason, error=fault.message)
 
     def fired(self, call: Call, rule: Rule) -> None:
         if not call.rules_fired or all(rule is not earlier for earlier in call.rules_fired):

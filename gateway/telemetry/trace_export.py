@@ -5,7 +5,6 @@ import os
 import threading
 from urllib.parse import urlsplit
 
-import structlog
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -15,8 +14,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from gateway import __version__
 from gateway.config.tracing import TracingSettings
 from gateway.config.values import ConfigError
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 _NAME = "mcp-era-gateway"
 _FLUSH_SECONDS = 3

@@ -4,17 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import structlog
-
 from gateway.config.tracing import TracingSettings
 from gateway.config.values import ConfigError
+from gateway.exchange.log import log
 from gateway.exchange.ports import Handler
 
 if TYPE_CHECKING:
     from gateway.telemetry.spans import Spans
     from gateway.telemetry.trace_export import Export
-
-log = structlog.get_logger()
 
 
 class Traces:

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable
 
-import structlog
-
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, Server
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered
+from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel, NoChannel
 from gateway.upstream.legacy.upstream import LegacyUpstream
@@ -19,8 +18,6 @@ from gateway.upstream.probe import Probe
 from gateway.upstream.target import Target
 from gateway.wire import mcp
 from gateway_rules import LATEST
-
-log = structlog.get_logger()
 
 # How often a legacy HTTP server that serves modern clients is asked whether it has learnt their era.
 RECHECK_SECONDS = 60.0

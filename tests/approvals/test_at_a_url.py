@@ -110,7 +110,7 @@ async def test_a_page_that_is_never_finished_ends_the_call(rig):
     asked = await client.call("connect")
     retrying = await holding(rig, client, asked, consent(asked))
     await rig.clock.advance(PARK)
-    assert (await client.retry(await retrying)).error["data"] == {"reason": "expired"}
+    assert (await client.retry(await retrying)).error["data"]["reason"] == "expired"
 
 
 @pytest.mark.parametrize("action", ["decline", "cancel"])
@@ -119,7 +119,7 @@ async def test_a_refused_page_ends_the_call(rig, action):
     client = rig.modern()
     asked = await client.call("connect")
     refused = await client.retry(asked, consent(asked, {"action": action}))
-    assert (refused.error["data"], server.runs) == ({"reason": "url_not_accepted"}, {"connect": 1})
+    assert (refused.error["data"]["reason"], server.runs) == ("url_not_accepted", {"connect": 1})
 
 
 async def test_an_unanswered_page_never_sends_the_call_again(rig):
@@ -128,7 +128,7 @@ async def test_an_unanswered_page_never_sends_the_call_again(rig):
     asked = await client.call("connect")
     await server.publish(COMPLETE, {"elicitationId": "case-1"})
     await rig.clock.advance(PARK + 1)
-    assert (await client.retry(asked, consent(asked))).error["data"] == {"reason": "expired"}
+    assert (await client.retry(asked, consent(asked))).error["data"]["reason"] == "expired"
     assert server.runs == {"connect": 1}
 
 
@@ -206,7 +206,7 @@ async def test_a_repeated_url_has_a_deadline(rig):
     await client.answer(await reply.next(), ACCEPT)
     await until(lambda: server.runs["send"] > 1)
     await rig.clock.advance(PARK)
-    assert (await reply.end()).error["data"] == {"reason": "expired"}
+    assert (await reply.end()).error["data"]["reason"] == "expired"
 
 
 @pytest.mark.parametrize("revision", ["2025-11-25", "2025-06-18"])

@@ -156,7 +156,7 @@ async def test_cancelled_stays_cancelled(rig):
     tasks.server.methods["tasks/cancel"] = finishes_anyway
     assert (await client.request("tasks/cancel", {"taskId": task_id})).result["status"] == "cancelled"
     await until(lambda: tasks.jobs[0].ending)
-    assert (await client.request("tasks/result", {"taskId": task_id})).error["data"] == {"reason": "task_cancelled"}
+    assert (await client.request("tasks/result", {"taskId": task_id})).error["data"]["reason"] == "task_cancelled"
     assert (await poll(client, task_id))["status"] == "cancelled"
 
 

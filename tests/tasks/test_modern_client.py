@@ -43,7 +43,7 @@ async def test_a_task_with_a_question(rig, tool):
     job.ask("q", form())
     [(key, request)] = (await poll(client, task_id, "input_required"))["inputRequests"].items()
     assert request == {"method": "elicitation/create", "params": form()}
-    assert (await update(client, task_id, {key: accept(answer=3)})).error["data"] == {"reason": "malformed_answer"}
+    assert (await update(client, task_id, {key: accept(answer=3)})).error["data"]["reason"] == "malformed_answer"
     for answer in ("yes", "no"):
         assert (await update(client, task_id, {key: accept(answer=answer), "other": 1})).result[
             "resultType"
@@ -95,7 +95,7 @@ async def test_a_question_waits_for_the_tasks_life_and_expiry_is_never_consent(r
     await rig.clock.advance(DAY - 1)
     assert (await poll(client, task_id))["status"] == "input_required"
     await rig.clock.advance(1)
-    assert (await poll(client, task_id, "failed"))["error"]["data"] == {"reason": "expired"}
+    assert (await poll(client, task_id, "failed"))["error"]["data"]["reason"] == "expired"
     await update(client, task_id, {key: accept(answer="late")})
     await until(lambda: not tasks.server.sessions)
     assert [answer.message["result"] for answer in tasks.server.answers()] == [{"action": "cancel"}]
@@ -188,7 +188,7 @@ async def test_dropped_streams_and_failed_polls_do_not_end_a_task(rig):
 async def test_a_lost_task_has_an_unknown_outcome_and_is_not_run_again(rig, lost):
     tasks, client, task_id = await started(rig)
     (tasks.jobs if lost == "jobs" else tasks.server.sessions).clear()
-    assert (await poll(client, task_id, "failed"))["error"]["data"] == {"reason": "outcome_unknown"}
+    assert (await poll(client, task_id, "failed"))["error"]["data"]["reason"] == "outcome_unknown"
     assert tasks.server.runs == {"required": 1}
 
 
@@ -216,7 +216,7 @@ async def test_requests_need_the_extension_and_a_known_id(rig):
     for method in ("tasks/get", "tasks/update", "tasks/cancel"):
         for known in (task_id, "job-1"):
             refused = await rig.modern().request(method, {"taskId": known})
-            assert refused.error["data"] == {"requiredCapabilities": {"extensions": {EXTENSION: {}}}}
+            assert refused.error["data"]["requiredCapabilities"] == {"extensions": {EXTENSION: {}}}
         assert (await client.request(method, {"taskId": "job-1"})).error["code"] == -32602
     listening = await rig.modern().request("subscriptions/listen", {"notifications": {"taskIds": [task_id]}})
     assert listening.error["code"] == -32021

@@ -88,5 +88,5 @@ async def test_a_session_from_before_a_rollback_reaches_no_others_task(rig):
     redeploy(server, "2025-11-25")
     LegacyTasks(server)
     about = {"taskId": await start(await connect(rig, "ada"), "required")}
-    assert (await bob.request("tasks/get", about)).error["data"] == {"reason": "unknown_task"}
+    assert (await bob.request("tasks/get", about)).error["data"]["reason"] == "unknown_task"
     assert not server.got("tasks/get")

@@ -6,11 +6,8 @@ import stat
 import threading
 from pathlib import Path
 
-import structlog
-
 from gateway.config.values import ConfigError
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 # Ends a line that a crash or a full disk left unfinished, so that a reader can tell it from damage.
 CUT_OFF = b" [cut off]"

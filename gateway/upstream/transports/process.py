@@ -7,12 +7,9 @@ import signal
 from collections.abc import Callable
 from typing import cast
 
-import structlog
-
 from gateway.exchange.clock import resolve
+from gateway.exchange.log import log
 from gateway.wire.lines import LineSplitter
-
-log = structlog.get_logger()
 
 _MAX_LOGGED_BYTES = 4096
 _EXIT_GRACE_SECONDS = 1.0

@@ -3,17 +3,14 @@
 import itertools
 from codecs import BOM_UTF8
 
-import structlog
-
 from gateway.config.limits import LimitSettings
 from gateway.exchange.faults import LimitFault, Stale, UnknownOutcome
+from gateway.exchange.log import log
 from gateway.upstream.transports.http_client import too_large
 from gateway.upstream.transports.link import Peer, PipeLink, Sender, messages_in
 from gateway.upstream.transports.process import Process
 from gateway.wire import codec
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 
 class StdioLink(PipeLink):

@@ -5,13 +5,12 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
-import structlog
-
 from gateway.config.sessions import SessionSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock, back_off, resolve
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, Stale, UnknownOutcome
+from gateway.exchange.log import log
 from gateway.upstream.transports.cookies import Cookies
 from gateway.upstream.transports.http_client import HttpClient, HttpError
 from gateway.upstream.transports.http_connection import Response, StreamCut
@@ -20,8 +19,6 @@ from gateway.upstream.transports.link import Link, Peer, Receiver, Sender, extra
 from gateway.wire import codec, jsonrpc, mcp, sse
 from gateway.wire import headers as names
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 # Some servers send a stream's headers only with its first event.
 _STREAM_HEADERS_SECONDS = 2.0
