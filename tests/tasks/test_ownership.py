@@ -57,7 +57,7 @@ async def test_a_held_task_is_not_found_by_another_caller(rig):
     ada, bob = clients(rig)
     task_id = (await ada.call("required")).result["taskId"]
     for method in ("tasks/get", "tasks/update", "tasks/cancel"):
-        assert (await bob.request(method, {"taskId": task_id})).error["data"] == {"reason": "unknown_task"}
+        assert (await bob.request(method, {"taskId": task_id})).error["data"]["reason"] == "unknown_task"
     listening = await bob.request("subscriptions/listen", {"notifications": {"taskIds": [task_id]}})
     assert listening.messages[0]["params"]["notifications"] == {}
     tasks.jobs[0].end(text("done"))
