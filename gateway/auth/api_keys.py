@@ -4,16 +4,13 @@ import hashlib
 from collections.abc import Mapping
 from urllib.parse import quote
 
-import structlog
-
 from gateway.auth.challenges import bearer_challenge, bearer_token
 from gateway.auth.secret_sources import REREAD_SECONDS, read_secret
 from gateway.config.auth import ApiKeySettings, AuthSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 _SHORTEST = 16
 

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import jwt
-import structlog
 
 from gateway.auth.documents import UnavailableError, require_document
 from gateway.auth.secret_sources import read_secret
@@ -19,9 +18,8 @@ from gateway.config.values import ConfigError
 from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import NotDelivered
+from gateway.exchange.log import log
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 # Neither tokens with made-up key ids nor an outage cause more fetches than one in this time.
 PAUSE_SECONDS = 5

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import structlog
-
 from gateway.config.upstream import CredentialSettings, UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 # How soon a changed file is noticed. Files are looked at when they are needed, so an idle gateway does nothing.
 REREAD_SECONDS = 2.0

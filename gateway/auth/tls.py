@@ -5,15 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-import structlog
-
 from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.listener import ListenerTlsSettings
 from gateway.config.upstream import UpstreamTlsSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 
 class _RenewingContext(ssl.SSLContext):

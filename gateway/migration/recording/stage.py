@@ -9,13 +9,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-import structlog
-
 from gateway.config.record import RecordSettings
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, NotDelivered
+from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
@@ -26,8 +25,6 @@ from gateway.migration.recording.rounds import Draft, Waiting
 from gateway.migration.recording.writer import Writer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
-
-log = structlog.get_logger()
 
 _PLUMBING = frozenset({mcp.INITIALIZE, mcp.DISCOVER, mcp.LISTEN, mcp.PING})
 
