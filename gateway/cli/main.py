@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from gateway import __version__, cli
-from gateway.cli._imports import quick_imports
 from gateway.config.values import ConfigError
 
 
@@ -25,8 +24,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        with quick_imports():
-            command: click.Command = getattr(importlib.import_module(f"{cli.__name__}.{cmd_name}"), cmd_name)
+        command: click.Command = getattr(importlib.import_module(f"{cli.__name__}.{cmd_name}"), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
