@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from gateway.config.load import load_settings
+from gateway.config.mcp_servers import route_name_for
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 
@@ -61,13 +62,18 @@ def settings_from(options: dict[str, Any]) -> Settings:
         flags["upstream.command"] = list(options["command"])
     if options.get("env"):
         flags["upstream.env"] = dict(_variable(text) for text in options["env"])
-    return load_settings(flags, os.environ, options.get("config"))
+    return load_settings(flags, os.environ, options.get("config"), _warn)
+
+
+def _warn(text: str) -> None:
+    click.echo(f"Warning: {text}", err=True)
 
 
 def only_route(settings: Settings, name: str | None) -> Settings:
     """For the commands that talk to one server."""
     if name is None and len(settings.routes) == 1:
         return settings
+    name = name and route_name_for(name)
     if name not in settings.routes:
         raise ConfigError(f"choose a server with --route: {', '.join(settings.routes)}")
     return settings.model_copy(update={"routes": {name: settings.routes[name]}})

@@ -10,9 +10,9 @@ import click
 
 from gateway.auth.authenticator import build_authenticator
 from gateway.cli._options import settings_from, target_options
-from gateway.config.load import CONFIG_VARIABLE, VARIABLE_PREFIX
+from gateway.config.load import CONFIG_VARIABLE
 from gateway.config.schema import config_schema, schema_of
-from gateway.config.settings import Settings
+from gateway.config.settings import VARIABLE_PREFIX, Settings
 from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
 from gateway.policy.format import RuleFile
@@ -66,7 +66,9 @@ async def _refusals_to_serve(settings: Settings) -> list[str]:
     refusals = []
     for name, route in settings.routes.items():
         auth = route.auth
-        if any(key.value is None for key in auth.keys.values()) or (auth.jwt and auth.jwt.ca_file):
+        if any(key.value is None for key in auth.keys.values()) or (
+            auth.jwt and (auth.jwt.ca_file or auth.jwt.token_file)
+        ):
             continue
         try:
             await build_authenticator(settings, name, Clock()).close()

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,20 @@ def read_document(path: Path) -> Document:
     # For editors, and for values that are only there to be aliased.
     own = {name: value for name, value in data.items() if name != "$schema" and not name.startswith("x-")}
     return Document(path, own, builder.lines)
+
+
+def read_toml(path: Path) -> Document:
+    """The parser gives no lines, so a value has that of its table's heading."""
+    text = read_text(path)
+    try:
+        document = Document(path, tomllib.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: this is not valid TOML: {error}") from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if heading := re.match(r"\s*\[([^\]]+)\]", line):
+            names = re.findall(r'"([^"]*)"|([\w-]+)', heading[1])
+            document.lines[tuple(quoted or bare for quoted, bare in names)] = number
+    return document
 
 
 def read_text(path: Path) -> str:

@@ -1,7 +1,8 @@
 """Merges the sources of settings: flags beat `MCP_GATEWAY_*` variables, which beat the file."""
 
 import shlex
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -9,12 +10,11 @@ from pydantic import ValidationError
 
 from gateway.config import mcp_servers
 from gateway.config.conform import conform, kinds_of, member_type, resolve_path
-from gateway.config.files import Document, read_document
+from gateway.config.files import Document, read_document, read_toml
 from gateway.config.problems import describe_problem, location_of
-from gateway.config.settings import DEFAULT_ROUTE, RouteSettings, Settings
+from gateway.config.settings import DEFAULT_ROUTE, VARIABLE_PREFIX, RouteSettings, Settings
 from gateway.config.values import ConfigError
 
-VARIABLE_PREFIX = "MCP_GATEWAY_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
 # Variables that are named after a flag. Every setting also has one named after its path: SESSIONS__MAX_TOTAL.
 SHORT_VARIABLES = {
@@ -44,11 +44,19 @@ class _MistakeError(Exception):
         self.cause, self.location = cause, location
 
 
-def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None = None) -> Settings:
-    """`flags` maps dotted paths, such as `timeouts.park`, to values; None means not given."""
+def load_settings(
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    config: Path | None = None,
+    warn: Callable[[str], object] = warnings.warn,
+) -> Settings:
+    """`flags` maps dotted paths, such as `timeouts.park`, to values; None means not given.
+
+    `warn` hears of what a host's file asks for and the gateway does not do.
+    """
     if config is None and environment.get(CONFIG_VARIABLE):
         config = Path(environment[CONFIG_VARIABLE])
-    document = _read(config, environment) if config else None
+    document = _read(config, environment, warn) if config else None
     variables, given = _variables(environment), {path: value for path, value in flags.items() if value is not None}
     try:
         layers = [_tree({path: value for path, (_, value) in variables.items()}), _tree(given)]
@@ -65,9 +73,9 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], conf
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
 
 
-def _read(path: Path, environment: Mapping[str, str]) -> Document:
-    document = read_document(path)
-    mcp_servers.adopt_servers(document, environment, {*Settings.model_fields, *RouteSettings.model_fields})
+def _read(path: Path, environment: Mapping[str, str], warn: Callable[[str], object]) -> Document:
+    document = read_toml(path) if path.suffix.lower() == ".toml" else read_document(path)
+    mcp_servers.adopt_servers(document, environment, {*Settings.model_fields, *RouteSettings.model_fields}, warn)
     document.data = {name: value for name, value in document.data.items() if value is not None}
     return document
 

@@ -1,82 +1,92 @@
-"""The `mcpServers` JSON of desktop hosts, read as routes."""
+"""The list of servers in a desktop host's or an editor's own file, read as routes."""
 
+import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from gateway.config.files import Document
+from gateway.config.files import Document, Location
+from gateway.config.host_entry import HostEntry
 from gateway.config.values import ConfigError
 
-KEYS = ("mcpServers", "servers")
-_URL_MEMBERS = ("url", "serverUrl", "httpUrl")
-_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
-_VARIABLE = re.compile(r"(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.S)
+_SECTIONS = ("mcpServers", "servers", "mcp_servers", "context_servers")
+_TARGETS = ("command", "url", "serverUrl", "httpUrl")
 
 
-def adopt_servers(document: Document, environment: Mapping[str, str], settings: Collection[str]) -> None:
-    """Replaces the hosts' section by routes. Members that only mean something to a host are passed over."""
-    for key in KEYS:
-        if key not in document.data:
-            continue
-        servers = document.data.pop(key)
-        routes = document.data["routes"] = document.data.get("routes") or {}
-        if not isinstance(servers, dict) or not isinstance(routes, dict):
-            raise ConfigError(f"{document.place([key])}: {key} must map names to servers")
-        for name, server in servers.items():
-            place = document.place([key, name])
-            if not isinstance(server, dict):
-                raise ConfigError(f"{place}: the server {name!r} needs a command or a url")
-            if name in routes:
-                raise ConfigError(f"{place}: there is already a route named {name!r}")
-            if server.get("disabled") is not True and server.get("enabled") is not False:
-                upstream = _expanded(_upstream(server, place), _known_names(document) | {**environment}, place)
-                routes[name] = {"upstream": upstream}
-                _copy_lines(document, key, name)
-        document.data = {name: value for name, value in document.data.items() if name in (*settings, *KEYS)}
+def route_name_for(name: str) -> str:
+    """A route's name is one segment of a path, and a registry's names are like `io.example/notes`."""
+    return re.sub(r"[/?#%]", "-", name).lstrip(". ")
 
 
-def _copy_lines(document: Document, key: str, name: str) -> None:
+def adopt_servers(
+    document: Document, environment: Mapping[str, str], settings: Collection[str], warn: Callable[[str], object]
+) -> None:
+    """Replaces the host's servers by routes, and drops the rest of the host's own settings."""
+    if not (sections := list(_sections(document, settings))):
+        return
+    routes = document.data.get("routes") or {}
+    if not isinstance(routes, dict):
+        raise ConfigError(f"{document.place(['routes'])}: routes must map names to servers")
+    for section, servers in sections:
+        for location, name, server in _entries(document, section, servers):
+            if _is_excluded(document.data.get("mcp"), name):
+                continue
+            if (route := HostEntry(server, document, location, environment, warn).as_route()) is None:
+                continue
+            if (name := route_name_for(name)) in routes:
+                raise ConfigError(f"{document.place(location)}: there is already a route named {name!r}")
+            routes[name] = route
+            _copy_lines(document, location, name)
+    is_bare = sections[0][0] == ()
+    rest = {} if is_bare else document.data
+    for name in rest.keys() - {*settings, *_SECTIONS}:
+        if close := difflib.get_close_matches(name, settings, n=1, cutoff=0.75):
+            warn(f"{document.place([name])}: {name} has no effect here; did you mean {close[0]!r}?")
+    document.data = {name: value for name, value in rest.items() if name in settings} | {"routes": routes}
+
+
+def _sections(document: Document, settings: Collection[str]) -> Iterator[tuple[Location, Any]]:
+    data = document.data
+    # In YAML, which no host writes so, a server with no wrapper is more likely a misspelt `upstream`.
+    is_json = document.path.suffix.lower() in (".json", ".jsonc")
+    if is_json and "upstream" not in data and data.keys() - settings and all(map(_is_server, data.values())):
+        yield (), data
+        return
+    yield from (((name,), data[name]) for name in _SECTIONS if name in data)
+    if isinstance(nested := data.get("mcp"), dict):
+        if any(map(_is_server, nested.values())):  # OpenCode
+            yield ("mcp",), nested
+        elif "servers" in nested:  # VS Code's settings
+            yield ("mcp", "servers"), nested["servers"]
+
+
+def _is_server(value: object) -> bool:
+    return isinstance(value, dict) and any(isinstance(value.get(name), str | list) for name in _TARGETS)
+
+
+def _entries(document: Document, section: Location, servers: Any) -> Iterator[tuple[Location, str, dict[str, Any]]]:
+    if isinstance(servers, dict):
+        entries = [((*section, name), name, server) for name, server in servers.items()]
+    elif isinstance(servers, list) and all(isinstance(server, dict) and "name" in server for server in servers):
+        entries = [((*section, index), str(server["name"]), server) for index, server in enumerate(servers)]
+    else:
+        raise ConfigError(f"{document.place(section)}: {section[-1]} must map names to servers")
+    for location, name, server in entries:
+        if not isinstance(server, dict):
+            raise ConfigError(f"{document.place(location)}: the server {name!r} needs a command or a url")
+        yield location, name, server
+
+
+def _is_excluded(choice: object, name: str) -> bool:
+    """Gemini CLI switches servers off in a section of its own."""
+    if not isinstance(choice, dict):
+        return False
+    allowed, excluded = choice.get("allowed"), choice.get("excluded")
+    return (isinstance(allowed, list) and name not in allowed) or (isinstance(excluded, list) and name in excluded)
+
+
+def _copy_lines(document: Document, entry: Location, name: str) -> None:
     for location, line in list(document.lines.items()):
-        if location[:2] == (key, name):
-            document.lines["routes", name, "upstream", *location[2:]] = line
-    document.lines["routes", name] = document.lines.get((key, name), 1)
-
-
-def _upstream(server: dict[str, Any], place: str) -> dict[str, Any]:
-    if server.get("envFile"):
-        raise ConfigError(f"{place}: envFile is not supported; put the variables under env")
-    upstream = {name: server[name] for name in ("env", "cwd", "headers") if server.get(name)}
-    if url := next(filter(None, map(server.get, _URL_MEMBERS)), None):
-        upstream["url"] = url
-    if server.get("command"):
-        arguments = server.get("args") or []
-        if not isinstance(arguments, list):
-            raise ConfigError(f"{place}: args must be a list")
-        upstream["command"] = [server["command"], *arguments]
-    if "sse" in (server.get("type"), server.get("transport")):
-        upstream["transport"] = "sse"
-    return upstream
-
-
-def _known_names(document: Document) -> dict[str, str]:
-    """Editors keep the file in a hidden folder of the workspace."""
-    folder = document.path.absolute().parent
-    return {"workspaceFolder": str(folder.parent if folder.name.startswith(".") else folder)}
-
-
-def _expanded(value: Any, variables: Mapping[str, str], place: str) -> Any:
-    """Hosts fill in `${NAME}`, `${NAME:-default}` and `${env:NAME}`."""
-
-    def fill(reference: re.Match[str]) -> str:
-        if (variable := _VARIABLE.fullmatch(reference[1])) is None:
-            raise ConfigError(f"{place}: only the host can fill in {reference[0]}; use ${{NAME}} and set that variable")
-        name, default = "HOME" if variable[1] == "userHome" else variable[1], variable[2]
-        if default is None and name not in variables:
-            raise ConfigError(f"{place}: the variable {name} is not set")
-        return variables.get(name) or default or ""
-
-    if isinstance(value, dict):
-        return {name: _expanded(member, variables, place) for name, member in value.items()}
-    if isinstance(value, list):
-        return [_expanded(member, variables, place) for member in value]
-    return _REFERENCE.sub(fill, value) if isinstance(value, str) else value
+        if location[: len(entry)] == entry:
+            document.lines["routes", name, "upstream", *location[len(entry) :]] = line
+    document.lines["routes", name] = document.line(entry) or 1

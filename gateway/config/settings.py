@@ -19,6 +19,7 @@ from gateway.config.upstream import TimeoutSettings, UpstreamSettings
 from gateway.config.values import Address, HostPort, HttpUrl, Section, Words
 
 DEFAULT_ROUTE = "default"
+VARIABLE_PREFIX = "MCP_GATEWAY_"
 STATE_KEY_BYTES = 32
 
 
@@ -56,6 +57,8 @@ class RouteSettings(Section):
         default=None, description="The route is served at PREFIX/mcp and PREFIX/sse. The default is /NAME."
     )
     upstream: UpstreamSettings
+    hidden_tools: Words = Field(default=[], description="Globs of tools to hide, whatever the rules say.")
+    only_tools: Words | None = Field(default=None, description="Globs of tools. If given, all others are hidden.")
     sessions: SessionSettings = SessionSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
     limits: LimitSettings = LimitSettings()

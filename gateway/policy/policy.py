@@ -13,6 +13,7 @@ from gateway.exchange.question import Channel
 
 if TYPE_CHECKING:
     from gateway.policy.ruleset import LoadedRule
+    from gateway.policy.stage import RoutePolicy
 
 
 class Policy:
@@ -20,22 +21,30 @@ class Policy:
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self._watcher = None
-        if settings.rules is not None:
+        self._settings = settings
+        self._routes: dict[str, RoutePolicy] = {}
+        has_lists = any(route.hidden_tools or route.only_tools is not None for route in settings.routes.values())
+        if settings.rules is not None or has_lists:
             # Imported here because a gateway with no rules never needs them.
+            from gateway.policy import stage
             from gateway.policy.reload import RuleWatcher
-            from gateway.policy.stage import RoutePolicy
 
-            self._routes = {name: RoutePolicy(name) for name in settings.routes}
-            self._watcher = RuleWatcher(settings.rules, clock, self._adopt)
+            self._routes = {name: stage.RoutePolicy(name) for name in settings.routes}
+            if settings.rules is None:
+                self._adopt([])
+            else:
+                self._watcher = RuleWatcher(settings.rules, clock, self._adopt)
 
     def _adopt(self, rules: Sequence["LoadedRule"]) -> None:
-        for route in self._routes.values():
-            route.adopt(rules)
+        from gateway.policy.tool_lists import rules_of_tool_lists
+
+        for name, route in self._routes.items():
+            route.adopt([*rules, *rules_of_tool_lists(self._settings.routes[name])])
         if idle := [rule.label for rule in rules if not any(map(rule.covers_route, self._routes))]:
             log.warning("rules_match_no_route", rules=idle, routes=list(self._routes))
 
     def stage(self, inner: Handler) -> Handler:
-        if self._watcher is None:
+        if not self._routes:
             return inner
 
         async def apply_rules(call: Call, channel: Channel) -> Outcome:

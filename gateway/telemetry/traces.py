@@ -21,6 +21,15 @@ class Traces:
         if not _is_wanted(settings, os.environ):
             return
         try:
+            self._start(settings)
+        except ConfigError as error:
+            if settings.endpoint is not None:
+                raise
+            # The variables may be inherited, and meant for another program.
+            log.warning("tracing_problem", error=f"Traces are off: {error}")
+
+    def _start(self, settings: TracingSettings) -> None:
+        try:
             from gateway.telemetry import spans, trace_export
         except ImportError:
             raise ConfigError(

@@ -35,10 +35,20 @@ print([name for name in sys.modules if name.startswith("opentelemetry")])
     assert run([sys.executable, "-c", script]).stdout == "[]\n"
 
 
+WITHOUT_EXTRA = "import sys; sys.modules['opentelemetry'] = None; from gateway.cli.main import main; main()"
+
+
+def test_an_inherited_endpoint_without_the_extra_is_only_a_warning(collector, start_gateway):
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+    gateway = start_gateway("--upstream", collector.url, program=[sys.executable, "-c", WITHOUT_EXTRA], env=variables)
+    (warning,) = [line for line in gateway.log_records() if line["event"] == "tracing_problem"]
+    assert 'pip install ".[otel]"' in warning["error"]
+
+
 def test_a_missing_extra_says_what_to_install(collector):
-    script = "import sys; sys.modules['opentelemetry'] = None; from gateway.cli.main import main; main()"
     serve = ["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--upstream", collector.url]
-    done = run([sys.executable, "-c", script, *serve], env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}, check=False)
+    variables = {"MCP_GATEWAY_TRACING__ENDPOINT": collector.url}
+    done = run([sys.executable, "-c", WITHOUT_EXTRA, *serve], env=variables, check=False)
     assert done.returncode == 2
     assert 'pip install ".[otel]"' in done.stderr
     assert "Traceback" not in done.stderr

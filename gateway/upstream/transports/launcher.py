@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Mapping
 
+from gateway.config.child_environment import INHERITED
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock, back_off
 from gateway.exchange.faults import LimitFault, NotDelivered
 from gateway.upstream.transports.process import Process
 
-INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 # A process that lived this long did not crash on start.
 _HEALTHY_SECONDS = 10.0
 _HANDOVER_SECONDS = 5.0
