@@ -7,6 +7,7 @@ from gateway import __version__
 from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
 from gateway.auth.authenticator import build_authenticator
+from gateway.cluster.replicas import NoReplicas, Replicas
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.drain import drain
@@ -22,7 +23,6 @@ from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.traces import Traces
 
 if TYPE_CHECKING:
-    from gateway.cluster.cluster import Cluster
     from gateway.cluster.store import Store
 
 
@@ -35,17 +35,18 @@ class Gateway:
         self.shared = shared = Shared(settings, clock)
         self.clock = shared.clock
         self.metrics = Metrics()
+        self.cluster = self._open_cluster(store)
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
         outer, inner = [self._traces.server_stage, console.stage, self._recorder.stage], [self._traces.client_stage]
-        self.routes = {name: Route(name, shared, self.metrics, outer, inner) for name in settings.routes}
+        self.routes = {
+            name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner) for name in settings.routes
+        }
         self.admin = AdminFront(self.metrics, {name: r.pipeline.upstream.is_ready for name, r in self.routes.items()})
         self.admin.pages |= console.pages(self.routes)
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None
-        self.cluster: Cluster | None = None
-        self._store = store
         self._front: HttpFront | None = None
         self._servers: list[HttpServer] = []
 
@@ -64,7 +65,7 @@ class Gateway:
         return f"{self._front.scheme if self._front else 'http'}://{self.address}{self.settings.prefix_of(route)}/mcp"
 
     async def serve_http(self) -> None:
-        await self._join_cluster()
+        await self.cluster.start()
         self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
         self._servers.append(server := HttpServer(self._front, self.settings.http))
         self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
@@ -73,18 +74,18 @@ class Gateway:
             route.pipeline.upstream.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
 
-    async def _join_cluster(self) -> None:
-        if self._store is not None or self.settings.store.url is not None:
-            from gateway.cluster.cluster import Cluster, open_store  # a lone gateway never loads it
+    def _open_cluster(self, store: "Store | None") -> Replicas:
+        if store is None and self.settings.store.url is None:
+            return NoReplicas()
+        from gateway.cluster.cluster import Cluster, open_store  # a lone gateway never loads it
 
-            self.cluster = Cluster(self._store or open_store(self.settings), self.shared, self.routes, self.metrics)
-            await self.cluster.membership.start()
+        return Cluster(store or open_store(self.settings), self.shared, self.metrics)
 
     def _site(self, route: Route) -> Site:
         prefix = self.settings.prefix_of(route.name)
         authenticator = build_authenticator(self.settings, route.name, self.clock)
         site = Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
-        return site if self.cluster is None else self.cluster.join(site)
+        return self.cluster.join(route, site)
 
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))
@@ -104,13 +105,12 @@ class Gateway:
         await self._close_routes()
 
     async def _close_routes(self) -> None:
+        if self.admin.drained.done():
+            return
         self.admin.is_draining = True
-        if self.cluster is not None:
-            self.cluster.hand_over()
+        self.cluster.hand_over()
         await asyncio.gather(*(route.close() for route in self.routes.values()))
-        if self.cluster is not None:
-            await self.cluster.close()
-            self.cluster = None
+        await self.cluster.close()
         resolve(self.admin.drained)
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
 from gateway.policy.policy import Policy
+from gateway.tasks.held import HeldTask
 from gateway.tasks.stage import Tasks
 from gateway.upstream.detection import DetectingUpstream
 from gateway.wire.sealing import Sealer, new_key
@@ -47,10 +48,11 @@ class Pipeline:
         outer: Sequence[Stage] = (),
         inner: Sequence[Stage] = (),
         gates: Sequence[Stage] = (),
+        on_task_end: Callable[[HeldTask], None] | None = None,
     ) -> None:
         settings = shared.settings.routes[route]
         self.upstream = DetectingUpstream(route, settings, shared.clock)
-        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates)
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
         self.handler: Handler = Bridge(self.upstream, settings, shared.clock, fired)
         for stage in reversed([self.tasks.stage, *gates, *outer, shared.policy.stage, *inner]):
             self.handler = stage(self.handler)

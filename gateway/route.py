@@ -1,34 +1,87 @@
 """One server behind the gateway, wired from its endpoint to its upstream."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from gateway.auth.admission import Admission
-from gateway.downstream.context import Context
+from gateway.downstream.context import RouteContext
 from gateway.downstream.endpoint import DualEndpoint
+from gateway.downstream.modern.sharing import CallSharing, NoSharing
+from gateway.exchange.call import Call
+from gateway.exchange.faults import NotDelivered
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Channel
 from gateway.pipeline import Pipeline, Shared, Stage
+from gateway.tasks.held import HeldTask
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+from gateway.wire import mcp
+
+
+@dataclass(slots=True, frozen=True)
+class ReplicaLinks:
+    """Where a route's work reaches other replicas. The defaults are for a gateway that has none."""
+
+    share_call: Callable[[Call], CallSharing] = NoSharing
+    new_id_prefix: Callable[[], str] = str
+    on_task_end: Callable[[HeldTask], None] | None = None
 
 
 class Route:
+    """Clients' messages enter at `endpoint`, which makes calls of them. `pipeline` runs each call on the server."""
+
     def __init__(
-        self, name: str, shared: Shared, metrics: Metrics, outer: Sequence[Stage] = (), inner: Sequence[Stage] = ()
+        self,
+        name: str,
+        shared: Shared,
+        metrics: Metrics,
+        links: ReplicaLinks,
+        outer: Sequence[Stage] = (),
+        inner: Sequence[Stage] = (),
     ) -> None:
         self.name = name
         self.settings = settings = shared.settings.routes[name]
         self.observer = observer = Observer(name, metrics, shared.clock)
         admission = Admission(settings.limits, shared.clock)
-        self.pipeline = Pipeline(name, shared, observer.fired, outer, inner, gates=[observer.stage, admission.stage])
-        self.context = Context(
-            name, shared.replica, settings, shared.clock, shared.sealer, self.pipeline.handler, observer.refused
+        gates = [observer.stage, admission.stage]
+        self.pipeline = Pipeline(name, shared, observer.fired, outer, inner, gates, links.on_task_end)
+        self.context = RouteContext(
+            name,
+            shared.replica,
+            settings,
+            shared.clock,
+            shared.sealer,
+            self._run,
+            observer.refused,
+            links.new_id_prefix,
         )
-        self.endpoint = DualEndpoint(self.context)
+        self.endpoint = DualEndpoint(self.context, links.share_call)
+        self._refuses: Literal["none", "old_sse", "all"] = "none"
         pool = self.pipeline.upstream.target.pool
-        metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.lot.parked))
+        metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.calls.parked))
         metrics.client_sessions.labels(name).set_function(lambda: len(self.endpoint.legacy.sessions))
         metrics.tasks.labels(name).set_function(lambda: self.pipeline.tasks.held)
         metrics.upstream_sessions.labels(name, "idle").set_function(lambda: pool.idle_count)
         metrics.upstream_sessions.labels(name, "busy").set_function(lambda: len(pool) - pool.idle_count)
+
+    def _run(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        # The observer logs and counts a refusal as it does any other call.
+        handler = self.observer.stage(_refuse) if self._is_refused(call) else self.pipeline.handler
+        return handler(call, channel)
+
+    def refuse_new_calls(self, *, port_is_closed: bool) -> None:
+        """A closed port keeps new calls away by itself, except those of HTTP+SSE clients, whose streams are here."""
+        self._refuses = "old_sse" if port_is_closed else "all"
+
+    def _is_refused(self, call: Call) -> bool:
+        if self._refuses == "none" or call.is_internal or call.is_notification:
+            return False
+        # A host reads an App's view, and a client its task, on behalf of calls that are already under way.
+        if call.retry or call.method in mcp.TASK_METHODS or (call.name or "").startswith("ui://"):
+            return False
+        session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
+        return self._refuses == "all" or (session is not None and not session.is_over_http)
 
     @property
     def is_busy(self) -> bool:
@@ -37,3 +90,8 @@ class Route:
     async def close(self) -> None:
         self.endpoint.close()
         await self.pipeline.close()
+
+
+async def _refuse(call: Call, channel: Channel) -> Outcome:
+    cause = "The gateway is shutting down, and did not send the request. Try again."
+    raise NotDelivered("shutting_down", cause, status=503, headers={"Retry-After": "1"})

@@ -7,6 +7,7 @@ import click
 from gateway.app import Gateway
 from gateway.cli._options import only_route, settings_from, target_options
 from gateway.cli._process import run, stop_signal
+from gateway.config.cluster import StoreSettings
 from gateway.config.settings import Settings
 from gateway.listeners.stdio import serve_stdio
 from gateway.telemetry.logs import configure_logs
@@ -25,7 +26,8 @@ def stdio(route: str | None, **options: Any) -> None:
 
 
 async def _serve(settings: Settings, *, with_admin: bool) -> None:
-    stop, gateway = stop_signal(), Gateway(settings)
+    # Its one client can reach no other replica, so a store in a shared configuration file does not apply.
+    stop, gateway = stop_signal(), Gateway(settings.model_copy(update={"store": StoreSettings()}))
     try:
         if with_admin:
             await gateway.serve_admin()

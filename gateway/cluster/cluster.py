@@ -1,22 +1,28 @@
 """This process's part in a group of replicas."""
 
-from collections.abc import Mapping
+import itertools
 from dataclasses import replace
+from functools import partial
 
-from gateway.cluster.endpoint import ClusterEndpoint
+from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
+from gateway.cluster.kept_tasks import KeptTasks, keep_task
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
-from gateway.cluster.relay import Relay
+from gateway.cluster.relay import ReplicaRelay
+from gateway.cluster.retries import RetryDispatcher
 from gateway.cluster.services import Services
+from gateway.cluster.sessions import SessionDispatcher
+from gateway.cluster.shared_call import SharedCall
 from gateway.cluster.store import Store, StoreDown
 from gateway.cluster.stream_posts import StreamPosts
+from gateway.cluster.task_requests import TaskDispatcher
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import Fault
 from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
 from gateway.listeners.site import Site
 from gateway.pipeline import Shared
-from gateway.route import Route
+from gateway.route import ReplicaLinks, Route
 from gateway.telemetry.metrics import Metrics
 from gateway.wire import jsonrpc
 
@@ -35,41 +41,66 @@ def open_store(settings: Settings) -> Store:
 
 
 class Cluster:
-    def __init__(self, store: Store, shared: Shared, routes: Mapping[str, Route], metrics: Metrics) -> None:
-        self._store = store
-        self._streams: dict[str, Endpoint] = {}
-        self._timeout = shared.settings.store.timeout
+    """The `Replicas` of a gateway with a store."""
+
+    def __init__(self, store: Store, shared: Shared, metrics: Metrics) -> None:
         self.membership = Membership(store, shared.replica, shared.settings.store.lease)
         self.records = Records(store, shared.sealer)
-        self.relay = Relay(store, shared.sealer, self.membership, self._serve_relayed)
-        self.endpoints = {
-            name: ClusterEndpoint(Services(route, self.records, self.membership, self.relay, metrics))
-            for name, route in routes.items()
-        }
+        self.relay = ReplicaRelay(store, shared.sealer, self.membership, self._serve_relayed)
+        self._store = store
+        self._shared = shared
+        self._metrics = metrics
+        self._session_numbers = itertools.count(1)
+        # By route: where relayed requests go, and where relayed HTTP+SSE POSTs go.
+        self._endpoints: dict[str, ClusterEndpoint] = {}
+        self._streams: dict[str, Endpoint] = {}
+        self._retries: list[RetryDispatcher] = []
+        self._sessions: list[SessionDispatcher] = []
         metrics.store_up.set_function(lambda: store.is_up)
 
-    def join(self, site: Site) -> Site:
+    def links(self, route: str) -> ReplicaLinks:
+        return ReplicaLinks(self._share_call(route), self._new_id_prefix, partial(keep_task, self.records))
+
+    def _share_call(self, route: str) -> partial[SharedCall]:
+        timeouts = self._shared.settings.routes[route].timeouts
+        return partial(SharedCall, self.records, self.membership, timeouts, self._shared.clock)
+
+    def _new_id_prefix(self) -> str:
+        return f"{self.membership.replica}.{next(self._session_numbers)}."
+
+    def join(self, route: Route, site: Site) -> Site:
+        services = Services(route, self.records, self.membership, self.relay, self._metrics)
+        kept_tasks = KeptTasks(services)
+        self._retries.append(retries := RetryDispatcher(services, self._share_call(route.name)))
+        self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))
+        # The first that recognises a message takes it. Each new kind of owner adds a dispatcher here.
+        dispatchers: list[Dispatcher] = [sessions, retries, TaskDispatcher(services, kept_tasks)]
+        self._endpoints[route.name] = endpoint = ClusterEndpoint(route, dispatchers)
+
         def join_streams(local: Endpoint) -> Endpoint:
-            self._streams[site.name] = local
-            return StreamPosts(self.endpoints[site.name].services, local)
+            self._streams[route.name] = local
+            return StreamPosts(services, local)
 
         prefix = f"{self.membership.replica}."
-        return replace(site, endpoint=self.endpoints[site.name], stream_id_prefix=prefix, join_streams=join_streams)
+        return replace(site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams)
+
+    async def start(self) -> None:
+        await self.membership.start()
 
     def _serve_relayed(self, route: str, incoming: Incoming, reply: Reply) -> None:
         if incoming.headers is None and route in self._streams:
             self._streams[route].handle(incoming, reply)
-        elif route in self.endpoints:
-            self.endpoints[route].handle(incoming, reply)
+        elif route in self._endpoints:
+            self._endpoints[route].handle(incoming, reply)
         else:
             refuse(reply, jsonrpc.id_of(incoming.message), Fault("wrong_route", "The replicas have different routes."))
 
     @property
     def is_busy(self) -> bool:
-        return any(endpoint.dispatching for endpoint in self.endpoints.values())
+        return any(endpoint.dispatching for endpoint in self._endpoints.values())
 
     async def begin_drain(self) -> bool:
-        """Whether the other replicas heard. They now take over this one's sessions, as their next requests come."""
+        """The other replicas now take over this one's sessions, as their next requests come."""
         self.membership.is_draining = True
         try:
             await self.membership.renew()
@@ -77,15 +108,18 @@ class Cluster:
             return False
         return True
 
+    def end_streams(self) -> None:
+        self.relay.end_streams()
+
     def hand_over(self) -> None:
         self.membership.is_draining = True
-        for endpoint in self.endpoints.values():
-            endpoint.retries.hand_over()
+        for retries in self._retries:
+            retries.hand_over()
 
     async def close(self) -> None:
-        for endpoint in self.endpoints.values():
-            endpoint.sessions.records.close()
-        await self.records.flush(self._timeout)
-        await self.relay.close(self._timeout)
+        for sessions in self._sessions:
+            sessions.records.close()
+        await self.records.flush(self._shared.settings.store.timeout)
+        await self.relay.close(self._shared.settings.store.timeout)
         await self.membership.leave()
         await self._store.close()

@@ -1,98 +1,67 @@
-"""A route's endpoint among replicas. A plain modern call passes straight through, and never needs the store."""
+"""Decides which replica serves a request. A plain modern call passes straight through, and never needs the store."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
+from typing import Protocol
 
-from gateway.cluster.kept_tasks import KeptTasks
-from gateway.cluster.relay import RelayBroke
-from gateway.cluster.retries import Retries
-from gateway.cluster.services import Services
-from gateway.cluster.session_message import could_be_session
-from gateway.cluster.sessions import Sessions
 from gateway.downstream.endpoint import is_modern
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Challenge, ClientFault, as_fault
 from gateway.exchange.reply import Incoming, Reply, refuse
-from gateway.exchange.task_ids import replica_of_task
-from gateway.wire import jsonrpc, mcp, sealing, tasks
+from gateway.route import Route
+from gateway.wire import jsonrpc
 
-_Dispatcher = Callable[[Incoming, Reply], Awaitable[None]]
+
+class Dispatcher(Protocol):
+    """Finds the owner of one kind of thing that lives in a single replica, such as a parked call or a task."""
+
+    def recognises(self, incoming: Incoming) -> bool:
+        """Whether the message is about such a thing. It may be malformed. This does no I/O and never raises."""
+
+    async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
+        """Serves it here or has the owner serve it. A fault becomes its response. Cancelling this is a hang-up."""
 
 
 class ClusterEndpoint:
-    def __init__(self, services: Services) -> None:
+    """Gives each message to the first dispatcher that recognises it, or else to the route's own endpoint.
+
+    A relayed message passes here again on the replica that it was sent to, with `hops` above 0.
+    """
+
+    def __init__(self, route: Route, dispatchers: Sequence[Dispatcher]) -> None:
         self.dispatching: set[asyncio.Task[None]] = set()
-        self.retries = Retries(services)
-        self._kept_tasks = KeptTasks(services)
-        self.sessions = Sessions(services, self._kept_tasks)
-        self.services = services
-        self._local = services.route.endpoint
+        self._route = route
+        self._dispatchers = dispatchers
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
-        if (dispatcher := self._dispatcher_for(incoming)) is None:
-            self._local.handle(incoming, reply)
+        # A message without headers is from an HTTP+SSE client, whose session lives and dies with one connection.
+        dispatchers = () if incoming.headers is None else self._dispatchers
+        if (dispatcher := next((each for each in dispatchers if each.recognises(incoming)), None)) is None:
+            self._route.endpoint.handle(incoming, reply)
             return
         self.dispatching.add(task := spawn(self._dispatch(dispatcher, incoming, reply)))
         task.add_done_callback(self.dispatching.discard)
         # An answer, a cancellation or a DELETE counts even if its client does not wait for the receipt.
-        if incoming.verb == "GET" or _is_request(incoming.message):
+        if incoming.verb == "GET" or is_request(incoming.message):
             reply.on_hang_up = task.cancel
 
-    def _dispatcher_for(self, incoming: Incoming) -> _Dispatcher | None:
-        message = incoming.message
-        if incoming.headers is None:  # its session lives and dies with one connection
-            return None
-        if incoming.verb != "POST" or isinstance(message, list):
-            return self.sessions.dispatch if could_be_session(incoming.session_id) else None
-        if jsonrpc.problem(message) is not None:
-            return None
-        method, is_request = message.get("method"), _is_request(message)
-        if not is_modern(incoming):
-            if method == mcp.INITIALIZE and is_request:
-                return self.sessions.initialize
-            return self.sessions.dispatch if could_be_session(incoming.session_id) else None
-        if not is_request:
-            return None
-        if method in mcp.ASKING:
-            state = jsonrpc.object_at(message, "params").get("requestState")
-            return self.retries.dispatch if isinstance(state, str) and sealing.looks_sealed(state) else None
-        return None if self._task_holder(incoming) in (None, self.services.replica) else self._to_task_holder
-
-    async def _dispatch(self, dispatcher: _Dispatcher, incoming: Incoming, reply: Reply) -> None:
+    async def _dispatch(self, dispatcher: Dispatcher, incoming: Incoming, reply: Reply) -> None:
         try:
-            await dispatcher(incoming, reply)
+            await dispatcher.dispatch(incoming, reply)
         except Exception as error:
             fault, message = as_fault(error), incoming.message
-            self.services.route.context.on_refusal(fault)
-            is_request = _is_request(message)
-            if is_request and not is_modern(incoming) and not isinstance(fault, Challenge | ClientFault):
+            self._route.context.on_refusal(fault)
+            if is_request(message) and not is_modern(incoming) and not isinstance(fault, Challenge | ClientFault):
                 fault.status = 200  # some legacy clients drop their whole connection at any other
-            refuse(reply, jsonrpc.id_of(message) if is_request else None, fault)
-
-    def _task_holder(self, incoming: Incoming) -> str | None:
-        method, params = incoming.message["method"], jsonrpc.object_at(incoming.message, "params")
-        sealer = self.services.route.context.sealer
-        if method in mcp.TASK_METHODS:
-            return replica_of_task(sealer, params.get("taskId"))
-        wanted = jsonrpc.object_at(params, "notifications").get("taskIds") if method == mcp.LISTEN else None
-        # One stream has one server; the acknowledgement tells the client which of its tasks that covers.
-        return replica_of_task(sealer, wanted[0]) if isinstance(wanted, list) and wanted else None
-
-    async def _to_task_holder(self, incoming: Incoming, reply: Reply) -> None:
-        holder, is_listen = self._task_holder(incoming), incoming.message["method"] == mcp.LISTEN
-        assert holder is not None
-        if await self.services.membership.standing(holder) != "dead":
-            try:
-                await self.services.forward(holder, incoming, reply, is_stream=is_listen)
-                return
-            except RelayBroke as broke:
-                if not broke.unread and incoming.message["method"] != tasks.GET:
-                    raise
-        if is_listen:
-            self._local.handle(incoming, reply)
-        else:
-            await self._kept_tasks.serve_modern(incoming, reply)
+            refuse(reply, jsonrpc.id_of(message) if is_request(message) else None, fault)
 
 
-def _is_request(message: object) -> bool:
+def is_request(message: object) -> bool:
     return isinstance(message, dict) and "method" in message and "id" in message
+
+
+def modern_method(incoming: Incoming) -> str | None:
+    """The method of a modern client's well-formed request. None for any other message."""
+    message = incoming.message
+    is_modern_request = is_request(message) and jsonrpc.problem(message) is None and is_modern(incoming)
+    return message["method"] if is_modern_request else None

@@ -1,10 +1,10 @@
 """A finished task's result in the store, so that its client can fetch it after its replica has gone."""
 
 from gateway.auth import scopes
-from gateway.cluster.records import MAX_KEPT_BYTES
+from gateway.cluster.records import MAX_KEPT_BYTES, Records
 from gateway.cluster.services import Services
 from gateway.downstream.modern.envelope import open_envelope
-from gateway.downstream.modern.waiter import Waiter
+from gateway.downstream.modern.open_request import OpenRequest
 from gateway.exchange.faults import ClientFault, UnknownOutcome
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
@@ -14,32 +14,34 @@ from gateway.wire import codec, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
 
+def _key(route: str, task_id: object, whose: str) -> str:
+    """Another caller's request looks under another key."""
+    return f"task:{codec.digest([route, task_id, whose])}"
+
+
+def keep_task(records: Records, task: HeldTask) -> None:
+    if task.size > MAX_KEPT_BYTES:
+        return
+    kept: Json
+    if (session := task.call.session) is None:
+        whose, kept = task.owner, {"task": task.details()}
+    else:
+        outcome = task.outcome()
+        whose, kept = session.id, {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
+    if task.scopes:
+        kept = kept | {"scopes": list(task.scopes)}
+    records.in_background(records.write(_key(task.call.route, task.id, whose), kept, task.ttl))
+
+
 class KeptTasks:
+    """Answers requests about a task from what `keep_task` stored."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._context = services.route.context
-        services.route.pipeline.tasks.on_end.append(self._keep)
-
-    def _key(self, task_id: object, whose: str) -> str:
-        """Another caller's request looks under another key."""
-        return f"task:{codec.digest([self._context.route, task_id, whose])}"
-
-    def _keep(self, task: HeldTask) -> None:
-        if task.size > MAX_KEPT_BYTES:
-            return
-        kept: Json
-        if (session := task.call.session) is None:
-            key, kept = self._key(task.id, task.owner), {"task": task.details()}
-        else:
-            outcome = task.outcome()
-            key = self._key(task.id, session.id)
-            kept = {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
-        if task.scopes:
-            kept = kept | {"scopes": list(task.scopes)}
-        self._services.records.in_background(self._services.records.write(key, kept, task.ttl))
 
     async def _find(self, task_id: object, whose: str) -> Json:
-        if (kept := await self._services.records.read(self._key(task_id, whose))) is None:
+        if (kept := await self._services.records.read(_key(self._context.route, task_id, whose))) is None:
             raise UnknownOutcome("the replica that held the task is gone, and left no result for this caller")
         return kept
 
@@ -51,7 +53,7 @@ class KeptTasks:
         if call.caller.checked_upstream:
             await self._context.check_caller(call)
         result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
-        Waiter(reply, incoming.message["id"], call).finish(Outcome(result))
+        OpenRequest(reply, incoming.message["id"], call).finish(Outcome(result))
 
     async def serve_legacy(self, incoming: Incoming, reply: Reply) -> None:
         """The session must be open here."""

@@ -9,7 +9,7 @@ from typing import Literal
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
 
-Standing = Literal["alive", "draining", "dead"]
+ReplicaStatus = Literal["alive", "draining", "dead"]
 _RETRY_SECONDS = 0.25
 
 
@@ -19,7 +19,7 @@ class Membership:
         self.lease = lease
         self.is_draining = False
         # Told when this replica is back in touch: it was frozen or cut off, or the store was down or lost its data.
-        self.on_lapse: list[Callable[[], object]] = []
+        self.on_reconnect: list[Callable[[], object]] = []
         self._store = store
         self._settles_at = 0.0
         self._is_first = True
@@ -56,9 +56,9 @@ class Membership:
             if self._has_left or (self._renewals_begun > begun and not self._was_cut_off):
                 return
             self._renewals_begun += 1
-            standing = b"draining" if self.is_draining else b"alive"
+            status = b"draining" if self.is_draining else b"alive"
             was_cut_off, self._was_cut_off = self._was_cut_off, True  # until the store replies
-            was_held = await self._store.put(f"replica:{self.replica}", standing, self.lease)
+            was_held = await self._store.put(f"replica:{self.replica}", status, self.lease)
             last, self._renewed_at, self._was_cut_off = self._renewed_at, time.monotonic(), False
         if self._is_first:
             return
@@ -67,10 +67,10 @@ class Membership:
         if may_be_missing:
             self._settles_at = self._renewed_at + self.lease / 2
         if may_be_missing or was_cut_off:
-            for callback in self.on_lapse:
+            for callback in self.on_reconnect:
                 callback()
 
-    async def settle(self) -> bool:
+    async def wait_for_rewrites(self) -> bool:
         """Call it before trusting that a key is missing. It returns True if the key must be read again.
 
         The store may just have come back empty, and the other replicas need a moment to write their part again.
@@ -81,11 +81,11 @@ class Membership:
         await asyncio.sleep(left)
         return True
 
-    async def standing(self, replica: str) -> Standing:
+    async def status_of(self, replica: str) -> ReplicaStatus:
         if replica == self.replica:
             return "draining" if self.is_draining else "alive"
         found = await self._store.get(f"replica:{replica}")
-        if found is None and await self.settle():
+        if found is None and await self.wait_for_rewrites():
             found = await self._store.get(f"replica:{replica}")
         return "dead" if found is None else "draining" if found == b"draining" else "alive"
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import structlog
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -14,8 +13,7 @@ from redis.exceptions import RedisError
 from gateway.cluster.store import StoreDown
 from gateway.config.cluster import StoreSettings
 from gateway.config.values import ConfigError
-
-log = structlog.get_logger()
+from gateway.exchange.log import log
 
 _MAX_CONNECTIONS = 32
 _FROZEN_SECONDS = 0.5

@@ -10,8 +10,8 @@ from typing import Literal
 
 from multidict import CIMultiDict
 
+from gateway.cluster.mailbox import FrameBatch, Mailbox
 from gateway.cluster.membership import Membership
-from gateway.cluster.post import Parcel, Post
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
@@ -41,7 +41,7 @@ class _Forwarded:
     reply: Reply
     is_stream: bool
     ended: asyncio.Future[_Ending]
-    parcel: Parcel | None
+    batch: FrameBatch | None
     frames: int = 0
 
     def end(self, ending: _Ending) -> None:
@@ -51,12 +51,12 @@ class _Forwarded:
 
 class _RemoteReply:
     def __init__(
-        self, post: Post, peer: str, number: int, served: "dict[int, _RemoteReply]", *, is_stream: bool
+        self, mailbox: Mailbox, peer: str, number: int, served: "dict[int, _RemoteReply]", *, is_stream: bool
     ) -> None:
         self.on_hang_up: Callable[[], object] | None = None
         self.on_stream: Callable[[], object] | None = None
         self.is_stream = is_stream
-        self._post = post
+        self._mailbox = mailbox
         self._peer = peer
         self._number = number
         self._served = served
@@ -68,7 +68,7 @@ class _RemoteReply:
         if self._number in self._served:
             text = None if data is None else data.decode()
             frame = {"is": kind, "id": self._number, "number": next(self._frames), "data": text, **members}
-            self._post.send(self._peer, frame, len(data or b""))
+            self._mailbox.send(self._peer, frame, len(data or b""))
 
     def start_stream(self) -> None:
         if not self._has_started:
@@ -104,14 +104,14 @@ class _Peer:
         self.heard_at = time.monotonic()
 
 
-class Relay:
+class ReplicaRelay:
     def __init__(
         self, store: Store, sealer: Sealer, membership: Membership, serve: Callable[[str, Incoming, Reply], None]
     ) -> None:
         self._store = store
         self._membership = membership
         self._serve = serve
-        self._post = Post(store, sealer, membership.replica, membership.lease, self._take, self._break)
+        self._mailbox = Mailbox(store, sealer, membership.replica, membership.lease, self._take, self._break)
         self._peers: dict[str, _Peer] = {}
         self._watchers: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count(1)
@@ -137,18 +137,18 @@ class Relay:
             if forwarded.ended.result() == "broke":
                 unread = False
                 with contextlib.suppress(StoreDown):
-                    unread = forwarded.parcel is not None and await self._post.is_unread(forwarded.parcel)
+                    unread = forwarded.batch is not None and await self._mailbox.is_unread(forwarded.batch)
                 raise RelayBroke(unread=unread)
         raise StoreDown
 
     async def _send(self, name: str, request: Json, reply: Reply) -> _Forwarded:
         peer, number = self._peer(name), next(self._numbers)
-        parcel, ended = self._post.send(name, request | {"id": number}), asyncio.get_running_loop().create_future()
-        peer.forwarded[number] = forwarded = _Forwarded(reply, request["is_stream"], ended, parcel)
+        batch, ended = self._mailbox.send(name, request | {"id": number}), asyncio.get_running_loop().create_future()
+        peer.forwarded[number] = forwarded = _Forwarded(reply, request["is_stream"], ended, batch)
         try:
             await ended
         except asyncio.CancelledError:
-            self._post.send(name, {"is": "hang_up", "id": number})
+            self._mailbox.send(name, {"is": "hang_up", "id": number})
             raise
         finally:
             del peer.forwarded[number]
@@ -160,15 +160,15 @@ class Relay:
         if kind == "ping":
             for number in peer.served.keys() - set(frame["open"]):
                 peer.served[number].drop(hung_up=False)
-            self._post.send(name, {"is": "pong", "unknown": [n for n in frame["open"] if n not in peer.served]})
+            self._mailbox.send(name, {"is": "pong", "unknown": [n for n in frame["open"] if n not in peer.served]})
         elif kind == "pong":  # a reply that had finished would have come first
             for number in peer.forwarded.keys() & set(frame["unknown"]):
                 peer.forwarded[number].end("broke")
-        elif kind == "request" and self._post.is_behind:
+        elif kind == "request" and self._mailbox.is_behind:
             # Its client may have been told that the outcome is unknown, seen that nothing ran, and sent it again.
-            self._post.send(name, {"is": "returned", "id": frame["id"], "number": 1})
+            self._mailbox.send(name, {"is": "returned", "id": frame["id"], "number": 1})
         elif kind == "request":
-            reply = _RemoteReply(self._post, name, frame["id"], peer.served, is_stream=frame["is_stream"])
+            reply = _RemoteReply(self._mailbox, name, frame["id"], peer.served, is_stream=frame["is_stream"])
             self._serve(frame["route"], _unpack(frame), reply)
         elif kind == "hang_up":
             if (served := peer.served.get(frame["id"])) is not None:
@@ -193,9 +193,9 @@ class Relay:
                 if not peer.forwarded and not peer.served:
                     return
                 if peer.forwarded:
-                    self._post.send(name, {"is": "ping", "open": list(peer.forwarded)})
+                    self._mailbox.send(name, {"is": "ping", "open": list(peer.forwarded)})
                 try:
-                    is_gone = await self._membership.standing(name) == "dead"
+                    is_gone = await self._membership.status_of(name) == "dead"
                 except StoreDown:
                     is_gone = True
                 if is_gone or time.monotonic() - peer.heard_at > 2 * lease:
@@ -208,7 +208,7 @@ class Relay:
         for name, peer in self._peers.items():
             for number, forwarded in peer.forwarded.items():
                 if forwarded.is_stream and not forwarded.ended.done():
-                    self._post.send(name, {"is": "hang_up", "id": number})
+                    self._mailbox.send(name, {"is": "hang_up", "id": number})
                     forwarded.reply.start_stream()
                     forwarded.reply.finish(None)
                     forwarded.end("finished")
@@ -219,13 +219,13 @@ class Relay:
         for watcher in self._watchers:
             watcher.cancel()
         await asyncio.sleep(0)
-        await self._post.close(seconds)
+        await self._mailbox.close(seconds)
 
 
 def _pass_on(frame: Json, forwarded: _Forwarded) -> None:
     kind, reply = frame["is"], forwarded.reply
     data = None if frame.get("data") is None else frame["data"].encode()
-    forwarded.parcel = None
+    forwarded.batch = None
     forwarded.frames += 1
     if frame["number"] != forwarded.frames:
         forwarded.end("broke")

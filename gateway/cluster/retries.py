@@ -1,38 +1,48 @@
 """Takes a modern client's retry to its call: here, on the replica that owns it, or by taking over from a dead one."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from gateway.cluster.earlier_answers import EarlierAnswers, question_digest
+from gateway.cluster.endpoint import modern_method
 from gateway.cluster.relay import RelayBroke
-from gateway.cluster.replicated_call import ReplicatedCall, call_key, outcome_key
-from gateway.cluster.script import Script, question_digest
 from gateway.cluster.services import Services
+from gateway.cluster.shared_call import SharedCall, call_key, outcome_key
 from gateway.cluster.store import StoreDown
+from gateway.downstream.modern.call import ModernCall
 from gateway.downstream.modern.envelope import open_envelope
-from gateway.downstream.modern.rounds import Round
-from gateway.downstream.modern.state import State, expired, open_state
-from gateway.downstream.modern.told import ToldCall
-from gateway.downstream.modern.waiter import Waiter
+from gateway.downstream.modern.machine import CallState
+from gateway.downstream.modern.open_request import OpenRequest
+from gateway.downstream.modern.request_state import RequestState, expired, open_state
+from gateway.downstream.modern.rounds import CallRounds, Round, answers_of
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, UnknownOutcome
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
+from gateway.wire import jsonrpc, mcp, sealing
 from gateway.wire.codec import Json
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5
 
 
-class Retries:
+class RetryDispatcher:
     """Sending a retry again is always safe, because its round takes answers only once."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, share_call: Callable[[Call, list[list[Any]]], SharedCall]) -> None:
+        self._share_call = share_call
         self._services = services
         self._context = services.route.context
         self._local = services.route.endpoint
+        self._calls = self._local.modern.calls
         # This replica's takeovers, in case the store loses them while the first owner only seems dead.
         self._claims: dict[tuple[str, int], Json] = {}
-        self._local.modern.start = partial(ReplicatedCall, services)
-        services.membership.on_lapse.append(self._recover)
+        services.membership.on_reconnect.append(self._recover)
+
+    def recognises(self, incoming: Incoming) -> bool:
+        state = jsonrpc.object_at(incoming.message, "params").get("requestState")
+        return isinstance(state, str) and sealing.looks_sealed(state) and modern_method(incoming) in mcp.ASKING
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
         retry = open_envelope(self._context.route, incoming)
@@ -50,18 +60,17 @@ class Retries:
                     raise StoreDown from None
         raise RelayBroke(unread=False)
 
-    async def _attempt(self, state: State, retry: Call, incoming: Incoming, reply: Reply) -> bool:
+    async def _attempt(self, state: RequestState, retry: Call, incoming: Incoming, reply: Reply) -> bool:
         services = self._services
         assert state.call is not None and state.replica is not None
-        running = self._local.modern.lot.calls.get(state.call)
-        if await self._is_ours(running, state.round):
+        if await self._is_ours(state):
             self._local.handle(incoming, reply)
             return True
-        if not incoming.hops and await self._forward_if_alive(state.replica, incoming, reply):
+        if not incoming.hops and await services.forward_if_alive(state.replica, incoming, reply):
             return True
-        waiter = Waiter(reply, incoming.message["id"], retry)
+        request = OpenRequest(reply, incoming.message["id"], retry)
         if (kept := await services.records.read(outcome_key(state.call, state.round))) is not None:
-            await self._serve_kept(kept, state, retry, waiter)
+            await self._serve_kept(kept, state, retry, request)
             return True
         record = await services.records.read(call_key(state.call))
         owner = state.replica if record is None else record["owner"]
@@ -75,98 +84,92 @@ class Retries:
         if owner == services.replica and not is_unused_claim:
             self._local.handle(incoming, reply)
             return True
-        if await self._forward_if_alive(owner, incoming, reply):
+        if await services.forward_if_alive(owner, incoming, reply):
             return True
         self._check_expiry(state)
         if record is None or (record["spent"] and not is_unused_claim) or record["round"] != state.round:
             raise UnknownOutcome("the replica that held the call is gone, and no other can safely finish it")
-        return await self._take_over(record, state, retry, waiter)
+        return await self._take_over(record, state, retry, request)
 
-    def _check_expiry(self, state: State) -> None:
+    def _check_expiry(self, state: RequestState) -> None:
         if state.expires < self._context.clock.wall():
             raise expired()
 
-    async def _is_ours(self, running: object, round_number: int) -> bool:
-        if not isinstance(running, ReplicatedCall):
-            return isinstance(running, ToldCall) and running.has_issued(round_number)
-        if not running.has_issued(round_number):  # so another replica has taken the call over, and gone on
-            running.leave()
+    async def _is_ours(self, state: RequestState) -> bool:
+        if (call := self._calls.find(state.call)) is None:
             return False
-        return running.exposed_round != round_number or await running.claim()
-
-    async def _forward_if_alive(self, owner: str, incoming: Incoming, reply: Reply) -> bool:
-        services = self._services
-        if owner == services.replica or await services.membership.standing(owner) == "dead":
+        if not isinstance(call, ModernCall):
+            return call.has_issued(state.round)
+        shared = _shared(call)
+        if not call.has_issued(state.round):  # so another replica has taken the call over, and gone on
+            shared.leave()
+            call.let_go()
             return False
-        await services.forward(owner, incoming, reply)
-        return True
+        return shared.open_round is None or shared.open_round.number != state.round or await shared.claim()
 
-    async def _serve_kept(self, kept: Json, state: State, retry: Call, waiter: Waiter) -> None:
-        Round(state.round, tuple(kept["keys"]), kept["given"]).digests(_answers_of(retry))
+    async def _serve_kept(self, kept: Json, state: RequestState, retry: Call, request: OpenRequest) -> None:
+        Round(state.round, tuple(kept["keys"]), kept["given"]).digests(answers_of(retry))
         if retry.caller.checked_upstream:
             await self._context.check_caller(retry)
-        waiter.finish(Outcome(kept["body"], kept["is_error"]))
+        request.finish(Outcome(kept["body"], kept["is_error"]))
 
-    async def _take_over(self, record: Json, state: State, retry: Call, waiter: Waiter) -> bool:
+    async def _take_over(self, record: Json, state: RequestState, retry: Call, request: OpenRequest) -> bool:
         """False if another retry was quicker. All that can refuse the retry comes before the claim."""
-        services, answers, questions = self._services, _answers_of(retry), record["questions"]
+        services, answers, questions = self._services, answers_of(retry), record["questions"]
         assert state.call is not None
-        script = _script_for(record, state, answers)
+        earlier = _earlier_answers(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
         self._check_expiry(state)
         claim = {"owner": services.replica, "round": state.round, "spent": True}
         claimed, turn = record | claim | {"is_takeover": True}, (state.call, state.round)
-        life = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
-        found = await services.records.update(
-            call_key(state.call), lambda now: claimed if now == record else None, life
-        )
+        ttl = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
+        found = await services.records.update(call_key(state.call), lambda now: claimed if now == record else None, ttl)
         if found != claimed or turn in self._claims:
             return False
         self._claims[turn] = claim
-        self._context.clock.call_later(life, lambda: self._claims.pop(turn))
+        self._context.clock.call_later(ttl, lambda: self._claims.pop(turn))
         services.metrics.takeovers.labels(self._context.route, "resume" if record["resume"] else "replay").inc()
         round_ = Round(state.round, tuple(questions))
         round_.given = round_.digests(answers)
-        retry.retry, retry.relays_rounds, retry.resume_from = None, False, record["resume"]
+        rounds = CallRounds(state.call)
         waits_at_url = not questions or any(asked["params"].get("mode") == "url" for asked in questions.values())
-        ReplicatedCall(services, retry, waiter, script).inherit(
-            state.call, round_, record["keys"], waits_at_url=waits_at_url
-        )
+        rounds.inherit(round_, record["keys"], waits_at_url=waits_at_url)
+        retry.retry, retry.relays_rounds, retry.resume_from = None, False, record["resume"]
+        handler, shared = partial(earlier.run, self._context.handler), self._share_call(retry, earlier.answers)
+        ModernCall(self._context, self._calls, retry, request, handler, rounds, shared)
         return True
 
     def _recover(self) -> None:
-        records, life = self._services.records, self._context.settings.timeouts.park
+        records, ttl = self._services.records, self._context.settings.timeouts.park
         for (call_id, _), claim in self._claims.items():
-            records.in_background(records.update(call_key(call_id), partial(_if_missing, claim), life))
-        for running in self._exposed():
-            records.in_background(running.leave_if_taken())
+            records.in_background(records.update(call_key(call_id), partial(_if_missing, claim), ttl))
+        for call in self._open_to_takeover():
+            records.in_background(_shared(call).leave_if_taken())
 
-    def _exposed(self) -> list[ReplicatedCall]:
-        calls = self._local.modern.lot.calls.values()
-        return [call for call in calls if isinstance(call, ReplicatedCall) and call.exposed_round is not None]
+    def _open_to_takeover(self) -> list[ModernCall]:
+        calls = self._calls.by_id.values()
+        return [call for call in calls if isinstance(call, ModernCall) and _shared(call).open_round is not None]
 
     def hand_over(self) -> None:
         """At the end of a drain, what another replica can finish is left for it rather than cancelled."""
-        for running in self._exposed():
-            if running.id in self._local.modern.lot.parked:
-                running.leave()
+        for call in self._open_to_takeover():
+            if call.state is CallState.PARKED:
+                _shared(call).leave()
+
+
+def _shared(call: ModernCall) -> SharedCall:
+    assert isinstance(call.sharing, SharedCall)
+    return call.sharing
 
 
 def _if_missing(value: Json, current: Json | None) -> Json | None:
     return value if current is None else None
 
 
-def _answers_of(retry: Call) -> Json:
-    answers = (retry.retry or {}).get("inputResponses", {})
-    if not isinstance(answers, dict):
-        raise ClientFault("malformed_answer", "inputResponses must be an object.")
-    return answers
-
-
-def _script_for(record: Json, state: State, answers: Json) -> Script:
+def _earlier_answers(record: Json, state: RequestState, answers: Json) -> EarlierAnswers:
     latest = []
     for key, asked in record["questions"].items():
         if key in answers and (problem := answer_problem(asked["method"], asked["params"], answers[key])) is not None:
             raise ClientFault("malformed_answer", f"The answer to {asked['method']} was refused: {problem}")
         latest.append([question_digest(asked["method"], asked["params"]), answers.get(key)])
-    return Script(state.answers or [], latest, is_replay=record["resume"] is None)
+    return EarlierAnswers(state.answers or [], latest, is_replay=record["resume"] is None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
-from gateway.cluster.relay import Relay
+from gateway.cluster.relay import ReplicaRelay
 from gateway.exchange.reply import Incoming, Reply
 from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
@@ -12,10 +12,12 @@ from gateway.telemetry.metrics import Metrics
 
 @dataclass(slots=True)
 class Services:
+    """A route, and the parts of the cluster that its dispatchers use."""
+
     route: Route
     records: Records
     membership: Membership
-    relay: Relay
+    relay: ReplicaRelay
     metrics: Metrics
 
     @property
@@ -25,3 +27,10 @@ class Services:
     async def forward(self, replica: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False) -> None:
         self.metrics.relayed.labels(self.route.name).inc()
         await self.relay.forward(replica, self.route.name, incoming, reply, is_stream=is_stream)
+
+    async def forward_if_alive(self, owner: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False) -> bool:
+        """Returns False, and does nothing, if the owner is this replica or is dead. It may raise `RelayBroke`."""
+        if owner == self.replica or await self.membership.status_of(owner) == "dead":
+            return False
+        await self.forward(owner, incoming, reply, is_stream=is_stream)
+        return True

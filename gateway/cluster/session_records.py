@@ -37,13 +37,13 @@ class SessionRecords:
         self._known: dict[str, Json] = {}
         # Open here since before another replica became the owner, so the server's side of them is out of date.
         self._superseded: set[str] = set()
-        self._life = services.route.settings.sessions.client_idle_timeout
+        self._ttl = services.route.settings.sessions.client_idle_timeout
         self._services = services
         self._sessions = services.route.endpoint.legacy.sessions
         self._adoptions: dict[str, asyncio.Task[None]] = {}
         self._refreshing = spawn(self._keep_fresh())
         self._recovering: asyncio.Task[None] | None = None
-        services.membership.on_lapse.append(self._recover)
+        services.membership.on_reconnect.append(self._recover)
 
     def close(self) -> None:
         self._refreshing.cancel()
@@ -84,7 +84,7 @@ class SessionRecords:
         await self.save(session.state.id)
 
     async def end(self, session_id: str) -> None:
-        await self._services.records.write(self._key(session_id), ENDED, self._life)
+        await self._services.records.write(self._key(session_id), ENDED, self._ttl)
 
     async def find(self, session_id: str, caller: Caller) -> Json:
         """The record of a living session that is this caller's."""
@@ -103,11 +103,11 @@ class SessionRecords:
         """Also renews the record's life. If the store lost it, the owner gets the first chance to write it again."""
         records, key = self._services.records, self._key(session_id)
         was_owner = self.is_owner(session_id)
-        record = await records.read(key, self._life)
-        if record is None and not was_owner and await self._services.membership.settle():
-            record = await records.read(key, self._life)
+        record = await records.read(key, self._ttl)
+        if record is None and not was_owner and await self._services.membership.wait_for_rewrites():
+            record = await records.read(key, self._ttl)
         if record is None and (last := self._known.get(session_id)) is not None:
-            record = await records.update(key, lambda current: current or last, self._life)
+            record = await records.update(key, lambda current: current or last, self._ttl)
         self._note(session_id, record, was_owner=was_owner)
         return record
 
@@ -150,12 +150,12 @@ class SessionRecords:
                 return None
             return (current or last) | self._describe(session)
 
-        self._note(session_id, await records.update(self._key(session_id), change, self._life), was_owner=True)
+        self._note(session_id, await records.update(self._key(session_id), change, self._ttl), was_owner=True)
 
     async def join(self, session_id: str, seen: Json, *, as_owner: bool) -> Json | None:
         """Becomes a holder, and the owner too unless another replica has replaced the one in `seen`."""
         services = self._services
-        gone = {name for name in seen["holders"] if await services.membership.standing(name) == "dead"}
+        gone = {name for name in seen["holders"] if await services.membership.status_of(name) == "dead"}
 
         def change(current: Json | None) -> Json | None:
             if current is None or current == ENDED:
@@ -164,7 +164,7 @@ class SessionRecords:
             return joined | {"owner": services.replica} if as_owner and current["owner"] == seen["owner"] else joined
 
         was_owner = self.is_owner(session_id)
-        record = await services.records.update(self._key(session_id), change, self._life)
+        record = await services.records.update(self._key(session_id), change, self._ttl)
         self._note(session_id, record, was_owner=was_owner)
         return record
 
@@ -209,12 +209,12 @@ class SessionRecords:
             has_lost_state = current["owner"] == replica and current["server_era"] == "legacy"
             return ENDED if has_lost_state or not others else current | {"holders": others}
 
-        records.in_background(records.update(self._key(session_id), change, self._life))
+        records.in_background(records.update(self._key(session_id), change, self._ttl))
 
     async def _keep_fresh(self) -> None:
         """A long call or an open stream brings no request that would renew the record."""
         while True:
-            await self._services.route.context.clock.sleep(self._life / 3)
+            await self._services.route.context.clock.sleep(self._ttl / 3)
             await self._refresh([name for name in self._known if self._sessions[name].state.activity])
 
     def _recover(self) -> None:

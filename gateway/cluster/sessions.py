@@ -10,27 +10,28 @@
 
 import asyncio
 import contextlib
-import itertools
 from dataclasses import replace
 
+from gateway.cluster.endpoint import is_request
 from gateway.cluster.held_reply import serve_held
 from gateway.cluster.kept_tasks import KeptTasks
 from gateway.cluster.relay import RelayBroke
 from gateway.cluster.services import Services
-from gateway.cluster.session_message import Kind, SessionMessage
+from gateway.cluster.session_message import Kind, SessionMessage, could_be_session
 from gateway.cluster.session_records import ENDED, SessionRecords
 from gateway.cluster.store import StoreDown
+from gateway.downstream.endpoint import is_modern
 from gateway.exchange.faults import Fault
 from gateway.exchange.reply import Incoming, Reply
 from gateway.listeners.outbox import Outbox
-from gateway.wire import headers, jsonrpc
+from gateway.wire import headers, jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import accepts_batches
 
 _MAX_ATTEMPTS = 5
 
 
-class Sessions:
+class SessionDispatcher:
     def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
         self.records = SessionRecords(services)
         self._kept_tasks = kept_tasks
@@ -39,10 +40,15 @@ class Sessions:
         self._open = self._local.legacy.sessions
         # Each session's messages that have not reached it yet.
         self._on_the_way: dict[str, set[SessionMessage]] = {}
-        numbers = itertools.count(1)
-        services.route.context.new_id_prefix = lambda: f"{services.replica}.{next(numbers)}."
 
-    async def initialize(self, incoming: Incoming, reply: Reply) -> None:
+    def recognises(self, incoming: Incoming) -> bool:
+        if incoming.verb != "POST" or isinstance(incoming.message, list):
+            return could_be_session(incoming.session_id)
+        if jsonrpc.problem(incoming.message) is not None or is_modern(incoming):
+            return False
+        return _is_initialize(incoming) or could_be_session(incoming.session_id)
+
+    async def _initialize(self, incoming: Incoming, reply: Reply) -> None:
         """The client's next request may land anywhere, so it hears of its session only when the store has."""
         held = await serve_held(self._local, incoming, reply)
         if (session := self._open.get((held.headers or {}).get(headers.SESSION, ""))) is not None:
@@ -51,6 +57,9 @@ class Sessions:
         held.release()
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
+        if _is_initialize(incoming):
+            await self._initialize(incoming, reply)
+            return
         message = SessionMessage(incoming, self._services.route.context.sealer)
         (waiting := self._on_the_way.setdefault(message.session_id, set())).add(message)
         try:
@@ -100,8 +109,8 @@ class Sessions:
             return True
         if minter is None or message.incoming.hops:  # the replica that relayed it has tried the minter
             return False
-        standing = await self._services.membership.standing(minter)
-        if standing == "dead" or (standing == "draining" and is_own_stream):
+        status = await self._services.membership.status_of(minter)
+        if status == "dead" or (status == "draining" and is_own_stream):
             return False
         return await self._forward(minter, message, reply)
 
@@ -124,8 +133,8 @@ class Sessions:
         needs_owner = message.needs_owner or record["server_era"] != "modern"
         takes_over = needs_owner and record["owner"] != here
         if takes_over:
-            standing = await membership.standing(record["owner"])
-            if standing == "alive" or (standing == "draining" and membership.is_draining):
+            status = await membership.status_of(record["owner"])
+            if status == "alive" or (status == "draining" and membership.is_draining):
                 return await self._forward(record["owner"], message, reply)
         if takes_over or here not in record["holders"]:
             joined = await self.records.join(message.session_id, record, as_owner=takes_over)
@@ -170,13 +179,12 @@ class Sessions:
 
         async def tell(holder: str) -> None:
             with contextlib.suppress(RelayBroke):
-                if await services.membership.standing(holder) != "dead":
-                    await services.forward(holder, message.incoming, Outbox(0))
+                await services.forward_if_alive(holder, message.incoming, Outbox(0))
 
         self._stop_here(message, Outbox(0))
         if message.kind is Kind.DELETE:
             await self.records.end(message.session_id)
-        await asyncio.gather(*(tell(holder) for holder in {*record["holders"], record["owner"]} - {services.replica}))
+        await asyncio.gather(*(tell(holder) for holder in {*record["holders"], record["owner"]}))
 
     def _stop_here(self, message: SessionMessage, reply: Reply) -> None:
         """For a cancellation or DELETE whose caller was admitted. A cancellation may overtake its request."""
@@ -187,6 +195,10 @@ class Sessions:
             self._local.handle(message.incoming, reply)
         else:
             reply.finish(None, 202)
+
+
+def _is_initialize(incoming: Incoming) -> bool:
+    return is_request(incoming.message) and incoming.message["method"] == mcp.INITIALIZE
 
 
 def _end_without_response(reply: Reply) -> None:

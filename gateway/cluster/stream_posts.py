@@ -20,10 +20,8 @@ class StreamPosts:
 
     async def _forward(self, holder: str, incoming: Incoming, reply: Reply) -> None:
         try:
-            if await self._services.membership.standing(holder) == "dead":
+            if not await self._services.forward_if_alive(holder, incoming, reply):
                 self._local.handle(incoming, reply)
-            else:
-                await self._services.forward(holder, incoming, reply)
         except Exception as error:
             fault = as_fault(error)
             fault.status = max(fault.status, 400)  # with a success, the client would wait on its stream for ever

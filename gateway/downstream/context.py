@@ -15,8 +15,10 @@ from gateway.wire.sealing import Sealer
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 
-@dataclass(slots=True)
-class Context:
+@dataclass(slots=True, frozen=True)
+class RouteContext:
+    """The settings and services of one route, and the handler that runs its calls."""
+
     route: str
     replica: str
     settings: RouteSettings
@@ -25,8 +27,8 @@ class Context:
     handler: Handler
     # Told of each request that is refused before it becomes a call.
     on_refusal: Callable[[Fault], None]
-    # Starts the request ids and event ids of a new client session, where they must name their replica.
-    new_id_prefix: Callable[[], str] = str
+    # Gives a new client session the start of its request ids and event ids. Among replicas, that names this one.
+    new_id_prefix: Callable[[], str]
 
     async def check_caller(self, call: Call) -> None:
         """Raises the server's challenge if it no longer accepts the call's credentials."""

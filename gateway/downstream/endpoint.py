@@ -1,8 +1,12 @@
 """One endpoint for both eras: tells from each message which it belongs to."""
 
-from gateway.downstream.context import Context
+from collections.abc import Callable
+
+from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.downstream import LegacyDownstream
 from gateway.downstream.modern.downstream import ModernDownstream
+from gateway.downstream.modern.sharing import CallSharing
+from gateway.exchange.call import Call
 from gateway.exchange.faults import as_fault, invalid_request
 from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.wire import headers, jsonrpc, mcp
@@ -10,8 +14,10 @@ from gateway.wire.revisions import LEGACY_REVISIONS
 
 
 class DualEndpoint:
-    def __init__(self, context: Context) -> None:
-        self.modern = ModernDownstream(context)
+    """Takes every message of a route's clients, and gives it to the downstream of its era."""
+
+    def __init__(self, context: RouteContext, share_call: Callable[[Call], CallSharing]) -> None:
+        self.modern = ModernDownstream(context, share_call)
         self.legacy = LegacyDownstream(context)
         self._context = context
 
@@ -34,7 +40,7 @@ class DualEndpoint:
     @property
     def is_busy(self) -> bool:
         """Some call is running or parked."""
-        return bool(self.modern.running) or any(session.calls for session in self.legacy.sessions.values())
+        return bool(self.modern.calls.running) or any(session.calls for session in self.legacy.sessions.values())
 
     def end_streams(self) -> None:
         """Ends the streams that only wait for news, which their clients can open again elsewhere."""

@@ -149,8 +149,6 @@ class PreparedAnswer:
     async def send(self) -> None:
         await self.question.send(self)
 
-    __call__ = send
-
 
 def no_answer(method: str, why: str) -> Outcome:
     """What releases a server whose question nobody will answer. It is never consent."""

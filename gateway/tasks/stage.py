@@ -33,10 +33,11 @@ class Tasks:
         sealer: Sealer,
         replica: str,
         gates: Sequence[Callable[[Handler], Handler]] = (),
+        on_end: Callable[[HeldTask], None] | None = None,
     ) -> None:
         """`gates` are the inner stages that a request must pass even if it ends here."""
-        # Each is told once when a held task reaches a final state, at shutdown too.
-        self.on_end: list[Callable[[HeldTask], None]] = []
+        # Told once when a held task reaches a final state, at shutdown too.
+        self._on_end = on_end
         self._limits = settings.limits
         self._clock = clock
         self._registry = Registry(settings, clock, sealer, replica)
@@ -121,8 +122,8 @@ class Tasks:
         return Outcome({"task": created} if call.session is not None else created | {"resultType": "task"})
 
     def _changed(self, task: HeldTask) -> None:
-        for observer in self.on_end if task.is_over else ():
-            observer(task)
+        if task.is_over and self._on_end is not None:
+            self._on_end(task)
 
     def close(self) -> None:
         self._registry.close()

@@ -6,6 +6,7 @@ import subprocess
 
 import aiohttp
 import pytest
+from structlog.testing import capture_logs
 
 from tests.cluster.servers import legacy_server, resumable_server
 from tests.support.deployments import at
@@ -23,7 +24,11 @@ async def test_alone_it_refuses_new_calls_ends_listens_and_finishes_parked_calls
     draining = asyncio.create_task(gateway.drain())
     assert (await listen.end()).result["resultType"] == "complete"
     assert (await rig.http.get(f"http://{gateway.admin_address}/readyz")).status == 503
-    assert (await client.call("echo")).status == 503
+    with capture_logs() as logs:
+        refused = await client.call("echo")
+    (line,) = [line for line in logs if line["event"] == "call"]
+    assert (refused.status, line["name"], line["outcome"]) == (503, "echo", "shutting_down")
+    assert line["call_id"] == refused.error["data"]["call_id"]
     assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
     await draining
     assert (server.sessions, server.runs) == ({}, {"approve": 1})

@@ -156,6 +156,19 @@ async def test_with_the_store_down_the_owner_goes_on_and_the_rest_recovers(rig, 
     assert (await b.retry(again, SECOND)).text == "a b"
 
 
+@pytest.mark.parametrize("limit", ["max_parked", "max_parked_per_caller"])
+async def test_a_call_counts_as_parked_while_its_round_is_being_saved(rig, replicas, replayable, limit):
+    (gateway,) = await replicas.start(await legacy_server(rig), 1, replayable | {f"limits.{limit}": 1})
+    saving = replicas.wires[gateway].hold("swap", "call")
+    first = asyncio.create_task(rig.modern().call("approve"))
+    await saving.reached
+    others = await asyncio.gather(*(rig.modern().call("approve") for _ in range(3)))
+    saving.release.set_result(None)
+    assert (await first).result["resultType"] == "input_required"
+    assert rig.metric("mcp_gateway_parked_calls") == 1
+    assert [reply.error["data"]["reason"] for reply in others] == ["parked_limit"] * 3
+
+
 async def test_nothing_in_the_store_is_readable(rig, replicas, replayable):
     server = await legacy_server(rig)
     await replicas.start(server, 1, replayable)

@@ -88,7 +88,7 @@ class _Mark:
 
 
 def _running(rig):
-    return rig.gateway.routes["default"].endpoint.modern.running
+    return rig.gateway.routes["default"].endpoint.modern.calls.running
 
 
 @across(UPSTREAMS, ["legacy"])

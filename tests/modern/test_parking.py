@@ -170,6 +170,41 @@ async def test_an_answer_that_the_server_refuses_can_be_sent_again(rig):
     assert server.answers()[-1].headers["Authorization"] == "Bearer alice"
 
 
+@pytest.mark.parametrize("keeps_talking", [False, True])
+async def test_a_retry_to_a_frozen_server_ends_when_the_server_has_been_silent_for_too_long(rig, keeps_talking):
+    server, frozen, turns = await served(rig, settings={"timeouts.silence": 5}), asyncio.Event(), []
+
+    @server.tool
+    async def work(turn):
+        turns.append(turn)
+        await turn.ask(ELICIT, form())
+        return text("done")
+
+    async def freeze(request, message):
+        frozen.set()
+        await asyncio.Event().wait()
+
+    client = rig.modern()
+    asked = await client.call("work", meta={"progressToken": 1})
+    server.intercept = freeze
+    more = {"requestState": asked.result["requestState"], "inputResponses": YES}
+    opening = asyncio.create_task(client.open("tools/call", asked.params | more, meta={"progressToken": 1}))
+    await frozen.wait()
+    await rig.clock.advance(4)
+    if keeps_talking:
+        await turns[0].notify(PROGRESS, {"progressToken": token_of(turns[0]), "progress": 1})
+        await opening
+        await rig.clock.advance(4)
+    assert rig.metric("mcp_gateway_calls_in_flight") == 1
+    await rig.clock.advance(2)
+    await until(lambda: rig.metric("mcp_gateway_calls_in_flight") == 0)
+    reply = await (await opening).end()
+    assert refusal(reply) == (200, -32603, "outcome_unknown")
+    assert "timeouts.silence" in reply.error["message"]
+    assert (await client.retry(asked, YES)).error == reply.error
+    assert server.runs["work"] == 1
+
+
 async def test_progress_after_an_answer_carries_the_retrys_token(rig):
     server = await served(rig)
 

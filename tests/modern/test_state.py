@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.downstream.modern.state import open_state
+from gateway.downstream.modern.request_state import open_state
 from gateway.wire.sealing import Sealer
 from tests.bridging.helpers import ALICE, BOB, YES, refusal, served, stocked
 

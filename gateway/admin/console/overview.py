@@ -11,7 +11,7 @@ from gateway.admin.console.records import LONGEST_NAME
 from gateway.admin.console.tap import LOOSE_QUESTIONS, Tap
 from gateway.admin.console.traffic import Row
 from gateway.config.settings import Settings
-from gateway.downstream.modern.running import RunningCall
+from gateway.downstream.modern.call import ModernCall
 from gateway.route import Route
 from gateway_rules import is_modern
 
@@ -94,11 +94,9 @@ def waiting_rows(routes: Mapping[str, Route], journal: Journal) -> list[Waiting]
 
 def _waiting(routes: Mapping[str, Route], journal: Journal) -> Iterator[Waiting]:
     for name, route in routes.items():
-        lot = route.endpoint.modern.lot
+        lot = route.endpoint.modern.calls
         for call_id, (_, since) in lot.parked.items():
-            if isinstance(running := lot.calls.get(call_id), RunningCall) and (
-                tap := journal.running.get(running.call)
-            ):
+            if isinstance(running := lot.find(call_id), ModernCall) and (tap := journal.running.get(running.call)):
                 yield _of_call(tap, "parked", since)
         for session in route.endpoint.legacy.sessions.values():
             client = session.state.client

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from gateway.auth.identity import principal_of
-from gateway.downstream.context import Context
+from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.batch import Batch
 from gateway.downstream.legacy.running import status_for
 from gateway.downstream.legacy.session import ServedSession
@@ -26,7 +26,7 @@ def unknown_session() -> ClientFault:
 
 
 class LegacyDownstream:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: RouteContext) -> None:
         self.sessions: dict[str, ServedSession] = {}
         self._context = context
         self._per_caller: Counter[str] = Counter()

@@ -43,7 +43,7 @@ class Questions:
     def ask(
         self,
         question: Question,
-        patience: float,
+        timeout: float,
         call: Call | None = None,
         stream: Stream | None = None,
         on_expiry: Callable[[], bool] = lambda: False,
@@ -61,7 +61,7 @@ class Questions:
 
         request_id = next(self.ids)
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
-        self._open[request_id] = asked = _Asked(question, request, call, self._clock.call_later(patience, expire))
+        self._open[request_id] = asked = _Asked(question, request, call, self._clock.call_later(timeout, expire))
         question.when_settled(lambda answer: self._settled(request_id, asked, answer))
         self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
 
@@ -126,11 +126,11 @@ class Questions:
             scopes.require(caller, scopes.needed_by(asked.call))
             asked.call.caller = caller
         try:
-            send = asked.question.prepare(Outcome.of_response(message))
+            prepared = asked.question.prepare(Outcome.of_response(message))
         except Fault as fault:
             # This client cannot try again, so the server must hear that no answer is coming.
-            send = asked.question.prepare(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
-        await send()
+            prepared = asked.question.prepare(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
+        await prepared.send()
 
     def close(self) -> None:
         for request_id, asked in list(self._open.items()):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
-from gateway.downstream.context import Context
+from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.questions import Questions
 from gateway.downstream.legacy.streams import Stream
 from gateway.exchange.call import Call
@@ -20,17 +20,17 @@ def status_for(fault: Fault) -> int:
     return fault.status if isinstance(fault, Challenge) else 200
 
 
-class RunningCall:
+class LegacyCall:
     __slots__ = ("_context", "_on_end", "_questions", "_task", "call", "request_id", "stream")
 
     def __init__(
         self,
-        context: Context,
+        context: RouteContext,
         call: Call,
         request_id: jsonrpc.RequestId,
         stream: Stream,
         questions: Questions,
-        on_end: Callable[["RunningCall"], None],
+        on_end: Callable[["LegacyCall"], None],
     ) -> None:
         self.call = call
         self.request_id = request_id
@@ -46,13 +46,13 @@ class RunningCall:
             self.stream.send(codec.dumps(jsonrpc.notification(method, params)))
 
     def ask(self, question: Question) -> None:
-        patience = self.call.park_timeout or self._context.settings.timeouts.park
+        timeout = self.call.park_timeout or self._context.settings.timeouts.park
 
         def expire() -> bool:
-            cause = f"The call was cancelled: its question got no answer within {patience:g} s (--park-timeout)."
+            cause = f"The call was cancelled: its question got no answer within {timeout:g} s (--park-timeout)."
             return self.interrupt("expired", Fault("expired", cause))
 
-        self._questions.ask(question, patience, self.call, self.stream if self._task else None, expire)
+        self._questions.ask(question, timeout, self.call, self.stream if self._task else None, expire)
 
     def interrupt(self, why: str, fault: Fault | None) -> bool:
         """With no fault the client gets no response, as it expects after cancelling."""
@@ -77,7 +77,7 @@ class RunningCall:
         if ending is None:
             self.stream.end()
         elif isinstance(ending, Fault):
-            response = codec.dumps(jsonrpc.error(self.request_id, ending.as_error()))
+            response = codec.dumps(jsonrpc.error(self.request_id, ending.of_call(self.call.id).as_error()))
             self.stream.finish(response, status_for(ending), ending.headers, self._dropped_response)
         else:
             self.stream.finish(codec.dumps(ending.as_response(self.request_id)), 200, None, self._dropped_response)

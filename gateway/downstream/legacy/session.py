@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from gateway.downstream.context import Context, trace_headers
+from gateway.downstream.context import RouteContext, trace_headers
 from gateway.downstream.legacy.questions import Questions
-from gateway.downstream.legacy.running import RunningCall
+from gateway.downstream.legacy.running import LegacyCall
 from gateway.downstream.legacy.streams import Stream, Streams
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller, Client, ClientSession
@@ -24,13 +24,15 @@ _FIRST_WITH_PRIMING = "2025-11-25"
 class ServedSession:
     """It is the channel for what the server says outside any call."""
 
-    def __init__(self, context: Context, session_id: str, client: Client, handshake: Json, incoming: Incoming) -> None:
+    def __init__(
+        self, context: RouteContext, session_id: str, client: Client, handshake: Json, incoming: Incoming
+    ) -> None:
         caller, limits, timeouts = incoming.caller, context.settings.limits, context.settings.timeouts
         self.state = ClientSession(session_id, client, caller.id, caller, handshake, self)
         self.opener = caller
         # As the client sent it, because a stage may replace the session's.
         self.handshake = handshake
-        self.calls: dict[RunningCall, None] = {}
+        self.calls: dict[LegacyCall, None] = {}
         self.is_over_http = incoming.headers is not None
         self._context = context
         self.id_prefix = context.new_id_prefix()
@@ -103,7 +105,7 @@ class ServedSession:
             return
         call.trace_headers = trace_headers(incoming.headers)
         stream = Stream(self._streams, reply, resumable=resumable and self.is_over_http)
-        self.calls[RunningCall(self._context, call, request_id, stream, self.questions, self._call_ended)] = None
+        self.calls[LegacyCall(self._context, call, request_id, stream, self.questions, self._call_ended)] = None
         self._count_activity()
         self.questions.send_waiting(stream)
         if call.method == tasks.RESULT:
@@ -122,7 +124,7 @@ class ServedSession:
                     running.interrupt("failed", fault)
             raise
 
-    def _call_ended(self, running: RunningCall) -> None:
+    def _call_ended(self, running: LegacyCall) -> None:
         del self.calls[running]
         self._count_activity()
 

@@ -1,18 +1,19 @@
 """Serves modern clients: a request starts a call, or is a retry of one that is parked."""
 
 from collections.abc import Callable
-from functools import partial
 
-from gateway.downstream.context import Context
+from gateway.downstream.context import RouteContext
+from gateway.downstream.modern.call import ModernCall
 from gateway.downstream.modern.envelope import check_listen_filter, open_envelope
-from gateway.downstream.modern.lot import Lot
-from gateway.downstream.modern.running import RunningCall
-from gateway.downstream.modern.state import State, expired, open_state
-from gateway.downstream.modern.told import ToldCall
-from gateway.downstream.modern.waiter import Waiter
+from gateway.downstream.modern.finished import FinishedCall
+from gateway.downstream.modern.open_request import OpenRequest
+from gateway.downstream.modern.parked_calls import ParkedCalls
+from gateway.downstream.modern.request_state import RequestState, expired, open_state
+from gateway.downstream.modern.rounds import CallRounds, answers_of
+from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
-from gateway.exchange.faults import ClientFault, StateFault, as_fault, foreign_state, invalid_request, shutting_down
+from gateway.exchange.faults import StateFault, as_fault, foreign_state, invalid_request, shutting_down
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
 from gateway.wire import mcp, sealing
@@ -20,13 +21,12 @@ from gateway.wire.codec import Json
 
 
 class ModernDownstream:
-    def __init__(self, context: Context) -> None:
-        self.lot: Lot[RunningCall | ToldCall] = Lot(
-            context.settings.limits, context.settings.timeouts.repeat, context.clock
-        )
-        self.running: set[RunningCall] = set()
-        self.start: Callable[[Call, Waiter], RunningCall] = partial(RunningCall, context, self.lot, self.running)
+    """The side of a route that modern clients talk to."""
+
+    def __init__(self, context: RouteContext, share_call: Callable[[Call], CallSharing]) -> None:
+        self.calls = ParkedCalls(context.settings.limits, context.settings.timeouts.repeat, context.clock)
         self._context = context
+        self._share_call = share_call
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
         message = incoming.message
@@ -36,16 +36,17 @@ class ModernDownstream:
             reply.finish(None, 202)
             return
         call = open_envelope(self._context.route, incoming)
-        waiter = Waiter(reply, message["id"], call)
+        request = OpenRequest(reply, message["id"], call)
         if call.method == mcp.LISTEN:
             check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
         if call.retry and (state := self._own_state(call, call.retry)) is not None:
-            self._resume(state, call, waiter)
+            self._resume(state, call, request)
         else:
-            self.start(call, waiter)
+            context = self._context
+            ModernCall(context, self.calls, call, request, context.handler, CallRounds(), self._share_call(call))
 
-    def _own_state(self, call: Call, retry: Json) -> State | None:
-        """The state of a parked call. Otherwise it leaves in `call.retry` what a modern server may be sent."""
+    def _own_state(self, call: Call, retry: Json) -> RequestState | None:
+        """Returns a parked call's state. For any other retry, it leaves in `call.retry` what the server may be sent."""
         token = retry.get("requestState")
         if token is not None and not isinstance(token, str):
             raise StateFault("tampered", "The requestState must be the string that was given.")
@@ -66,27 +67,25 @@ class ModernDownstream:
             retry["requestState"] = state.server_state
         return None
 
-    def _resume(self, state: State, retry: Call, waiter: Waiter) -> None:
-        answers = (retry.retry or {}).get("inputResponses", {})
-        if not isinstance(answers, dict):
-            raise ClientFault("malformed_answer", "inputResponses must be an object.")
+    def _resume(self, state: RequestState, retry: Call, request: OpenRequest) -> None:
+        answers = answers_of(retry)
         running = self._find(state)
         if retry.caller.checked_upstream and not running.takes_answers(state.round, answers):
-            task = spawn(self._check_and_resume(state, answers, retry, waiter))
-            waiter.reply.on_hang_up = task.cancel
+            task = spawn(self._check_and_resume(state, answers, retry, request))
+            request.reply.on_hang_up = task.cancel
         else:
-            running.retry(state.round, answers, retry, waiter)
+            running.retry(state.round, answers, retry, request)
 
-    async def _check_and_resume(self, state: State, answers: Json, retry: Call, waiter: Waiter) -> None:
+    async def _check_and_resume(self, state: RequestState, answers: Json, retry: Call, request: OpenRequest) -> None:
         try:
             await self._context.check_caller(retry)
-            self._find(state).retry(state.round, answers, retry, waiter)
+            self._find(state).retry(state.round, answers, retry, request)
         except Exception as error:
             self._context.on_refusal(fault := as_fault(error))
-            waiter.finish(fault)
+            request.finish(fault)
 
-    def _find(self, state: State) -> RunningCall | ToldCall:
-        if (running := self.lot.calls.get(state.call or "")) is not None:
+    def _find(self, state: RequestState) -> ModernCall | FinishedCall:
+        if (running := self.calls.find(state.call)) is not None:
             return running
         if state.expires < self._context.clock.wall():
             raise expired()
@@ -102,13 +101,13 @@ class ModernDownstream:
         )
 
     def end_listens(self) -> None:
-        """With a result, which tells each client that it may listen again elsewhere."""
-        for running in list(self.running):
+        """Ends each with a result, which tells its client that it may listen again elsewhere."""
+        for running in list(self.calls.running):
             if running.call.method == mcp.LISTEN:
                 running.interrupt("shutdown", Outcome({}))
 
     def close(self) -> None:
         self.end_listens()
-        for running in list(self.running):
+        for running in list(self.calls.running):
             running.interrupt("shutdown", shutting_down())
-        self.lot.clear()
+        self.calls.clear()

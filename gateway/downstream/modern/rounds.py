@@ -1,11 +1,12 @@
 """The questions of one call, and which answers each round took. No I/O and no time."""
 
-from collections.abc import Awaitable, Callable
+import secrets
 from dataclasses import dataclass, field
 
+from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, Fault, StateFault
 from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
+from gateway.exchange.question import PreparedAnswer, Question
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -16,6 +17,8 @@ _LONGEST_KEY = 100
 
 @dataclass(slots=True)
 class Round:
+    """One `input_required` result, and what became of it."""
+
     number: int
     keys: tuple[str, ...]
     # A digest of each answer that the retry brought. None until the round is spent.
@@ -36,16 +39,27 @@ class Round:
 
 @dataclass(slots=True)
 class Delivery:
+    """An answer that has been checked, and is ready to go to the server."""
+
     key: str
-    question: Question
-    send: Callable[[], Awaitable[None]]
+    answer: PreparedAnswer
     opens_url: bool
 
 
-class Rounds:
-    def __init__(self) -> None:
+class CallRounds:
+    """The open questions and the recent rounds of one call."""
+
+    def __init__(self, call_id: str | None = None) -> None:
+        # Names the call in its `requestState`.
+        self.call_id = call_id or secrets.token_urlsafe(12)
         self.questions: dict[str, Question] = {}
+        # The number of the latest round, and when it expires. Both are 0 before the first.
         self.latest = 0
+        self.expires_at = 0.0
+        # The round whose retry waits for its response.
+        self.answering: Round | None = None
+        # The client accepted a URL, and the server has asked nothing new since.
+        self.waits_at_url = False
         self._rounds: dict[int, Round] = {}
         self.used_keys: set[str] = set()
         self._counts: dict[str, int] = {}
@@ -65,16 +79,20 @@ class Rounds:
             key = f"{question.kind}_{number}"
         return key
 
-    def issue(self) -> Json:
+    def issue(self, expires_at: float, limit: int) -> Json:
         """Starts a round with every open question, and returns its `inputRequests`."""
-        self.latest += 1
+        if self.latest >= limit:
+            raise Fault("round_limit", f"The call was cancelled after {limit} rounds (limits.max_rounds).")
+        if any(self.answering is None or key not in self.answering.keys for key in self.questions):
+            self.waits_at_url = False
+        self.latest, self.expires_at = self.latest + 1, expires_at
         self._rounds[self.latest] = Round(self.latest, tuple(self.questions))
         self._rounds.pop(self.latest - _ROUNDS_KEPT, None)
         return {key: {"method": asked.method, "params": asked.params} for key, asked in self.questions.items()}
 
-    def inherit(self, round_: Round, used_keys: list[str]) -> None:
-        """Goes on from a round that another replica issued."""
-        self.latest = round_.number
+    def inherit(self, round_: Round, used_keys: list[str], *, waits_at_url: bool) -> None:
+        """Goes on from a round that another replica issued, and whose retry has just come."""
+        self.latest, self.answering, self.waits_at_url = round_.number, round_, waits_at_url
         self._rounds[round_.number] = round_
         self.used_keys.update(used_keys)
 
@@ -83,7 +101,7 @@ class Rounds:
             raise spent()
         return self._rounds[number]
 
-    def all_told(self) -> tuple[Round, ...]:
+    def all_replied_to(self) -> tuple[Round, ...]:
         """The rounds that are kept, or none while any of them lacks its reply."""
         rounds = tuple(self._rounds.values())
         return rounds if all(round_.reply is not None for round_ in rounds) else ()
@@ -96,8 +114,15 @@ class Rounds:
                 if not isinstance(answer := answers[key], dict):
                     raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
                 opens_url = question.opens_url and answer.get("action") == "accept"
-                deliveries.append(Delivery(key, question, question.prepare(Outcome(answer)), opens_url))
+                deliveries.append(Delivery(key, question.prepare(Outcome(answer)), opens_url))
         return deliveries
+
+
+def answers_of(retry: Call) -> Json:
+    answers = (retry.retry or {}).get("inputResponses", {})
+    if not isinstance(answers, dict):
+        raise ClientFault("malformed_answer", "inputResponses must be an object.")
+    return answers
 
 
 def spent() -> StateFault:

@@ -1,6 +1,6 @@
 """`requestState`: what it binds, and why one is refused."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gateway.auth import scopes
 from gateway.exchange.call import Call
@@ -12,8 +12,8 @@ from gateway.wire.sealing import BrokenSealError, Sealer, UnknownKeyError
 _PURPOSE = "requestState"
 
 
-class State(NamedTuple):
-    """The field names are a stored format: add to them, with defaults, but change none."""
+class RequestState(NamedTuple):
+    """What the token holds. The field names are a stored format: add to them, with defaults, but change none."""
 
     route: str
     caller: str
@@ -30,6 +30,14 @@ class State(NamedTuple):
     server_state: str | None = None
     # What the operator's rules required of the first request.
     needed_scopes: list[str] | None = None
+
+    @classmethod
+    def of(cls, call: Call, params: Json, expires: float) -> Self:
+        """Binds a state to the call's route, caller and method, and to the parameters as the client sent them."""
+        needed = list(scopes.needed_by(call)) or None
+        return cls(
+            call.route, call.caller.owner, call.method, digest_of(params), round(expires, 3), needed_scopes=needed
+        )
 
     def seal(self, sealer: Sealer) -> str:
         members = {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
@@ -56,7 +64,7 @@ def digest_of(params: Json) -> str:
     return codec.digest({name: value for name, value in params.items() if name != "_meta"})
 
 
-def open_state(sealer: Sealer, token: str) -> State:
+def open_state(sealer: Sealer, token: str) -> RequestState:
     try:
         members = codec.loads(sealer.open(_PURPOSE, token))
     except UnknownKeyError:
@@ -67,7 +75,7 @@ def open_state(sealer: Sealer, token: str) -> State:
         ) from None
     except BrokenSealError:
         raise StateFault("tampered", "The requestState was altered. Send it back exactly as it was given.") from None
-    return State(**{name: members[name] for name in State._fields if name in members})
+    return RequestState(**{name: members[name] for name in RequestState._fields if name in members})
 
 
 def expired() -> StateFault:

@@ -7,16 +7,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import structlog
-
 from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, as_fault
+from gateway.exchange.log import log
 from gateway.wire.codec import Json
 from gateway.wire.sealing import Sealer
-
-log = structlog.get_logger()
 
 _QUEUE_SECONDS = 60.0
 _POP_SECONDS = 1.0
@@ -27,7 +24,7 @@ _FRAME_OVERHEAD_BYTES = 100
 
 
 @dataclass(slots=True)
-class Parcel:
+class FrameBatch:
     """The frames that go to a replica in one item."""
 
     peer: str
@@ -38,14 +35,14 @@ class Parcel:
 
 
 @dataclass(slots=True)
-class _Line:
+class _PeerQueue:
     numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     received: int = 0
-    filling: Parcel | None = None
+    filling: FrameBatch | None = None
     sender: asyncio.Task[None] | None = None
 
 
-class Post:
+class Mailbox:
     def __init__(
         self,
         store: Store,
@@ -65,50 +62,50 @@ class Post:
         self._gaps = 0
         self._on_frame = on_frame
         self._on_loss = on_loss
-        self._lines: OrderedDict[str, _Line] = OrderedDict()
+        self._queues: OrderedDict[str, _PeerQueue] = OrderedDict()
         self._receiver = spawn(self._receive())
 
-    def _line(self, peer: str) -> _Line:
-        if peer not in self._lines:
-            self._lines[peer] = _Line()
-            if len(self._lines) > _MAX_PEERS:
-                self._lines.popitem(last=False)
-        self._lines.move_to_end(peer)
-        return self._lines[peer]
+    def _queue(self, peer: str) -> _PeerQueue:
+        if peer not in self._queues:
+            self._queues[peer] = _PeerQueue()
+            if len(self._queues) > _MAX_PEERS:
+                self._queues.popitem(last=False)
+        self._queues.move_to_end(peer)
+        return self._queues[peer]
 
-    def send(self, peer: str, frame: Json, size: int = 0) -> Parcel:
-        line = self._line(peer)
-        parcel = line.filling = line.filling or Parcel(peer)
-        parcel.size += size + _FRAME_OVERHEAD_BYTES
-        if parcel.size <= _MAX_UNSENT_BYTES:
-            parcel.frames.append(frame)
-        if line.sender is None:
-            line.sender = spawn(self._send_all(peer, line))
-        return parcel
+    def send(self, peer: str, frame: Json, size: int = 0) -> FrameBatch:
+        queue = self._queue(peer)
+        batch = queue.filling = queue.filling or FrameBatch(peer)
+        batch.size += size + _FRAME_OVERHEAD_BYTES
+        if batch.size <= _MAX_UNSENT_BYTES:
+            batch.frames.append(frame)
+        if queue.sender is None:
+            queue.sender = spawn(self._send_all(peer, queue))
+        return batch
 
-    async def _send_all(self, peer: str, line: _Line) -> None:
+    async def _send_all(self, peer: str, queue: _PeerQueue) -> None:
         try:
-            while (parcel := line.filling) is not None:
-                line.filling = None
-                contents = {"from": self._replica, "number": next(line.numbers), "frames": parcel.frames}
+            while (batch := queue.filling) is not None:
+                queue.filling = None
+                contents = {"from": self._replica, "number": next(queue.numbers), "frames": batch.frames}
                 try:
-                    if parcel.size > _MAX_UNSENT_BYTES or not self._store.is_up:
+                    if batch.size > _MAX_UNSENT_BYTES or not self._store.is_up:
                         raise StoreDown
-                    parcel.item, parcel.frames = seal_record(self._sealer, f"inbox:{peer}", contents), []
-                    await self._store.push(f"inbox:{peer}", parcel.item, _QUEUE_SECONDS)
+                    batch.item, batch.frames = seal_record(self._sealer, f"inbox:{peer}", contents), []
+                    await self._store.push(f"inbox:{peer}", batch.item, _QUEUE_SECONDS)
                 except StoreDown:
                     self._on_loss(peer)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
-            line.sender = None
+            queue.sender = None
 
-    async def is_unread(self, parcel: Parcel) -> bool:
-        """Takes the parcel back if it can. True proves that its replica will never see it."""
-        if parcel.item is None:
+    async def is_unread(self, batch: FrameBatch) -> bool:
+        """Takes the batch back if it can. True proves that its replica will never see it."""
+        if batch.item is None:
             return False
-        if parcel.retraction is None:  # only one can succeed, and it counts for every request in the parcel
-            parcel.retraction = spawn(self._store.retract(f"inbox:{parcel.peer}", parcel.item))
-        return await asyncio.shield(parcel.retraction)
+        if batch.retraction is None:  # only one can succeed, and it counts for every request in the batch
+            batch.retraction = spawn(self._store.retract(f"inbox:{batch.peer}", batch.item))
+        return await asyncio.shield(batch.retraction)
 
     async def _receive(self) -> None:
         inbox, last = f"inbox:{self._replica}", time.monotonic()
@@ -136,10 +133,10 @@ class Post:
 
     def _unpack(self, contents: Json) -> None:
         peer, number = contents["from"], contents["number"]
-        line = self._line(peer)
-        if number <= line.received:
+        queue = self._queue(peer)
+        if number <= queue.received:
             return
-        line.received = number
+        queue.received = number
         if self.is_behind:  # this mark comes out of the inbox after all that is old
             self.send(self._replica, {"is": "mark", "gap": self._gaps})
         for frame in contents["frames"]:
@@ -150,7 +147,7 @@ class Post:
 
     async def close(self, seconds: float) -> None:
         self._receiver.cancel()
-        senders = [line.sender for line in self._lines.values() if line.sender is not None]
+        senders = [queue.sender for queue in self._queues.values() if queue.sender is not None]
         await asyncio.wait([self._receiver, *senders], timeout=seconds)
         for sender in senders:
             sender.cancel()

@@ -2,29 +2,44 @@
 
 from collections import Counter, OrderedDict
 from functools import partial
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING
 
 from gateway.config.limits import LimitSettings
+from gateway.downstream.modern.finished import FinishedCall
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from gateway.downstream.modern.call import ModernCall
 
 
-class Lot(Generic[T]):
+class ParkedCalls:
+    """The calls of a route's modern clients: those that run, those that are parked, and those that ended lately."""
+
     def __init__(self, limits: LimitSettings, repeat: float, clock: Clock) -> None:
-        self.calls: dict[str, T] = {}
-        # The calls whose client is away: their caller, and since when.
+        # The calls whose handler has not returned, parked ones included.
+        self.running: set[ModernCall] = set()
+        # The calls that have had a round, and can therefore be retried.
+        self.by_id: dict[str, ModernCall | FinishedCall] = {}
+        # For each call whose client is away: its caller, and since when.
         self.parked: dict[str, tuple[str, float]] = {}
         self._limits = limits
         self._clock = clock
         self._parked_by: Counter[str] = Counter()
         self._repeat = repeat
         self._expiry: Deadlines[str] = Deadlines(repeat, clock, self.forget)
-        # The size of each, and its own timer if it is kept for longer than usual.
+        # The size of each kept outcome, and its own timer if it is kept for longer than usual.
         self._kept: OrderedDict[str, tuple[int, Timer | None]] = OrderedDict()
         self._kept_bytes = 0
+
+    def add(self, call: "ModernCall") -> None:
+        self.running.add(call)
+        if call.rounds.latest:  # it was taken over
+            self.by_id[call.rounds.call_id] = call
+
+    def find(self, call_id: str | None) -> "ModernCall | FinishedCall | None":
+        return self.by_id.get(call_id or "")
 
     def check_room(self, caller: str) -> None:
         if self._parked_by[caller] >= self._limits.max_parked_per_caller:
@@ -35,9 +50,9 @@ class Lot(Generic[T]):
             return
         raise Fault("parked_limit", f"The call needed an answer and was cancelled, because {cause}.")
 
-    def park(self, call_id: str, caller: str, call: T) -> None:
-        self.calls[call_id] = call
-        self.parked[call_id] = (caller, self._clock.now())
+    def park(self, call: "ModernCall", caller: str) -> None:
+        self.by_id[call.rounds.call_id] = call
+        self.parked[call.rounds.call_id] = (caller, self._clock.now())
         self._parked_by[caller] += 1
 
     def unpark(self, call_id: str) -> None:
@@ -60,7 +75,7 @@ class Lot(Generic[T]):
 
     def forget(self, call_id: str) -> None:
         self._release(call_id)
-        self.calls.pop(call_id, None)
+        self.by_id.pop(call_id, None)
 
     def _release(self, call_id: str) -> None:
         if (kept := self._kept.pop(call_id, None)) is not None:
@@ -72,5 +87,5 @@ class Lot(Generic[T]):
 
     def clear(self) -> None:
         self._expiry.close()
-        for call_id in list(self.calls):
+        for call_id in list(self.by_id):
             self.forget(call_id)

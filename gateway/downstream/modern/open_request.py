@@ -1,4 +1,4 @@
-"""One open request of a modern client, and the messages that it may be sent."""
+"""The messages that a modern client's request may be sent."""
 
 from gateway.exchange.call import Call
 from gateway.exchange.faults import Fault
@@ -15,8 +15,8 @@ _STATUS_OF_CODE = {
 }
 
 
-class Waiter:
-    __slots__ = ("_is_listen", "_log_level", "_request_id", "_token", "reply")
+class OpenRequest:
+    """One request that waits for its response: a call's first, or a retry."""
 
     def __init__(self, reply: Reply, request_id: jsonrpc.RequestId, call: Call) -> None:
         self.reply = reply
@@ -54,7 +54,7 @@ class Waiter:
 
 
 def completed(call: Call, result: Json) -> Json:
-    """With the members that every modern result needs, whoever made it."""
+    """Adds the members that every modern result needs, whoever made it."""
     if "resultType" not in result:
         result = result | {"resultType": "complete"}
     if call.method in mcp.CACHEABLE and result["resultType"] == "complete":

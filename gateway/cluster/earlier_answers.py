@@ -23,7 +23,7 @@ def question_digest(method: str, params: Json) -> str:
 _ROOTS = question_digest(mcp.LIST_ROOTS, {})
 
 
-class Script:
+class EarlierAnswers:
     """An answer is given only to the very question that it was given for, and once."""
 
     def __init__(self, earlier: list[list[Any]], latest: list[list[Any]], *, is_replay: bool) -> None:

@@ -1,12 +1,14 @@
-"""What is left of a call whose client has been told its outcome. Thousands are kept, so it holds only the rounds."""
+"""What is kept of a call for repeated retries."""
 
+from gateway.downstream.modern.open_request import OpenRequest
 from gateway.downstream.modern.rounds import Round, spent
-from gateway.downstream.modern.waiter import Waiter
 from gateway.exchange.call import Call
 from gateway.wire.codec import Json
 
 
-class ToldCall:
+class FinishedCall:
+    """A call whose client has been told its outcome. Thousands are kept, so it holds only the rounds."""
+
     __slots__ = ("_rounds",)
 
     def __init__(self, rounds: tuple[Round, ...]) -> None:
@@ -19,10 +21,10 @@ class ToldCall:
     def takes_answers(self, number: int, answers: Json) -> bool:
         return False
 
-    def retry(self, number: int, answers: Json, retry: Call, waiter: Waiter) -> None:
+    def retry(self, number: int, answers: Json, retry: Call, request: OpenRequest) -> None:
         for round_ in self._rounds:
             if round_.number == number and round_.reply is not None:
                 round_.digests(answers)  # raises if they differ from the answers that the round took
-                waiter.finish(round_.reply)
+                request.finish(round_.reply)
                 return
         raise spent()
