@@ -7,7 +7,7 @@ from gateway import __version__
 from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
 from gateway.auth.authenticator import build_authenticator
-from gateway.cluster.replicas import NoReplicas, Replicas
+from gateway.cluster.replicas import Replicas
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.drain import drain
@@ -76,7 +76,7 @@ class Gateway:
 
     def _open_cluster(self, store: "Store | None") -> Replicas:
         if store is None and self.settings.store.url is None:
-            return NoReplicas()
+            return Replicas()
         from gateway.cluster.cluster import Cluster, open_store  # a lone gateway never loads it
 
         return Cluster(store or open_store(self.settings), self.shared, self.metrics)

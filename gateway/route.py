@@ -7,7 +7,7 @@ from typing import Literal
 from gateway.auth.admission import Admission
 from gateway.downstream.context import RouteContext
 from gateway.downstream.endpoint import DualEndpoint
-from gateway.downstream.modern.sharing import CallSharing, NoSharing
+from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.call import Call
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.outcome import Outcome
@@ -23,7 +23,7 @@ from gateway.wire import mcp
 class ReplicaLinks:
     """Where a route's work reaches other replicas. The defaults are for a gateway that has none."""
 
-    share_call: Callable[[Call], CallSharing] = NoSharing
+    share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
     new_id_prefix: Callable[[], str] = str
     on_task_end: Callable[[HeldTask], None] | None = None
 

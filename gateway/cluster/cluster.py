@@ -9,6 +9,7 @@ from gateway.cluster.kept_tasks import KeptTasks, keep_task
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
 from gateway.cluster.relay import ReplicaRelay
+from gateway.cluster.replicas import Replicas
 from gateway.cluster.retries import RetryDispatcher
 from gateway.cluster.services import Services
 from gateway.cluster.sessions import SessionDispatcher
@@ -40,7 +41,7 @@ def open_store(settings: Settings) -> Store:
     return RedisStore(settings.store)
 
 
-class Cluster:
+class Cluster(Replicas):
     """The `Replicas` of a gateway with a store."""
 
     def __init__(self, store: Store, shared: Shared, metrics: Metrics) -> None:

@@ -24,10 +24,13 @@ _ROOTS = question_digest(mcp.LIST_ROOTS, {})
 
 
 class EarlierAnswers:
-    """An answer is given only to the very question that it was given for, and once."""
+    """A channel that answers from what the client already said. Each answer goes once, to an identical question."""
 
     def __init__(self, earlier: list[list[Any]], latest: list[list[Any]], *, is_replay: bool) -> None:
-        """Each entry is a question's digest and its answer. `latest` has its round's all, in order, None if open."""
+        """Each entry is a question's digest and its answer.
+
+        `latest` has every question of the latest round, in order, with None for an unanswered one.
+        """
         self.answers = earlier + [entry for entry in latest if entry[1] is not None]
         # A resumed call has had its earlier answers.
         self._unused = earlier + latest if is_replay else list(latest)

@@ -43,6 +43,8 @@ class _PeerQueue:
 
 
 class Mailbox:
+    """Sends frames to other replicas' inboxes, and reads this replica's own."""
+
     def __init__(
         self,
         store: Store,

@@ -14,20 +14,22 @@ _RETRY_SECONDS = 0.25
 
 
 class Membership:
+    """Renews this replica's lease, and reads those of the others."""
+
     def __init__(self, store: Store, replica: str, lease: float) -> None:
         self.replica = replica
         self.lease = lease
         self.is_draining = False
-        # Told when this replica is back in touch: it was frozen or cut off, or the store was down or lost its data.
+        # Called when this replica is back in touch: it was frozen or cut off, or the store was down or lost its data.
         self.on_reconnect: list[Callable[[], object]] = []
         self._store = store
-        self._settles_at = 0.0
+        self._rewritten_by = 0.0
         self._is_first = True
         self._was_cut_off = False
         self._has_left = False
         self._renewed_at = 0.0
         self._renewals_begun = 0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._renewing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -48,11 +50,11 @@ class Membership:
                     await self.renew()
 
     async def renew(self) -> None:
-        """All who ask while one renewal is under way share the next, so a flood of unknown ids costs few writes."""
+        """Calls made during one renewal share the next, so a flood of unknown ids costs few writes."""
         await asyncio.shield(spawn(self._renew(self._renewals_begun)))  # a hang-up must not lose what the store said
 
     async def _renew(self, begun: int) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._has_left or (self._renewals_begun > begun and not self._was_cut_off):
                 return
             self._renewals_begun += 1
@@ -65,7 +67,7 @@ class Membership:
         # After a long gap another replica's lease may have run out, though this one's just held.
         may_be_missing = not was_held or self._renewed_at - last > self.lease * 2 / 3
         if may_be_missing:
-            self._settles_at = self._renewed_at + self.lease / 2
+            self._rewritten_by = self._renewed_at + self.lease / 2
         if may_be_missing or was_cut_off:
             for callback in self.on_reconnect:
                 callback()
@@ -76,7 +78,7 @@ class Membership:
         The store may just have come back empty, and the other replicas need a moment to write their part again.
         """
         await self.renew()
-        if (left := self._settles_at - time.monotonic()) <= 0:
+        if (left := self._rewritten_by - time.monotonic()) <= 0:
             return False
         await asyncio.sleep(left)
         return True
@@ -95,5 +97,5 @@ class Membership:
             self._renewing.cancel()
             await asyncio.wait([self._renewing])
             with contextlib.suppress(StoreDown):
-                async with self._turn:
+                async with self._lock:
                     await self._store.delete(f"replica:{self.replica}")

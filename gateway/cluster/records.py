@@ -19,7 +19,7 @@ _MAX_SWAP_ATTEMPTS = 20
 _MAX_BACKGROUND_WRITES = 10_000
 
 
-class Unreadable(Fault):
+class UnreadableRecord(Fault):
     def __init__(self) -> None:
         cause = "A record in the store cannot be opened. All replicas must share MCP_GATEWAY_STATE_KEYS."
         super().__init__("store_record", cause)
@@ -33,13 +33,15 @@ def open_record(sealer: Sealer, key: str, raw: bytes) -> Json:
     try:
         value: Json = codec.loads(sealer.open(f"store.{key}", raw.decode(errors="replace")))
     except BrokenSealError:
-        raise Unreadable from None
+        raise UnreadableRecord from None
     if value.pop("v") > VERSION:
         raise Fault("store_record", "A record in the store was written by a newer gateway. Try again.", status=503)
     return value
 
 
 class Records:
+    """Reads and writes sealed records in the store."""
+
     def __init__(self, store: Store, sealer: Sealer) -> None:
         self.store = store
         self._sealer = sealer
@@ -47,7 +49,7 @@ class Records:
         self._writes: set[asyncio.Task[Any]] = set()
 
     async def read(self, key: str, extend: float | None = None) -> Json | None:
-        """A record whose life is extended may outlive its state key, so it is sealed again with the first."""
+        """A record whose time to live is extended may outlive its state key, so it is sealed again with the first."""
         if (raw := await self.store.get(key, extend)) is None:
             return None
         value = open_record(self._sealer, key, raw)
@@ -59,7 +61,10 @@ class Records:
         await self.store.put(key, seal_record(self._sealer, key, value), ttl)
 
     async def update(self, key: str, change: Callable[[Json | None], Json | None], ttl: float) -> Json | None:
-        """Atomically. `change` may run several times, and returns None to leave the record. Returns what now holds."""
+        """Changes a record atomically, and returns it as it now is.
+
+        `change` may run several times. It returns None to leave the record alone.
+        """
         for _ in range(_MAX_SWAP_ATTEMPTS):
             raw = await self.store.get(key)
             current = None if raw is None else open_record(self._sealer, key, raw)

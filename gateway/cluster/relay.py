@@ -50,6 +50,8 @@ class _Forwarded:
 
 
 class _RemoteReply:
+    """The `Reply` of a request that another replica forwarded. It sends each message back as a frame."""
+
     def __init__(
         self, mailbox: Mailbox, peer: str, number: int, served: "dict[int, _RemoteReply]", *, is_stream: bool
     ) -> None:
@@ -105,6 +107,8 @@ class _Peer:
 
 
 class ReplicaRelay:
+    """Forwards requests to other replicas, and serves those that they forward to this one."""
+
     def __init__(
         self, store: Store, sealer: Sealer, membership: Membership, serve: Callable[[str, Incoming, Reply], None]
     ) -> None:
@@ -126,7 +130,7 @@ class ReplicaRelay:
     async def forward(
         self, name: str, route: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False
     ) -> None:
-        """Returns when the reply has finished. Cancelling it is a hang-up. A stream has no natural end."""
+        """Returns when the reply has finished. Cancelling it is a hang-up. `is_stream` marks a listen or a GET."""
         if not self._store.is_up or incoming.hops >= _MAX_HOPS:
             raise StoreDown
         request = {"is": "request", "route": route, "is_stream": is_stream, **_pack(incoming)}
@@ -204,7 +208,7 @@ class ReplicaRelay:
             del self._peers[name]
 
     def end_streams(self) -> None:
-        """Their clients open them again on a replica that stays."""
+        """Ends the forwarded streams, which their clients then open on a replica that stays."""
         for name, peer in self._peers.items():
             for number, forwarded in peer.forwarded.items():
                 if forwarded.is_stream and not forwarded.ended.done():

@@ -28,7 +28,7 @@ _MAX_ATTEMPTS = 5
 
 
 class RetryDispatcher:
-    """Sending a retry again is always safe, because its round takes answers only once."""
+    """Finds the owner of a retry's call. Relaying it again is safe, because a round takes answers only once."""
 
     def __init__(self, services: Services, share_call: Callable[[Call, list[list[Any]]], SharedCall]) -> None:
         self._share_call = share_call
@@ -61,6 +61,7 @@ class RetryDispatcher:
         raise RelayBroke(unread=False)
 
     async def _attempt(self, state: RequestState, retry: Call, incoming: Incoming, reply: Reply) -> bool:
+        """Returns False if the call changed hands meanwhile, and must be looked for again."""
         services = self._services
         assert state.call is not None and state.replica is not None
         if await self._is_ours(state):
@@ -114,20 +115,20 @@ class RetryDispatcher:
         request.finish(Outcome(kept["body"], kept["is_error"]))
 
     async def _take_over(self, record: Json, state: RequestState, retry: Call, request: OpenRequest) -> bool:
-        """False if another retry was quicker. All that can refuse the retry comes before the claim."""
+        """Returns False if another retry was quicker. Every check that can refuse the retry comes before the claim."""
         services, answers, questions = self._services, answers_of(retry), record["questions"]
         assert state.call is not None
         earlier = _earlier_answers(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
         self._check_expiry(state)
         claim = {"owner": services.replica, "round": state.round, "spent": True}
-        claimed, turn = record | claim | {"is_takeover": True}, (state.call, state.round)
+        claimed, claim_key = record | claim | {"is_takeover": True}, (state.call, state.round)
         ttl = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
         found = await services.records.update(call_key(state.call), lambda now: claimed if now == record else None, ttl)
-        if found != claimed or turn in self._claims:
+        if found != claimed or claim_key in self._claims:
             return False
-        self._claims[turn] = claim
-        self._context.clock.call_later(ttl, lambda: self._claims.pop(turn))
+        self._claims[claim_key] = claim
+        self._context.clock.call_later(ttl, lambda: self._claims.pop(claim_key))
         services.metrics.takeovers.labels(self._context.route, "resume" if record["resume"] else "replay").inc()
         round_ = Round(state.round, tuple(questions))
         round_.given = round_.digests(answers)

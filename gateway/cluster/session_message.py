@@ -31,11 +31,13 @@ class Kind(Enum):
 
 
 def could_be_session(session_id: str | None) -> bool:
-    """An id that no gateway mints is not worth a look in the store."""
+    """An id that no gateway issues is not worth a look in the store."""
     return session_id is not None and _SESSION_ID.fullmatch(session_id) is not None
 
 
 class SessionMessage:
+    """A message of a legacy session, with its kind and the replica that it refers to."""
+
     def __init__(self, incoming: Incoming, sealer: Sealer) -> None:
         assert incoming.session_id is not None and incoming.headers is not None
         self.incoming = incoming
@@ -43,29 +45,33 @@ class SessionMessage:
         self.last_event = incoming.headers.get(headers.LAST_EVENT, "") if incoming.verb == "GET" else ""
         self.params = jsonrpc.object_at(incoming.message, "params")
         self.kind = _kind_of(incoming, self.last_event)
-        # The replica that minted the id of the question, event or task that it refers to.
-        self.minter = self._minter(sealer)
+        # The replica that issued the id of the question, event or task that it refers to.
+        self.issuer = self._issuer(sealer)
         # Its cancellation came while it was still on the way.
         self.is_cancelled = False
 
-    def _minter(self, sealer: Sealer) -> str | None:
+    def _issuer(self, sealer: Sealer) -> str | None:
         if self.kind is Kind.TASK:
             return replica_of_task(sealer, self.params.get("taskId"))
-        minted = self.incoming.message.get("id") if self.kind is Kind.ANSWER else self.last_event
-        return minted.partition(".")[0][:_LONGEST_REPLICA] if isinstance(minted, str) and "." in minted else None
+        issued = self.incoming.message.get("id") if self.kind is Kind.ANSWER else self.last_event
+        return issued.partition(".")[0][:_LONGEST_REPLICA] if isinstance(issued, str) and "." in issued else None
 
     @property
     def needs_owner(self) -> bool:
-        """Even toward a modern server, where a plain call can run anywhere."""
+        """Whether it needs the session's owner even toward a modern server, where a plain call can run anywhere."""
         return self.kind is not Kind.CALL or "task" in self.params
 
     def cancels(self, other: "SessionMessage") -> bool:
-        if self.kind is not Kind.CANCELLATION or other.kind not in (Kind.CALL, Kind.SETTING, Kind.TASK):
+        if self.kind is not Kind.CANCELLATION or other.kind not in (
+            Kind.CALL,
+            Kind.SETTING,
+            Kind.TASK,
+        ):
             return False
         named, own = self.params.get("requestId"), jsonrpc.id_of(other.incoming.message)
         return own is not None and type(named) is type(own) and named == own
 
-    def start_afresh(self) -> None:
+    def drop_last_event(self) -> None:
         """The session's own stream can do without its missed events. A call's stream cannot."""
         if self.kind is Kind.OWN_STREAM and self.last_event:
             rest = CIMultiDict(self.incoming.headers or {})

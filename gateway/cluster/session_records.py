@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import replace
 from functools import partial
 
-from gateway.cluster.records import Unreadable
+from gateway.cluster.records import UnreadableRecord
 from gateway.cluster.services import Services
 from gateway.cluster.store import StoreDown
 from gateway.downstream.legacy.downstream import unknown_session
@@ -24,13 +24,16 @@ _REFRESHES_AT_ONCE = 16
 
 
 def _admits(record: Json, caller: Caller) -> bool:
-    """The same test as an open session's own."""
+    """The same check as `ServedSession.admit`."""
     is_opener = not record["opener"]["verified"] or record["opener"]["id"] == caller.id
     return bool(is_opener and record["environment"] == codec.digest(dict(caller.environment)))
 
 
 class SessionRecords:
-    """Only a session's owner writes what the client set. `holders` are the replicas that may be running its calls."""
+    """Keeps the sessions that are open here in step with their records.
+
+    Only a session's owner writes what the client set. `holders` are the replicas that may be running its calls.
+    """
 
     def __init__(self, services: Services) -> None:
         # The record last seen of each session that is open here, for when the store is down or has lost it.
@@ -40,7 +43,7 @@ class SessionRecords:
         self._ttl = services.route.settings.sessions.client_idle_timeout
         self._services = services
         self._sessions = services.route.endpoint.legacy.sessions
-        self._adoptions: dict[str, asyncio.Task[None]] = {}
+        self._openings: dict[str, asyncio.Task[None]] = {}
         self._refreshing = spawn(self._keep_fresh())
         self._recovering: asyncio.Task[None] | None = None
         services.membership.on_reconnect.append(self._recover)
@@ -93,14 +96,14 @@ class SessionRecords:
         except StoreDown:
             if (record := self._known.get(session_id)) is None:
                 raise
-        except Unreadable as fault:  # its key was retired, and only 404 makes a client start again
+        except UnreadableRecord as fault:  # its key was retired, and only 404 makes a client start again
             raise invalid_request(fault.message, status=404, reason=fault.reason) from None
         if record is None or record == ENDED or not _admits(record, caller):
             raise unknown_session()
         return record
 
     async def _read(self, session_id: str) -> Json | None:
-        """Also renews the record's life. If the store lost it, the owner gets the first chance to write it again."""
+        """Also renews the record's time to live. If the store lost it, the owner may write it again first."""
         records, key = self._services.records, self._key(session_id)
         was_owner = self.is_owner(session_id)
         record = await records.read(key, self._ttl)
@@ -169,15 +172,15 @@ class SessionRecords:
         return record
 
     async def open_here(self, session_id: str, record: Json, incoming: Incoming) -> None:
-        if session_id not in self._adoptions:
+        if session_id not in self._openings:
             if session_id in self._sessions:
                 return
-            self._adoptions[session_id] = spawn(self._adopt(session_id, record, incoming))
-        await asyncio.shield(self._adoptions[session_id])
-        if record["owner"] == self._services.replica:  # the adoption may have begun with an older record
+            self._openings[session_id] = spawn(self._open_from_record(session_id, record, incoming))
+        await asyncio.shield(self._openings[session_id])
+        if record["owner"] == self._services.replica:  # the opening may have begun with an older record
             self._note(session_id, record, was_owner=False)
 
-    async def _adopt(self, session_id: str, record: Json, incoming: Incoming) -> None:
+    async def _open_from_record(self, session_id: str, record: Json, incoming: Incoming) -> None:
         """Toward a legacy server this opens a new upstream session, with the log level and subscriptions restored."""
         try:
             opener = replace(incoming.caller, **record["opener"])
@@ -193,10 +196,13 @@ class SessionRecords:
                 raise
             self._register(session, record)
         finally:
-            del self._adoptions[session_id]
+            del self._openings[session_id]
 
     def _closed(self, session_id: str) -> None:
-        """It idled out or gave way. It ends with a legacy server's state, or else with its last holder."""
+        """The session idled out here, or was closed at a limit.
+
+        It ends everywhere if a legacy server's state went with it, or if this was its last holder.
+        """
         self._superseded.discard(session_id)
         if self._known.pop(session_id, None) is None or self._services.membership.is_draining:
             return

@@ -2,7 +2,7 @@
 
 | Message                                    | Goes to                                                          |
 |--------------------------------------------|------------------------------------------------------------------|
-| an answer, a resumed stream, a task's      | the *minter* of the id that it names, while that one lives       |
+| an answer, resumed stream or task request  | the *issuer* of the id that it names, while that one lives       |
 | a cancellation, DELETE                     | every *holder*: each replica that may be running a call          |
 | a plain call toward a modern server        | this replica, which becomes a holder                             |
 | all the rest                               | the *owner*; this replica replaces one that is draining or dead  |
@@ -32,6 +32,8 @@ _MAX_ATTEMPTS = 5
 
 
 class SessionDispatcher:
+    """Finds the replica for each message of a legacy client's session."""
+
     def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
         self.records = SessionRecords(services)
         self._kept_tasks = kept_tasks
@@ -79,9 +81,9 @@ class SessionDispatcher:
         if message.kind in (Kind.CANCELLATION, Kind.DELETE) and message.incoming.hops:
             self._stop_here(message, reply)
             return
-        if await self._try_minter(message, reply):
+        if await self._try_issuer(message, reply):
             return
-        message.start_afresh()
+        message.drop_last_event()
         record = await self.records.find(message.session_id, message.incoming.caller)
         if message.kind in (Kind.CANCELLATION, Kind.DELETE):
             await self._tell_holders(message, record)
@@ -97,9 +99,9 @@ class SessionDispatcher:
                 record = await self.records.find(message.session_id, message.incoming.caller)
             raise StoreDown
 
-    async def _try_minter(self, message: SessionMessage, reply: Reply) -> bool:
-        minter, is_own_stream = message.minter, message.kind is Kind.OWN_STREAM
-        if minter == self._services.replica:
+    async def _try_issuer(self, message: SessionMessage, reply: Reply) -> bool:
+        issuer, is_own_stream = message.issuer, message.kind is Kind.OWN_STREAM
+        if issuer == self._services.replica:
             if (session := self._open.get(message.session_id)) is None:
                 return False
             is_current = self.records.is_owner(message.session_id) and message.last_event.startswith(session.id_prefix)
@@ -107,15 +109,15 @@ class SessionDispatcher:
                 return False
             self._local.handle(message.incoming, reply)
             return True
-        if minter is None or message.incoming.hops:  # the replica that relayed it has tried the minter
+        if issuer is None or message.incoming.hops:  # the replica that relayed it has tried the issuer
             return False
-        status = await self._services.membership.status_of(minter)
+        status = await self._services.membership.status_of(issuer)
         if status == "dead" or (status == "draining" and is_own_stream):
             return False
-        return await self._forward(minter, message, reply)
+        return await self._forward(issuer, message, reply)
 
     async def _forward(self, replica: str, message: SessionMessage, reply: Reply) -> bool:
-        """False if that replica provably never saw it."""
+        """Returns False if that replica provably never saw it."""
         if message.is_cancelled:
             _end_without_response(reply)
             return True
@@ -128,7 +130,7 @@ class SessionDispatcher:
         return True
 
     async def _try_to_serve(self, message: SessionMessage, record: Json, reply: Reply) -> bool:
-        """False if `record` turned out to be out of date."""
+        """Returns False if `record` turned out to be out of date."""
         membership, here = self._services.membership, self._services.replica
         needs_owner = message.needs_owner or record["server_era"] != "modern"
         takes_over = needs_owner and record["owner"] != here
@@ -148,7 +150,7 @@ class SessionDispatcher:
     async def _serve_here(self, message: SessionMessage, reply: Reply) -> None:
         if message.is_cancelled:
             _end_without_response(reply)
-        elif message.kind is Kind.TASK and message.minter not in (None, self._services.replica):
+        elif message.kind is Kind.TASK and message.issuer not in (None, self._services.replica):
             await self._kept_tasks.serve_legacy(message.incoming, reply)
         elif message.kind in (Kind.SETTING, Kind.BATCH):
             held = await serve_held(self._local, message.incoming, reply)
@@ -170,7 +172,7 @@ class SessionDispatcher:
             if jsonrpc.problem(item) is None:
                 member = SessionMessage(replace(batch, message=item), route.context.sealer)
                 if member.kind is Kind.ANSWER:
-                    await self._try_minter(member, Outbox(0))
+                    await self._try_issuer(member, Outbox(0))
                 elif member.kind is Kind.CANCELLATION:
                     await self._tell_holders(member, record)
 

@@ -16,6 +16,7 @@ from gateway.cluster.records import MAX_KEPT_BYTES, Records
 from gateway.cluster.store import StoreDown
 from gateway.config.upstream import TimeoutSettings
 from gateway.downstream.modern.rounds import CallRounds, Round
+from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault
@@ -43,7 +44,7 @@ class _OpenRound:
     expires_at: float
 
 
-class SharedCall:
+class SharedCall(CallSharing):
     """The `CallSharing` of a gateway with a store."""
 
     def __init__(

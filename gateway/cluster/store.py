@@ -29,10 +29,10 @@ class Store(Protocol):
     async def ping(self) -> None: ...
 
     async def get(self, key: str, extend: float | None = None) -> bytes | None:
-        """With `extend`, the value's life starts again."""
+        """With `extend`, the value gets that time to live anew."""
 
     async def put(self, key: str, value: bytes, ttl: float) -> bool:
-        """Whether it replaced a value."""
+        """Returns whether it replaced a value."""
 
     async def swap(self, key: str, expected: bytes | None, value: bytes, ttl: float) -> bool:
         """Puts the value only if the key holds `expected`, atomically."""
@@ -44,7 +44,7 @@ class Store(Protocol):
     async def pop(self, queue: str, wait: float) -> bytes | None: ...
 
     async def retract(self, queue: str, item: bytes) -> bool:
-        """Whether the item was still waiting, which proves that nobody took it."""
+        """Removes the item. Returns whether it was still waiting, which proves that nobody took it."""
 
     async def close(self) -> None: ...
 

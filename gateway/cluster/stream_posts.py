@@ -7,6 +7,8 @@ from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
 
 
 class StreamPosts:
+    """An endpoint for such POSTs. A stream's id starts with the name of its replica."""
+
     def __init__(self, services: Services, local: Endpoint) -> None:
         self._services = services
         self._local = local

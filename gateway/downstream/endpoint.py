@@ -39,7 +39,7 @@ class DualEndpoint:
 
     @property
     def is_busy(self) -> bool:
-        """Some call is running or parked."""
+        """Whether some call is running or parked."""
         return bool(self.modern.calls.running) or any(session.calls for session in self.legacy.sessions.values())
 
     def end_streams(self) -> None:

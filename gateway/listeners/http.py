@@ -49,6 +49,8 @@ class _Page(NamedTuple):
 
 
 class HttpFront:
+    """Handles every HTTP request on the public port."""
+
     def __init__(self, settings: Settings, sites: Iterable[Site], clock: Clock) -> None:
         self.tls: ssl.SSLContext | None = listener_context(settings.http.tls, clock) if settings.http.tls else None
         self.scheme = "https" if self.tls else "http"

@@ -17,7 +17,7 @@ _LAST_MEMBERS = re.compile(rb"((?:,%s)++)\}\s*+\Z" % _PLAIN_MEMBER)
 
 
 class TooDeep(ClientFault):
-    """It knows its request, since a client on a shared stream would wait for ever after an error with no id."""
+    """A message that nests too deeply. The error names its id, or a client on a shared stream would wait for ever."""
 
     def __init__(self, limit: int, message: object) -> None:
         cause = f"The message nests more than {limit} levels (limits.max_nesting)."
@@ -41,7 +41,7 @@ def parse(data: bytes, limits: LimitSettings) -> Any:
 
 
 def _outer_members(data: bytes) -> object:
-    """Of an object that is too deep to parse: the members before its first nested value and after its last."""
+    """For an object too deep to parse, returns the members before its first nested value and after its last."""
     first, last = _FIRST_MEMBERS.match(data[:_EDGE_BYTES]), _LAST_MEMBERS.search(data[-_EDGE_BYTES:])
     if first is not None:
         with contextlib.suppress(codec.InvalidJsonError):

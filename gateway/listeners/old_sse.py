@@ -15,10 +15,10 @@ from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import LimitFault, invalid_request
 from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.listeners.bodies import BodyReader
-from gateway.listeners.conduit import Conduit, Strand
 from gateway.listeners.http_io import json_response, stream_response
 from gateway.listeners.messages import TooDeep
 from gateway.listeners.outbox import Outbox
+from gateway.listeners.single_stream import SharedStreamReply, SingleStreamClient
 from gateway.listeners.site import Site
 from gateway.wire import mcp, sse
 
@@ -27,11 +27,13 @@ _CHALLENGE_SECONDS = 0.25
 
 
 class OldSseStreams:
+    """Serves `GET /sse`, and keeps the clients whose streams are open."""
+
     methods = ("GET",)
 
     def __init__(self, site: Site, clock: Clock, keep_alive: float, messages_path: str) -> None:
         self.site = site
-        self.conduits: dict[str, tuple[Conduit, Caller, Outbox]] = {}
+        self.clients: dict[str, tuple[SingleStreamClient, Caller, Outbox]] = {}
         self._per_caller: Counter[str] = Counter()
         self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
         self._messages_path = messages_path
@@ -43,30 +45,32 @@ class OldSseStreams:
         if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
             cause = "This caller has too many streams open (limits.max_client_sessions_per_caller)."
             raise LimitFault("session_limit", cause)
-        if len(self.conduits) >= limits.max_client_sessions:
+        if len(self.clients) >= limits.max_client_sessions:
             raise LimitFault("session_limit", "The gateway has too many streams open (limits.max_client_sessions).")
-        conduit_id, outbox = self.site.stream_id_prefix + secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
+        stream_id, outbox = self.site.stream_id_prefix + secrets.token_urlsafe(24), Outbox(limits.max_backlog_bytes)
         outbox.start_stream()
-        conduit = Conduit(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
-        self.conduits[conduit_id] = (conduit, caller, outbox)
+        client = SingleStreamClient(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
+        self.clients[stream_id] = (client, caller, outbox)
         self._per_caller[owner] += 1
         try:
-            opening = sse.encode(f"{self._messages_path}?session={conduit_id}".encode(), name=b"endpoint")
+            opening = sse.encode(f"{self._messages_path}?session={stream_id}".encode(), name=b"endpoint")
             return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
         finally:
-            del self.conduits[conduit_id]
+            del self.clients[stream_id]
             self._per_caller[owner] -= 1
             if not self._per_caller[owner]:
                 del self._per_caller[owner]
             outbox.finish(None)
-            conduit.close()
+            client.close()
 
     def close(self) -> None:
-        for _, _, outbox in self.conduits.values():
+        for _, _, outbox in self.clients.values():
             outbox.finish(None)
 
 
 class OldSseMessages:
+    """Serves `POST /messages`, and gives each message to its stream's client."""
+
     methods = ("POST",)
 
     def __init__(self, streams: OldSseStreams, bodies: BodyReader) -> None:
@@ -77,15 +81,15 @@ class OldSseMessages:
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
     ) -> web.StreamResponse:
-        conduit_id = request.query.get("session", "")
+        stream_id = request.query.get("session", "")
         try:
             message = await self._bodies.read_message(request, self._streams.site.limits)
         except TooDeep as fault:
-            if fault.request_id is not None and (conduit := self._conduit_of(conduit_id, caller)) is not None:
-                conduit.refuse(fault)  # some clients only log a POST that failed
+            if fault.request_id is not None and (client := self._client_of(stream_id, caller)) is not None:
+                client.refuse(fault)  # some clients only log a POST that failed
             raise
         receipt = Outbox(0)
-        self._endpoint.handle(Incoming("POST", message, caller, None, conduit_id), receipt)
+        self._endpoint.handle(Incoming("POST", message, caller, None, stream_id), receipt)
         if not receipt.is_finished:
             await receipt.changed()
         return json_response(receipt.body, receipt.status, receipt.headers)
@@ -93,26 +97,26 @@ class OldSseMessages:
     def handle(self, incoming: Incoming, reply: Reply) -> None:
         """The reply is only the POST's status. The response travels on the stream."""
         message, caller = incoming.message, incoming.caller
-        if (conduit := self._conduit_of(incoming.session_id or "", caller)) is None:
+        if (client := self._client_of(incoming.session_id or "", caller)) is None:
             cause = "Session not found: its event stream has ended. Open it again."
             self._streams.site.on_refusal(fault := invalid_request(cause, status=404, reason="unknown_session"))
             refuse(reply, None, fault)
             return
-        is_greeting = isinstance(message, dict) and message.get("method") == mcp.INITIALIZE
-        strand = conduit.post(message, caller, holds_challenge=is_greeting or caller.checked_upstream)
-        spawn(_acknowledge(strand, reply, None if is_greeting else _CHALLENGE_SECONDS))
+        is_initialize = isinstance(message, dict) and message.get("method") == mcp.INITIALIZE
+        on_stream = client.post(message, caller, holds_challenge=is_initialize or caller.checked_upstream)
+        spawn(_acknowledge(on_stream, reply, None if is_initialize else _CHALLENGE_SECONDS))
 
-    def _conduit_of(self, conduit_id: str, caller: Caller) -> Conduit | None:
+    def _client_of(self, stream_id: str, caller: Caller) -> SingleStreamClient | None:
         """Without verified credentials, the stream's address is the proof."""
-        if (found := self._streams.conduits.get(conduit_id)) is None:
+        if (found := self._streams.clients.get(stream_id)) is None:
             return None
-        conduit, opener, _ = found
+        client, opener, _ = found
         is_opener = caller.id == opener.id or (not opener.verified and caller.environment == opener.environment)
-        return conduit if is_opener else None
+        return client if is_opener else None
 
 
-async def _acknowledge(strand: Strand, reply: Reply, patience: float | None) -> None:
-    if strand.holds_challenge:
-        await asyncio.wait([strand.settled], timeout=patience)
-        strand.holds_challenge = False
-    reply.finish(strand.body, strand.status, strand.headers if strand.body else None)
+async def _acknowledge(on_stream: SharedStreamReply, reply: Reply, timeout: float | None) -> None:
+    if on_stream.holds_challenge:
+        await asyncio.wait([on_stream.settled], timeout=timeout)
+        on_stream.holds_challenge = False
+    reply.finish(on_stream.body, on_stream.status, on_stream.headers if on_stream.body else None)

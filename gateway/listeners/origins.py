@@ -27,6 +27,8 @@ def _origin_of(url: str) -> tuple[str, str, int | None] | None:
 
 
 class OriginGuard:
+    """Refuses a request whose Host or Origin is not allowed."""
+
     def __init__(self, settings: Settings) -> None:
         public = [settings.public_url] if settings.public_url else []
         self._is_local = is_loopback(settings.listen.host)

@@ -7,27 +7,12 @@ from gateway.exchange.clock import resolve
 
 
 class Outbox:
-    """A `Reply` that a listener empties."""
-
-    __slots__ = (
-        "_events",
-        "_limit",
-        "_size",
-        "_wake",
-        "body",
-        "headers",
-        "is_finished",
-        "is_stream",
-        "on_hang_up",
-        "on_overflow",
-        "on_stream",
-        "status",
-    )
+    """A `Reply` that queues its messages until the listener takes them and writes them."""
 
     def __init__(self, limit: int) -> None:
         self.on_hang_up: Callable[[], object] | None = None
         self.on_stream: Callable[[], object] | None = None
-        # Must make the listener drop its reader.
+        # Called when the reader falls too far behind. The listener must then drop it.
         self.on_overflow: Callable[[], object] | None = None
         self.is_stream = False
         self.is_finished = False
@@ -93,7 +78,7 @@ class Outbox:
         return bool(self._events)
 
     def changed(self) -> "asyncio.Future[None]":
-        """Done at the next message, start or finish, or at `wake`."""
+        """The future is done when a message comes, the stream starts or finishes, or `wake` is called."""
         self._wake = asyncio.get_running_loop().create_future()
         return self._wake
 

@@ -30,7 +30,7 @@ class Buckets:
         self._levels: OrderedDict[str, tuple[float, float]] = OrderedDict()
 
     def take(self, caller: str, cost: int) -> float:
-        """Zero, or else the seconds to wait. A batch may overdraw, or one larger than the burst could never pass."""
+        """Returns the seconds to wait, or 0. A batch may overdraw, since one above the burst could never pass."""
         now = self._clock.now()
         level, then = self._levels.pop(caller, (self._burst, now))
         level = min(self._burst, level + (now - then) * self._rate)

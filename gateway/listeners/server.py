@@ -15,6 +15,8 @@ from gateway.config.values import ConfigError, HostPort
 from gateway.exchange.background import spawn
 from gateway.listeners.http_io import IS_LAST
 
+_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
 # Bearer tokens outgrow aiohttp's 8 KiB.
 _MAX_HEADER_BYTES = 64 * 1024
 _BACKLOG = 4096
@@ -27,25 +29,9 @@ _quiet = logging.Logger("aiohttp.server", logging.CRITICAL)
 class _Server(web.Server):
     """Has the kernel drop a peer that takes no data. That needs no timer, and sees beneath the buffers of TLS."""
 
-    write_timeout: float
-
-    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
-        super().connection_made(handler, transport)
-        if (connection := transport.get_extra_info("socket")) is not None and hasattr(socket, "TCP_USER_TIMEOUT"):
-            milliseconds = max(1, min(int(self.write_timeout * 1000), 2**31 - 1))
-            with contextlib.suppress(OSError):  # the peer has already gone
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-
-
-class HttpServer:
-    def __init__(
-        self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], settings: HttpSettings | None = None
-    ) -> None:
-        self.posts_under_way = 0
-        settings = settings or HttpSettings()
-        self._handler = handler
-        self._server = _Server(
-            self._serve,
+    def __init__(self, handler: _Handler, settings: HttpSettings) -> None:
+        super().__init__(
+            handler,
             keepalive_timeout=settings.idle_timeout,
             handler_cancellation=True,
             access_log=None,
@@ -53,7 +39,23 @@ class HttpServer:
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
         )
-        self._server.write_timeout = settings.write_timeout
+        self._write_timeout = settings.write_timeout
+
+    def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        if (connection := transport.get_extra_info("socket")) is not None and hasattr(socket, "TCP_USER_TIMEOUT"):
+            milliseconds = max(1, min(int(self._write_timeout * 1000), 2**31 - 1))
+            with contextlib.suppress(OSError):  # the peer has already gone
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
+class HttpServer:
+    """Listens on one address, and can stop accepting connections without cutting those that it has."""
+
+    def __init__(self, handler: _Handler, settings: HttpSettings | None = None) -> None:
+        self.posts_under_way = 0
+        self._handler = handler
+        self._server = _Server(self._serve, settings or HttpSettings())
         self._listener: asyncio.Server | None = None
         self._tls: ssl.SSLContext | None = None
 

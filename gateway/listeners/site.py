@@ -11,6 +11,8 @@ from gateway.exchange.reply import Endpoint
 
 @dataclass(slots=True)
 class Site:
+    """One route, as the HTTP listeners see it."""
+
     name: str
     prefix: str
     endpoint: Endpoint

@@ -14,9 +14,9 @@ from gateway.exchange.call import LOCAL_CALLER
 from gateway.exchange.faults import Fault
 from gateway.exchange.log import log
 from gateway.exchange.reply import Endpoint
-from gateway.listeners.conduit import Conduit
 from gateway.listeners.messages import parse, too_large
 from gateway.listeners.outbox import Outbox
+from gateway.listeners.single_stream import SingleStreamClient
 from gateway.wire.lines import LineSplitter
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ _FLUSH_SECONDS = 2.0
 async def serve_stdio(endpoint: Endpoint, limits: LimitSettings, stop: "asyncio.Future[None]") -> None:
     """Returns at the end of input, when the client stops reading, or when `stop` is done."""
     outbox = Outbox(max(limits.max_backlog_bytes, limits.max_message_bytes))
-    conduit = Conduit(endpoint, outbox, LOCAL_CALLER, lambda: None)
-    reading, writing = asyncio.create_task(_read(conduit, limits)), asyncio.create_task(_write(outbox))
+    client = SingleStreamClient(endpoint, outbox, LOCAL_CALLER, lambda: None)
+    reading, writing = asyncio.create_task(_read(client, limits)), asyncio.create_task(_write(outbox))
 
     def drop_client() -> None:
         log.error("client_dropped", error="The client is not reading its input (limits.max_backlog_bytes).")
@@ -45,13 +45,13 @@ async def serve_stdio(endpoint: Endpoint, limits: LimitSettings, stop: "asyncio.
         await asyncio.wait([reading, writing, stop], return_when=asyncio.FIRST_COMPLETED)
     finally:
         reading.cancel()
-        conduit.close()
+        client.close()
         outbox.finish(None)
         await asyncio.wait([writing], timeout=_FLUSH_SECONDS)
         writing.cancel()
 
 
-async def _read(conduit: Conduit, limits: LimitSettings) -> None:
+async def _read(client: SingleStreamClient, limits: LimitSettings) -> None:
     splitter = LineSplitter(limits.max_message_bytes)
     while True:
         chunk = await _in_thread(_read_some)
@@ -60,13 +60,13 @@ async def _read(conduit: Conduit, limits: LimitSettings) -> None:
                 if line is None:
                     raise too_large(limits)
                 if line.strip():
-                    conduit.post(parse(line, limits), LOCAL_CALLER)
+                    client.post(parse(line, limits), LOCAL_CALLER)
             except Fault as fault:
-                conduit.refuse(fault)
+                client.refuse(fault)
         if not chunk:
             break
     for _ in range(int(_LAST_RESPONSES_SECONDS / _POLL_SECONDS)):
-        if not conduit.is_busy:
+        if not client.is_busy:
             return
         await asyncio.sleep(_POLL_SECONDS)
 

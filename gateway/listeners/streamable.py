@@ -20,6 +20,8 @@ _ACCEPTABLE = ("application/json", sse.CONTENT_TYPE, "*/*", "application/*", "te
 
 
 class StreamableListener:
+    """Serves `/mcp`: gives each request to the route's endpoint, and writes the reply as JSON or as a stream."""
+
     methods = ("POST", "GET", "DELETE")
 
     def __init__(self, site: Site, clock: Clock, keep_alive: float, bodies: BodyReader) -> None:

@@ -15,7 +15,7 @@ from gateway.downstream.modern.machine import DEADLINES, TRANSITIONS, CallEvent,
 from gateway.downstream.modern.open_request import OpenRequest
 from gateway.downstream.modern.parked_calls import ParkedCalls
 from gateway.downstream.modern.rounds import CallRounds
-from gateway.downstream.modern.sharing import NoSharing
+from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.call import LOCAL_CALLER, Call, Client
 from gateway.exchange.faults import NotDelivered, StateFault, UnknownOutcome
 from gateway.exchange.outcome import Outcome
@@ -67,7 +67,7 @@ def test_each_state_has_a_deadline_that_is_a_setting_and_leads_out_of_it(state):
         assert TRANSITIONS[state][event] not in (None, state)
 
 
-class World(NoSharing):
+class World(CallSharing):
     """The client, the server and the store of one call. Each acts, or stalls, as the dice say."""
 
     def __init__(self, dice, settings):

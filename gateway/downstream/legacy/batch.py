@@ -6,6 +6,8 @@ from gateway.exchange.reply import Reply
 
 
 class Batch:
+    """Gives each message a reply of its own, and responds once all of them have finished."""
+
     def __init__(self, reply: Reply, size: int) -> None:
         self.members = [_Member(self, reply) for _ in range(size)]
         self._reply = reply

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gateway.auth.identity import principal_of
 from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.batch import Batch
-from gateway.downstream.legacy.running import status_for
+from gateway.downstream.legacy.call import status_for
 from gateway.downstream.legacy.session import ServedSession
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Client
@@ -26,6 +26,8 @@ def unknown_session() -> ClientFault:
 
 
 class LegacyDownstream:
+    """The side of a route that legacy clients talk to."""
+
     def __init__(self, context: RouteContext) -> None:
         self.sessions: dict[str, ServedSession] = {}
         self._context = context
@@ -91,7 +93,7 @@ class LegacyDownstream:
             self._context.on_refusal(fault)
             reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), 200, fault.headers)
             return
-        task = spawn(self._greet(session, request_id, reply))
+        task = spawn(self._answer_initialize(session, request_id, reply))
         session.state.on_close.append(task.cancel)
         reply.on_hang_up = session.state.close
 
@@ -114,7 +116,7 @@ class LegacyDownstream:
         return session
 
     def _make_room(self, owner: str | None, refusal: str) -> None:
-        """Many clients never say goodbye, so the longest idle session gives way."""
+        """Many clients never say goodbye, so at a limit the session that has been idle longest is closed."""
         idle = [
             s for s in self.sessions.values() if not s.state.activity and owner in (None, principal_of(s.state.owner))
         ]
@@ -128,7 +130,7 @@ class LegacyDownstream:
         if not self._per_caller[owner]:
             del self._per_caller[owner]
 
-    async def _greet(self, session: ServedSession, request_id: jsonrpc.RequestId, reply: Reply) -> None:
+    async def _answer_initialize(self, session: ServedSession, request_id: jsonrpc.RequestId, reply: Reply) -> None:
         status, extra = 200, None
         try:
             outcome = await session.initialize()

@@ -18,7 +18,7 @@ from gateway.wire.jsonrpc import RequestId
 
 
 @dataclass(slots=True)
-class _Asked:
+class _OpenQuestion:
     question: Question
     request: bytes
     call: Call | None
@@ -27,7 +27,9 @@ class _Asked:
     sequence: int = 0
 
 
-class Questions:
+class OpenQuestions:
+    """The questions that one session's client has been asked and has not answered."""
+
     def __init__(self, clock: Clock, limit: int, prefix: str, any_stream: Callable[[], Stream | None]) -> None:
         """`any_stream` gives a stream that the client is reading now, if there is one."""
         numbers = itertools.count(1)
@@ -35,7 +37,7 @@ class Questions:
         self._clock = clock
         self._limit = limit
         self._any_stream = any_stream
-        self._open: dict[RequestId, _Asked] = {}
+        self._open: dict[RequestId, _OpenQuestion] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -61,22 +63,22 @@ class Questions:
 
         request_id = next(self.ids)
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
-        self._open[request_id] = asked = _Asked(question, request, call, self._clock.call_later(timeout, expire))
+        self._open[request_id] = asked = _OpenQuestion(question, request, call, self._clock.call_later(timeout, expire))
         question.when_settled(lambda answer: self._settled(request_id, asked, answer))
         self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
 
-    def _send(self, asked: _Asked, stream: Stream | None) -> None:
+    def _send(self, asked: _OpenQuestion, stream: Stream | None) -> None:
         if stream is not None:
             asked.stream, asked.sequence = stream, stream.send(asked.request)
             stream.pinned[asked.sequence] = asked.request
 
     def send_waiting(self, stream: Stream) -> None:
-        """The questions that had no stream to go on."""
+        """Sends the questions that had no stream to go on."""
         for asked in list(self._open.values()):
             if asked.stream is None:
                 self._send(asked, stream)
 
-    def take_over(self, fetch: Call, stream: Stream) -> None:
+    def move_to_new_fetch(self, fetch: Call, stream: Stream) -> None:
         """A client whose `tasks/result` was cut off may send another instead of resuming it."""
         for asked in list(self._open.values()):
             if asked.call is None or asked.stream is None or asked.stream.reply is not None:
@@ -92,25 +94,25 @@ class Questions:
             if asked.call is call:
                 self._cancel(request_id, asked)
 
-    def _settled(self, request_id: RequestId, asked: _Asked, answer: Outcome | None) -> None:
+    def _settled(self, request_id: RequestId, asked: _OpenQuestion, answer: Outcome | None) -> None:
         if answer is None:
             self._cancel(request_id, asked)
         else:
             self._forget(request_id, asked)
 
-    def _forget(self, request_id: RequestId, asked: _Asked) -> bool:
+    def _forget(self, request_id: RequestId, asked: _OpenQuestion) -> bool:
         asked.expiry.cancel()
         if asked.stream is not None:
             asked.stream.pinned.pop(asked.sequence, None)
         return self._open.pop(request_id, None) is not None
 
-    def _cancel(self, request_id: RequestId, asked: _Asked) -> None:
+    def _cancel(self, request_id: RequestId, asked: _OpenQuestion) -> None:
         if self._forget(request_id, asked) and asked.stream is not None:
             stream = asked.stream if asked.stream.is_reachable else self._any_stream()
             if stream is not None:
                 stream.send(codec.dumps(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id})))
 
-    def _asked(self, answer: Json) -> _Asked | None:
+    def _asked(self, answer: Json) -> _OpenQuestion | None:
         request_id = jsonrpc.id_of(answer)
         return self._open.get(request_id) if request_id is not None else None
 
@@ -119,7 +121,7 @@ class Questions:
         return None if asked is None else asked.call
 
     async def answer(self, message: Json, caller: Caller) -> None:
-        """An answer to a question that is no longer open is passed over."""
+        """An answer to a question that is no longer open is ignored."""
         if (asked := self._asked(message)) is None:
             return
         if asked.call is not None:

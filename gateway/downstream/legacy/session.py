@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from gateway.downstream.context import RouteContext, trace_headers
-from gateway.downstream.legacy.questions import Questions
-from gateway.downstream.legacy.running import LegacyCall
+from gateway.downstream.legacy.call import LegacyCall
+from gateway.downstream.legacy.questions import OpenQuestions
 from gateway.downstream.legacy.streams import Stream, Streams
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller, Client, ClientSession
@@ -22,7 +22,7 @@ _FIRST_WITH_PRIMING = "2025-11-25"
 
 
 class ServedSession:
-    """It is the channel for what the server says outside any call."""
+    """Holds a session's calls, streams and questions. It is also the channel for what the server says outside calls."""
 
     def __init__(
         self, context: RouteContext, session_id: str, client: Client, handshake: Json, incoming: Incoming
@@ -36,11 +36,17 @@ class ServedSession:
         self.is_over_http = incoming.headers is not None
         self._context = context
         self.id_prefix = context.new_id_prefix()
-        primes = client.revision >= _FIRST_WITH_PRIMING
-        self._streams = Streams(limits.max_replay_bytes, timeouts.repeat, context.clock, self.id_prefix, primes=primes)
+        sends_priming = client.revision >= _FIRST_WITH_PRIMING
+        self._streams = Streams(
+            limits.max_replay_bytes,
+            timeouts.repeat,
+            context.clock,
+            self.id_prefix,
+            sends_priming=sends_priming,
+        )
         self.own_stream = Stream(self._streams, None, resumable=self.is_over_http)
         self.own_stream.on_detach = self._count_activity
-        self.questions = Questions(context.clock, limits.max_questions, self.id_prefix, self._any_stream)
+        self.questions = OpenQuestions(context.clock, limits.max_questions, self.id_prefix, self._any_stream)
         self.last_active = context.clock.now()
         self._expiry: Timer = context.clock.call_later(context.settings.sessions.client_idle_timeout, self._check_idle)
         self.state.on_close.append(self._closed)
@@ -57,7 +63,7 @@ class ServedSession:
         return next((stream for stream in streams if stream.reply is not None), None)
 
     def admit(self, caller: Caller) -> Caller | None:
-        """None for a caller whose session this is not. Without verified credentials, its id is the proof."""
+        """Returns None if the session is another caller's. Without verified credentials, knowing its id is enough."""
         if self.opener.verified and caller.id != self.opener.id:
             return None
         if caller.environment != self.opener.environment:  # the child keeps the variables that it started with
@@ -109,7 +115,7 @@ class ServedSession:
         self._count_activity()
         self.questions.send_waiting(stream)
         if call.method == tasks.RESULT:
-            self.questions.take_over(call, stream)
+            self.questions.move_to_new_fetch(call, stream)
 
     async def _answer(self, message: Json, caller: Caller) -> None:
         call = self.questions.call_of(message)
@@ -134,7 +140,7 @@ class ServedSession:
                 running.interrupt("cancelled", None)
 
     def _accept(self, work: Callable[[], Awaitable[object]], reply: Reply) -> None:
-        """For a message that gets no response. Only a challenge is worth failing the client's transport for."""
+        """For a message that gets no response. Only a challenge is refused, as any refusal may fail the transport."""
 
         async def run() -> None:
             try:

@@ -15,14 +15,14 @@ OWN_STREAM = 1
 
 
 class Streams:
-    """The streams of one session, and their shared buffer. The oldest events go first."""
+    """The streams of one session, and their shared buffer. When it is full, the oldest events are dropped."""
 
-    def __init__(self, max_bytes: int, linger: float, clock: Clock, prefix: str, *, primes: bool) -> None:
+    def __init__(self, max_bytes: int, keep_seconds: float, clock: Clock, prefix: str, *, sends_priming: bool) -> None:
         self.prefix = prefix
         # Clients before 2025-11-25 fail on an event with no data.
-        self.primes = primes
+        self.sends_priming = sends_priming
         self._max_bytes = max_bytes
-        self._ended: Deadlines[Stream] = Deadlines(linger, clock, self.forget)
+        self._ended: Deadlines[Stream] = Deadlines(keep_seconds, clock, self.forget)
         self._numbers = itertools.count(OWN_STREAM)
         self._resumable: dict[int, Stream] = {}
         self._costs: OrderedDict[tuple[Stream, int], int] = OrderedDict()
@@ -62,19 +62,6 @@ class Streams:
 class Stream:
     """A call's stream or the session's own. It outlives the HTTP responses that carry it."""
 
-    __slots__ = (
-        "_ending",
-        "_is_resumable",
-        "_sent",
-        "_sequence",
-        "_streams",
-        "kept",
-        "number",
-        "on_detach",
-        "pinned",
-        "reply",
-    )
-
     def __init__(self, streams: Streams, reply: Reply | None, *, resumable: bool) -> None:
         self.reply: Reply | None = None
         self.on_detach: Callable[[], None] | None = None
@@ -111,10 +98,10 @@ class Stream:
     def _started(self) -> None:
         if self._is_resumable and self.reply is not None:
             self.number = self._streams.register(self)
-            self._prime(self.reply, 0)
+            self._send_priming_event(self.reply, 0)
 
-    def _prime(self, reply: Reply, sequence: int) -> None:
-        if self._is_resumable and self._streams.primes:
+    def _send_priming_event(self, reply: Reply, sequence: int) -> None:
+        if self._is_resumable and self._streams.sends_priming:
             reply.send(b"", self._event_id(sequence))
 
     def _event_id(self, sequence: int) -> str | None:
@@ -149,7 +136,7 @@ class Stream:
             reply.finish(data, status, headers, event_id)
 
     def end(self) -> None:
-        """With no response, as for a cancelled call."""
+        """Ends the stream with no response, as for a cancelled call."""
         self._streams.forget(self)
         self.number = 0
         reply, self.reply = self.reply, None
@@ -165,13 +152,13 @@ class Stream:
             reply.finish(None)
 
     def attach(self, reply: Reply, after: int | None = None) -> None:
-        """Replays what follows event `after`, or else what was never sent. An earlier reader is let go."""
+        """Replays what follows event `after`, or else what was never sent. An earlier reader's response ends."""
         if self.reply is not None:
             self.reply.finish(None)
         self._take(reply)
         reply.start_stream()
         if after is None:
-            self._prime(reply, after := self._sent)
+            self._send_priming_event(reply, after := self._sent)
         events = self.kept | self.pinned
         if self._ending is not None:
             events.setdefault(*self._ending)

@@ -62,7 +62,7 @@ class ParkedCalls:
                 del self._parked_by[entry[0]]
 
     def keep(self, call_id: str, size: int, at_least: float = 0) -> None:
-        """Holds an ended call for repeated and late retries. At a limit the oldest goes first."""
+        """Holds an ended call for repeated and late retries. At a limit the oldest is dropped first."""
         self._release(call_id)
         if at_least > self._repeat:
             self._kept[call_id] = (size, self._clock.call_later(at_least, partial(self.forget, call_id)))

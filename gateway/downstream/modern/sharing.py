@@ -1,45 +1,28 @@
 """What a modern client's call tells other replicas, so that they can answer its retries or take it over."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
 from gateway.downstream.modern.rounds import CallRounds, Round
-from gateway.exchange.call import Call
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
 from gateway.wire.codec import Json
 
 
-class CallSharing(Protocol):
-    """Each call has its own. cluster/shared_call.py has the form that uses a store."""
+class CallSharing:
+    """This form does nothing, for a gateway with no store. With a store, each call gets a `SharedCall` instead."""
 
-    def note_question(self, question: Question) -> None: ...
+    def note_question(self, question: Question) -> None:
+        """Sees each question before the client does."""
 
     def answers_to_carry(self) -> list[list[Any]] | None:
         """The answers so far, if `requestState` should carry them so that the call can be replayed."""
+        return None
 
     def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[None] | None:
         """Returns what to wait for before the client hears of the round. Calls `let_go` if the call is taken over."""
+        return None
 
     def save_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
         """Keeps what a round's retry was told. A late reply is for a retry that has not come yet."""
-
-
-class NoSharing:
-    """For a gateway that has no other replicas."""
-
-    def __init__(self, call: Call) -> None:
-        pass
-
-    def note_question(self, question: Question) -> None:
-        pass
-
-    def answers_to_carry(self) -> None:
-        pass
-
-    def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> None:
-        pass
-
-    def save_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
-        pass

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import cast
 
 from gateway.downstream.context import RouteContext
-from gateway.downstream.legacy.questions import Questions
+from gateway.downstream.legacy.questions import OpenQuestions
 from gateway.downstream.legacy.streams import Stream
 from gateway.exchange.call import Call
 from gateway.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault
@@ -16,12 +16,12 @@ from gateway.wire.codec import Json
 
 
 def status_for(fault: Fault) -> int:
-    """Some legacy clients drop their whole connection at any other status."""
+    """200, except for a challenge, because some legacy clients drop their whole connection at any other status."""
     return fault.status if isinstance(fault, Challenge) else 200
 
 
 class LegacyCall:
-    __slots__ = ("_context", "_on_end", "_questions", "_task", "call", "request_id", "stream")
+    """Runs one request of a legacy client. It is the call's channel, and writes to the call's stream."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class LegacyCall:
         call: Call,
         request_id: jsonrpc.RequestId,
         stream: Stream,
-        questions: Questions,
+        questions: OpenQuestions,
         on_end: Callable[["LegacyCall"], None],
     ) -> None:
         self.call = call

@@ -15,10 +15,10 @@ from gateway.wire import headers, jsonrpc, mcp
 MAX_QUEUED = 1_000
 
 
-class Strand:
+class SharedStreamReply:
     """The reply to one message, written into the shared stream."""
 
-    def __init__(self, outbox: Outbox, message: Any, on_finish: Callable[["Strand"], None]) -> None:
+    def __init__(self, outbox: Outbox, message: Any, on_finish: Callable[["SharedStreamReply"], None]) -> None:
         self.on_hang_up: Callable[[], object] | None = None
         self.on_stream: Callable[[], object] | None = None
         self.message = message
@@ -30,7 +30,7 @@ class Strand:
         # While set, a challenge is left for the listener to send as an HTTP status.
         self.holds_challenge = False
         self._outbox = outbox
-        self._on_finish: Callable[[Strand], None] | None = on_finish
+        self._on_finish: Callable[[SharedStreamReply], None] | None = on_finish
 
     def start_stream(self) -> None:
         """The shared stream is always open."""
@@ -71,8 +71,8 @@ class Strand:
             callback()
 
 
-class Conduit:
-    """It keeps the session id, which such a client never sees."""
+class SingleStreamClient:
+    """One client on stdio or HTTP+SSE. This keeps its session id, which such a client never sees."""
 
     def __init__(
         self, endpoint: Endpoint, outbox: Outbox, caller: Caller, on_session_end: Callable[[], object]
@@ -82,79 +82,79 @@ class Conduit:
         self._outbox = outbox
         self._on_session_end = on_session_end
         self._session_id: str | None = None
-        self._session_stream: Strand | None = None
-        self._strands: dict[Strand, None] = {}
+        self._session_stream: SharedStreamReply | None = None
+        self._open_replies: dict[SharedStreamReply, None] = {}
         # What a client sent without waiting for the answer to `initialize`.
-        self._queued: list[tuple[Strand, Caller]] | None = None
+        self._queued: list[tuple[SharedStreamReply, Caller]] | None = None
 
-    def post(self, message: Any, caller: Caller, *, holds_challenge: bool = False) -> Strand:
+    def post(self, message: Any, caller: Caller, *, holds_challenge: bool = False) -> SharedStreamReply:
         self.caller = caller
-        strand = Strand(self._outbox, [] if message is None else message, self._finished)
-        strand.holds_challenge = holds_challenge
-        self._strands[strand] = None
-        self._dispatch(strand, caller)
-        return strand
+        reply = SharedStreamReply(self._outbox, [] if message is None else message, self._finished)
+        reply.holds_challenge = holds_challenge
+        self._open_replies[reply] = None
+        self._dispatch(reply, caller)
+        return reply
 
     def refuse(self, fault: Fault) -> None:
         self._outbox.send(refusal(fault))
 
-    def _dispatch(self, strand: Strand, caller: Caller) -> None:
-        message = strand.message
+    def _dispatch(self, reply: SharedStreamReply, caller: Caller) -> None:
+        message = reply.message
         method = message.get("method") if isinstance(message, dict) else None
         if self._queued is not None and len(self._queued) >= MAX_QUEUED:
             cause = f"{MAX_QUEUED} messages already wait for the answer to initialize. Send this one after it."
-            refuse(strand, jsonrpc.id_of(message), LimitFault("backlog", cause))
+            refuse(reply, jsonrpc.id_of(message), LimitFault("backlog", cause))
         elif self._queued is not None:
-            self._queued.append((strand, caller))
+            self._queued.append((reply, caller))
         elif method == mcp.CANCELLED and self._cancel_modern(jsonrpc.object_at(message, "params").get("requestId")):
-            strand.finish(None)
+            reply.finish(None)
         else:
             if method == mcp.INITIALIZE:
                 self._end_session()
                 self._queued = []
-            self._endpoint.handle(Incoming("POST", message, caller, None, self._session_id), strand)
+            self._endpoint.handle(Incoming("POST", message, caller, None, self._session_id), reply)
 
     def _cancel_modern(self, request_id: object) -> bool:
         """A modern client cancels with a notification here, where over HTTP it would hang up."""
-        found = [strand for strand in self._strands if _is_modern_request(strand.message, request_id)]
-        for strand in found:
-            strand.hang_up()
+        found = [reply for reply in self._open_replies if _is_modern_request(reply.message, request_id)]
+        for reply in found:
+            reply.hang_up()
         return bool(found)
 
-    def _finished(self, strand: Strand) -> None:
-        del self._strands[strand]
-        message = strand.message
+    def _finished(self, reply: SharedStreamReply) -> None:
+        del self._open_replies[reply]
+        message = reply.message
         if self._queued is None or not isinstance(message, dict) or message.get("method") != mcp.INITIALIZE:
             return
         queued, self._queued = self._queued, None
-        self._session_id = (strand.headers or {}).get(headers.SESSION)
+        self._session_id = (reply.headers or {}).get(headers.SESSION)
         if self._session_id is not None:
-            self._session_stream = stream = Strand(self._outbox, None, self._session_stream_ended)
+            self._session_stream = stream = SharedStreamReply(self._outbox, None, self._session_stream_ended)
             self._endpoint.handle(Incoming("GET", None, self.caller, None, self._session_id), stream)
         for waiting, caller in queued:
-            if waiting in self._strands:
+            if waiting in self._open_replies:
                 self._dispatch(waiting, caller)
 
-    def _session_stream_ended(self, stream: Strand) -> None:
+    def _session_stream_ended(self, stream: SharedStreamReply) -> None:
         if stream is self._session_stream:
             self._on_session_end()
 
     def _end_session(self) -> None:
         session_id, self._session_id, self._session_stream = self._session_id, None, None
         if session_id is not None:
-            goodbye = Strand(self._outbox, None, lambda _: None)
+            goodbye = SharedStreamReply(self._outbox, None, lambda _: None)
             self._endpoint.handle(Incoming("DELETE", None, self.caller, None, session_id), goodbye)
 
     @property
     def is_busy(self) -> bool:
         """Some request other than a listen still waits for its response."""
-        return any(not _is_listen(strand.message) for strand in self._strands)
+        return any(not _is_listen(reply.message) for reply in self._open_replies)
 
     def close(self) -> None:
         self._queued = None
         self._end_session()
-        for strand in list(self._strands):
-            strand.hang_up()
+        for reply in list(self._open_replies):
+            reply.hang_up()
 
 
 def _is_listen(message: Any) -> bool:
