@@ -74,6 +74,13 @@ class Question:
     def opens_url(self) -> bool:
         return self.method == mcp.ELICIT and self.params.get("mode") == "url"
 
+    @property
+    def mode(self) -> str | None:
+        """An elicitation's mode: "form" or "url". Other questions have none."""
+        if self.method != mcp.ELICIT:
+            return None
+        return "url" if self.opens_url else "form"
+
     def when_offered(self, observer: Callable[[Json], object]) -> None:
         """The observer sees each answer before it is checked. An error in place of an answer is not shown."""
         self._offer_observers.append(observer)

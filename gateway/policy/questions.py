@@ -26,13 +26,14 @@ def lend_capabilities(call: Call, rules: RouteRules) -> Json:
     lent: Json = {}
     if rules.has("roots") and missing_capability(mcp.LIST_ROOTS, {}, own):
         lent["roots"] = {}
-    if rules.has("decline", client_name(call)) and missing_capability(mcp.ELICIT, {}, own):
+    declared = call.client.capabilities  # with what reviews have lent
+    if rules.has("decline", client_name(call)) and missing_capability(mcp.ELICIT, {}, declared):
         lent["elicitation"] = jsonrpc.object_at(own, "elicitation") | {"form": {}}
     if lent:
-        call.client = replace(call.client, capabilities=own | lent, own_capabilities=own)
+        call.client = replace(call.client, capabilities=declared | lent, own_capabilities=own)
         if session is not None:
             session.client = call.client
-            session.handshake = call.params = call.params | {"capabilities": own | lent}
+            session.handshake = call.params = call.params | {"capabilities": declared | lent}
     return own
 
 
