@@ -1,5 +1,6 @@
 """`mcp-era-gateway stdio`."""
 
+import os
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from gateway.app import Gateway
 from gateway.cli._options import only_route, settings_from, target_options
 from gateway.cli._process import run, stop_signal
+from gateway.config.child_environment import with_hosts_environment
 from gateway.config.cluster import StoreSettings
 from gateway.config.settings import Settings
 from gateway.listeners.stdio import serve_stdio
@@ -20,7 +22,7 @@ from gateway.telemetry.logs import configure_logs
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
 def stdio(route: str | None, **options: Any) -> None:
     """Serve a client of either era on standard input and output."""
-    settings = only_route(settings_from(options), route)
+    settings = only_route(with_hosts_environment(settings_from(options), os.environ), route)
     configure_logs(settings.log)
     run(_serve(settings, with_admin=options["admin_listen"] is not None))
 

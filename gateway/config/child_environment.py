@@ -43,6 +43,6 @@ def _secret_variables(value: object) -> Iterator[str]:
     if isinstance(value, BaseModel):
         if isinstance(variable := getattr(value, "env", None), str):
             yield variable
-        value = dict(value)
+        value = vars(value)
     for member in value.values() if isinstance(value, dict) else ():
         yield from _secret_variables(member)

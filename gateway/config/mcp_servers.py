@@ -49,7 +49,8 @@ def _sections(document: Document, settings: Collection[str]) -> Iterator[tuple[L
     data = document.data
     # In YAML, which no host writes so, a server with no wrapper is more likely a misspelt `upstream`.
     is_json = document.path.suffix.lower() in (".json", ".jsonc")
-    if is_json and "upstream" not in data and data.keys() - settings and all(map(_is_server, data.values())):
+    is_wrapped = not data.keys().isdisjoint({"upstream", "routes", *_SECTIONS})
+    if is_json and not is_wrapped and any(_is_server(data[name]) for name in data.keys() - settings):
         yield (), data
         return
     yield from (((name,), data[name]) for name in _SECTIONS if name in data)
