@@ -18,6 +18,8 @@ _KIND_OF_METHOD = {
     mcp.GET_PROMPT: "prompt",
     mcp.READ_RESOURCE: "resource",
     mcp.SUBSCRIBE: "resource",
+    mcp.GET_SKILL: "resource",
+    mcp.READ_DIRECTORY: "resource",
 }
 _KIND_OF_REFERENCE = {"ref/prompt": "prompt", "ref/resource": "resource"}
 _LIST_OF_METHOD = {
@@ -52,7 +54,8 @@ class Subject:
         """The errors that the specification gives for things that do not exist."""
         if self.kind != "resource":
             return Outcome.error(jsonrpc.INVALID_PARAMS, f"Unknown {self.kind}: {self.name[:200]}")
-        code = _LEGACY_RESOURCE_NOT_FOUND if call.client.era == "legacy" else jsonrpc.INVALID_PARAMS
+        has_own_code = call.client.era == "legacy" and call.method not in mcp.SKILL_METHODS
+        code = _LEGACY_RESOURCE_NOT_FOUND if has_own_code else jsonrpc.INVALID_PARAMS
         return Outcome({"code": code, "message": "Resource not found", "data": {"uri": self.name}}, is_error=True)
 
     def renamed(self, call: Call, name: str) -> Json:

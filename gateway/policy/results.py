@@ -25,6 +25,8 @@ def shape_result(call: Call, rules: RouteRules, verdict: Verdict, result: Json) 
         result = _shape_list(call, rules, result)
     elif call.method == mcp.READ_RESOURCE and rules.names("resource"):
         result, is_guarded = _shape_contents(call, rules, result)
+    elif call.method in mcp.SKILL_METHODS and rules.names("resource"):
+        result = _shape_skills(call, rules, result)
     elif call.method == mcp.COMPLETE and rules.names("resource"):
         result = _shape_completion(call, rules, result)
     if call.client.era == "modern" and call.method in mcp.CACHEABLE:
@@ -75,6 +77,30 @@ def _shape_contents(call: Call, rules: RouteRules, result: Json) -> tuple[Json, 
         return not verdict.get("hide") and holds_scopes(call.caller, verdict)
 
     return _keep(result, "contents", is_readable), any(verdict.scope_rules for verdict in verdicts)
+
+
+def _shape_skills(call: Call, rules: RouteRules, result: Json) -> Json:
+    """A skill is the resource of its SKILL.md. It names its files, and a directory names what is in it."""
+
+    def is_shown(entry: object) -> bool:
+        if not isinstance(entry, dict) or not isinstance(uri := entry.get("uri"), str):
+            return True
+        # `skill://a/*` hides the folder `skill://a` too.
+        for spelling in (uri, f"{uri}/") if entry.get("mimeType") == "inode/directory" else (uri,):
+            if (verdict := rules.verdict("resource", spelling)).get("hide"):
+                note(call, verdict.rules["hide"])
+                return False
+        return True
+
+    def with_shown_files(skill: object) -> object:
+        return _keep(skill, "resources", is_shown) if isinstance(skill, dict) else skill
+
+    result = _keep(_keep(result, "resources", is_shown), "skills", is_shown)
+    if isinstance(skills := result.get("skills"), list):
+        result = result | {"skills": list(map(with_shown_files, skills))}
+    if "skill" in result:
+        result = result | {"skill": with_shown_files(result["skill"])}
+    return result
 
 
 def _shape_completion(call: Call, rules: RouteRules, result: Json) -> Json:

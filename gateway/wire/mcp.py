@@ -23,6 +23,11 @@ GET_PROMPT = "prompts/get"
 READ_RESOURCE = "resources/read"
 LIST_TOOLS = "tools/list"
 COMPLETE = "completion/complete"
+# The skills extension, whose skills and files are resources.
+LIST_SKILLS = "skills/list"
+GET_SKILL = "skills/get"
+READ_DIRECTORY = "resources/directory/read"
+SKILL_METHODS = frozenset({LIST_SKILLS, GET_SKILL, READ_DIRECTORY})
 
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
@@ -37,7 +42,7 @@ TOOLS_CHANGED = "notifications/tools/list_changed"
 RESOURCE_UPDATED = "notifications/resources/updated"
 
 LISTS = frozenset({LIST_TOOLS, "prompts/list", "resources/list", "resources/templates/list"})
-CACHEABLE = LISTS | {DISCOVER, READ_RESOURCE}
+CACHEABLE = LISTS | SKILL_METHODS | {DISCOVER, READ_RESOURCE}
 # The methods that can return `input_required`.
 ASKING = frozenset({CALL_TOOL, GET_PROMPT, READ_RESOURCE})
 LEGACY_ONLY = frozenset({INITIALIZE, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, "tasks/list", "tasks/result"})
@@ -45,7 +50,7 @@ MODERN_ONLY = frozenset({DISCOVER, LISTEN, "tasks/update"})
 TASK_METHODS = frozenset({"tasks/get", "tasks/update", "tasks/cancel", "tasks/list", "tasks/result"})
 KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COMPLETE}
 # Running one of these twice changes nothing.
-HARMLESS = LISTS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
+HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
 QUESTION_KINDS = {ELICIT: "elicitation", SAMPLE: "sampling", LIST_ROOTS: "roots"}
 

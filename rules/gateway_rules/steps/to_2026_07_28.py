@@ -20,7 +20,7 @@ from gateway_rules.shapes import (
 
 STEP = Step("2025-11-25", "2026-07-28", modern=True)
 
-CACHEABLE: Final = (*LISTS, READ, "server/discover")
+CACHEABLE: Final = (*LISTS, READ, "server/discover", "skills/list", "skills/get", "resources/directory/read")
 SERVER_INFO: Final = "io.modelcontextprotocol/serverInfo"
 SUBSCRIPTION_ID: Final = "io.modelcontextprotocol/subscriptionId"
 TASKS_EXTENSION: Final = "io.modelcontextprotocol/tasks"
