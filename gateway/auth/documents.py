@@ -7,6 +7,9 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.auth.proxies import proxy_for
+from gateway.config.upstream import UpstreamSettings
+from gateway.config.values import ConfigError
 from gateway.wire import codec
 
 _MAX_BYTES = 2**20
@@ -30,24 +33,41 @@ def _system_trust() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-async def fetch_document(address: str, tls: ssl.SSLContext | None) -> codec.Json | None:
+def session_for(
+    url: URL, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None
+) -> aiohttp.ClientSession:
+    """For a few requests to one origin. Give headers to each request: aiohttp shows a session's to the proxy too."""
+    if upstream is not None and upstream.socket and url.origin() == URL(upstream.url or "").origin():
+        return aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(upstream.socket)))
+    proxy = proxy_for(url, upstream.proxy if upstream else None)
+    connector = aiohttp.TCPConnector(ssl=tls or url.scheme != "https" or _system_trust())
+    return aiohttp.ClientSession(connector=connector, proxy=proxy)
+
+
+async def fetch_document(
+    address: str, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None
+) -> codec.Json | None:
     """None if the server has no such document."""
     try:
-        return await require_document(address, tls)
+        return await require_document(address, tls, upstream=upstream)
     except NoDocumentError:
         return None
 
 
-async def require_document(address: str, tls: ssl.SSLContext | None, token: str | None = None) -> codec.Json:
-    """Redirects are followed only within the origin, so `token` never leaves it."""
+async def require_document(
+    address: str, tls: ssl.SSLContext | None, token: str | None = None, upstream: UpstreamSettings | None = None
+) -> codec.Json:
+    """Redirects are followed only within the origin, so `token` never leaves it.
+
+    `upstream` is given for the documents of a route's server, so that its proxy and its socket are used.
+    """
     headers = _HEADERS | ({"Authorization": f"Bearer {token}"} if token else {})
     timeout = aiohttp.ClientTimeout(total=_SECONDS)
     try:
         url = URL(address)
-        trust = tls or url.scheme != "https" or _system_trust()
-        async with aiohttp.ClientSession(timeout=timeout, headers=headers) as session:
+        async with session_for(url, tls, upstream) as session:
             for _ in range(_MAX_REDIRECTS + 1):
-                async with session.get(url, ssl=trust, allow_redirects=False) as response:
+                async with session.get(url, headers=headers, timeout=timeout, allow_redirects=False) as response:
                     if not 300 <= response.status < 400:
                         return await _read(response)
                     target = url.join(URL(response.headers.get("Location", "")))
@@ -58,6 +78,10 @@ async def require_document(address: str, tls: ssl.SSLContext | None, token: str 
         raise UnavailableError(f"no answer within {_SECONDS:g} s") from None
     except aiohttp.ClientConnectorCertificateError as error:
         raise UnavailableError(f"its certificate was refused: {error.certificate_error}") from None
+    except aiohttp.ClientHttpProxyError as error:
+        raise UnavailableError(f"the proxy answered HTTP {error.status}") from None
+    except ConfigError as error:
+        raise UnavailableError(str(error)) from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise UnavailableError(f"the request failed with {type(error).__name__}") from None
     raise NoDocumentError(f"it redirected more than {_MAX_REDIRECTS} times")

@@ -75,7 +75,8 @@ class _ServerMetadata:
         self._origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._usual_paths = [WELL_KNOWN + parts.path.rstrip("/"), WELL_KNOWN]
         self._named_path: str | None = None
-        self._tls = client_context("upstream.tls", settings.routes[route].upstream.tls, clock)
+        self._upstream = settings.routes[route].upstream
+        self._tls = client_context("upstream.tls", self._upstream.tls, clock)
         self._clock = clock
         self._document: Json | None = None
         self._problem: str | None = None
@@ -110,12 +111,13 @@ class _ServerMetadata:
 
     async def _fetch(self) -> Json | None:
         for path in dict.fromkeys(filter(None, [self._named_path, *self._usual_paths])):
-            document = await fetch_document(self._origin + path, self._tls)
+            document = await fetch_document(self._origin + path, self._tls, self._upstream)
             if document is not None and "resource" in document:
                 # Its signed copy names the server's own address, and would take precedence.
                 return {name: value for name, value in document.items() if name != "signed_metadata"}
         # A server of 2025-03-26 is its own authorization server.
-        own = await fetch_document(f"{self._origin}/.well-known/oauth-authorization-server", self._tls) or {}
+        address = f"{self._origin}/.well-known/oauth-authorization-server"
+        own = await fetch_document(address, self._tls, self._upstream) or {}
         return {"authorization_servers": [own["issuer"]]} if isinstance(own.get("issuer"), str) else None
 
     async def close(self) -> None:

@@ -15,7 +15,14 @@ from gateway.bridge.url_required import UrlRequired
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault, Stale, UnknownOutcome, foreign_state, missing_capability
+from gateway.exchange.faults import (
+    Fault,
+    Stale,
+    UnknownOutcome,
+    for_harmless_request,
+    foreign_state,
+    missing_capability,
+)
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
@@ -39,6 +46,14 @@ class Bridge:
         self._watchdog = Watchdog(clock)
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
+        try:
+            return await self._handle(call, channel)
+        except Fault as fault:
+            if call.method in mcp.HARMLESS:
+                raise for_harmless_request(fault) from None
+            raise
+
+    async def _handle(self, call: Call, channel: Channel) -> Outcome:
         relay = Relay(call, channel, self._fired, self._settings.timeouts.park)
         if call.session is not None:
             if call.method == mcp.INITIALIZE:

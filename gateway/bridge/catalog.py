@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.faults import Fault, for_harmless_request
 from gateway.exchange.ports import Connection
 from gateway.wire import headers, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
@@ -87,7 +88,10 @@ class ToolCatalog:
             fetched = _Tools()
             params: Json = {}
             for _ in range(_MAX_PAGES):
-                page = await connection.request(mcp.LIST_TOOLS, params)
+                try:
+                    page = await connection.request(mcp.LIST_TOOLS, params)
+                except Fault as fault:  # the call that needs this list has not run
+                    raise for_harmless_request(fault) from None
                 if page.is_error:
                     break  # the call itself will show what is wrong
                 fetched.learn(call, page.body)

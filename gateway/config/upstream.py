@@ -1,12 +1,21 @@
 """Settings for the server behind a route."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from gateway.config.auth import HeaderName, VariableName
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
+
+
+def _proxy(text: str) -> str:
+    if text.strip().lower() in ("", "off", "false", "no", "none"):
+        return "off"
+    try:
+        return TypeAdapter(HttpUrl).validate_python(text if "://" in text else f"http://{text.strip()}")
+    except ValueError:  # its message quotes the URL, which may hold a password
+        raise ValueError("expected `off`, or a proxy's URL that starts with http:// or https://") from None
 
 
 class CredentialSettings(Section):
@@ -37,6 +46,12 @@ class UpstreamSettings(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     url: HttpUrl | None = Field(default=None, description="The server's Streamable HTTP or HTTP+SSE address.")
+    socket: Path | None = Field(
+        default=None, description="A Unix socket to reach the url through. The url `unix:SOCKET[:/PATH]` sets both."
+    )
+    proxy: Annotated[str, AfterValidator(_proxy)] | None = Field(
+        default=None, repr=False, description="An HTTP proxy's URL, or `off`. The default follows the proxy variables."
+    )
     command: list[str] | None = Field(default=None, min_length=1, description="A stdio server's command and arguments.")
     env: dict[str, str | None] = Field(
         default_factory=dict, repr=False, description="Variables for the child. No value passes on the gateway's own."
@@ -53,6 +68,18 @@ class UpstreamSettings(Section):
     )
     tls: UpstreamTlsSettings | None = Field(default=None, description="Certificates for an `https://` url.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _split_unix_url(cls, values: Any) -> Any:
+        """As in nginx, `unix:/run/server.sock:/mcp` names a socket and a path."""
+        url = values.get("url") if isinstance(values, dict) else None
+        if not isinstance(url, str) or not url.strip().startswith("unix:"):
+            return values
+        socket, has_path, path = url.strip().removeprefix("unix:").removeprefix("//").partition(":/")
+        if not socket or values.get("socket") is not None:
+            raise ValueError("name the socket once, as in unix:/run/server.sock")
+        return values | {"socket": Path(socket).expanduser(), "url": f"http://localhost/{path if has_path else 'mcp'}"}
+
     @model_validator(mode="after")
     def _one_target(self) -> Self:
         if (self.url is None) == (self.command is None):
@@ -61,6 +88,12 @@ class UpstreamSettings(Section):
             raise ValueError("env and cwd are for a command, not for a url")
         if self.url is None and self.headers:
             raise ValueError("headers are for a url, not for a command")
+        if self.url is None and self.proxy is not None:
+            raise ValueError("proxy is for a url. Give a command its proxy variables in env")
+        if self.socket is not None and not (self.url or "").lower().startswith("http://"):
+            raise ValueError("socket is for a url that starts with http://")
+        if self.socket is not None and self.proxy not in (None, "off"):
+            raise ValueError("a socket cannot be reached through a proxy")
         if self.tls is not None and not (self.url or "").lower().startswith("https://"):
             raise ValueError("tls is for a url that starts with https://")
         return self
@@ -68,6 +101,9 @@ class UpstreamSettings(Section):
 
 class TimeoutSettings(Section):
     connect: Duration = Field(default=10, description="To open a connection to the server.")
+    idle_connection: DurationOrZero | None = Field(
+        default=None, description="How long an unused connection to the server is kept: 50 s for HTTPS, else 4 s."
+    )
     startup: Duration = Field(default=60, description="For the server to start and answer its handshake.")
     probe: Duration = Field(default=3, description="How long a silent `server/discover` delays trying `initialize`.")
     silence: Duration = Field(

@@ -86,6 +86,10 @@ class Challenge(NotDelivered):
         super().__init__(reason, message, status=status, headers={"WWW-Authenticate": challenge} if challenge else None)
 
 
+class ServerBusy(NotDelivered):
+    """The server asked to be tried later, with 429 or 503. That says nothing about its era or its transport."""
+
+
 class Stale(NotDelivered):
     """The session is gone or the server changed its era, so a new connection may succeed."""
 
@@ -100,12 +104,21 @@ class HandshakeRefused(NotDelivered):
 class UnknownOutcome(Fault):
     """The server may have acted. The status is 200, because proxies repeat a request after a 5xx."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(
             "outcome_unknown",
             f"The outcome is unknown: {cause}. The server may have acted on the request; check before you repeat it.",
+            headers=headers,
         )
         self.cause = cause
+
+
+def for_harmless_request(fault: Fault) -> Fault:
+    """A request that changes nothing, such as a list, has simply failed: there is no outcome to be unsure of."""
+    cause = getattr(fault, "cause", None)
+    if fault.reason != "outcome_unknown" or cause is None:
+        return fault
+    return Fault("upstream_failed", f"The request failed: {cause}.", status=502, headers=fault.headers)
 
 
 def method_not_found(method: str, hint: str = "") -> ClientFault:

@@ -134,7 +134,8 @@ class StdioServer(PipeServer):
 
 class OldSseServer(PipeServer):
     async def _serve(self, request):
-        if self.intercept and (response := await self.intercept(request, {})) is not None:
+        raw = await request.content.read()
+        if self.intercept and (response := await self.intercept(request, json.loads(raw or "{}"))) is not None:
             return response
         if request.method == "GET":
             stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -146,7 +147,7 @@ class OldSseServer(PipeServer):
             return web.Response(status=405)
         if (pipe := self.sessions.get(request.query["session"])) is None:
             return web.Response(status=404)
-        await self._hear(pipe, await request.content.read())
+        await self._hear(pipe, raw)
         return web.Response(status=202)
 
 

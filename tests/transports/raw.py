@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import re
+import socket
 import ssl
+
+import aiohttp
 
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.load import load_settings
@@ -24,6 +27,16 @@ def sized(body, *headers, start=OK):
 async def turns(number=3):
     for _ in range(number):
         await asyncio.sleep(0)
+
+
+def resolve_names_to(monkeypatch, *addresses):
+    """Every name gets these loopback addresses, so that no test asks a name server."""
+
+    async def resolve(resolver, host, port=0, family=0):
+        usual = {"hostname": host, "port": port, "family": socket.AF_INET, "proto": 0, "flags": 0}
+        return [usual | {"host": address} for address in addresses]
+
+    monkeypatch.setattr(aiohttp.DefaultResolver, "resolve", resolve)
 
 
 class RawServer:
@@ -50,7 +63,7 @@ class RawServer:
     async def _answer(self, reader, writer):
         head = await reader.readuntil(b"\r\n\r\n")
         self.heads.append(head)
-        if self.reads_bodies and (length := re.search(rb"content-length: (\d+)", head)):
+        if self.reads_bodies and (length := re.search(rb"(?i)content-length: (\d+)", head)):
             await reader.readexactly(int(length[1]))
         for step in self.replies.pop(0) if self.replies else [sized(b"next")]:
             if step is CLOSE or writer.is_closing():
@@ -75,13 +88,13 @@ class Bench(contextlib.AsyncExitStack):
         self._folder = folder
         self.trust = None
 
-    async def server(self, *, tls=False, host="127.0.0.1"):
+    async def server(self, *, tls=False, host="127.0.0.1", port=0):
         server, context = RawServer(), None
         if tls:
             authority, context = Authority(self._folder), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*authority.issue("server", host).values())
             self.trust = authority.trust()
-        listener = await asyncio.start_server(server.serve, host, 0, ssl=context)
+        listener = await asyncio.start_server(server.serve, host, port, ssl=context)
         server.port = listener.sockets[0].getsockname()[1]
         server.url = f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{server.port}/mcp"
 

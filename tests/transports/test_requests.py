@@ -50,7 +50,7 @@ def test_illegal_header_text_is_not_sent(on_loop):
     @on_loop
     async def _(bench):
         server, client = await bench.pair()
-        for text in ("a\r\nb: c", "a\n", "a\r", "\0", "\x1b", "\x7f", "\ud800"):
+        for text in ("a\r\nb: c", "a\n", "a\r", "\0", "\x1b", "\x7f", "\ud800", "\udcff"):
             for headers in ({"x": text}, {text: "x"}):
                 with pytest.raises(NotDelivered, match="illegal"):
                     await fetch(client, headers)
@@ -67,6 +67,25 @@ def test_user_info_becomes_basic_credentials(on_loop, info, meant):
         await fetch(bench.client(server.url.replace("://", f"://{info}@")))
         assert server.header("authorization") == [f"Basic {base64.b64encode(meant).decode()}"]
         assert server.header("host") == [f"127.0.0.1:{server.port}"]
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("/arn%3Aaws%2Fx/mcp?at=12%3A00&s=a%2Bb+c%7e", None),
+        ("/a:b@c;d=e/mcp?list[]=1&url=http://x/?y", None),
+        ("/café menu?q=é #part", "/caf%C3%A9%20menu?q=%C3%A9%20"),
+        ("?a=1", "/?a=1"),
+    ],
+)
+def test_a_url_is_sent_as_it_was_written(on_loop, given, sent):
+    @on_loop
+    async def _(bench):
+        server = await bench.server()
+        origin = server.url.removesuffix("/mcp")
+        server.replies.append([sized(b"", f"Location: {origin}{given}".encode(), start=b"HTTP/1.1 307 Moved\r\n")])
+        await fetch(bench.client(origin + given))
+        assert [head.split(b" ")[1].decode() for head in server.heads] == [sent or given] * 2
 
 
 def test_a_redirect_from_a_path_that_looks_like_a_host(on_loop):

@@ -4,10 +4,10 @@ import contextlib
 from typing import Protocol
 
 from gateway.exchange.call import Caller, Server
-from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, Stale
+from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy, Stale
 from gateway.exchange.outcome import Outcome
 from gateway.upstream.target import Target
-from gateway.upstream.transports.http_client import HttpError
+from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.link import Link, Peer
 from gateway.upstream.transports.old_sse import OldSseLink
 from gateway.upstream.transports.stdio import StdioLink
@@ -33,7 +33,7 @@ class Dialer:
         try:
             server = await self._connect(session, params)
         except Fault as fault:
-            if self._target.http is not None:
+            if self._target.http is not None and not isinstance(fault, ServerBusy):
                 self.transport = self._target.settings.upstream.transport
             if isinstance(fault, NotDelivered) and not isinstance(fault, Stale):
                 raise
@@ -63,7 +63,7 @@ class Dialer:
                 raise
             try:
                 return await self._connect_by_old_sse(session, params)
-            except Challenge:
+            except (Challenge, ServerBusy):
                 raise
             except Fault:
                 raise refusal from None

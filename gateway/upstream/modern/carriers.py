@@ -11,12 +11,13 @@ from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
 from gateway.exchange.outcome import Outcome
 from gateway.upstream.pool import Pooled
 from gateway.upstream.target import GATEWAY_INFO, Target
-from gateway.upstream.transports.http_client import HttpClient, HttpError
+from gateway.upstream.transports.http_client import HttpClient
+from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader
 from gateway.upstream.transports.link import Receiver, Sender, extra_headers
 from gateway.upstream.transports.stdio import StdioLink
-from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire import headers as names
+from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway.wire.revisions import MODERN_REVISIONS
 from gateway_rules import LATEST
@@ -66,7 +67,7 @@ class HttpCarrier:
         if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
             sent[names.NAME] = names.encode_value(name)
         try:
-            response = await self._client.open("POST", self._client.path, sender.caller, sent, codec.dumps(message))
+            response = await self._client.post(self._client.path, sender.caller, sent, message)
         except HttpError as error:
             if error.body is not None and error.error:
                 echoed = jsonrpc.id_of(error.body) == message["id"]

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.upstream.transports.http_connection import Response
+from gateway.upstream.transports.http_response import Response
 
 _MAX_COOKIES = 50
 _EXPIRED = re.compile(r";\s*max-age\s*=\s*(-\d+|0+)\s*(;|$)", re.IGNORECASE)
@@ -18,10 +18,12 @@ class Cookies:
         self.header: dict[str, str] = {}
 
     def take(self, response: Response) -> None:
-        if (lines := response.header(b"set-cookie")) is None:
+        if "Set-Cookie" not in response.headers:
             return
-        for line in lines.split("\n"):
+        for line in response.headers.getall("Set-Cookie"):
             name, _, value = map(str.strip, line.partition(";")[0].partition("="))
+            if not (name + value).isprintable():
+                continue  # it could not be sent back
             if value in ("", '""') or _EXPIRED.search(line):
                 self.values.pop(name, None)
             elif name in self.values or len(self.values) < _MAX_COOKIES:

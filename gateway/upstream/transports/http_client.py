@@ -3,113 +3,149 @@
 import asyncio
 import base64
 import contextlib
+import re
 import ssl
 from collections.abc import Mapping
+from urllib.parse import quote, urljoin, urlsplit
 
+import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
 from gateway.upstream.transports.cookies import joined_cookies
-from gateway.upstream.transports.http_connection import Response
-from gateway.upstream.transports.http_pool import ConnectionPool
-from gateway.wire import codec, jsonrpc
+from gateway.upstream.transports.http_connector import (
+    ReusedConnectionClosed,
+    ServerConnector,
+    TcpServerConnector,
+    UnixServerConnector,
+    refuse_while_closing,
+)
+from gateway.upstream.transports.http_errors import HttpError
+from gateway.upstream.transports.http_response import Response
+from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.lines import TooLargeError
 
 _MAX_REDIRECTS = 3
-_MAX_ERROR_TEXT = 300
+_MAX_HEADER_BYTES = 64 * 1024
+_MAX_HEADERS = 256
 _READINESS_SECONDS = 1.0
 _ERROR_BODY_SECONDS = 10.0
+# A request that crosses the server's closing of an idle connection has an unknown outcome, so the gateway should
+# close first. Application servers wait 5 s, and the load balancers that end TLS wait a minute or more.
+_DEFAULT_IDLE_SECONDS = {"http": 4.0, "https": 50.0}
 # A modern server also sends these with the error of a tool that has run, and only the body tells.
 _MAY_CARRY_OUTCOME = (400, 404)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
-_CONTROLS = bytes([*range(0x09), *range(0x0A, 0x20), 0x7F])
-
-
-class HttpError(Fault):
-    """A status that is neither success nor a challenge."""
-
-    def __init__(self, status: int, body: codec.Json | None, retry_after: str | None) -> None:
-        self.http_status = status
-        self.body = body
-        self.error = jsonrpc.object_at(body, "error")
-        said = f" ({str(self.error['message'])[:_MAX_ERROR_TEXT]})" if "message" in self.error else ""
-        self.cause = f"the server answered HTTP {status}{said}"
-        if status >= 500:
-            super().__init__("outcome_unknown", UnknownOutcome(self.cause).message)
-        else:
-            super().__init__(
-                "upstream_refused",
-                f"The request was refused: {self.cause}.",
-                status=status if status in (413, 429) else 502,
-                headers={"Retry-After": retry_after} if retry_after else None,
-            )
+# Control characters, and bytes that were not UTF-8, which aiohttp would leave out without a word.
+_ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
 
 class HttpClient:
+    """A `path` here includes the query, and is sent exactly as it is written."""
+
     def __init__(self, settings: RouteSettings, own_headers: OwnHeaders, tls: ssl.SSLContext | None = None) -> None:
-        assert settings.upstream.url is not None
-        self.url = url = URL(settings.upstream.url)
-        self.path = url.raw_path_qs
+        upstream = settings.upstream
+        assert upstream.url is not None
+        self.url = url = URL(upstream.url)
+        self.path = _path_of(upstream.url)
         self.max_bytes = settings.limits.max_message_bytes
         self._own_headers = own_headers
-        has_certificate = settings.upstream.tls is not None and settings.upstream.tls.cert_file is not None
+        has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
         self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate)
-        self._pool = ConnectionPool(url, tls, settings.timeouts.connect)
-        self._defaults = {
-            "host": url.host_port_subcomponent or "",
+        self._origin = url.with_user(None).origin()
+        self._socket = upstream.socket
+        self._proxy = None if upstream.socket else proxy_for(url, upstream.proxy)
+        self._tls = (tls or ssl.create_default_context()) if url.scheme == "https" else None
+        self._default_headers = {
             "user-agent": f"mcp-era-gateway/{__version__}",
             "accept-encoding": "identity",  # without it, a server may choose any compression
         }
+        if upstream.socket:  # the official SDKs' check of the host wants a port
+            self._default_headers["host"] = f"{url.host_subcomponent}:{url.port}"
         if has_user_info:
             basic = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
-            self._defaults["authorization"] = f"Basic {basic}"
+            self._default_headers["authorization"] = f"Basic {basic}"
+        idle_seconds = settings.timeouts.idle_connection
+        connector = self._new_connector(_DEFAULT_IDLE_SECONDS[url.scheme] if idle_seconds is None else idle_seconds)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            middlewares=[connector.send_once],
+            proxy=self._proxy,
+            timeout=aiohttp.ClientTimeout(total=None, connect=settings.timeouts.connect),
+            cookie_jar=aiohttp.DummyCookieJar(),  # cookies belong to one upstream session; see `Cookies`
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+            max_headers=_MAX_HEADERS,
+        )
+
+    def _new_connector(self, idle_seconds: float) -> ServerConnector:
+        if self._socket is not None:
+            return UnixServerConnector(f"unix:{self._socket}", idle_seconds, path=str(self._socket))
+        through = f" through the proxy {self._proxy.with_user(None).origin()}" if self._proxy else ""
+        return TcpServerConnector(f"{self._origin}{through}", idle_seconds, self._tls)
+
+    async def post(self, path: str, caller: Caller, headers: Mapping[str, str], message: codec.Json) -> Response:
+        """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
+        body = codec.dumps(message)
+        is_harmless = message.get("method") in mcp.HARMLESS or message.get("method") == mcp.INITIALIZED
+        try:
+            try:
+                return await self.open("POST", path, caller, headers, body)
+            except ReusedConnectionClosed:
+                if not is_harmless:
+                    raise
+            return await self.open("POST", path, caller, headers, body)
+        except HttpError as error:
+            request_id = jsonrpc.id_of(message) if "method" in message else None
+            raise error.as_busy(request_id, is_harmless=is_harmless) or error from None
 
     async def open(
         self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and which must be released."""
-        own = self._own_headers.current()
-        if own or caller.headers:
-            headers = _merged({**caller.headers, **own}, headers)
-        sent = {**self._defaults, **headers}
-        if body is not None:
-            sent["content-length"] = str(len(body))
-        fields = _encoded(sent)
+        headers = _merged({**caller.headers, **self._own_headers.current()}, headers)
         for _ in range(_MAX_REDIRECTS + 1):
-            connection = self._pool.take_idle() or await self._pool.connect()
-            response = connection.send(b"".join((f"{method} {path} HTTP/1.1\r\n".encode(), fields, body or b"")))
+            response = await self.send(method, path, {**self._default_headers, **headers}, body)
+            if response.status < 300:
+                return response
             try:
-                while not response.status:
-                    if response.failure is not None:
-                        raise UnknownOutcome(response.failure)
-                    await response.changed()
-                if response.status < 300:
-                    return response
                 path = await self._redirect_or_raise(response, method, path, caller)
-            except BaseException:
+            finally:
                 response.release()
-                raise
-            response.release()
         raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
+
+    async def send(self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
+        """One request with just these headers and none of the gateway's credentials. Any status is returned."""
+        if _ILLEGAL_IN_HEADER.search("".join([*headers, *headers.values()])):
+            raise NotDelivered("illegal_header", "A header for the server holds illegal characters.")
+        if self._session.closed:
+            raise refuse_while_closing()
+        url = URL(f"{self._origin}{path}", encoded=True)
+        response = Response(await self._session.request(method, url, headers=headers, data=body, allow_redirects=False))
+        if response.status < 200:
+            response.release()
+            raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
+        return response
 
     def resolve(self, path: str, reference: str) -> str | None:
         """The path that a reference at `path` leads to, or None if it leaves the server's origin."""
-        base = URL(f"{self.url.origin()}{path}", encoded=True)
         try:
-            target = base.join(URL(reference))
-            same = (target.scheme, target.host, target.port) == (base.scheme, base.host, base.port)
+            address = urljoin(f"{self._origin}{path}", reference)
+            target, own = URL(address), self._origin
+            is_same_origin = (target.scheme, target.host, target.port) == (own.scheme, own.host, own.port)
+            return _path_of(address) if reference and is_same_origin else None
         except ValueError:
             return None
-        return target.raw_path_qs if reference and same else None
 
     async def _redirect_or_raise(self, response: Response, method: str, path: str, caller: Caller) -> str:
         status = response.status
-        if status in (307, 308) and (target := self.resolve(path, response.header(b"location") or "")) is not None:
+        if status in (307, 308) and (target := self.resolve(path, response.headers.get("Location", ""))) is not None:
             return target
         if status == 303 and method == "POST":
             raise UnknownOutcome("the server answered HTTP 303, which says that the result is elsewhere")
@@ -121,6 +157,10 @@ class HttpClient:
             )
         if status in (401, 403):
             raise self._refused_credentials(response, caller)
+        if status == 407:
+            raise NotDelivered(
+                "upstream_unreachable", "The proxy answered HTTP 407. Put its user and password in the proxy's URL."
+            )
         body = None
         try:
             async with asyncio.timeout(_ERROR_BODY_SECONDS):
@@ -129,8 +169,7 @@ class HttpClient:
         except (Fault, TimeoutError):
             if method == "POST" and status in _MAY_CARRY_OUTCOME:
                 raise UnknownOutcome(f"the server answered HTTP {status}, and its reason could not be read") from None
-        retry_after = (response.header(b"retry-after") or "").partition("\n")[0]
-        raise HttpError(status, body if isinstance(body, dict) else None, retry_after)
+        raise HttpError(status, body if isinstance(body, dict) else None, response.headers.get("Retry-After"))
 
     def _refused_credentials(self, response: Response, caller: Caller) -> NotDelivered:
         if caller.hidden_from_server or (self._has_own_credentials and not caller.headers):
@@ -139,7 +178,7 @@ class HttpClient:
                 f"The server refused the gateway's own credentials with HTTP {response.status}. "
                 "The operator should check upstream.credentials and upstream.headers.",
             )
-        challenge = (response.header(b"www-authenticate") or "").replace("\n", ", ")
+        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
         return Challenge(response.status, challenge, f"The server refused the request with HTTP {response.status}.")
 
     async def read(self, response: Response, first: bytes = b"") -> bytes:
@@ -152,16 +191,26 @@ class HttpClient:
         return b"".join(chunks)
 
     async def is_reachable(self) -> bool:
-        try:
-            async with asyncio.timeout(_READINESS_SECONDS):
-                _, writer = await asyncio.open_connection(self.url.raw_host, self.url.port)
-        except (OSError, UnicodeError):
-            return False
-        writer.close()
+        """Whether a new connection opens. No request is sent."""
+        # TLS is left out where it can be, because a handshake with a distant server may take longer than a probe may.
+        url = self._origin if self._proxy else self._origin.with_scheme("http").with_port(self._origin.port)
+        request = aiohttp.ClientRequest("GET", url, proxy=self._proxy, loop=asyncio.get_running_loop())
+        async with self._new_connector(idle_seconds=0) as connector:
+            try:
+                (await connector.connect(request, [], aiohttp.ClientTimeout(connect=_READINESS_SECONDS))).close()
+            except NotDelivered:
+                return False
         return True
 
     async def close(self) -> None:
-        await self._pool.close()
+        await self._session.close()
+
+
+def _path_of(address: str) -> str:
+    """Escapes only what a request line cannot hold. yarl would also turn `%3A` into `:`, which breaks signed URLs."""
+    parts = urlsplit(address)
+    path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
 
 
 def _merged(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:
@@ -173,18 +222,6 @@ def _merged(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str
     if cookie and "cookie" in protocol:  # a load balancer's cookie must not displace the one that signs in
         given["cookie"] = joined_cookies(cookie, protocol["cookie"])
     return given
-
-
-def _encoded(headers: Mapping[str, str]) -> bytes:
-    """With the empty line that ends them."""
-    try:
-        fields = ("\r\n".join(map(": ".join, headers.items())) + "\r\n\r\n").encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        pass
-    else:
-        if len(fields) - len(fields.translate(None, _CONTROLS)) == 2 * len(headers) + 2:  # only the ends of lines
-            return fields
-    raise NotDelivered("illegal_header", "A header for the server holds illegal characters.")
 
 
 def too_large(limit: int) -> Fault:

@@ -4,7 +4,7 @@ from codecs import BOM_UTF8
 
 from gateway.exchange.faults import UnknownOutcome
 from gateway.upstream.transports.http_client import HttpClient, too_large
-from gateway.upstream.transports.http_connection import Response, StreamCut
+from gateway.upstream.transports.http_response import Response, StreamCut
 from gateway.upstream.transports.link import Receiver, messages_in
 from gateway.wire import codec, jsonrpc, sse
 from gateway.wire.codec import Json
@@ -14,7 +14,7 @@ POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type":
 
 
 def is_stream(response: Response) -> bool:
-    return (response.header(b"content-type") or "").lower().startswith(sse.CONTENT_TYPE)
+    return response.headers.get("Content-Type", "").lower().startswith(sse.CONTENT_TYPE)
 
 
 class ReplyReader:
@@ -35,10 +35,8 @@ class ReplyReader:
         try:
             if is_stream(response):
                 found = await self._read_stream(response)
-            elif (body := response.whole_body()) is not None and len(body) <= self._client.max_bytes:
-                found = self._response_in(body, response)
             else:
-                found = self._response_in(await self._client.read(response, body or b""), response)
+                found = self._response_in(await self._client.read(response), response)
         except TooLargeError:
             response.release()
             raise too_large(self._client.max_bytes) from None

@@ -7,9 +7,10 @@ from typing import Any
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, HttpError, too_large
-from gateway.upstream.transports.http_connection import Response
+from gateway.upstream.transports.http_client import HttpClient, too_large
+from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
+from gateway.upstream.transports.http_response import Response
 from gateway.upstream.transports.link import Peer, PipeLink, Sender, extra_headers, messages_in
 from gateway.wire import codec, sse
 from gateway.wire.codec import Json
@@ -28,7 +29,11 @@ class OldSseLink(PipeLink):
         self._reader: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        response = await self._client.open("GET", self._client.path, self._peer.caller, {"Accept": sse.CONTENT_TYPE})
+        headers = {"Accept": sse.CONTENT_TYPE}
+        try:
+            response = await self._client.open("GET", self._client.path, self._peer.caller, headers)
+        except HttpError as error:
+            raise error.as_busy(is_harmless=True) or error from None
         self._cookies.take(response)
         if is_stream(response):
             self._reader = spawn(self._read(response))
@@ -68,7 +73,7 @@ class OldSseLink(PipeLink):
         assert endpoint is not None
         headers = {"Content-Type": "application/json", **extra_headers(sender), **self._cookies.header}
         try:
-            (await self._client.open("POST", endpoint, sender.caller, headers, codec.dumps(message))).release_at_end()
+            (await self._client.post(endpoint, sender.caller, headers, message)).release_at_end()
         except HttpError as error:
             if error.http_status in (404, 410):
                 self._end(UnknownOutcome("the server no longer knows the session"))

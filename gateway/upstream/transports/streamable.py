@@ -12,12 +12,13 @@ from gateway.exchange.clock import Clock, back_off, resolve
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, Stale, UnknownOutcome
 from gateway.exchange.log import log
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, HttpError
-from gateway.upstream.transports.http_connection import Response, StreamCut
+from gateway.upstream.transports.http_client import HttpClient
+from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
+from gateway.upstream.transports.http_response import Response, StreamCut
 from gateway.upstream.transports.link import Link, Peer, Receiver, Sender, extra_headers
-from gateway.wire import codec, jsonrpc, mcp, sse
 from gateway.wire import headers as names
+from gateway.wire import jsonrpc, mcp, sse
 from gateway.wire.codec import Json
 
 # Some servers send a stream's headers only with its first event.
@@ -64,7 +65,7 @@ class StreamableLink(Link):
                 return error.body
             raise
         if message["method"] == mcp.INITIALIZE:
-            self.session_id = response.header(b"mcp-session-id") or None
+            self.session_id = response.headers.get(names.SESSION) or None
             self.has_session = self.session_id is not None
         return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
 
@@ -130,9 +131,11 @@ class StreamableLink(Link):
             headers[names.SESSION] = self.session_id
         if self.revision is not None:
             headers[names.VERSION] = self.revision
-        body = None if message is None else codec.dumps(message)
         try:
-            response = await self._client.open(method, self._client.path, caller, headers, body)
+            if message is None:
+                response = await self._client.open(method, self._client.path, caller, headers)
+            else:
+                response = await self._client.post(self._client.path, caller, headers, message)
         except HttpError as error:
             # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
             if (method == "POST" or self._stream_worked) and self._is_gone(error):
@@ -203,6 +206,8 @@ class StreamableLink(Link):
         except NotDelivered:
             return True
         except HttpError as error:
+            if error.is_busy:  # that says nothing about the stream, so the next call tries again
+                return self._stream_worked
             reader.last_id = None
             if self._stream_worked:
                 if error.http_status == 405:  # another server has taken this one's place
