@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gateway.exchange.answer_timeout import AnswerTimeout
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, NotDelivered, as_fault
@@ -12,7 +13,7 @@ from gateway.tasks.held import HeldTask
 from gateway.wire import tasks
 
 
-async def serve(task: HeldTask, call: Call) -> Outcome:
+async def serve(task: HeldTask, call: Call, timeout: AnswerTimeout) -> Outcome:
     if call.method == tasks.GET:
         task.is_collected = task.is_over
         return Outcome(task.details() | {"resultType": "complete"})
@@ -21,7 +22,7 @@ async def serve(task: HeldTask, call: Call) -> Outcome:
         task.is_collected = task.is_over  # this client need never poll again
     else:
         # A client that hangs up must not cut its own answer short.
-        await asyncio.shield(spawn(_deliver(task, _prepare(task, call.params.get("inputResponses")))))
+        await asyncio.shield(spawn(_deliver(task, _prepare(task, call.params.get("inputResponses")), timeout)))
     return Outcome({"resultType": "complete"})
 
 
@@ -38,11 +39,11 @@ def _prepare(task: HeldTask, answers: object) -> list[PreparedAnswer]:
     return prepared
 
 
-async def _deliver(task: HeldTask, prepared: list[PreparedAnswer]) -> None:
+async def _deliver(task: HeldTask, prepared: list[PreparedAnswer], timeout: AnswerTimeout) -> None:
     try:
         for answer in prepared:
             if not task.is_over:
-                await answer.send()
+                await timeout.send(answer, task.call)
     except NotDelivered:
         raise  # the question is open again
     except Exception as error:

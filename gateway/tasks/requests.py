@@ -7,6 +7,7 @@ from functools import partial
 from gateway.auth import scopes
 from gateway.config.limits import LimitSettings
 from gateway.exchange import task_faults
+from gateway.exchange.answer_timeout import AnswerTimeout
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.faults import ClientFault, Fault
 from gateway.exchange.outcome import Outcome
@@ -58,6 +59,7 @@ class TaskRequests:
         registry: Registry,
         sealed_ids: SealedIds,
         ledger: Ledger,
+        answer_timeout: AnswerTimeout,
     ) -> None:
         self._inner = inner
         self._gates = gates
@@ -65,6 +67,7 @@ class TaskRequests:
         self._registry = registry
         self._sealed_ids = sealed_ids
         self._ledger = ledger
+        self._answer_timeout = answer_timeout
 
     async def serve(self, call: Call, channel: Channel) -> Outcome:
         task_id, session = call.params.get("taskId"), call.session
@@ -95,7 +98,7 @@ class TaskRequests:
         await self._check_caller(call, task.call)
         task.call.caller = call.caller
         if call.session is None:
-            return await modern_client.serve(task, call)
+            return await modern_client.serve(task, call, self._answer_timeout)
         return await LegacyView.of(task).serve(call, channel)
 
     async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gateway.config.settings import RouteSettings
 from gateway.exchange import task_faults
+from gateway.exchange.answer_timeout import AnswerTimeout
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
@@ -40,6 +41,7 @@ class Tasks:
         self._on_end = on_end
         self._limits = settings.limits
         self._clock = clock
+        self._answer_timeout = AnswerTimeout(clock, settings.timeouts.silence)
         self._registry = Registry(settings, clock, sealer, replica)
         self._sealed_ids = SealedIds(sealer)
         self._ledger = Ledger(settings, clock)
@@ -55,7 +57,9 @@ class Tasks:
         return self._registry.unfinished
 
     def stage(self, inner: Handler) -> Handler:
-        requests = TaskRequests(inner, self._gates, self._limits, self._registry, self._sealed_ids, self._ledger)
+        requests = TaskRequests(
+            inner, self._gates, self._limits, self._registry, self._sealed_ids, self._ledger, self._answer_timeout
+        )
 
         # Not a coroutine, so that an ordinary call gains no frame.
         def route(call: Call, channel: Channel) -> Awaitable[Outcome]:

@@ -7,6 +7,7 @@ from typing import cast
 from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.questions import OpenQuestions
 from gateway.downstream.legacy.streams import Stream
+from gateway.exchange.answer_timeout import answer_unconfirmed
 from gateway.exchange.call import Call
 from gateway.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault
 from gateway.exchange.outcome import Outcome
@@ -49,6 +50,8 @@ class LegacyCall:
         timeout = self.call.park_timeout or self._context.settings.timeouts.park
 
         def expire() -> bool:
+            if not question.is_open:  # its answer is on the way, so the server may be acting on it
+                return self.interrupt("outcome_unknown", answer_unconfirmed("--park-timeout"))
             cause = f"The call was cancelled: its question got no answer within {timeout:g} s (--park-timeout)."
             return self.interrupt("expired", Fault("expired", cause))
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gateway.auth import scopes
+from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.streams import Stream
+from gateway.exchange.answer_timeout import AnswerTimeout
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller
-from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.clock import Timer
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question, no_answer
@@ -30,12 +32,13 @@ class _OpenQuestion:
 class OpenQuestions:
     """The questions that one session's client has been asked and has not answered."""
 
-    def __init__(self, clock: Clock, limit: int, prefix: str, any_stream: Callable[[], Stream | None]) -> None:
+    def __init__(self, context: RouteContext, prefix: str, any_stream: Callable[[], Stream | None]) -> None:
         """`any_stream` gives a stream that the client is reading now, if there is one."""
         numbers = itertools.count(1)
         self.ids: Iterator[RequestId] = (f"{prefix}{number}" for number in numbers) if prefix else numbers
-        self._clock = clock
-        self._limit = limit
+        self._clock = context.clock
+        self._limit = context.settings.limits.max_questions
+        self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
         self._any_stream = any_stream
         self._open: dict[RequestId, _OpenQuestion] = {}
 
@@ -132,7 +135,7 @@ class OpenQuestions:
         except Fault as fault:
             # This client cannot try again, so the server must hear that no answer is coming.
             prepared = asked.question.prepare(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
-        await prepared.send()
+        await self._answer_timeout.send(prepared, asked.call)
 
     def close(self) -> None:
         for request_id, asked in list(self._open.items()):

@@ -46,7 +46,7 @@ class ServedSession:
         )
         self.own_stream = Stream(self._streams, None, resumable=self.is_over_http)
         self.own_stream.on_detach = self._count_activity
-        self.questions = OpenQuestions(context.clock, limits.max_questions, self.id_prefix, self._any_stream)
+        self.questions = OpenQuestions(context, self.id_prefix, self._any_stream)
         self.last_active = context.clock.now()
         self._expiry: Timer = context.clock.call_later(context.settings.sessions.client_idle_timeout, self._check_idle)
         self.state.on_close.append(self._closed)

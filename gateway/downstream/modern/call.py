@@ -14,6 +14,7 @@ from gateway.downstream.modern.parked_calls import ParkedCalls
 from gateway.downstream.modern.request_state import RequestState, expired
 from gateway.downstream.modern.rounds import CallRounds, Delivery, Round
 from gateway.downstream.modern.sharing import CallSharing
+from gateway.exchange.answer_timeout import answer_unconfirmed
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Timer
@@ -89,7 +90,7 @@ class ModernCall:
         if event is CallEvent.EXPIRED:
             self.interrupt("expired", expired(), event)
         elif event is CallEvent.SERVER_SILENT:
-            fault = UnknownOutcome("the server did not confirm that it got the answer (timeouts.silence)")
+            fault = answer_unconfirmed("timeouts.silence")
             self.interrupt(fault.reason, fault, event)
         elif self.state is CallState.GATHERING and not self.rounds.questions:
             self._move(CallEvent.WITHDRAWN)
