@@ -17,10 +17,14 @@ class ConsoleSettings(Section):
         default=False,
         description="Shows arguments, questions and results. Never credentials, answers or `requestState`.",
     )
+    error_text: bool = Field(
+        default=False,
+        description="Shows why a call failed, in the server's words, after an approval too. It keeps no other payload.",
+    )
     max_payload_bytes: Size = Field(default=16 * 1024, description="The payload text that is kept for one call.")
     max_calls: Count = Field(
         default=200,
-        description="How many ended calls are kept of each kind: those that asked, those that failed, and the rest.",
+        description="How many ended calls are kept of each kind: with or without questions, failed or not.",
     )
     max_clients: Count = Field(
         default=1000, description="Rows of traffic by client. Beyond it, the longest unseen are summed as others."

@@ -61,5 +61,14 @@ class Outcome:
         return self.is_error or self.body.get("isError") is True
 
     @property
+    def failure_text(self) -> str:
+        """An error's message, or the text blocks of a tool's result."""
+        if self.is_error:
+            return str(self.body["message"])
+        content = self.body.get("content")
+        blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+        return "\n".join(block["text"] for block in blocks if isinstance(block.get("text"), str))
+
+    @property
     def needs_input(self) -> bool:
         return not self.is_error and self.body.get("resultType") == "input_required"

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 from tests.support.scripted_server import MODERN, form, text
 
 LEGACY = "2025-11-25"
-_VOID = {"meta", "link", "br"}
+_VOID = {"meta", "link", "br", "wbr", "input"}
 
 
 class Node:
@@ -60,8 +60,8 @@ async def page(rig, path="/console"):
     return parser.path[0]
 
 
-async def rows(rig, section):
-    bodies = (await page(rig)).all(section)[0].all("tbody")
+async def rows(rig, section, query=""):
+    bodies = (await page(rig, f"/console{query}")).all(section)[0].all("tbody")
     return [[cell.text for cell in row.all("th") + row.all("td")] for body in bodies for row in body.all("tr")]
 
 

@@ -55,7 +55,7 @@ async def main(folder, scheme="light"):
         await make_traffic(rig)
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = await playwright.chromium.launch(executable_path=require("chromium"), args=[offline])
-        page = await browser.new_page(viewport={"width": 1240, "height": 1260}, color_scheme=scheme)
+        page = await browser.new_page(viewport={"width": 1240, "height": 1330}, color_scheme=scheme)
         await page.goto(url(rig))
         await page.screenshot(path=Path(folder) / "console.png")
         page = await browser.new_page(

@@ -10,7 +10,7 @@ from gateway.config.values import ConfigError
 from tests.console.helpers import asking_server, url
 
 TOKEN = "a-long-enough-token"
-PATHS = ["/", "/console", "/console/call?id=1", "/console/console.css"]
+PATHS = ["/", "/console", "/console/call?id=1", "/console/console.css", "/console/console.js"]
 
 
 def settings(more):

@@ -1,5 +1,7 @@
 """The console in a real browser."""
 
+from playwright.async_api import expect
+
 from tests.console.helpers import asking_server, named, url
 from tests.support.scripted_clients import accept
 
@@ -43,9 +45,9 @@ async def test_arrows_run_between_the_right_lanes_in_light_and_dark(rig, browser
     await asking_server(rig)
     await approve(rig)
     backgrounds = set()
-    for scheme, width in (("light", 1280), ("dark", 400)):
+    for scheme, width in (("light", 1280), ("dark", 700)):
         page = await browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
-        await page.goto(url(rig, "/console/call?id=1"))
+        await page.goto(url(rig, "/console"))
         backgrounds.add(await page.evaluate("getComputedStyle(document.body).backgroundColor"))
         lanes = [await lane.bounding_box() for lane in await page.locator(".lanes > div").all()]
         client, gateway, server = (lane["x"] + lane["width"] / 2 for lane in lanes)
@@ -54,8 +56,64 @@ async def test_arrows_run_between_the_right_lanes_in_light_and_dark(rig, browser
             assert len(arrows) == 4
             for box in [await arrow.bounding_box() for arrow in arrows]:
                 assert abs(box["x"] - start) < 3 and abs(box["x"] + box["width"] - end) < 3
-        assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert len(backgrounds) == 2
+
+
+async def test_nothing_is_off_the_screen_at_any_width(rig, browser):
+    tool = "a_tool_with_quite_a_long_name_" * 2
+    await asking_server(rig, settings={"console.payloads": True}, tool=tool)
+    await rig.modern().call(tool)
+    await approve(rig, tool, meta=named("a-client-with-a-long-name" * 2))
+    page = await browser.new_page()
+    await page.goto(url(rig))
+    cut_off = """() => [...document.querySelectorAll("main *")]
+        .filter((node) => node.checkVisibility() && node.getBoundingClientRect().right > innerWidth - 15)
+        .filter((node) => !node.matches(".spoken")).map((node) => node.outerHTML.slice(0, 80))"""
+    for width in (1200, 1061, 861, 700, 661, 400, 320):
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert await page.evaluate(cut_off) == [], width
+
+
+async def test_refreshing_keeps_the_opened_call_the_focus_the_scroll_and_the_filter(rig, browser):
+    await asking_server(rig, settings={"console.token": TOKEN})
+    client = rig.modern()
+    asked = await client.call("deploy")
+    for _ in range(20):
+        await client.call("echo")
+    credentials = {"username": "anyone", "password": TOKEN}
+    page = await browser.new_page(viewport={"width": 1200, "height": 700}, http_credentials=credentials)
+    await page.clock.install()
+    await page.goto(url(rig))
+    await page.get_by_role("link", name="Keep refreshing").click()
+    await page.get_by_label("Caller").fill("local")
+    await page.get_by_role("button", name="Filter").click()
+    await page.wait_for_url("**caller=local**")
+    await page.get_by_label("Tool").fill("half typed")
+    opened = page.locator(".call", has_text="deploy")
+    await opened.locator("> summary").click()
+    await page.evaluate("scrollBy(0, 200)")
+    top = (await opened.bounding_box())["y"]
+
+    await client.retry(asked, {"answer": accept(answer="yes")})
+    for _ in range(30):
+        await client.call("echo")
+    await page.clock.run_for(5000)
+    await expect(opened.locator(".state")).to_have_text("ok", timeout=30_000)
+    # Beside the 25 newest, there are the one that was opened, and the one that was open from the start.
+    await expect(page.locator(".call")).to_have_count(27, timeout=30_000)
+    assert await opened.locator(".ladder").is_visible() and await opened.locator("> summary:focus").count() == 1
+    assert abs((await opened.bounding_box())["y"] - top) < 2
+    assert await page.get_by_label("Tool").input_value() == "half typed"
+    assert await page.locator("#waiting tbody tr").count() == 0
+
+    for link in ("Older calls", "Newer calls", "With questions"):
+        await page.get_by_role("link", name=link).click()
+        await expect(page.get_by_role("link", name="Stop refreshing")).to_be_visible()
+        assert "caller=local" in page.url
+    await page.wait_for_load_state()
+    await rig.gateway.close()
+    await page.clock.run_for(5000)
+    await expect(page.get_by_role("alert")).to_contain_text("out of date", timeout=30_000)
 
 
 async def test_keyboard_and_password(rig, browser):

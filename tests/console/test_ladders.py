@@ -66,7 +66,7 @@ async def test_two_modern_peers_have_a_call_for_each_round(rig):
     await client.retry(await client.call("deploy"), {"answer": accept(answer="yes")})
     asks = "input_required elicitation/create"
     assert await ladder(rig, 1) == [*OPENING, f"from-server {asks}", f"to-client {asks}"]
-    assert await ladder(rig) == [*(f"{step} · retry" for step in OPENING), *RESULT]
+    assert await ladder(rig) == [*(f"{step} · retry: accept" for step in OPENING), *RESULT]
 
 
 async def test_questions_that_come_together_share_a_round_and_an_unanswered_one_is_asked_again(rig):

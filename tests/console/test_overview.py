@@ -8,7 +8,8 @@ import pytest
 from gateway.exchange.call import Call
 from tests.console.helpers import LEGACY, asking_server, named, page, rows, url
 from tests.support.scripted_clients import accept, until
-from tests.support.scripted_server import MODERN, form
+from tests.support.scripted_server import MODERN, form, text
+from tests.support.task_clients import BY_KEY, KEYS
 
 
 async def subjects(rig, query=""):
@@ -71,9 +72,9 @@ async def test_waiting_calls_of_both_eras_show_their_age_until_answered(rig):
     session = await until(lambda: (last := list(server.sessions.values())[-1]).stream and last)
     asking = asyncio.create_task(session.ask("elicitation/create", form()))
     loose = await stream.next()
-    old = ["scripted", f"legacy {LEGACY}", "default", "open request", "elicitation/create"]
+    old = ["local", "scripted", f"legacy {LEGACY}", "default", "open request", "elicitation/create"]
     assert await rows(rig, "waiting") == [
-        ["deploy", "new", f"modern {MODERN}", "default", "parked", "elicitation/create", "35.0 s"],
+        ["deploy", "local", "new", f"modern {MODERN}", "default", "parked", "elicitation/create", "35.0 s"],
         ["deploy", *old, "5.0 s"],
         ["outside any call", *old, "0 ms"],
     ]
@@ -99,10 +100,102 @@ async def test_plain_calls_push_out_neither_approvals_nor_failures(rig):
 
 async def test_older_calls_are_on_further_pages(rig):
     await asking_server(rig)
-    for number in range(27):
+    for number in range(52):
         await rig.modern().call(f"tool-{number}")
-    older = next(link for link in (await page(rig)).all("a") if link.text == "Older calls").attributes["href"]
-    assert await subjects(rig, older.removeprefix("/console")) == ["tools/call tool-1", "tools/call tool-0"]
+
+    async def follow(query, label):
+        link = next(link for link in (await page(rig, f"/console{query}")).all("a") if link.text == label)
+        return link.attributes["href"].removeprefix("/console").partition("#")[0]
+
+    first = "?tool=tool&live=1"
+    second = await follow(first, "Older calls")
+    third = await follow(second, "Older calls")
+    assert await subjects(rig, third) == ["tools/call tool-1", "tools/call tool-0"]
+    assert "tool=tool" in third and "live=1" in third
+    assert [await follow(third, "Newer calls"), await follow(second, "Newer calls")] == [second, first]
+    assert await follow(third, "Newest calls") == first
+
+
+async def test_calls_and_waiting_rows_are_filtered_by_tool_client_and_caller(rig):
+    await asking_server(rig, settings=BY_KEY)
+    ada, bob = (rig.modern(headers={"Authorization": f"Bearer {key}"}) for key in KEYS.values())
+    await ada.call("deploy", meta=named("Editor"))
+    await bob.call("deploy", meta=named("a & b"))
+    await bob.call("echo", meta=named("Editor"))
+    for query, calls, waiting in [
+        ("", ["bob", "bob", "ada"], ["ada", "bob"]),
+        ("?tool=ECH", ["bob"], []),
+        ("?client=editor", ["bob", "ada"], ["ada"]),
+        ("?client=a+%26+b", ["bob"], ["bob"]),
+        ("?caller=+bob+&tool=deploy", ["bob"], ["bob"]),
+        ("?caller=%ff%00", [], []),
+    ]:
+        assert [node.text for node in (await page(rig, f"/console{query}")).all("caller")] == calls, query
+        assert [row[1] for row in await rows(rig, "waiting", query)] == waiting, query
+
+
+async def test_two_versions_of_a_client_have_a_row_each(rig):
+    await asking_server(rig)
+    for version in ("1.0", "2.0", "1.0"):
+        await rig.modern().call("echo", meta=named("editor", version))
+    assert {row[0]: row[3] for row in await rows(rig, "clients")} == {"editor 1.0": "2", "editor 2.0": "1"}
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+async def test_a_retry_with_no_answer_does_not_reset_the_age(rig, revision):
+    await asking_server(rig, revision)
+    client = rig.modern()
+    asked = await client.call("deploy")
+    await rig.clock.advance(30)
+    asked = await client.retry(asked)
+    await rig.clock.advance(5)
+    held_as = "parked" if revision == LEGACY else "with the client"
+    assert [row[5:] for row in await rows(rig, "waiting")] == [[held_as, "elicitation/create", "35.0 s"]]
+    await client.retry(asked, {"answer": accept(answer="yes")})
+    assert await rows(rig, "waiting") == []
+
+
+async def test_the_rounds_of_two_modern_peers_are_linked_for_each_caller(rig):
+    await asking_server(rig, MODERN, BY_KEY | {"timeouts.park": 60})
+    ada, bob = (rig.modern(headers={"Authorization": f"Bearer {key}"}) for key in KEYS.values())
+    asked = await ada.call("deploy")
+    await bob.call("deploy")
+    await ada.retry(asked, {"answer": accept(answer="yes")})
+    retry, other, first = (await page(rig)).all("call")
+    assert [call.all("state")[0].text for call in (retry, other, first)] == ["ok", "waiting", "input required"]
+    expected = [f"/console/call?id={call.attributes['data-call']}" for call in (first, retry)]
+    for call in (first, retry):
+        assert [link.attributes["href"] for link in call.all("rounds")[0].all("a")] == expected
+    assert not other.all("rounds")
+    assert [row[1] for row in await rows(rig, "waiting")] == ["bob"]
+    await rig.clock.advance(61)
+    assert await rows(rig, "waiting") == []
+
+
+async def test_a_failed_approval_outlasts_good_approvals_and_other_failures(rig):
+    server = await asking_server(rig, settings={"console.max_calls": 2})
+
+    @server.tool
+    async def breaks(turn):
+        await turn.ask("elicitation/create", form())
+        return text("no", isError=True)
+
+    client = rig.modern()
+    for tool in ("breaks", "deploy", "deploy", "deploy"):
+        await client.retry(await client.call(tool), {"answer": accept(answer="yes")})
+        await client.call("missing")
+    assert await subjects(rig, "?show=failed") == [f"tools/call {name}" for name in ("missing", "missing", "breaks")]
+
+
+async def test_a_saved_link_shows_no_other_call_after_a_restart(rig):
+    server = await asking_server(rig)
+    await rig.modern().call("echo")
+    link = (await page(rig)).all("facts")[0].all("a")[0].attributes["href"]
+    assert "echo" in (await page(rig, link)).all("h2")[0].text
+    await rig.serve(server)
+    await rig.modern().call("echo")
+    response = await rig.http.get(url(rig, link))
+    assert response.status == 404 and "before a restart" in await response.text()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,39 @@ async def test_answers_and_state_never_show_although_the_server_echoes(rig, revi
     assert "the-answer" not in shown and state not in shown
 
 
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+@pytest.mark.parametrize("is_kept", [False, True])
+async def test_an_errors_text_is_withheld_or_kept_alone_also_after_an_approval(rig, revision, is_kept):
+    server = await asking_server(rig, revision, {"console.error_text": is_kept}, message="the-question")
+    ask = server.tools["deploy"]
+
+    @server.tool
+    async def deploy(turn):
+        if "content" not in (result := await ask(turn)):
+            return result
+        said = f"{result['content'][0]['text']} and {turn.request.headers['Authorization']}"
+        return text(f"The disk is full, so I cannot accept {said}", isError=True)
+
+    @server.tool
+    async def fails(turn):
+        raise RpcError(-32000, "No such cluster", {"more": "the-data"})
+
+    client = rig.modern(headers={"Authorization": "the-token"})
+    await client.retry(await client.call("deploy", {"a": "the-argument"}), {"answer": accept(answer="the-answer")})
+    await client.call("fails")
+    shown = await page(rig)
+    reasons, hints = ([node.text for node in shown.all(name)] for name in ("fault", "withheld"))
+    if is_kept:
+        assert not hints and reasons == [
+            "No such cluster",
+            "The disk is full, so I cannot accept [hidden] and [hidden]",
+        ]
+    else:
+        assert not reasons and len(hints) == 2 and "console.error_text" in hints[0]
+    for word in ("question", "argument", "answer", "token", "data"):
+        assert f"the-{word}" not in shown.text
+
+
 async def test_credentials_never_show(rig, tmp_path):
     (tmp_path / "key").write_text("leak-from-file")
     own = {

@@ -24,7 +24,7 @@ def test_the_token_comes_from_the_environment_and_stays_out_of_the_log(start_gat
     with pytest.raises(urllib.error.HTTPError, match="401"):
         fetch(f"{TOKEN}-not")
     shown = fetch(TOKEN)
-    assert "<td>stdio</td>" in shown
+    assert ">stdio</td>" in shown
     assert "--run-log" not in shown
     assert "admin_listening" in gateway.logs()
     assert TOKEN not in gateway.logs()

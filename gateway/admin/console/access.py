@@ -13,7 +13,7 @@ _HOST = re.compile(r"(?:\[(?P<address>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+?)\.?)(?
 _PROXIED = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host")
 
 
-class Access:
+class ConsoleAccess:
     def __init__(self, is_local: bool, token: str | None) -> None:
         self._is_local = is_local
         self._digest = None if token is None else _digest(token.encode(errors="surrogateescape"))

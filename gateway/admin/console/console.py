@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from gateway.admin.console.access import Access
+from gateway.admin.console.access import ConsoleAccess
 from gateway.admin.console.journal import Journal
 from gateway.admin.front import Page
 from gateway.config.settings import Settings
@@ -16,11 +16,12 @@ from gateway.exchange.ports import Handler
 from gateway.route import Route
 
 if TYPE_CHECKING:
-    from gateway.admin.console.pages import Pages
+    from gateway.admin.console.pages import ConsolePages
 
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; base-uri 'none'; "
+        "form-action 'self'; frame-ancestors 'none'"
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -35,7 +36,7 @@ class Console:
         is_local, token = is_loopback(settings.admin_listen.host), settings.console.token
         is_on = settings.console.enabled and (is_local or token is not None)
         self._settings = settings
-        self._access = Access(is_local, token)
+        self._access = ConsoleAccess(is_local, token)
         self._journal = Journal(settings, clock) if is_on else None
 
     def stage(self, inner: Handler) -> Handler:
@@ -46,16 +47,17 @@ class Console:
             return {"/console": _needs_token} if self._settings.console.enabled else {}
 
         @cache
-        def loaded() -> "Pages":
-            from gateway.admin.console.pages import Pages  # Jinja loads at the first visit
+        def loaded() -> "ConsolePages":
+            from gateway.admin.console.pages import ConsolePages  # Jinja loads at the first visit
 
-            return Pages(self._settings, routes, journal)
+            return ConsolePages(self._settings, routes, journal)
 
         views = {
             "/": lambda request: web.Response(status=302, headers={"Location": "/console"}),
             "/console": lambda request: loaded().overview(request),
             "/console/call": lambda request: loaded().call(request),
-            "/console/console.css": lambda request: loaded().stylesheet(request),
+            "/console/console.css": lambda request: loaded().static_file("console.css"),
+            "/console/console.js": lambda request: loaded().static_file("console.js"),
         }
         return {path: partial(self._serve, view) for path, view in views.items()}
 

@@ -1,12 +1,13 @@
-"""The stage that notes each call. It is in every call's path, so it only appends a tuple; pages do the rest."""
+"""The stage that notes each call. It is in every call's path, so it does little; the pages do the rest."""
 
 import asyncio
 import itertools
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 
-from gateway.admin.console.records import LONGEST_NAME, OK, Ending, Record
-from gateway.admin.console.tap import Tap
+from gateway.admin.console.records import ACTIONS, LONGEST_NAME, OK, CallEnding, CallRecord, caller_label
+from gateway.admin.console.relayed import RelayedApprovals
+from gateway.admin.console.tap import ConsoleTap
 from gateway.admin.console.traffic import Traffic
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
@@ -15,130 +16,136 @@ from gateway.exchange.faults import Fault, LimitFault, NotDelivered, StateFault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel
+from gateway.exchange.relayed_rounds import requests_in
 from gateway.telemetry.observer import loggable_name
 from gateway.wire import jsonrpc, mcp
 
 if TYPE_CHECKING:
-    from gateway.admin.console.payloads import Payloads
+    from gateway.admin.console.payloads import PayloadFilter
 
 _LONGEST_MESSAGE = 400
-_INTERNAL_ERROR = Ending("fault", "internal_error")
-# These quote a peer, who may in turn quote an answer or a credential.
-_QUOTING_FAULTS = ("question_refused", "upstream_refused", "untranslatable")
+_INTERNAL_ERROR = CallEnding("fault", "internal_error", "The gateway hit an internal error. Its log has details.")
+# These quote the server, which may in turn quote an answer or a credential.
+_QUOTING_FAULTS = ("upstream_refused", "untranslatable")
 
 
 class Journal:
+    """Keeps a record of every running call, and of the latest that ended."""
+
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self.clock = clock
         self.started = clock.now()
         self.traffic = Traffic(settings.console.max_clients)
-        self.running: dict[Call, Tap] = {}
-        self.question_windows = {name: route.timeouts.question_window for name, route in settings.routes.items()}
-        # Apart, so that a flood of plain calls does not push out the ones that people come to look for.
-        self._plain: deque[tuple[Any, ...]] = deque(maxlen=settings.console.max_calls)
-        self._asking: deque[tuple[Any, ...]] = deque(maxlen=settings.console.max_calls)
-        self._failed: deque[tuple[Any, ...]] = deque(maxlen=settings.console.max_calls)
+        self.running: set[ConsoleTap] = set()
+        # The channel of `initialize` goes on as its session's, and carries the questions that belong to no call.
+        self.sessions: set[ConsoleTap] = set()
+        self.relayed = RelayedApprovals()
+        self._timeouts = {name: route.timeouts for name, route in settings.routes.items()}
+        # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
+        self._ended: dict[tuple[bool, bool], deque[CallRecord]] = {
+            (asked, failed): deque(maxlen=settings.console.max_calls)
+            for asked in (False, True)
+            for failed in (False, True)
+        }
         self._numbers = itertools.count(1)
-        self._payloads: Payloads | None = None
-        if settings.console.payloads:
+        self._filter: PayloadFilter | None = None
+        if settings.console.payloads or settings.console.error_text:
             from gateway.admin.console import payloads
 
-            self._payloads = payloads.Payloads(settings, clock)
+            self._filter = payloads.PayloadFilter(settings, clock)
 
     def stage(self, inner: Handler) -> Handler:
-        now, count, running, payloads = self.clock.now, self.traffic.count, self.running, self._payloads
-
         async def note(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            running[call] = tap = Tap()
-            tap.journal = self
-            tap.call = call
-            tap.channel = channel
-            tap.number = next(self._numbers)
-            tap.started = started = now()
-            tap.client = count(call.route, call.client, started)
-            if call.method == mcp.CALL_TOOL and type(name := call.params.get("name")) is str:
-                tap.name = name[:LONGEST_NAME]
-            else:
-                tap.name = None if (name := call.name) is None else loggable_name(call.method, name)
+            tap = self._begin(call, channel)
+            earlier_round = self.relayed.link_retry(call, tap.record)
             ending = _INTERNAL_ERROR
             try:
-                if payloads is not None:
-                    tap.payloads = payloads.begin(call)
                 outcome = await inner(call, tap)
-                body = outcome.body
-                if outcome.is_error or body.get("isError") is True or body.get("resultType", "complete") != "complete":
-                    ending = _ending_of(outcome)
-                else:
-                    ending = OK
+                ending = _ending_of(outcome)
                 if tap.payloads is not None:
-                    tap.payloads.end(body)
-                return outcome
+                    tap.record.ending_payload = tap.payloads.of_server(outcome.body)
+                    tap.record.error_text = tap.payloads.error_text(outcome)
             except asyncio.CancelledError:
-                ending = Ending("interrupted", call.interruption or "cancelled")
+                ending = CallEnding("interrupted", call.interruption or "cancelled")
                 raise
             except Fault as fault:
                 ending = _ending_of_fault(fault)
+                if tap.payloads is not None and ending.quotes_server:
+                    tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
+                if earlier_round is not None and ending.kind == "unsent":
+                    self.relayed.reopen(earlier_round)
                 raise
             finally:
-                running.pop(call, None)
-                tap.notice_task()
-                tap.has_ended = True
-                if tap.has_asked:
-                    tap.let_go()
-                    kept = self._asking
-                elif ending is OK or ending.kind == "task":
-                    kept = self._plain
-                else:
-                    kept = self._failed if ending.failed else self._asking
-                kept.append(_fields(tap, now(), ending))
+                self._end(tap, ending)
+            if ending.kind == "input_required":
+                timeout = call.park_timeout or self._timeouts[call.route].park
+                self.relayed.await_retry(call, tap.record, outcome.body, earlier_round, timeout)
+            return outcome
 
         return note
 
-    def records(self) -> list[Record]:
+    def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
+        now, name = self.clock.now(), call.name
+        payloads = None if self._filter is None else self._filter.begin(call)
+        record = CallRecord(
+            id=call.id,
+            number=next(self._numbers),
+            route=call.route,
+            method=call.method[:LONGEST_NAME],
+            name=None if name is None else loggable_name(call.method, name),
+            client=self.traffic.count(call.route, call.client, now),
+            caller=caller_label(call.caller),
+            client_revision=call.client.revision,
+            started=now,
+            retry_actions=_actions_of_retry(call) if call.retry else None,
+            request_payload=None if payloads is None else payloads.request,
+        )
+        tap = ConsoleTap(call, channel, record, self.clock, self._timeouts[call.route].question_window, payloads)
+        self.running.add(tap)
+        return tap
+
+    def _end(self, tap: ConsoleTap, ending: CallEnding) -> None:
+        self.running.remove(tap)
+        tap.end(ending)
+        self._ended[tap.record.involves_questions, ending.failed].append(tap.record)
+        session = tap.call.session
+        if tap.call.method == mcp.INITIALIZE and ending is OK and session is not None and not session.closed:
+            self.sessions.add(tap)
+            session.on_close.append(lambda: self.sessions.discard(tap))
+
+    def records(self) -> list[CallRecord]:
         """Running and ended calls, the latest to start first."""
-        running = (_fields(tap, None, None) for tap in self.running.values())
-        everything = itertools.chain(running, self._plain, self._asking, self._failed)
-        return sorted(map(Record._make, everything), key=lambda record: -record.number)
+        self.relayed.waiting(self.clock.now())
+        for tap in self.running:
+            tap.update_record()
+        everything = itertools.chain((tap.record for tap in self.running), *self._ended.values())
+        return sorted(everything, key=lambda record: -record.number)
 
 
-def _fields(tap: Tap, ended: float | None, ending: Ending | None) -> tuple[Any, ...]:
-    """In the order of `Record`."""
-    call, payloads = tap.call, tap.payloads
-    return (
-        tap.number,
-        call.route,
-        call.method[:LONGEST_NAME],
-        tap.name,
-        tap.client,
-        call.client.revision,
-        None if call.server is None else call.server.revision,
-        bool(call.retry),
-        tap.started,
-        ended,
-        ending,
-        tap.events,
-        call.rules_fired,
-        call.operator_rules,
-        payloads and payloads.request,
-        payloads and payloads.ending,
-    )
+def _actions_of_retry(call: Call) -> str:
+    answers = list(jsonrpc.object_at(call.retry, "inputResponses").values())[:20]
+    actions = (answer.get("action") if isinstance(answer, dict) else None for answer in answers)
+    return ", ".join(action if action in ACTIONS else "answered" for action in actions)
 
 
-def _ending_of(outcome: Outcome) -> Ending:
+def _ending_of(outcome: Outcome) -> CallEnding:
     if outcome.is_error:
-        return Ending("error", str(outcome.code)[:LONGEST_NAME])
+        return CallEnding("error", str(outcome.code)[:LONGEST_NAME], quotes_server=True)
     if outcome.needs_input:
-        requests = jsonrpc.object_at(outcome.body, "inputRequests").values()
-        methods = [request.get("method") for request in requests if isinstance(request, dict)]
-        return Ending("input_required", ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
+        methods = {request["method"] for request in requests_in(outcome.body).values()}
+        return CallEnding("input_required", ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
     if outcome.failed:
-        return Ending("tool_error")
-    return Ending("task") if outcome.body.get("resultType") == "task" else OK
+        return CallEnding("tool_error", quotes_server=True)
+    return CallEnding("task") if outcome.body.get("resultType") == "task" else OK
 
 
-def _ending_of_fault(fault: Fault) -> Ending:
-    message = "" if fault.reason in _QUOTING_FAULTS else fault.message[:_LONGEST_MESSAGE]
+def _ending_of_fault(fault: Fault) -> CallEnding:
     is_unsent = isinstance(fault, NotDelivered | LimitFault | StateFault)
-    return Ending("unsent" if is_unsent else "fault", fault.reason, message)
+    kind: Literal["unsent", "fault"] = "unsent" if is_unsent else "fault"
+    if fault.reason in _QUOTING_FAULTS:
+        return CallEnding(kind, fault.reason, quotes_server=True)
+    if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind
+        return CallEnding(kind, fault.reason, "A question got an error in place of an answer.")
+    return CallEnding(kind, fault.reason, fault.message[:_LONGEST_MESSAGE])

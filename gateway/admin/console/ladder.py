@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.admin.console.records import Answer, Answered, Asked, BecameTask, Dropped, Ending, Notified, Record
+from gateway.admin.console.records import (
+    AnswersGiven,
+    BecameTask,
+    CallEnding,
+    CallRecord,
+    GivenAnswer,
+    NotificationRun,
+    QuestionAsked,
+    QuestionDropped,
+)
 from gateway.bridge.session_methods import SESSION_METHODS
 from gateway.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.wire import jsonrpc, mcp
@@ -16,7 +25,7 @@ _RULES = {rule.id: rule for rule in RULES}
 
 
 @dataclass(slots=True, frozen=True)
-class Step:
+class LadderStep:
     at: float
     path: Path
     kind: Kind
@@ -25,17 +34,17 @@ class Step:
     payload: str | None = None
 
 
-def steps_of(record: Record) -> list[Step]:
+def steps_of(record: CallRecord) -> list[LadderStep]:
     return _Ladder(record).steps
 
 
-def rules_of(record: Record) -> list[Rule]:
+def rules_of(record: CallRecord) -> list[Rule]:
     """With the rule for questions across eras, which the gateway carries out itself and so never reports."""
     carried = []
-    if record.questions and record.server_revision is not None:
+    if record.has_asked and record.server_revision is not None:
         eras = (is_modern(record.client_revision), is_modern(record.server_revision))
         if eras == (True, False):
-            asked = (event for event in record.events if isinstance(event, Asked))
+            asked = (event for event in record.events if isinstance(event, QuestionAsked))
             carried = [
                 _RULES["url-elicitation-required" if q.by == "error" else "question-as-input-required"] for q in asked
             ]
@@ -45,28 +54,28 @@ def rules_of(record: Record) -> list[Rule]:
 
 
 class _Ladder:
-    def __init__(self, record: Record) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, record: CallRecord) -> None:
+        self.steps: list[LadderStep] = []
         self._record = record
         self._at = record.started
         self._modern_client = is_modern(record.client_revision)
         self._modern_server = record.server_revision is not None and is_modern(record.server_revision)
         self._is_task = self._is_parked = self._server_was_called = False
         # The questions that the client has yet to answer, and the answers that a modern server has yet to get.
-        self._open: list[Asked] = []
-        self._gathered: list[Answer] = []
+        self._open: list[QuestionAsked] = []
+        self._gathered: list[GivenAnswer] = []
         self._request()
         events = record.events
         for index, event in enumerate(events):
             self._at = event.at
             following = events[index + 1] if index + 1 < len(events) else None
-            if isinstance(event, Asked):
-                self._asked(event, following if isinstance(following, Asked) else None)
-            elif isinstance(event, Answered):
+            if isinstance(event, QuestionAsked):
+                self._asked(event, following if isinstance(following, QuestionAsked) else None)
+            elif isinstance(event, AnswersGiven):
                 self._answered(event.answers)
-            elif isinstance(event, Dropped):
+            elif isinstance(event, QuestionDropped):
                 self._dropped(event)
-            elif isinstance(event, Notified):
+            elif isinstance(event, NotificationRun):
                 self._notified(event)
             elif isinstance(event, BecameTask):
                 self._is_task = True
@@ -77,18 +86,20 @@ class _Ladder:
         if record.ending is not None and record.ended is not None:
             self._at = record.ended
             self._end(record.ending)
+            if record.awaits_retry:
+                self._note("Waiting for the client")
         else:
             self._note("Waiting for the client" if self._open else "Still running")
 
     def _add(self, path: Path, kind: Kind, label: str, detail: str = "", payload: str | None = None) -> None:
-        self.steps.append(Step(self._at - self._record.started, path, kind, label, detail, payload))
+        self.steps.append(LadderStep(self._at - self._record.started, path, kind, label, detail, payload))
 
     def _note(self, text: str) -> None:
         self._add("note", "note", text)
 
     def _request(self) -> None:
         record, method, name = self._record, self._record.method, self._record.name or ""
-        retry = f"{name} · retry" if record.is_retry else name
+        retry = name if record.retry_actions is None else f"{name} · retry: {record.retry_actions or 'no answer'}"
         self._add("from-client", "request", method, retry, record.request_payload)
         is_unsent = record.ending is not None and record.ending.kind == "unsent" and not record.events
         if record.server_revision is None or is_unsent:
@@ -105,7 +116,7 @@ class _Ladder:
             sent = mcp.DISCOVER if self._modern_server and method == mcp.INITIALIZE else method
             self._add("to-server", "request", sent, retry if self._modern_server else name)
 
-    def _asked(self, asked: Asked, following: Asked | None) -> None:
+    def _asked(self, asked: QuestionAsked, following: QuestionAsked | None) -> None:
         is_first = not self._open
         self._open.append(asked)
         if asked.by == "error":
@@ -126,12 +137,12 @@ class _Ladder:
         elif not self._is_parked and not (following is not None and following.joins_round):
             self._park()
 
-    def _extend_last(self, path: Path, asked: Asked) -> None:
+    def _extend_last(self, path: Path, asked: QuestionAsked) -> None:
         """Several questions came in one message."""
         index = max(index for index, step in enumerate(self.steps) if (step.path, step.kind) == (path, "question"))
         step = self.steps[index]
         payload = "\n".join(filter(None, (step.payload, asked.payload))) or None
-        self.steps[index] = Step(step.at, path, step.kind, step.label, f"{step.detail}, {asked.method}", payload)
+        self.steps[index] = LadderStep(step.at, path, step.kind, step.label, f"{step.detail}, {asked.method}", payload)
 
     def _park(self) -> None:
         self._is_parked = True
@@ -147,7 +158,7 @@ class _Ladder:
         """While questions are open, a modern server has already ended its response. So has one that sent -32042."""
         return any(self._modern_server or asked.by == "error" for asked in self._open)
 
-    def _answered(self, answers: list[Answer]) -> None:
+    def _answered(self, answers: list[GivenAnswer]) -> None:
         record, actions = self._record, ", ".join(answer.action for answer in answers)
         if not self._modern_client:
             self._add("from-client", _kind_of(actions), "response", actions)
@@ -168,7 +179,7 @@ class _Ladder:
         else:
             self._add("to-client", "error", "error", "the answer was not delivered")
 
-    def _deliver(self, answer: Answer, action: str) -> None:
+    def _deliver(self, answer: GivenAnswer, action: str) -> None:
         method, by = self._record.method, answer.asked.by
         if not self._modern_server and by != "error":
             self._add("to-server", _kind_of(action), "response", action)
@@ -187,7 +198,7 @@ class _Ladder:
             else:
                 self._add("to-server", "answer", method, f"retry with inputResponses: {actions}")
 
-    def _dropped(self, event: Dropped) -> None:
+    def _dropped(self, event: QuestionDropped) -> None:
         if event.asked not in self._open:
             return
         self._open.remove(event.asked)
@@ -200,7 +211,7 @@ class _Ladder:
         if not self._modern_client:
             self._add("to-client", "notification", mcp.CANCELLED, event.asked.method)
 
-    def _notified(self, event: Notified) -> None:
+    def _notified(self, event: NotificationRun) -> None:
         own = ELICITATION_COMPLETE if self._modern_server else mcp.ACKNOWLEDGED
         for (method, is_wanted), count in event.counts.items():
             times = f"{count} times" if count > 1 else ""
@@ -209,7 +220,7 @@ class _Ladder:
             if is_wanted and not self._is_parked and not self._is_task:
                 self._add("to-client", "notification", method, times)
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: CallEnding) -> None:
         if ending.kind == "interrupted":
             self._interrupted(ending.detail)
             return
@@ -246,7 +257,7 @@ class _Ladder:
             self._add("to-client", "error", "error", why)
 
 
-def _mode(asked: Asked) -> str:
+def _mode(asked: QuestionAsked) -> str:
     if asked.method != mcp.ELICIT:
         return ""
     return "URL" if asked.is_url else "form"

@@ -7,12 +7,11 @@ from pathlib import PurePath
 from urllib.parse import urlsplit
 
 from gateway.admin.console.journal import Journal
-from gateway.admin.console.records import LONGEST_NAME
-from gateway.admin.console.tap import LOOSE_QUESTIONS, Tap
-from gateway.admin.console.traffic import Row
+from gateway.admin.console.records import CallRecord
+from gateway.admin.console.traffic import ClientRow
 from gateway.config.settings import Settings
-from gateway.downstream.modern.call import ModernCall
 from gateway.route import Route
+from gateway.wire import mcp
 from gateway_rules import is_modern
 
 _TRANSPORTS = {"auto": "HTTP", "streamable-http": "Streamable HTTP", "sse": "HTTP+SSE", "stdio": "stdio"}
@@ -34,16 +33,16 @@ class RouteRow:
 
 
 @dataclass(slots=True)
-class Waiting:
+class WaitingRow:
     since: float
-    route: str
-    state: str
-    client: str | None
-    revision: str
+    held_as: str
     questions: list[str]
-    # Of the call, if the questions belong to one.
-    number: int | None = None
-    subject: str | None = None
+    # A question outside any call has the record of its session's `initialize`.
+    call: CallRecord
+
+    @property
+    def subject(self) -> str | None:
+        return None if self.call.method == mcp.INITIALIZE else self.call.name or self.call.method
 
 
 def route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journal) -> list[RouteRow]:
@@ -82,35 +81,23 @@ def _server_of(url: str | None, command: list[str] | None) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
-def client_rows(journal: Journal) -> list[Row]:
+def client_rows(journal: Journal) -> list[ClientRow]:
     """Legacy clients first, because they are what holds a migration up."""
     return sorted(journal.traffic, key=lambda row: (is_modern(row.revision), row.is_others, -row.last_seen))
 
 
-def waiting_rows(routes: Mapping[str, Route], journal: Journal) -> list[Waiting]:
-    """The longest wait first."""
-    return sorted(_waiting(routes, journal), key=lambda row: row.since)
+def waiting_rows(journal: Journal) -> list[WaitingRow]:
+    """The longest wait comes first."""
+    return sorted(_waiting(journal), key=lambda row: (row.since, row.call.number))
 
 
-def _waiting(routes: Mapping[str, Route], journal: Journal) -> Iterator[Waiting]:
-    for name, route in routes.items():
-        lot = route.endpoint.modern.calls
-        for call_id, (_, since) in lot.parked.items():
-            if isinstance(running := lot.find(call_id), ModernCall) and (tap := journal.running.get(running.call)):
-                yield _of_call(tap, "parked", since)
-        for session in route.endpoint.legacy.sessions.values():
-            client = session.state.client
-            for question, since in session.state.attachments.get(LOOSE_QUESTIONS, {}).items():
-                called = (client.info or {}).get("name")
-                called = called[:LONGEST_NAME] if isinstance(called, str) else None
-                yield Waiting(since, name, "open request", called, client.revision, [question.method[:LONGEST_NAME]])
-    for tap in journal.running.values():
-        if tap.open and (tap.is_task or tap.call.session is not None):
-            since = min(asked.at for asked in tap.open.values())
-            yield _of_call(tap, "task" if tap.is_task else "open request", since)
-
-
-def _of_call(tap: Tap, state: str, since: float) -> Waiting:
-    call, questions = tap.call, [asked.method for asked in tap.open.values()]
-    subject = tap.name or call.method[:LONGEST_NAME]
-    return Waiting(since, call.route, state, tap.client, call.client.revision, questions, tap.number, subject)
+def _waiting(journal: Journal) -> Iterator[WaitingRow]:
+    for tap in (*journal.running, *journal.sessions):
+        if questions := tap.open_questions.values():
+            held_as = "task" if tap.is_task else "parked" if tap.call.session is None else "open request"
+            since = min(asked.at for asked in questions)
+            yield WaitingRow(since, held_as, [asked.method for asked in questions], tap.record)
+        elif tap.at_url_since is not None:
+            yield WaitingRow(tap.at_url_since, "at a URL", [mcp.ELICIT], tap.record)
+    for retry in journal.relayed.waiting(journal.clock.now()):
+        yield WaitingRow(retry.since, "with the client", list(retry.questions.values()), retry.record)

@@ -1,7 +1,7 @@
-"""Renders the console as plain HTML. It runs no script, and every value is escaped."""
+"""Renders the console as plain HTML. It works without its script, and every value is escaped."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from importlib.resources import files
 
@@ -12,27 +12,19 @@ from markupsafe import Markup
 from gateway import __version__
 from gateway.admin.console import ladder, overview
 from gateway.admin.console.journal import Journal
-from gateway.admin.console.records import Record
+from gateway.admin.console.selection import KINDS, CallFilter
 from gateway.config.settings import Settings
 from gateway.route import Route
 from gateway_rules import is_modern
 
-CALLS_PER_PAGE = 25
 _MAX_WAITING_ROWS = 200
-_REFRESH_SECONDS = 5
-_FILTERS: dict[str, Callable[[Record], bool]] = {
-    "all": lambda call: True,
-    "questions": lambda call: bool(
-        call.questions or call.is_retry or (call.ending and call.ending.kind == "input_required")
-    ),
-    "failed": lambda call: call.ending is not None and call.ending.failed,
-    "legacy": lambda call: not is_modern(call.client_revision),
-}
+_MAX_SUGGESTIONS = 200
+_CONTENT_TYPES = {"css": "text/css", "js": "text/javascript"}
 # Controls, marks that reorder the text around them, and halves of characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class Pages:
+class ConsolePages:
     def __init__(self, settings: Settings, routes: Mapping[str, Route], journal: Journal) -> None:
         self._settings = settings
         self._routes = routes
@@ -49,40 +41,40 @@ class Pages:
         self._templates.globals |= {"steps_of": ladder.steps_of, "rules_of": ladder.rules_of, "version": __version__}
 
     def overview(self, request: web.BaseRequest) -> web.Response:
-        journal, show, before = self._journal, request.query.get("show", "all"), _number(request, "before")
-        if show not in _FILTERS:
-            return web.Response(status=400, text=f"show must be one of {', '.join(_FILTERS)}.\n")
-        calls = [call for call in journal.records() if (not before or call.number < before) and _FILTERS[show](call)]
-        waiting = overview.waiting_rows(self._routes, journal)
-        response = self._render(
+        journal, wanted = self._journal, CallFilter.of_query(request.query)
+        if wanted.show not in KINDS:
+            return web.Response(status=400, text=f"show must be one of {', '.join(KINDS)}.\n")
+        records, waiting = journal.records(), overview.waiting_rows(journal)
+        matching = [row for row in waiting if wanted.matches_names(row.subject, row.call.client, row.call.caller)]
+        return self._render(
             "overview.html",
+            wanted,
             routes=overview.route_rows(self._settings, self._routes, journal),
             clients=overview.client_rows(journal),
-            waiting=waiting[:_MAX_WAITING_ROWS],
+            waiting=matching[:_MAX_WAITING_ROWS],
             waiting_count=len(waiting),
-            calls=calls[:CALLS_PER_PAGE],
-            has_older=len(calls) > CALLS_PER_PAGE,
-            show=show,
-            is_live="live" in request.query,
+            page=wanted.page(records, request.query.get("opened", "").split(",")),
+            suggestions={
+                "tool": _distinct(call.name for call in records),
+                "client": _distinct(call.client for call in records),
+                "caller": _distinct(call.caller for call in records),
+            },
         )
-        if "live" in request.query:
-            response.headers["Refresh"] = str(_REFRESH_SECONDS)
-        return response
 
     def call(self, request: web.BaseRequest) -> web.Response:
-        number = _number(request, "id")
-        call = next((call for call in self._journal.records() if call.number == number), None)
-        response = self._render("call.html", call=call)
+        call_id = request.query.get("id", "").strip()
+        call = next((call for call in self._journal.records() if call.id == call_id), None)
+        response = self._render("call.html", CallFilter(live="live" in request.query and call is not None), call=call)
         response.set_status(404 if call is None else 200)
         return response
 
-    def stylesheet(self, request: web.BaseRequest) -> web.Response:
-        text = (files(__package__) / "static" / "console.css").read_text(encoding="utf-8")
-        return web.Response(text=text, content_type="text/css")
+    def static_file(self, name: str) -> web.Response:
+        text = (files(__package__) / "static" / name).read_text(encoding="utf-8")
+        return web.Response(text=text, content_type=_CONTENT_TYPES[name.rpartition(".")[2]])
 
-    def _render(self, template: str, **values: object) -> web.Response:
-        now, started, payloads = self._journal.clock.now(), self._journal.started, self._settings.console.payloads
-        text = self._templates.get_template(template).render(now=now, started=started, payloads=payloads, **values)
+    def _render(self, template: str, wanted: CallFilter, **values: object) -> web.Response:
+        values |= {"now": self._journal.clock.now(), "started": self._journal.started}
+        text = self._templates.get_template(template).render(wanted=wanted, settings=self._settings.console, **values)
         return web.Response(text=text, content_type="text/html")
 
     def _utc(self, moment: float) -> str:
@@ -90,9 +82,8 @@ class Pages:
         return f"{datetime.fromtimestamp(clock.wall() - (clock.now() - moment), UTC):%Y-%m-%d %H:%M:%S}Z"
 
 
-def _number(request: web.BaseRequest, name: str) -> int:
-    text = request.query.get(name, "")
-    return int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
+def _distinct(names: Iterable[str | None]) -> list[str]:
+    return sorted({name for name in names if name})[:_MAX_SUGGESTIONS]
 
 
 def _visible(value: object) -> object:

@@ -1,4 +1,4 @@
-"""Payloads as bounded text, with no credentials, answers or `requestState`. Loaded only if they are switched on."""
+"""Payloads as bounded text, with no credentials, answers or `requestState`. It is loaded only when needed."""
 
 import base64
 import contextlib
@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from gateway.admin.console.records import ACTIONS
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
 from gateway.config.record import SECRET_KEYS
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
+from gateway.exchange.outcome import Outcome
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
 
@@ -26,6 +28,8 @@ _CUT = "… [cut: console.max_payload_bytes]"
 _ALWAYS_HIDDEN = ("requestState", "inputResponses", "taskId")
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_SECRET = 6
+_SHORTEST_ANSWER = 4
+_LONGEST_ERROR = 2000
 _DEEPEST = 32
 _IN_TEXT = (
     re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"),
@@ -37,9 +41,11 @@ _IN_TEXT = (
 _MEMBER_IN_TEXT = re.compile(r'"([\w-]{1,64})"\s{0,8}:')
 
 
-class Payloads:
+class PayloadFilter:
     def __init__(self, settings: Settings, clock: Clock) -> None:
         keys = (*_ALWAYS_HIDDEN, *SECRET_KEYS, *settings.record.redact_keys)
+        self.keeps_payloads = settings.console.payloads
+        self.keeps_error_text = settings.console.error_text
         self.limit = settings.console.max_payload_bytes
         self._keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in keys))
         self._patterns = [re.compile(pattern) for pattern in settings.record.redact_patterns]
@@ -80,21 +86,33 @@ class Payloads:
 class CallPayloads:
     """What one call shows. A server's words after an answer are not kept at all, since no filter finds every echo."""
 
-    def __init__(self, payloads: Payloads, call: Call) -> None:
+    def __init__(self, payloads: PayloadFilter, call: Call) -> None:
         self._payloads = payloads
         self._call = call
         self._left = payloads.limit
         self._room = 0
         self._credentials: list[str] = []
-        self.is_answered = bool(call.retry) or call.method in mcp.TASK_METHODS
-        self.request = self._text(call.params)
-        self.ending: str | None = None
+        self._is_answered = bool(call.retry) or call.method in mcp.TASK_METHODS
+        # What the server must not be seen to repeat in an error.
+        self._answers: list[object] = [call.retry, call.params.get("inputResponses")]
+        self.request = self._text(call.params) if payloads.keeps_payloads else None
+
+    def note_answer(self, answer: Json) -> None:
+        self._is_answered = True
+        if self._payloads.keeps_error_text:
+            self._answers.append(answer)
 
     def of_server(self, value: Json) -> str | None:
-        return AFTER_ANSWER if self.is_answered else self._text(value)
+        if not self._payloads.keeps_payloads:
+            return None
+        return AFTER_ANSWER if self._is_answered else self._text(value)
 
-    def end(self, body: Json) -> None:
-        self.ending = self.of_server(body)
+    def error_text(self, outcome: Outcome) -> str | None:
+        """Why the call failed, in the server's words. None if it did not, or if the words may not be kept."""
+        if not outcome.failed or (self._is_answered and not self._payloads.keeps_error_text):
+            return None
+        hidden = {*self._credentials, *self._payloads.credentials(self._call), *_values_in(self._answers)}
+        return self._payloads.scrub(outcome.failure_text, sorted(hidden, key=len, reverse=True), _LONGEST_ERROR)
 
     def _text(self, value: Json) -> str | None:
         """Each payload takes at most half of what is left, so that a large request leaves room for its result."""
@@ -133,6 +151,16 @@ class CallPayloads:
             else:
                 members.append((shown, self._cleared(item, depth + 1, is_schema=name == "properties")))
         return dict(members) if isinstance(value, dict) else [item for _, item in members]
+
+
+def _values_in(answer: object, depth: int = 0) -> Iterator[str]:
+    if isinstance(answer, dict):
+        answer = [value for name, value in answer.items() if name != "action" or value not in ACTIONS]
+    if isinstance(answer, list):
+        for item in answer if depth < _DEEPEST else ():
+            yield from _values_in(item, depth + 1)
+    elif answer is not None and not isinstance(answer, bool) and len(text := str(answer)) >= _SHORTEST_ANSWER:
+        yield from (text, json.dumps(text)[1:-1])
 
 
 def _is_plain_field(value: object) -> bool:

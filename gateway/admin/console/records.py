@@ -1,56 +1,59 @@
-"""What the console remembers of a call. It holds no payload but text that `Payloads` has cleared."""
+"""What the console remembers of a call. It holds no payload but text that `PayloadFilter` has cleared."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gateway.auth.identity import principal_of
+from gateway.exchange.call import Caller
 from gateway.exchange.question import Question
 from gateway_rules import Rule
 
 LONGEST_NAME = 200
+ACTIONS = ("accept", "decline", "cancel")
 
 
 @dataclass(slots=True, eq=False)
-class Asked:
+class QuestionAsked:
     at: float
     method: str
     is_url: bool
-    # How the server put it, if not in the usual way of its era.
-    by: Literal["error", "task"] | None
-    payload: str | None
-    # Only while it is unsettled and its call runs.
+    # It is set only while the question is unsettled and its call runs.
     question: Question | None
+    # How the server put it, if not in the usual way of its era.
+    by: Literal["error", "task"] | None = None
+    payload: str | None = None
     # It came so soon after the one before that a modern client gets both in one result.
     joins_round: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Answer:
-    asked: Asked
+class GivenAnswer:
+    asked: QuestionAsked
     action: str
     # What the server was sent: the action, or `error` in place of a malformed answer. None if nothing.
     delivered: str | None = None
 
 
 @dataclass(slots=True)
-class Answered:
+class AnswersGiven:
     """One message of the client's. A retry can hold several answers."""
 
     at: float
-    answers: list[Answer]
+    answers: list[GivenAnswer]
 
 
 @dataclass(slots=True)
-class Dropped:
+class QuestionDropped:
     """A question that ended without the client's answer: the server withdrew it, or the gateway refused it."""
 
     at: float
-    asked: Asked
+    asked: QuestionAsked
     is_refused: bool
 
 
 @dataclass(slots=True)
-class Notified:
+class NotificationRun:
     """A run of notifications, counted by method and by whether the client had asked for their kind."""
 
     at: float
@@ -63,53 +66,78 @@ class BecameTask:
 
 
 @dataclass(slots=True)
-class Omitted:
+class OmittedEvents:
     at: float
     count: int = 0
 
 
-Event = Asked | Answered | Dropped | Notified | BecameTask | Omitted
+Event = QuestionAsked | AnswersGiven | QuestionDropped | NotificationRun | BecameTask | OmittedEvents
 
 
-class Ending(NamedTuple):
+class CallEnding(NamedTuple):
     # `interrupted` is a cancellation, `fault` the gateway's error, and `unsent` one that the server did not act on.
     kind: Literal["ok", "tool_error", "error", "input_required", "task", "fault", "unsent", "interrupted"]
     # An error's code, a fault's reason, or the methods of the input requests.
     detail: str = ""
+    # The gateway's own words.
     message: str = ""
+    # The reason is in the server's words, which are kept only if a setting says so.
+    quotes_server: bool = False
 
     @property
     def failed(self) -> bool:
         return self.kind not in ("ok", "input_required", "task")
 
 
-OK = Ending("ok")
+OK = CallEnding("ok")
 
 
-class Record(NamedTuple):
-    """Kept as a plain tuple, which is quicker to make."""
+@dataclass(slots=True, eq=False)
+class CallRecord:
+    """One call, running or ended, as the pages show it."""
 
+    id: str
+    # Counts this process's calls, in the order in which they began.
     number: int
     route: str
     method: str
     name: str | None
     client: str | None
+    caller: str
     client_revision: str
-    server_revision: str | None
-    is_retry: bool
     started: float
-    ended: float | None
-    ending: Ending | None
-    events: Sequence[Event]
-    rules: Sequence[Rule]
-    operator_rules: Sequence[str]
+    # The actions of the answers that a retry brought for a modern server. None if the call is no such retry.
+    retry_actions: str | None
     request_payload: str | None
-    ending_payload: str | None
+    events: list[Event] = field(default_factory=list)
+    has_asked: bool = False
+    server_revision: str | None = None
+    rules: Sequence[Rule] = ()
+    operator_rules: Sequence[str] = ()
+    ended: float | None = None
+    ending: CallEnding | None = None
+    ending_payload: str | None = None
+    error_text: str | None = None
+    # Between two modern peers each round is a call. All of them share this list of their ids.
+    rounds: list[str] | None = None
+    awaits_retry: bool = False
 
     @property
     def is_waiting(self) -> bool:
-        return any(isinstance(event, Asked) and event.question is not None for event in self.events)
+        asked = (event for event in self.events if isinstance(event, QuestionAsked))
+        return self.awaits_retry or any(event.question is not None for event in asked)
 
     @property
-    def questions(self) -> int:
-        return sum(isinstance(event, Asked) for event in self.events)
+    def involves_questions(self) -> bool:
+        is_round = self.retry_actions is not None or (self.ending is not None and self.ending.kind == "input_required")
+        return self.has_asked or is_round
+
+
+def caller_label(caller: Caller) -> str:
+    if caller.name is not None:
+        return caller.name[:LONGEST_NAME]
+    if caller.stranger:
+        return "anonymous"
+    kind, _, digest = principal_of(caller.id).partition(":")
+    # A few digits tell callers apart, and are too few to test a guessed credential against.
+    return f"unverified {digest[:4]}" if digest else kind

@@ -2,22 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from gateway.admin.console.records import (
     LONGEST_NAME,
-    Answer,
-    Answered,
-    Asked,
+    AnswersGiven,
     BecameTask,
-    Dropped,
+    CallEnding,
+    CallRecord,
     Event,
-    Notified,
-    Omitted,
+    GivenAnswer,
+    NotificationRun,
+    OmittedEvents,
+    QuestionAsked,
+    QuestionDropped,
 )
 from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Question
 from gateway.telemetry.observer import action_of
@@ -25,130 +26,146 @@ from gateway.wire import mcp
 from gateway.wire.codec import Json
 
 if TYPE_CHECKING:
-    from gateway.admin.console.journal import Journal
     from gateway.admin.console.payloads import CallPayloads
 
 MAX_EVENTS = 100
 _MAX_NOTIFICATION_KINDS = 8
-# In `session.attachments`: the open questions that belong to no call, each with the time at which it was asked.
-LOOSE_QUESTIONS = "console_questions"
 
 
-class Tap:
-    """The journal fills in the first group, because an `__init__` would cost each call a frame."""
+class ConsoleTap:
+    """Writes a call's questions, answers and notifications into its record."""
 
-    journal: "Journal"
-    call: Call
-    channel: Channel
-    number: int
-    started: float
-    name: str | None
-    client: str | None
+    def __init__(
+        self,
+        call: Call,
+        channel: Channel,
+        record: CallRecord,
+        clock: Clock,
+        question_window: float,
+        payloads: "CallPayloads | None",
+    ) -> None:
+        self.call = call
+        self.record = record
+        self.payloads = payloads
+        self.open_questions: dict[Question, QuestionAsked] = {}
+        # When the client agreed to open a URL, if the server has asked nothing since.
+        self.at_url_since: float | None = None
+        self.is_task = False
+        self._channel = channel
+        self._clock = clock
+        self._question_window = question_window
+        self._last_asked = float("-inf")
+        self._current_retry: AnswersGiven | None = None
 
-    # Most calls never pay for these.
-    payloads: "CallPayloads | None" = None
-    events: "list[Event] | tuple[()]" = ()
-    open: Mapping[Question, Asked] = MappingProxyType({})
-    has_asked = has_ended = is_task = False
-    _last_asked = float("-inf")
-    _message: Answered | None = None
+    @property
+    def _has_ended(self) -> bool:
+        return self.record.ending is not None
 
     def notify(self, method: str, params: Json) -> None:
-        self.channel.notify(method, params)
-        if self.has_ended:
+        self._channel.notify(method, params)
+        if self._has_ended:
             return
-        self.notice_task()
-        if not self.events or not isinstance(run := self.events[-1], Notified):
-            self._add(run := Notified(self.journal.clock.now()))
+        self._notice_task()
+        events = self.record.events
+        if not events or not isinstance(run := events[-1], NotificationRun):
+            self._add(run := NotificationRun(self._clock.now()))
         key = (method[:LONGEST_NAME], _is_wanted(self.call, method, params))
         if key in run.counts or len(run.counts) < _MAX_NOTIFICATION_KINDS:
             run.counts[key] = run.counts.get(key, 0) + 1
 
     def ask(self, question: Question) -> None:
-        if self.has_ended:
-            self._watch_loose(question)
-            self.channel.ask(question)
+        asked = QuestionAsked(self._clock.now(), question.method[:LONGEST_NAME], question.opens_url, question)
+        self.open_questions[question] = asked
+        question.when_settled(lambda _: self.open_questions.pop(question, None))
+        if self._has_ended:  # it belongs to the session, and is only listed as waiting
+            self._channel.ask(question)
             return
-        call, moment = self.call, time.monotonic()  # the downstream gathers questions in real time
-        payload = None if self.payloads is None else self.payloads.of_server(question.params)
-        by = call.server_asks_by
-        if by == "error" and not question.opens_url:
-            by = None
-        asked = Asked(
-            self.journal.clock.now(), question.method[:LONGEST_NAME], question.opens_url, by, payload, question
-        )
-        asked.joins_round = moment - self._last_asked <= self.journal.question_windows[call.route]
-        self._last_asked, self.has_asked = moment, True
-        self.open = {**self.open, question: asked}
+        asked.payload = None if self.payloads is None else self.payloads.of_server(question.params)
+        asks_by = self.call.server_asks_by
+        asked.by = None if asks_by == "error" and not question.opens_url else asks_by
+        moment = time.monotonic()  # the downstream gathers questions in real time
+        asked.joins_round = moment - self._last_asked <= self._question_window
+        self._last_asked, self.at_url_since = moment, None
+        self.record.has_asked = True
         self._watch(question, asked)
-        self.channel.ask(question)
-        self.notice_task()
+        self._channel.ask(question)
+        self._notice_task()
         self._add(asked)
 
-    def notice_task(self) -> None:
-        if not self.is_task and self.call.is_task:
-            self.is_task = True
-            self._add(BecameTask(self.journal.clock.now()))
+    def update_record(self) -> None:
+        """Copies what the inner stages have learnt about the call so far."""
+        call, record = self.call, self.record
+        record.server_revision = None if call.server is None else call.server.revision
+        record.rules = call.rules_fired
+        record.operator_rules = call.operator_rules
+        self._notice_task()
 
-    def let_go(self) -> None:
-        for asked in self.open.values():
+    def end(self, ending: CallEnding) -> None:
+        self.update_record()
+        self.record.ended, self.record.ending = self._clock.now(), ending
+        # A question refers to its call, which the record must not keep in memory.
+        for asked in self.open_questions.values():
             asked.question = None
 
-    def _watch(self, question: Question, asked: Asked) -> None:
+    def _notice_task(self) -> None:
+        if not self.is_task and self.call.is_task:
+            self.is_task = True
+            self._add(BecameTask(self._clock.now()))
+
+    def _watch(self, question: Question, asked: QuestionAsked) -> None:
         """An answer is noted as it arrives: the server may act on it before its delivery is confirmed."""
-        given: Answer | None = None
+        given: GivenAnswer | None = None
 
         def arrived(answer: Json) -> None:
             nonlocal given
             given = self._answered(asked, action_of(question, Outcome(answer)))
+            if self.payloads is not None:
+                self.payloads.note_answer(answer)
 
         def settled(answer: Outcome | None) -> None:
             asked.question = None
-            self.open = {other: entry for other, entry in self.open.items() if other is not question}
-            if answer is not None and given is not None and (self.call.session is not None or not answer.is_error):
+            is_legacy = self.call.session is not None
+            if answer is not None and given is not None and (is_legacy or not answer.is_error):
                 given.delivered = action_of(question, answer)
-            elif answer is not None and self.call.session is not None:
+                if asked.is_url and given.delivered == "accept":
+                    self.at_url_since = asked.at
+            elif answer is not None and is_legacy:  # only a legacy client can answer with an error
                 self._answered(asked, "error").delivered = "error"
-            elif self._is_live:  # only a legacy client can answer with an error
-                self._add(Dropped(self.journal.clock.now(), asked, is_refused=answer is not None))
+                if self.payloads is not None:
+                    self.payloads.note_answer(answer.body)
+            elif self._is_live:
+                self._add(QuestionDropped(self._clock.now(), asked, is_refused=answer is not None))
 
         question.when_offered(arrived)
         question.when_settled(settled)
 
     @property
     def _is_live(self) -> bool:
-        """After that, any answer is the gateway's own, which releases the server."""
-        return not self.has_ended and self.call.interruption is None
+        """Once the call is ending, any answer is the gateway's own, which releases the server."""
+        return not self._has_ended and self.call.interruption is None
 
-    def _answered(self, asked: Asked, action: str) -> Answer:
-        answer = Answer(asked, action)
-        if self.payloads is not None:
-            self.payloads.is_answered = True
+    def _answered(self, asked: QuestionAsked, action: str) -> GivenAnswer:
+        answer = GivenAnswer(asked, action)
         if self._is_live:
-            if self._message is None or self.call.session is not None:
+            if self._current_retry is None or self.call.session is not None:
                 # The answers of one retry all arrive in one turn of the event loop.
-                self._message = Answered(self.journal.clock.now(), [])
-                asyncio.get_running_loop().call_soon(setattr, self, "_message", None)
-                self._add(self._message)
-            self._message.answers.append(answer)
+                self._current_retry = AnswersGiven(self._clock.now(), [])
+                asyncio.get_running_loop().call_soon(self._close_retry)
+                self._add(self._current_retry)
+            self._current_retry.answers.append(answer)
         return answer
 
-    def _watch_loose(self, question: Question) -> None:
-        """The channel of `initialize` goes on as its session's."""
-        if (session := self.call.session) is not None:
-            loose: dict[Question, float] = session.attachments.setdefault(LOOSE_QUESTIONS, {})
-            loose[question] = self.journal.clock.now()
-            question.when_settled(lambda _: loose.pop(question, None))
+    def _close_retry(self) -> None:
+        self._current_retry = None
 
     def _add(self, event: Event) -> None:
-        if not isinstance(self.events, list):
-            self.events = []
-        if len(self.events) == MAX_EVENTS:
-            self.events.append(Omitted(event.at))
-        if self.events and isinstance(last := self.events[-1], Omitted):
+        events = self.record.events
+        if len(events) == MAX_EVENTS:
+            events.append(OmittedEvents(event.at))
+        if events and isinstance(last := events[-1], OmittedEvents):
             last.count += 1
         else:
-            self.events.append(event)
+            events.append(event)
 
 
 def _is_wanted(call: Call, method: str, params: Json) -> bool:

@@ -1,4 +1,4 @@
-"""Calls by route, client name and revision, in a bounded number of rows."""
+"""Calls by route, client name, version and revision, in a bounded number of rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +8,13 @@ from gateway.exchange.call import Client
 
 
 @dataclass(slots=True)
-class Row:
+class ClientRow:
     route: str
     name: str | None
+    version: str | None
     revision: str
     first_seen: float
     last_seen: float
-    # As the client last gave it.
-    version: str | None = None
     calls: int = 0
     # The sum of the rows that had to make room.
     is_others: bool = False
@@ -24,10 +23,10 @@ class Row:
 class Traffic:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._rows: dict[tuple[str, str | None, str], Row] = {}
-        self._others: dict[tuple[str, str], Row] = {}
+        self._rows: dict[tuple[str, str | None, str | None, str], ClientRow] = {}
+        self._others: dict[tuple[str, str], ClientRow] = {}
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[ClientRow]:
         yield from self._rows.values()
         yield from self._others.values()
 
@@ -37,22 +36,21 @@ class Traffic:
         if (info := client.info) is not None:
             name, version = info.get("name"), info.get("version")
             name = name[:LONGEST_NAME] if type(name) is str else None
-        key = (route, name, client.revision)
+            version = version[:LONGEST_NAME] if type(version) is str else None
+        key = (route, name, version, client.revision)
         if (row := self._rows.get(key)) is None:
             if len(self._rows) >= self._limit:
                 self._make_room()
-            row = self._rows[key] = Row(*key, now, now)
+            row = self._rows[key] = ClientRow(*key, now, now)
         row.calls += 1
         row.last_seen = now
-        if version != row.version:
-            row.version = version[:LONGEST_NAME] if type(version) is str else None
         return name
 
     def _make_room(self) -> None:
-        """A quarter at once, so that a client with a new name for each call does not cause a sort for each."""
+        """Drops a quarter at once, so that a client with a new name for each call does not cause a sort for each."""
         for row in sorted(self._rows.values(), key=lambda row: row.last_seen)[: self._limit // 4 + 1]:
-            del self._rows[row.route, row.name, row.revision]
-            empty = Row(row.route, None, row.revision, row.first_seen, row.last_seen, is_others=True)
+            del self._rows[row.route, row.name, row.version, row.revision]
+            empty = ClientRow(row.route, None, None, row.revision, row.first_seen, row.last_seen, is_others=True)
             others = self._others.setdefault((row.route, row.revision), empty)
             others.calls += row.calls
             others.first_seen = min(others.first_seen, row.first_seen)
