@@ -18,8 +18,6 @@ _MAX_VALUES = 500_000
 _MAX_DEPTH = 64
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")}
-_JSON_START = re.compile(r"\s*(\{|//|/\*)")
-_STRING_OR_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|(?<![^\s,{}\[\]"])(//[^\n]*|/\*.*?\*/)|\t""", re.S)
 # YAML allows a tab after a name, before a comment and at the end of a line, but the parser does not.
 _SEPARATING_TAB = re.compile(r"^ *+(?:- )?[\w.-]++:[ \t]++|(?<![ \t])[ \t]++(?=#|$)", re.M)
 _CURLY_QUOTES = tuple("\u201c\u201d\u201e\u2018\u2019\u201a\u00ab\u00bb")
@@ -29,6 +27,8 @@ _INVISIBLE = re.compile("[\u00a0\u2000-\u200b\u200e\u200f\u202f\u2060\u3000\ufef
 
 @dataclass
 class Document:
+    """A file's values, and the line of each."""
+
     path: Path
     data: dict[str, Any]
     lines: dict[Location, int] = field(default_factory=dict)
@@ -51,7 +51,7 @@ def read_document(path: Path) -> Document:
         return Document(path, {})
     if roots[0].id != "mapping":
         raise ConfigError(f"{path}:{roots[0].start_mark.line + 1}: expected names with values at the top level")
-    builder = _Builder(path)
+    builder = _ValueBuilder(path)
     data = builder.value(roots[0], ())
     # For editors, and for values that are only there to be aliased.
     own = {name: value for name, value in data.items() if name != "$schema" and not name.startswith("x-")}
@@ -96,8 +96,10 @@ def _compose(path: Path, text: str) -> list[Any]:
     from ruamel.yaml.error import YAMLError
 
     text = re.sub(r"\r\n?", "\n", text)
-    if _JSON_START.match(text):  # editors allow comments and tabs in JSON, and YAML does not
-        text = _STRING_OR_COMMENT.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
+    if text.lstrip().startswith(("{", "//", "/*")):
+        from gateway.config.json_comments import without_comments
+
+        text = without_comments(text)
     try:
         try:
             return list(YAML(typ="safe", pure=True).compose_all(text))
@@ -138,7 +140,7 @@ def _syntax_problem(path: Path, text: str, error: Exception) -> str:
     return f"{path}:{line + 1}: {cause}"
 
 
-class _Builder:
+class _ValueBuilder:
     """Makes plain values of the parser's nodes."""
 
     def __init__(self, path: Path) -> None:

@@ -1,12 +1,15 @@
 """Merges the sources of settings: flags beat `MCP_GATEWAY_*` variables, which beat the file."""
 
+import contextlib
+import os
 import shlex
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from gateway.config import mcp_servers
 from gateway.config.conform import conform, kinds_of, member_type, resolve_path
@@ -58,17 +61,33 @@ def load_settings(
         config = Path(environment[CONFIG_VARIABLE])
     document = _read(config, environment, warn) if config else None
     variables, given = _variables(environment), {path: value for path, value in flags.items() if value is not None}
+    origins = {path: name for path, (name, _) in variables.items()} | dict.fromkeys(given, "command line")
+    with _explaining_mistakes(document, origins):
+        from_variables = conform(_tree({path: value for path, (_, value) in variables.items()}), _TOP_LEVEL, None)
+        return Settings.model_validate(_routed(_from_file(document), [from_variables, _tree(given)]))
+
+
+def settings_from_values(values: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """`values` has the shape of a file, and beats the file `config`. No `MCP_GATEWAY_*` variable is read."""
+    document = _read(config, os.environ, warnings.warn) if config else None
+    given = to_jsonable_python(
+        {name: value for name, value in values.items() if value is not None}, timedelta_mode="float"
+    )
+    with _explaining_mistakes(document, dict.fromkeys(given, "argument")):
+        tree = _normal_form(given, Path.cwd())
+        return Settings.model_validate(_routed(_merge(_from_file(document), {"routes": tree.pop("routes")}), [tree]))
+
+
+@contextlib.contextmanager
+def _explaining_mistakes(document: Document | None, origins: Mapping[str, str]) -> Iterator[None]:
+    """`origins` says where each setting that is not from the file was given."""
     try:
-        layers = [_tree({path: value for path, (_, value) in variables.items()}), _tree(given)]
-        layers[0] = conform(layers[0], _TOP_LEVEL, None)
-        return Settings.model_validate(_routed(_from_file(document) if document else {}, layers))
+        yield
     except _MistakeError as mistake:
         is_in_file = document is not None and (not mistake.location or mistake.location in document.lines)
         place = f"{document.place(mistake.location)}: " if document and is_in_file else ""
         raise ConfigError(place + mistake.cause) from None
     except ValidationError as error:
-        origins = dict.fromkeys(given, "command line")
-        origins |= {path: name for path, (name, _) in variables.items() if path not in given}
         problems = [_explain(problem, document, origins) for problem in error.errors(include_input=False)]
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
 
@@ -80,8 +99,13 @@ def _read(path: Path, environment: Mapping[str, str], warn: Callable[[str], obje
     return document
 
 
-def _from_file(document: Document) -> Tree:
-    base, tree = document.path.absolute().parent, _spelled_out(document.data)
+def _from_file(document: Document | None) -> Tree:
+    return {} if document is None else _normal_form(document.data, document.path.absolute().parent)
+
+
+def _normal_form(data: Tree, base: Path) -> Tree:
+    """Short forms are spelled out, and relative paths start at `base`."""
+    tree = _spelled_out(data)
     if isinstance(routes := tree.get("routes", {}), dict):
         bare = {name: {"upstream": route} for name, route in routes.items() if isinstance(route, str)}
         tree["routes"] = routes = {name: _spelled_out(route, "routes", name) for name, route in (routes | bare).items()}
@@ -218,7 +242,7 @@ def _explain(problem: Any, document: Document | None, origins: Mapping[str, str]
     shared = location[2:] if location[:1] == ("routes",) else location
     dotted = ".".join(map(str, shared))
     is_own_target = shared[:1] == ("upstream",) and location[1:2] != (DEFAULT_ROUTE,)
-    for path, origin in origins.items():
+    for path, origin in reversed(list(origins.items())):
         if dotted and f"{dotted}.".startswith(f"{path}.") and not (is_own_target and shared[1:2] != ("era",)):
             return f"{origin}: {dotted}: {cause}"
     if document is None:

@@ -5,7 +5,7 @@ import atexit
 import contextlib
 import logging
 import sys
-import time
+from datetime import UTC, datetime
 from typing import Any
 
 import structlog
@@ -18,24 +18,18 @@ _FLUSH_SECONDS = 0.02
 
 
 class _JsonLines:
-    """structlog's last processor, and its logger."""
+    """Turns structlog's events into lines of JSON, and writes them. Warnings and errors are written at once."""
 
     def __init__(self) -> None:
         self._lines: list[bytes] = []
         self._flushes_in: asyncio.AbstractEventLoop | None = None
-        self._millisecond = 0
-        self._timestamp = ""
         atexit.register(self._flush)
 
     def render(self, logger: Any, level: str, event: Any) -> bytes:
         if "exc_info" in event:
             event = structlog.processors.format_exc_info(logger, level, event)
-        if (millisecond := time.time_ns() // 1_000_000) != self._millisecond:
-            second, rest = divmod(millisecond, 1000)
-            same_second = second == self._millisecond // 1000
-            start = self._timestamp[:-5] if same_second else time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-            self._millisecond, self._timestamp = millisecond, f"{start}.{rest:03}Z"
-        event["level"], event["timestamp"] = level, self._timestamp
+        event["level"] = level
+        event["timestamp"] = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         try:
             return codec.dumps(event)
         except TypeError:

@@ -22,6 +22,8 @@ _ACTIONS = ("accept", "decline", "cancel")
 
 
 class Observer:
+    """Logs and counts one route's calls, questions and refused requests."""
+
     def __init__(self, route: str, metrics: Metrics, clock: Clock) -> None:
         self.route = route
         self.metrics = metrics
@@ -35,7 +37,7 @@ class Observer:
         async def observe(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            name, started, watched = call.name, self.clock.now(), _Watched(self, channel)
+            name, started, watched = call.name, self.clock.now(), _CountingChannel(self, channel)
             label, fault = "internal_error", None
             self.in_flight += 1
             try:
@@ -111,8 +113,8 @@ class Observer:
             self.metrics.lossy_rewrites.labels(self.route, rule.id).inc()
 
 
-class _Watched:
-    __slots__ = ("_channel", "_observer", "questions")
+class _CountingChannel:
+    """Counts a call's questions, and times each."""
 
     def __init__(self, observer: Observer, channel: Channel) -> None:
         self.questions = 0

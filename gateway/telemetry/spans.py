@@ -28,6 +28,8 @@ _NAME_ATTRIBUTES = {
 
 
 class Spans:
+    """The two stages that make a call's spans."""
+
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         # Each running call's SERVER span. A context variable would not do: a call's rounds run in several tasks.
@@ -37,12 +39,12 @@ class Spans:
         async def serve(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            came, (name, attributes) = trace_context.incoming(call), _describe(call)
+            origin, (name, attributes) = trace_context.incoming(call), _describe(call)
             attributes["mcp.protocol.version"] = _text(call.client.revision)
-            span = self._tracer.start_span(name, came.parent, SpanKind.SERVER, attributes, came.links)
+            span = self._tracer.start_span(name, origin.parent, SpanKind.SERVER, attributes, origin.links)
             self._parents[call] = set_span_in_context(span, Context())
             try:
-                return await _judged(span, call, inner(call, _Asking(span, channel)))
+                return await _record_outcome(span, call, inner(call, _SpanChannel(span, channel)))
             finally:
                 del self._parents[call]
                 span.end()
@@ -59,7 +61,7 @@ class Spans:
             call.params, added = trace_context.outgoing(call, span)
             call.outgoing_headers = {**(headers or {}), **added}
             try:
-                return await _judged(span, call, inner(call, channel))
+                return await _record_outcome(span, call, inner(call, channel))
             finally:
                 call.params, call.outgoing_headers = params, headers
                 if call.server is not None:
@@ -69,10 +71,8 @@ class Spans:
         return send
 
 
-class _Asking:
+class _SpanChannel:
     """Marks on the span how long each question waited."""
-
-    __slots__ = ("_channel", "_span")
 
     def __init__(self, span: Span, channel: Channel) -> None:
         self._span = span
@@ -103,7 +103,7 @@ def _describe(call: Call) -> tuple[str, dict[str, str]]:
     return name if call.method in mcp.KNOWN_METHODS else "_OTHER", attributes
 
 
-async def _judged(span: Span, call: Call, running: Awaitable[Outcome]) -> Outcome:
+async def _record_outcome(span: Span, call: Call, running: Awaitable[Outcome]) -> Outcome:
     try:
         outcome = await running
     except asyncio.CancelledError:

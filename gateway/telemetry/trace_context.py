@@ -19,19 +19,21 @@ _w3c = TraceContextTextMapPropagator()
 
 
 @dataclass(slots=True, frozen=True)
-class Incoming:
+class TraceOrigin:
+    """The span that a call continues, and others that its request names."""
+
     parent: Context
     links: list[Link]
 
 
-def incoming(call: Call) -> Incoming:
+def incoming(call: Call) -> TraceOrigin:
     """`_meta` names the parent, because one HTTP request may carry several calls. Headers that differ are linked."""
     in_meta, in_headers = _extract(jsonrpc.object_at(call.params, "_meta")), _extract(call.trace_headers or {})
     own, transport = _span_of(in_meta), _span_of(in_headers)
     if not own.is_valid:
-        return Incoming(in_headers, [])
+        return TraceOrigin(in_headers, [])
     differs = transport.is_valid and (transport.trace_id, transport.span_id) != (own.trace_id, own.span_id)
-    return Incoming(in_meta, [Link(transport)] if differs else [])
+    return TraceOrigin(in_meta, [Link(transport)] if differs else [])
 
 
 def outgoing(call: Call, span: Span) -> tuple[Json, dict[str, str]]:

@@ -135,3 +135,26 @@ def test_the_files_in_the_docs_load_and_fit_the_schema(load, tmp_path):
         load(block)
         schema.validate(read_document(tmp_path / "gateway.yaml").data)
     assert not schema.is_valid({"timeouts": {"prak": 5}})
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('{\n\t"a": "b // c\\" /* d */", // it\'s "e\n}', 'b // c" /* d */'),
+        ('/* one\n * two */{"a":/**/"b"/* / */,}', "b"),
+        ('{"a": 1// one\n}', 1),
+        ('{"a": true/* on */}', True),
+        ('{ // in C:\\tools\\\n"a": "b\\\\"}', "b\\"),
+        ("{a: 'b // c', // d\n}", "b // c"),
+        ("{a: [http://b//c, d/*, /e], // f */\n # g's\n}", ["http://b//c", "d/*", "/e"]),
+        ("// Not JSON after all.\na: b", "b"),
+    ],
+)
+def test_comments_in_json(tmp_path, text, value):
+    (path := tmp_path / "servers.json").write_text(text)
+    assert read_document(path).data == {"a": value}
+
+
+def test_a_comment_does_not_move_the_line_of_a_mistake(load):
+    with pytest.raises(ConfigError, match=r"gateway\.yaml:4: .*did you mean 'listen'"):
+        load('{ /* one\ntwo */\n\t"upstream": "http://127.0.0.1/mcp", // three\n"lisen": 80}')
