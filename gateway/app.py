@@ -1,14 +1,19 @@
 """Wiring, start-up and shut-down."""
 
 import asyncio
-from typing import TYPE_CHECKING, Self
+import contextlib
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from gateway import __version__
 from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
 from gateway.auth.authenticator import build_authenticator
 from gateway.cluster.replicas import Replicas
-from gateway.config.settings import Settings
+from gateway.config.load import settings_from_values
+from gateway.config.settings import DEFAULT_ROUTE, Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.drain import drain
 from gateway.exchange.clock import Clock, resolve
@@ -17,8 +22,10 @@ from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
 from gateway.listeners.site import Site
 from gateway.migration.recorder import Recorder
-from gateway.pipeline import Shared
+from gateway.pipeline import Shared, Stage
 from gateway.route import Route
+from gateway.signals import Signals
+from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.traces import Traces
 
@@ -27,10 +34,44 @@ if TYPE_CHECKING:
 
 
 class Gateway:
-    """Make it inside a running event loop. `async with` serves HTTP, and closes everything afterwards."""
+    """All routes of one process. Make it inside a running event loop. `async with` serves HTTP, and then closes it."""
 
-    def __init__(self, settings: Settings, clock: Clock | None = None, store: "Store | None" = None) -> None:
+    @classmethod
+    def open(
+        cls,
+        *,
+        upstream: str | Mapping[str, Any] | None = None,
+        command: str | Sequence[str | PathLike[str]] | None = None,
+        config: str | PathLike[str] | None = None,
+        stages: Sequence[Stage] = (),
+        **settings: Any,
+    ) -> Self:
+        """A gateway for another program: `async with Gateway.open(upstream=URL) as gateway` serves at `gateway.url`.
+
+        `settings` are the top-level names of a configuration file, and beat the file `config`. It takes a free
+        loopback port unless `listen` is set, and has no admin port or log set-up unless `admin_listen` or `log` is.
+        """
+        if command is not None:
+            upstream = {**({"url": upstream} if isinstance(upstream, str) else upstream or {}), "command": command}
+        loaded = settings_from_values({"upstream": upstream, **settings}, None if config is None else Path(config))
+        given = loaded.model_fields_set
+        if "log" in given:
+            configure_logs(loaded.log)
+        if "listen" not in given:
+            loaded = loaded.model_copy(update={"listen": HostPort("127.0.0.1", 0)})
+        return cls(loaded, stages=stages, with_admin="admin_listen" in given)
+
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock | None = None,
+        store: "Store | None" = None,
+        *,
+        stages: Sequence[Stage] = (),
+        with_admin: bool = True,
+    ) -> None:
         """`store` stands in for the one that `settings.store` names."""
+        self._with_admin = with_admin
         self.settings = settings
         self.shared = shared = Shared(settings, clock)
         self.clock = shared.clock
@@ -39,7 +80,8 @@ class Gateway:
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
-        outer, inner = [self._traces.server_stage, console.stage, self._recorder.stage], [self._traces.client_stage]
+        outer = [self._traces.server_stage, console.stage, self._recorder.stage, *stages]
+        inner = [self._traces.client_stage]
         self.routes = {
             name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner) for name in settings.routes
         }
@@ -61,7 +103,20 @@ class Gateway:
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
+    @property
+    def url(self) -> str:
+        """Where clients reach the only route, or the default one."""
+        if len(self.routes) > 1 and DEFAULT_ROUTE not in self.routes:
+            raise ValueError(f"There are several routes. Use url_of() with one of: {', '.join(self.routes)}")
+        return self.url_of(DEFAULT_ROUTE if DEFAULT_ROUTE in self.routes else next(iter(self.routes)))
+
+    @property
+    def admin_url(self) -> str | None:
+        return None if self.admin_address is None else f"http://{self.admin_address}"
+
     def url_of(self, route: str) -> str:
+        if self.address is None:
+            raise RuntimeError("The gateway has no address until `async with` has started it.")
         return f"{self._front.scheme if self._front else 'http'}://{self.address}{self.settings.prefix_of(route)}/mcp"
 
     async def serve_http(self) -> None:
@@ -69,7 +124,8 @@ class Gateway:
         self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
         self._servers.append(server := HttpServer(self._front, self.settings.http))
         self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
-        await self.serve_admin()
+        if self._with_admin:
+            await self.serve_admin()
         for route in self.routes.values():
             route.pipeline.upstream.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
@@ -97,9 +153,28 @@ class Gateway:
             # Nobody asked for this port, and a second gateway on one machine should still start.
             log.warning("no_admin_port", error=str(error))
         else:
-            log.info("admin_listening", url=f"http://{self.admin_address}")
+            log.info("admin_listening", url=self.admin_url)
+
+    async def serve_forever(self) -> None:
+        """Handles signals as the `serve` command does, and returns when they have stopped the gateway."""
+        with contextlib.closing(Signals()) as signals:
+            await self.drain_on(signals)
+
+    async def drain_on(self, signals: Signals) -> None:
+        """Waits for a signal or the `drain` command, and drains unless a signal asks to stop now."""
+        await asyncio.wait([signals.any, self.admin.drain_requested], return_when=asyncio.FIRST_COMPLETED)
+        if signals.urgent.done():
+            return
+        draining = asyncio.create_task(self.drain())
+        signals.urgent.add_done_callback(lambda _: draining.cancel())
+        try:
+            await draining
+        except asyncio.CancelledError:
+            if not signals.urgent.done():
+                raise
 
     async def drain(self) -> None:
+        """Refuses new calls, and waits for those under way for `drain.grace` at most."""
         self.admin.is_draining = True
         await drain(self.settings.drain, self.clock, self.routes.values(), self._servers[0], self.cluster)
         await self._close_routes()

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import gc
 import resource
-import signal
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from gateway.exchange.clock import resolve
+from prometheus_client import disable_created_metrics
+
+from gateway.signals import Signals
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ _COLLECTOR_THRESHOLDS = (10_000, 1, 1)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
     if 0 <= soft < wanted:
@@ -37,23 +39,6 @@ def tune_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_COLLECTOR_THRESHOLDS)
-
-
-class Signals:
-    """SIGTERM asks for a drain. A second one, SIGINT and SIGHUP ask to stop now, which still reaps every child."""
-
-    def __init__(self) -> None:
-        loop = asyncio.get_running_loop()
-        self.any: asyncio.Future[None] = loop.create_future()
-        self.urgent: asyncio.Future[None] = loop.create_future()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                loop.add_signal_handler(number, self._receive, number)
-
-    def _receive(self, number: int) -> None:
-        if number != signal.SIGTERM or self.any.done():
-            resolve(self.urgent)
-        resolve(self.any)
 
 
 def stop_signal() -> "asyncio.Future[None]":

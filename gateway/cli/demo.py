@@ -4,10 +4,10 @@ import asyncio
 
 import click
 
-from gateway.demo.story import tell
+from gateway.demo.story import run_demo
 
 
 @click.command()
 def demo() -> None:
     """Show an approval crossing the gateway, with a bundled server and client."""
-    asyncio.run(tell())
+    asyncio.run(run_demo())

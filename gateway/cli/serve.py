@@ -1,18 +1,17 @@
 """`mcp-era-gateway serve`."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 import click
 
 from gateway.app import Gateway
 from gateway.cli._options import settings_from, target_options
-from gateway.cli._process import Signals, run, tune_collector
+from gateway.cli._process import run, tune_collector
 from gateway.config.settings import Settings
+from gateway.signals import Signals
 from gateway.telemetry.logs import configure_logs
 
-# A preStop hook dies with its container, so it gets a moment to report that the drain is over.
 _HOOK_SECONDS = 2.0
 
 
@@ -40,16 +39,6 @@ async def _serve(settings: Settings) -> None:
     signals = Signals()
     async with Gateway(settings) as gateway:
         tune_collector()
-        await _first_of(signals.any, gateway.admin.drain_requested)
-        if signals.urgent.done():
-            return
-        draining = asyncio.create_task(gateway.drain())
-        await _first_of(draining, signals.urgent)
-        draining.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await draining
+        await gateway.drain_on(signals)
+        # A preStop hook dies with its container, so it gets a moment to report that the drain is over.
         await asyncio.wait([signals.any], timeout=_HOOK_SECONDS)
-
-
-async def _first_of(*futures: "asyncio.Future[None]") -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

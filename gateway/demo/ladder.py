@@ -1,4 +1,4 @@
-"""Draws messages as rungs between the client, the gateway and the server, in 80 columns."""
+"""Draws messages as arrows between the client, the gateway and the server, in 80 columns."""
 
 import json
 import textwrap
@@ -10,9 +10,9 @@ import click
 from gateway.wire.codec import Json
 
 _LANE = 38
-_ROOM = _LANE - 3
+_TEXT_WIDTH = _LANE - 3
 _WIDTH = 2 * _LANE + 3
-_PLAIN = str.maketrans("│├┤─▶◀…", "|++-><~")
+_TO_ASCII = str.maketrans("│├┤─▶◀…", "|++-><~")
 
 
 class Side(Enum):
@@ -23,11 +23,13 @@ class Side(Enum):
 
 
 class Ladder:
+    """A sequence diagram on standard output, drawn a message at a time."""
+
     def __init__(self, encoding: str) -> None:
-        self._is_plain = not encoding.lower().startswith("utf")
+        self._is_ascii = not encoding.lower().startswith("utf")
 
     def say(self, text: str = "") -> None:
-        click.echo(text.translate(_PLAIN) if self._is_plain else text)
+        click.echo(text.translate(_TO_ASCII) if self._is_ascii else text)
 
     def head(self, client: str, middle: str, server: str) -> None:
         third = (_WIDTH - 19) // 2
@@ -37,20 +39,20 @@ class Ladder:
 
     def rightward(self, side: Side, message: Json) -> None:
         title, details = summary(message)
-        self._rung(side, f"─ {title} ".ljust(_LANE - 1, "─") + "▶", "├│", details)
+        self._arrow(side, f"─ {title} ".ljust(_LANE - 1, "─") + "▶", "├│", details)
 
     def leftward(self, side: Side, message: Json) -> None:
         title, details = summary(message)
-        self._rung(side, f"◀ {title} ".ljust(_LANE, "─"), "│┤", details)
+        self._arrow(side, f"◀ {title} ".ljust(_LANE, "─"), "│┤", details)
 
     def note(self, client: str, server: str) -> None:
         left, right = (click.style(text.center(_LANE), bold=True) for text in (client, server))
         self.say(f"│{left}│{right}│")
 
-    def _rung(self, side: Side, arrow: str, ends: str, details: list[str]) -> None:
+    def _arrow(self, side: Side, arrow: str, ends: str, details: list[str]) -> None:
         self._row(side, ends[0] + click.style(arrow, fg=side.value) + ends[1])
         for detail in details:
-            for line in textwrap.wrap(detail, _ROOM, subsequent_indent="  "):
+            for line in textwrap.wrap(detail, _TEXT_WIDTH, subsequent_indent="  "):
                 self._row(side, f"│  {line.ljust(_LANE - 2)}│")
 
     def _row(self, side: Side, lane: str) -> None:

@@ -19,12 +19,12 @@ _FORM = {"type": "object", "properties": {"approve": {"type": "boolean"}}, "requ
 
 
 class LegacyServer:
-    """`heard` and `said` get each message of its sessions."""
+    """`on_receive` and `on_send` get each message of its sessions."""
 
-    def __init__(self, heard: Callable[[Json], None], said: Callable[[Json], None]) -> None:
+    def __init__(self, on_receive: Callable[[Json], None], on_send: Callable[[Json], None]) -> None:
         self.runs = 0
-        self._heard = heard
-        self._said = said
+        self._on_receive = on_receive
+        self._on_send = on_send
         self._sessions: set[str] = set()
         self._ids = itertools.count(1)
         self._answers: dict[object, asyncio.Future[Json]] = {}
@@ -46,7 +46,7 @@ class LegacyServer:
             # This is what a modern client gets without the gateway, and how the gateway's probe learns the era.
             refusal = jsonrpc.error(None, {"code": jsonrpc.INVALID_REQUEST, "message": "Send initialize first."})
             return web.json_response(refusal, status=400)
-        self._heard(message)
+        self._on_receive(message)
         if method is None and (answer := self._answers.pop(message["id"], None)) is not None:
             answer.set_result(message.get("result", {}))
         if method is None or "id" not in message:
@@ -68,7 +68,7 @@ class LegacyServer:
             response = jsonrpc.result(request_id, {"tools": [{"name": TOOL, "inputSchema": schema}]})
         else:
             response = jsonrpc.error(request_id, {"code": jsonrpc.METHOD_NOT_FOUND, "message": "Method not found"})
-        self._said(response)
+        self._on_send(response)
         return web.json_response(response, headers=extra)
 
     async def _deploy(self, request: web.BaseRequest, call: Json) -> web.StreamResponse:
@@ -76,16 +76,16 @@ class LegacyServer:
         stream = web.StreamResponse(headers={"Content-Type": sse.CONTENT_TYPE})
         await stream.prepare(request)
 
-        async def say(message: Json) -> None:
-            self._said(message)
+        async def send(message: Json) -> None:
+            self._on_send(message)
             await stream.write(sse.encode(codec.dumps(message)))
 
         version, question_id = call["params"]["arguments"]["version"], next(self._ids)
         self._answers[question_id] = pending = asyncio.get_running_loop().create_future()
         question = {"message": f"Deploy {version} to production?", "requestedSchema": _FORM}
-        await say(jsonrpc.request(question_id, mcp.ELICIT, question))
+        await send(jsonrpc.request(question_id, mcp.ELICIT, question))
         answer = await pending
         is_approved = answer.get("action") == "accept" and answer["content"]["approve"] is True
         text = f"Deployed {version}." if is_approved else "Nothing was deployed."
-        await say(jsonrpc.result(call["id"], {"content": [{"type": "text", "text": text}]}))
+        await send(jsonrpc.result(call["id"], {"content": [{"type": "text", "text": text}]}))
         return stream

@@ -6,36 +6,26 @@ from functools import partial
 import aiohttp
 
 from gateway.app import Gateway
-from gateway.config.load import load_settings
-from gateway.config.settings import DEFAULT_ROUTE
 from gateway.config.values import ConfigError
 from gateway.demo import client, server
 from gateway.demo.ladder import Ladder, Side
 from gateway.demo.terminal import answer_to
-from gateway.telemetry.logs import configure_logs
 from gateway.wire.codec import Json
 
 # A reader may leave the question open for a long time.
-_PATIENCE_SECONDS = 7 * 86_400
-_SETTINGS = {
-    "listen": "127.0.0.1:0",
-    "admin_listen": "127.0.0.1:0",
-    "log.level": "error",
-    "timeouts.park": _PATIENCE_SECONDS,
-    "timeouts.silence": _PATIENCE_SECONDS,
-}
+_TIMEOUTS = {"park": "7d", "silence": "7d"}
 
 
-async def tell() -> None:
+async def run_demo() -> None:
     ladder = Ladder(sys.stdout.encoding)
     legacy = server.LegacyServer(partial(ladder.rightward, Side.SERVER), partial(ladder.leftward, Side.SERVER))
-    async with legacy.listening() as url:
-        # No environment, so that MCP_GATEWAY_* variables meant for a real gateway change nothing.
-        settings = load_settings(_SETTINGS | {"upstream.url": url}, {}, None)
-        configure_logs(settings.log)
-        async with Gateway(settings) as gateway, aiohttp.ClientSession() as http:
-            said, heard = partial(ladder.rightward, Side.CLIENT), partial(ladder.leftward, Side.CLIENT)
-            await _approve(client.ModernClient(http, gateway.url_of(DEFAULT_ROUTE), said, heard), ladder)
+    async with (
+        legacy.listening() as url,
+        Gateway.open(upstream=url, timeouts=_TIMEOUTS, log={"level": "error"}) as gateway,
+        aiohttp.ClientSession() as http,
+    ):
+        on_send, on_receive = partial(ladder.rightward, Side.CLIENT), partial(ladder.leftward, Side.CLIENT)
+        await _approve(client.ModernClient(http, gateway.url, on_send, on_receive), ladder)
     ladder.say()
     ladder.say(f"The client made two stateless requests. The server ran the tool {_times(legacy.runs)}.")
     ladder.say("For your own server:  mcp-era-gateway serve --upstream URL")

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from gateway import __version__
 
@@ -17,8 +17,9 @@ def _count_tasks(loop: asyncio.AbstractEventLoop) -> int:
 
 
 class Metrics:
+    """One gateway's metrics, in a registry of their own."""
+
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 

@@ -1,0 +1,117 @@
+"""`Gateway.open`, as a program that embeds the gateway uses it."""
+
+import asyncio
+import logging
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+
+from gateway import ConfigError, Gateway, Outcome, app
+from tests.support.scripted_clients import accept, until
+from tests.support.scripted_server import form, text
+
+
+@pytest.fixture
+async def server(rig):
+    server = await rig.server()
+
+    @server.tool
+    async def deploy(turn):
+        return text((await turn.ask("elicitation/create", form()))["result"]["content"]["answer"])
+
+    @server.tool
+    async def plain(turn):
+        return text("plain")
+
+    return server
+
+
+async def test_two_gateways_serve_at_once_and_leave_the_process_alone(rig, server, monkeypatch):
+    monkeypatch.setenv("MCP_GATEWAY_LISTEN", "not an address")
+    before = signal.getsignal(signal.SIGTERM), list(logging.root.handlers)
+    async with Gateway.open(upstream=server.url) as first, Gateway.open(upstream=server.url) as second:
+        assert first.url != second.url
+        for gateway in (first, second):
+            assert gateway.url.startswith("http://127.0.0.1:")
+            assert gateway.admin_url is None
+            assert (await rig.modern(url=gateway.url).call("plain")).text == "plain"
+        assert (signal.getsignal(signal.SIGTERM), logging.root.handlers) == before
+    assert Gateway is app.Gateway
+    await until(lambda: not server.sessions)
+
+
+async def test_arguments_beat_the_file_and_take_pythons_own_types(rig, server, tmp_path):
+    config = tmp_path / "gateway.yaml"
+    config.write_text(
+        "timeouts: {park: 1, hold: 2}\nroutes: {a: {upstream: {command: a}}}"
+    )
+    arguments = {"routes": {"b": server.url}, "timeouts": {"park": timedelta(minutes=1)}, "record": tmp_path / "calls"}
+    gateway = Gateway.open(config=config, **arguments)
+    await gateway.close()
+    assert list(gateway.routes) == ["a", "b"]
+    timeouts = gateway.settings.routes["b"].timeouts
+    assert (timeouts.park, timeouts.hold, gateway.settings.record.file) == (60, 2, tmp_path / "calls")
+    with pytest.raises(ValueError, match=r"url_of\(\) with one of: a, b"):
+        _ = gateway.url
+    with pytest.raises(RuntimeError, match="async with"):
+        gateway.url_of("a")
+
+
+async def test_an_admin_port_is_there_when_asked_for(rig, server):
+    async with Gateway.open(routes={"only": server.url}, admin_listen="127.0.0.1:0") as gateway:
+        assert gateway.url.endswith("/only/mcp")
+        assert (await rig.http.get(f"{gateway.admin_url}/healthz")).status == 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "no server to serve"),
+        ({"upstream": "ftp://a"}, "upstream.url: expected a URL"),
+        ({"upstream": "http://127.0.0.1", "command": ["a"]}, "url.* command"),
+        ({"command": "a", "timeout": {"park": 1}}, "did you mean 'timeouts'"),
+        ({"command": "a", "timeouts": {"park": "soon"}}, "timeouts.park: expected a duration"),
+    ],
+)
+async def test_a_mistake_is_named(arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        Gateway.open(**arguments)
+
+
+async def test_stages_run_in_order_and_see_a_call_once_over_all_its_rounds(rig, server):
+    seen = []
+
+    def marking(mark):
+        def stage(inner):
+            async def handle(call, channel):
+                outcome = await inner(call, channel)
+                if call.name != "deploy":
+                    return outcome
+                seen.append(mark)
+                return Outcome(text(outcome.body["content"][0]["text"] + mark))
+
+            return handle
+
+        return stage
+
+    async with Gateway.open(upstream=server.url, stages=[marking(" outer"), marking(" inner")]) as gateway:
+        client = rig.modern(url=gateway.url)
+        asked = await client.call("deploy")
+        assert (await client.retry(asked, {"answer": accept(answer="yes")})).text == "yes inner outer"
+    assert seen == [" inner", " outer"]
+
+
+async def test_serve_forever_drains_on_sigterm_and_puts_the_handlers_back(rig, server):
+    before = signal.getsignal(signal.SIGTERM)
+    async with Gateway.open(upstream=server.url) as gateway:
+        client = rig.modern(url=gateway.url)
+        asked = await client.call("deploy")
+        serving = asyncio.create_task(gateway.serve_forever())
+        await until(lambda: signal.getsignal(signal.SIGTERM) != before)
+        os.kill(os.getpid(), signal.SIGTERM)
+        await until(lambda: gateway.admin.is_draining)
+        assert (await client.retry(asked, {"answer": accept(answer="yes")})).text == "yes"
+        await serving
+    assert signal.getsignal(signal.SIGTERM) == before
