@@ -36,7 +36,7 @@ docs: dev ## Rewrite the settings reference
 dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools in .venv
 
 peers: .peers/mcp1/.installed .peers/cao/.installed .peers/agents/.installed .peers/fastmcp/.installed ## Install the SDKs and servers that the tests talk to
-peers: .peers/word/.installed .peers/sqlite/.installed
+peers: .peers/word/.installed .peers/sqlite/.installed .peers/oidc/.installed
 ifneq ($(shell PATH="$(PATH)"; command -v npm),)
 peers: $(NODE_PEERS)/node_modules/.installed
 endif
