@@ -44,9 +44,7 @@ async def test_two_gateways_serve_at_once_and_leave_the_process_alone(rig, serve
 
 async def test_arguments_beat_the_file_and_take_pythons_own_types(rig, server, tmp_path):
     config = tmp_path / "gateway.yaml"
-    config.write_text(
-        "timeouts: {park: 1, hold: 2}\nroutes: {a: {upstream: {command: a}}}"
-    )
+    config.write_text("timeouts: {park: 1, hold: 2}\nroutes: {a: {upstream: {command: a}}}")
     arguments = {"routes": {"b": server.url}, "timeouts": {"park": timedelta(minutes=1)}, "record": tmp_path / "calls"}
     gateway = Gateway.open(config=config, **arguments)
     await gateway.close()
