@@ -20,11 +20,14 @@ class BodyReader:
         )
 
     async def read_message(self, request: web.BaseRequest, limits: LimitSettings) -> Any:
-        headers, limit = request.headers, limits.max_message_bytes
         # A web page can send other types without asking the gateway first.
-        kind = headers.get("Content-Type", "")
+        kind = request.headers.get("Content-Type", "")
         if kind != "application/json" and kind.partition(";")[0].strip().lower() != "application/json":
             raise invalid_request("The Content-Type must be application/json.", status=415)
+        return parse(await self.read_bytes(request, limits), limits)
+
+    async def read_bytes(self, request: web.BaseRequest, limits: LimitSettings) -> bytes:
+        headers, limit = request.headers, limits.max_message_bytes
         chunks, size, content = [], 0, request.content
         if not content.is_eof() and (request.content_length or 0) > limit:
             raise too_large(limits)
@@ -41,7 +44,7 @@ class BodyReader:
         except TimeoutError:
             cause = f"Nothing more of the request's body came for {self._timeout:g} s (http.read_timeout)."
             raise invalid_request(cause, status=408, reason="request_timeout") from None
-        return parse(b"".join(chunks), limits)
+        return b"".join(chunks)
 
     async def _wait_for_more(self, content: StreamReader) -> bytes:
         self._awaited.start(content)

@@ -37,7 +37,7 @@ def parse(data: bytes, limits: LimitSettings) -> Any:
     could_be_deep = len(data) > 2 * limit and data.count(b"[") + data.count(b"{") > limit
     if could_be_deep and codec.nests_deeper_than(limit, message):
         raise TooDeep(limit, message)
-    return message
+    return list(map(jsonrpc.without_nulls, message)) if isinstance(message, list) else jsonrpc.without_nulls(message)
 
 
 def _outer_members(data: bytes) -> object:

@@ -16,6 +16,9 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 URL_ELICITATION_REQUIRED = -32042
 
+_LONGEST_OWN_ID = 16
+_OPTIONAL_MEMBERS = ("id", "method", "result", "error")
+
 
 def is_id(value: object) -> TypeGuard[RequestId]:
     return type(value) is int or type(value) is str
@@ -50,6 +53,25 @@ def object_at(parent: Any, name: str) -> Json:
 def id_of(message: object) -> RequestId | None:
     found = message.get("id") if isinstance(message, dict) else None
     return found if is_id(found) else None
+
+
+def as_number(value: object) -> object:
+    """Some peers echo the id 7 as "7" or 7.0. Where only numbers were sent, nothing else can be meant."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) <= _LONGEST_OWN_ID:
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def without_nulls(message: object) -> Any:
+    """Some serializers write every member, with null for those that a kind of message lacks."""
+    if not isinstance(message, dict) or not any(message.get(name, True) is None for name in _OPTIONAL_MEMBERS):
+        return message
+    absent = {name for name in ("method", "error") if message.get(name) is None}
+    if message.get("result") is None and (message.get("method") is not None or message.get("error") is not None):
+        absent.add("result")
+    if message.get("id") is None and str(message.get("method")).startswith("notifications/"):
+        absent.add("id")
+    return {name: value for name, value in message.items() if name not in absent}
 
 
 def problem(message: object) -> str | None:

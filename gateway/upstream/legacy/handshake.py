@@ -9,7 +9,7 @@ from gateway.exchange.outcome import Outcome
 from gateway.upstream.target import Target
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.link import Link, Peer
-from gateway.upstream.transports.old_sse import OldSseLink
+from gateway.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
 from gateway.upstream.transports.stdio import StdioLink
 from gateway.upstream.transports.streamable import StreamableLink
 from gateway.wire import jsonrpc, mcp
@@ -63,7 +63,7 @@ class Dialer:
                 raise
             try:
                 return await self._connect_by_old_sse(session, params)
-            except (Challenge, ServerBusy):
+            except (Challenge, ServerBusy, ForeignEndpoint):
                 raise
             except Fault:
                 raise refusal from None

@@ -5,8 +5,8 @@ import base64
 import contextlib
 import re
 import ssl
-from collections.abc import Mapping
-from urllib.parse import quote, urljoin, urlsplit
+from collections.abc import Iterator, Mapping
+from urllib.parse import parse_qsl, quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -17,6 +17,7 @@ from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
+from gateway.exchange.log import log
 from gateway.upstream.transports.cookies import joined_cookies
 from gateway.upstream.transports.http_connector import (
     ReusedConnectionClosed,
@@ -25,8 +26,9 @@ from gateway.upstream.transports.http_connector import (
     UnixServerConnector,
     refuse_while_closing,
 )
-from gateway.upstream.transports.http_errors import HttpError
+from gateway.upstream.transports.http_errors import HttpError, reason_in
 from gateway.upstream.transports.http_response import Response
+from gateway.upstream.transports.link import with_own_id
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.lines import TooLargeError
 
@@ -35,6 +37,8 @@ _MAX_HEADER_BYTES = 64 * 1024
 _MAX_HEADERS = 256
 _READINESS_SECONDS = 1.0
 _ERROR_BODY_SECONDS = 10.0
+_CHALLENGE_BODY_SECONDS = 1.0
+_PLAIN_HEADERS = ("accept", "accept-encoding", "content-type", "host", "mcp-method", "mcp-name", "mcp-protocol-version")
 # A request that crosses the server's closing of an idle connection has an unknown outcome, so the gateway should
 # close first. Application servers wait 5 s, and the load balancers that end TLS wait a minute or more.
 _DEFAULT_IDLE_SECONDS = {"http": 4.0, "https": 50.0}
@@ -110,12 +114,13 @@ class HttpClient:
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and which must be released."""
         headers = _merged({**caller.headers, **self._own_headers.current()}, headers)
+        headers = {**self._default_headers, **headers}
         for _ in range(_MAX_REDIRECTS + 1):
-            response = await self.send(method, path, {**self._default_headers, **headers}, body)
+            response = await self.send(method, path, headers, body)
             if response.status < 300:
                 return response
             try:
-                path = await self._redirect_or_raise(response, method, path, caller)
+                path = await self._redirect_or_raise(response, method, path, caller, headers)
             finally:
                 response.release()
         raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
@@ -143,43 +148,54 @@ class HttpClient:
         except ValueError:
             return None
 
-    async def _redirect_or_raise(self, response: Response, method: str, path: str, caller: Caller) -> str:
-        status = response.status
-        if status in (307, 308) and (target := self.resolve(path, response.headers.get("Location", ""))) is not None:
+    async def _redirect_or_raise(
+        self, response: Response, method: str, path: str, caller: Caller, sent: Mapping[str, str]
+    ) -> str:
+        status, location = response.status, response.headers.get("Location", "")
+        keeps_method = status in (307, 308) or (method == "GET" and status in (301, 302, 303))
+        if keeps_method and (target := self.resolve(path, location)) is not None:
             return target
         if status == 303 and method == "POST":
             raise UnknownOutcome("the server answered HTTP 303, which says that the result is elsewhere")
         if status < 400:
             raise NotDelivered(
                 "upstream_refused",
-                f"The server redirected with HTTP {status}; only 307 and 308 within its origin are followed. "
-                "Give its final URL as the upstream.",
+                f"The server redirected with HTTP {status} to {shown_address(location)!r}; only 307 and 308 within "
+                "its origin are followed. Give its final URL as the upstream.",
             )
-        if status in (401, 403):
-            raise self._refused_credentials(response, caller)
         if status == 407:
             raise NotDelivered(
                 "upstream_unreachable", "The proxy answered HTTP 407. Put its user and password in the proxy's URL."
             )
-        body = None
+        raw, body = b"", None
         try:
-            async with asyncio.timeout(_ERROR_BODY_SECONDS):
-                with contextlib.suppress(codec.InvalidJsonError):
-                    body = codec.loads(await self.read(response))
+            async with asyncio.timeout(_CHALLENGE_BODY_SECONDS if status in (401, 403) else _ERROR_BODY_SECONDS):
+                raw = await self.read(response)
         except (Fault, TimeoutError):
             if method == "POST" and status in _MAY_CARRY_OUTCOME:
                 raise UnknownOutcome(f"the server answered HTTP {status}, and its reason could not be read") from None
-        raise HttpError(status, body if isinstance(body, dict) else None, response.headers.get("Retry-After"))
+        with contextlib.suppress(codec.InvalidJsonError):
+            body = with_own_id(value) if isinstance(value := codec.loads(raw), dict) else None
+        # The page of a 5xx may be a stack trace, which is not for clients.
+        is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
+        reason = reason_in(raw, response.headers.get("Content-Type", ""), _secrets_in(path, sent))
+        if status in (401, 403):
+            raise self._refused_credentials(response, caller, reason)
+        raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "")
 
-    def _refused_credentials(self, response: Response, caller: Caller) -> NotDelivered:
+    def _refused_credentials(self, response: Response, caller: Caller, reason: str) -> NotDelivered:
         if caller.hidden_from_server or (self._has_own_credentials and not caller.headers):
+            if reason:  # it may describe credentials that are not the client's
+                log.warning("server_refusal", status=response.status, error=reason)
             return NotDelivered(
                 "upstream_credentials",
                 f"The server refused the gateway's own credentials with HTTP {response.status}. "
-                "The operator should check upstream.credentials and upstream.headers.",
+                "The operator should check upstream.credentials and upstream.headers"
+                + (", and the server's reason in the log." if reason else "."),
             )
         challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
-        return Challenge(response.status, challenge, f"The server refused the request with HTTP {response.status}.")
+        cause = f"The server refused the request with HTTP {response.status}" + (f" ({reason})." if reason else ".")
+        return Challenge(response.status, challenge, cause)
 
     async def read(self, response: Response, first: bytes = b"") -> bytes:
         chunks, size = [first], len(first)
@@ -211,6 +227,18 @@ def _path_of(address: str) -> str:
     parts = urlsplit(address)
     path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+
+
+def shown_address(address: str) -> str:
+    """Without a user or a query, which may hold credentials."""
+    return re.sub(r"[^/]*@", "", re.split(r"[?#]", address)[0])[:200]
+
+
+def _secrets_in(path: str, headers: Mapping[str, str]) -> Iterator[str]:
+    yield from (value for _, value in parse_qsl(path.partition("?")[2]))
+    for name, value in headers.items():
+        if name.lower() not in _PLAIN_HEADERS:
+            yield from (value, *re.split(r"[ ;=]", value)[1:])
 
 
 def _merged(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:

@@ -1,22 +1,48 @@
 """What an HTTP error status means for the message that drew it."""
 
+import contextlib
+import re
+from collections.abc import Iterable
+
 from gateway.exchange.faults import Fault, ServerBusy, UnknownOutcome
-from gateway.wire import jsonrpc
+from gateway.wire import codec, jsonrpc
 from gateway.wire.codec import Json
 
 _MAX_ERROR_TEXT = 300
+_MAX_ERROR_BYTES = 64 * 1024
+_SHORTEST_SECRET = 6
+_TITLE = re.compile(r"<title>([^<]*)</title>", re.IGNORECASE)
+_REASON_MEMBERS = ("error_description", "message", "detail", "error")
 _MAX_RETRY_AFTER_TEXT = 40
 _BUSY_STATUSES = (429, 503)
+
+
+def reason_in(body: bytes, content_type: str, secrets: Iterable[str]) -> str:
+    """What a server or its proxy says in the body of an error, in one line. It may quote the request's `secrets`."""
+    said = body[:_MAX_ERROR_BYTES].decode(errors="replace")
+    if "html" in content_type or said.lstrip().startswith("<"):
+        title = _TITLE.search(said)
+        said = title[1] if title else ""
+    with contextlib.suppress(codec.InvalidJsonError):
+        document = codec.loads(body)
+        members = [jsonrpc.object_at(document, "error").get("message"), document]
+        members += [document.get(name) for name in _REASON_MEMBERS] if isinstance(document, dict) else []
+        said = next((member for member in members if isinstance(member, str)), "")
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            said = said.replace(secret, "[redacted]")
+    return "".join(filter(str.isprintable, " ".join(said[:_MAX_ERROR_BYTES].split())))[:_MAX_ERROR_TEXT]
 
 
 class HttpError(Fault):
     """A status that is neither a success nor a challenge. `http_status` is the server's, and `status` the client's."""
 
-    def __init__(self, status: int, body: Json | None, retry_after: str | None) -> None:
+    def __init__(self, status: int, body: Json | None, retry_after: str | None, reason: str = "") -> None:
+        """`reason` is what the server said, for the client to read."""
         self.http_status = status
         self.body = body
         self.error = jsonrpc.object_at(body, "error")
-        explanation = f" ({str(self.error['message'])[:_MAX_ERROR_TEXT]})" if "message" in self.error else ""
+        explanation = f" ({reason})" if reason else ""
         self.cause = f"the server answered HTTP {status}{explanation}"
         headers = None
         if retry_after and len(retry_after) <= _MAX_RETRY_AFTER_TEXT and retry_after.isprintable():

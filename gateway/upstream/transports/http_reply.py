@@ -20,7 +20,15 @@ def is_stream(response: Response) -> bool:
 class ReplyReader:
     """Outlives one response, so that a stream can be resumed from `last_id`."""
 
-    def __init__(self, client: HttpClient, request_id: jsonrpc.RequestId | None, receive: Receiver) -> None:
+    def __init__(
+        self,
+        client: HttpClient,
+        request_id: jsonrpc.RequestId | None,
+        receive: Receiver,
+        receive_response: Receiver | None = None,
+    ) -> None:
+        """`receive_response` gets the responses to other requests than `request_id`."""
+        self._receive_response = receive_response
         self._client = client
         self._request_id = request_id
         self._receive = receive
@@ -94,6 +102,8 @@ class ReplyReader:
                     raise UnknownOutcome("the server's resumed stream mixed in the messages of other requests")
             elif self._request_id is not None and jsonrpc.id_of(message) == self._request_id:
                 found = message
+            elif self._receive_response is not None:
+                self._receive_response(message)
             elif self.is_resumed:  # from here on, only a response with the request's own id provably belongs to it
                 self._is_mixed = True
         return found

@@ -109,9 +109,16 @@ class PipeLink(Link):
 def messages_in(value: object) -> list[Json]:
     """The well-formed messages in a value, which a 2025-03-26 server may have batched."""
     values = value if isinstance(value, list) else (value,)
-    return [item for item in values if isinstance(item, dict) and _is_message(item)]
+    messages = map(jsonrpc.without_nulls, values)
+    return [with_own_id(item) for item in messages if isinstance(item, dict) and _is_message(item)]
+
+
+def with_own_id(message: Json) -> Json:
+    """A response, with its id in the form in which the gateway sent it."""
+    if "method" in message or not isinstance(message.get("id"), str | float):
+        return message
+    return message | {"id": jsonrpc.as_number(message["id"])}
 
 
 def _is_message(item: Json) -> bool:
-    # Some servers write `"error": null` beside a result.
     return jsonrpc.problem(item) is None if "method" in item else "id" in item and ("result" in item or "error" in item)

@@ -7,7 +7,7 @@ from typing import Any
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, too_large
+from gateway.upstream.transports.http_client import HttpClient, shown_address, too_large
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
 from gateway.upstream.transports.http_response import Response
@@ -20,12 +20,17 @@ from gateway.wire.lines import TooLargeError
 _ENDPOINT_SECONDS = 5.0
 
 
+class ForeignEndpoint(HandshakeRefused):
+    """The server does speak HTTP+SSE, so this is the cause to report, and not its refusal of a POST."""
+
+
 class OldSseLink(PipeLink):
     def __init__(self, client: HttpClient, peer: Peer) -> None:
         super().__init__(peer)
         self._client = client
         self._cookies = Cookies()
-        self._endpoint: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._path = ""
         self._reader: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -40,9 +45,17 @@ class OldSseLink(PipeLink):
             self._reader.add_done_callback(lambda _: response.release())
             either: list[asyncio.Future[Any]] = [self._endpoint, self._reader]
             await asyncio.wait(either, timeout=_ENDPOINT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        if not self._endpoint.done() or self._endpoint.result() is None:
+        if not self._endpoint.done():
             response.release()
-            raise HandshakeRefused("The server's event stream named no endpoint within its own origin.")
+            raise HandshakeRefused("The server's event stream named no endpoint.")
+        named = self._endpoint.result()
+        if (path := self._client.resolve(self._client.path, named)) is None:
+            response.release()
+            raise ForeignEndpoint(
+                f"The server's event stream names the endpoint {shown_address(named)!r}, which is not at the origin of "
+                "the upstream's URL. Use the same scheme, host and port in that URL."
+            )
+        self._path = path
 
     async def _read(self, response: Response) -> None:
         parser = sse.Parser(self._client.max_bytes)
@@ -62,18 +75,16 @@ class OldSseLink(PipeLink):
 
     def _take(self, name: bytes, data: bytes) -> None:
         if name == b"endpoint" and not self._endpoint.done():
-            self._endpoint.set_result(self._client.resolve(self._client.path, data.decode(errors="replace").strip()))
+            self._endpoint.set_result(data.decode(errors="replace").strip())
         elif name == b"message" and b'"jsonrpc"' in data:
             for message in messages_in(codec.loads_from_server(data)):
                 self.dispatch(message)
 
     async def send(self, message: Json, sender: Sender) -> None:
         self._check_open()
-        endpoint = self._endpoint.result()
-        assert endpoint is not None
         headers = {"Content-Type": "application/json", **extra_headers(sender), **self._cookies.header}
         try:
-            (await self._client.post(endpoint, sender.caller, headers, message)).release_at_end()
+            (await self._client.post(self._path, sender.caller, headers, message)).release_at_end()
         except HttpError as error:
             if error.http_status in (404, 410):
                 self._end(UnknownOutcome("the server no longer knows the session"))

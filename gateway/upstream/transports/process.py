@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from collections import deque
 from collections.abc import Callable
 from typing import cast
 
@@ -12,6 +13,8 @@ from gateway.exchange.log import log
 from gateway.wire.lines import LineSplitter
 
 _MAX_LOGGED_BYTES = 4096
+# Node prints the cause of a crash before its stack.
+_LAST_LINES = 30
 _EXIT_GRACE_SECONDS = 1.0
 # For output that is still in the pipe when the process exits, or for the status when the pipe closes first.
 _SETTLE_SECONDS = 0.25
@@ -34,6 +37,8 @@ class Process(asyncio.SubprocessProtocol):
         self._stdout = LineSplitter(max_line_bytes)
         self._stdout_closed = False
         self._stderr = b""
+        self._last_lines: deque[bytes] = deque(maxlen=_LAST_LINES)
+        self.silent.add_done_callback(lambda _: self._report_failure())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.SubprocessTransport, transport)
@@ -46,6 +51,12 @@ class Process(asyncio.SubprocessProtocol):
         if status is None:
             return "closed its standard output"
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def _report_failure(self) -> None:
+        """At the level of the call's own error. A client is not shown the text, which may hold the server's secrets."""
+        if self._transport.get_returncode() and not self.is_stopping and not self.is_probe:
+            text = b"\n".join([*self._last_lines, self._stderr]).decode(errors="replace").strip()
+            log.warning("server_exited", route=self._route, pid=self.pid, error=f"The server {self.ending}.", text=text)
 
     @property
     def is_writable(self) -> bool:
@@ -67,6 +78,7 @@ class Process(asyncio.SubprocessProtocol):
         if len(self._stderr) > _MAX_LOGGED_BYTES:
             lines, self._stderr = [*lines, self._stderr], b""
         for text in lines:
+            self._last_lines.append(text[:_MAX_LOGGED_BYTES])
             self.log_output("server_stderr", text)
 
     def log_output(self, event: str, line: bytes) -> None:

@@ -53,11 +53,21 @@ class StreamableLink(Link):
         self._is_listening = False
         self._stream_worked = False
         self._refusals = 0
+        # For each open request, its response if that comes on the GET stream, or None if that stream ends first.
+        self._on_get_stream: dict[object, asyncio.Future[Json | None]] = {}
 
     async def request(
         self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
     ) -> Json:
-        sent = {**POST_HEADERS, **extra_headers(sender), **(headers or {})}
+        self._on_get_stream[message["id"]] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._post(
+                message, sender, related, {**POST_HEADERS, **extra_headers(sender), **(headers or {})}
+            )
+        finally:
+            del self._on_get_stream[message["id"]]
+
+    async def _post(self, message: Json, sender: Sender, related: Receiver, sent: Mapping[str, str]) -> Json:
         try:
             response = await self._open("POST", sender.caller, sent, message)
         except HttpError as error:
@@ -67,6 +77,13 @@ class StreamableLink(Link):
         if message["method"] == mcp.INITIALIZE:
             self.session_id = response.headers.get(names.SESSION) or None
             self.has_session = self.session_id is not None
+        elif self.has_session:  # the TypeScript client also follows a server that changes the id
+            self.session_id = response.headers.get(names.SESSION) or self.session_id
+        if response.status == 202 and self._is_listening and not _may_hold_message(response):
+            response.release_at_end()
+            if (found := await self._on_get_stream[message["id"]]) is None:
+                raise UnknownOutcome("the server answered HTTP 202, and its GET stream ended without the response")
+            return found
         return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
 
     async def pick_up(
@@ -152,7 +169,7 @@ class StreamableLink(Link):
         code = error.error.get("code")
         if code in (jsonrpc.UNSUPPORTED_VERSION, jsonrpc.HEADER_MISMATCH):
             return error.http_status == 400  # the server was upgraded
-        if error.http_status == 404:
+        if error.http_status in (404, 410):
             return self.has_session and code != jsonrpc.METHOD_NOT_FOUND
         said = str(error.error.get("message"))
         return error.http_status == 400 and (bool(_NO_SUCH_SESSION.search(said)) or mcp.META_VERSION in said)
@@ -177,7 +194,7 @@ class StreamableLink(Link):
             self._is_listening = True
 
     async def _keep_stream(self, attempted: "asyncio.Future[None]") -> None:
-        reader = ReplyReader(self._client, None, self._peer.receive)
+        reader = ReplyReader(self._client, None, self._peer.receive, self._take_response)
         failures = 0
         try:
             while True:
@@ -231,7 +248,17 @@ class StreamableLink(Link):
         except Fault as fault:  # the message that could not be read may be a question that some call waits on
             self._peer.lost(fault)
             return False
+        finally:
+            for waiting in self._on_get_stream.values():
+                if not waiting.done():
+                    waiting.set_result(None)
         return True
+
+    def _take_response(self, response: Json) -> None:
+        """Some servers accept a request with 202, and answer it on the GET stream."""
+        waiting = self._on_get_stream.get(jsonrpc.id_of(response))
+        if waiting is not None and not waiting.done():
+            waiting.set_result(response)
 
     async def close(self) -> None:
         self._refusals = _STREAM_ATTEMPTS
@@ -252,3 +279,8 @@ class StreamableLink(Link):
             # With 405 a server says that it ends its sessions by itself.
             if not isinstance(fault, HttpError) or fault.http_status != 405:
                 log.warning("session_left_open", error=f"The server did not end a session. {fault.message}")
+
+
+def _may_hold_message(response: Response) -> bool:
+    is_labelled = is_stream(response) or "json" in response.headers.get("Content-Type", "")
+    return is_labelled and response.headers.get("Content-Length") != "0"
