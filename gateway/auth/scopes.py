@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from gateway.exchange.call import Call, Caller
 from gateway.exchange.faults import Challenge
 
-_NEEDED = "needed_scopes"
-
 
 def holds(caller: Caller, scopes: Sequence[str]) -> bool:
     return not scopes or (caller.verified and caller.scopes.issuperset(scopes))
@@ -26,9 +24,8 @@ def guard(call: Call, scopes: Sequence[str]) -> None:
     """Requires them of the call's caller, and remembers them: one subject's tokens can differ in scope."""
     if scopes:
         require(call.caller, scopes)
-        call.attachments[_NEEDED] = tuple(dict.fromkeys((*needed_by(call), *scopes)))
+        call.needed_scopes = tuple(dict.fromkeys((*call.needed_scopes, *scopes)))
 
 
 def needed_by(call: Call) -> tuple[str, ...]:
-    needed: tuple[str, ...] = call.attachments.get(_NEEDED, ())
-    return needed
+    return call.needed_scopes

@@ -1,6 +1,7 @@
 """Takes a call in the client's revision to a server in its own, and the outcome back."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from gateway.bridge.catalog import ToolCatalog
@@ -12,11 +13,13 @@ from gateway.bridge.server_tasks.offer import offer_tasks, with_task_support
 from gateway.bridge.session_methods import SESSION_METHODS, serve_session_method
 from gateway.bridge.silence import SilenceTimer, Watchdog
 from gateway.bridge.url_required import UrlRequired
+from gateway.bridge.wrong_era import with_fix_named, with_rule_named
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import (
     Fault,
+    HandshakeRefused,
     Stale,
     UnknownOutcome,
     for_harmless_request,
@@ -87,13 +90,15 @@ class Bridge:
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
         try:
+            with contextlib.suppress(Stale):  # the server provably did not run the call, so it may be sent once more
+                return await self._run(call, await self._upstream.connect(call, relay), relay)
             return await self._run(call, await self._upstream.connect(call, relay), relay)
-        except Stale:  # the server provably did not run the call, so it may be sent once more
-            return await self._run(call, await self._upstream.connect(call, relay), relay)
+        except (Stale, HandshakeRefused) as refusal:
+            raise with_rule_named(call, refusal) from None
 
     async def _run(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
         try:
-            if call.retry and connection.server.era == "legacy" and "requestState" in call.retry:
+            if call.retry and "requestState" in call.retry and connection.server.revision != call.client.revision:
                 raise foreign_state()
             if call.is_notification:
                 await connection.notify(call.method, call.params)
@@ -134,6 +139,8 @@ class Bridge:
             outcome = await waiting.finish(outcome, lambda: self._send(call, connection, relay, params))
         if relay.lacking and outcome.failed:
             raise missing_capability(relay.lacking)
+        if outcome.failed and method in mcp.ASKING:
+            outcome = with_fix_named(call, connection.server, outcome)
         if outcome.is_error:
             return Outcome(translation.error(method, call.params, outcome.body), is_error=True)
         if method == mcp.LIST_TOOLS:

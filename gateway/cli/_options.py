@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -11,6 +11,7 @@ from gateway.config.load import load_settings
 from gateway.config.mcp_servers import route_name_for
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
+from gateway.exchange.call import EraChoice
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,7 +46,9 @@ def target_options(command: F) -> F:
     return _all(
         click.argument("command", nargs=-1, metavar="[-- COMMAND ARGS...]"),
         click.option("--upstream", metavar="URL", help="The server's address. For a stdio server, give -- COMMAND."),
-        click.option("--upstream-era", type=click.Choice(["auto", "legacy", "modern"]), help="Pins the server's era."),
+        click.option(
+            "--upstream-era", type=click.Choice(get_args(EraChoice)), help="The era in which to speak to the server."
+        ),
         click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
         click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
         click.option("--rules", metavar="FILE", help="The operator's rules."),

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_valid
 
 from gateway.config.auth import HeaderName, VariableName
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
+from gateway.exchange.call import EraChoice
 
 
 def _proxy(text: str) -> str:
@@ -57,7 +58,11 @@ class UpstreamSettings(Section):
         default_factory=dict, repr=False, description="Variables for the child. No value passes on the gateway's own."
     )
     cwd: Path | None = Field(default=None, description="The child's working directory.")
-    era: Literal["auto", "legacy", "modern"] = Field(default="auto", description="Pins the server's era.")
+    era: EraChoice = Field(
+        default="auto",
+        description="The era in which to speak to the server: `legacy` or `modern` only, "
+        "`prefer-legacy`, `prefer-modern`, or `auto`, which prefers the client's.",
+    )
     transport: Literal["auto", "streamable-http", "sse"] = Field(default="auto", description="Pins the HTTP transport.")
     headers: dict[str, str] = Field(
         default_factory=dict, repr=False, description="The gateway's own headers, sent with every request."

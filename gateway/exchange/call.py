@@ -11,6 +11,8 @@ from gateway.wire.codec import Json
 from gateway_rules import Rule
 
 Era = Literal["legacy", "modern"]
+# The era in which to speak to a server. `auto` prefers the client's own, and a bare era allows no other.
+EraChoice = Literal["auto", "legacy", "modern", "prefer-legacy", "prefer-modern"]
 
 
 @dataclass(slots=True, frozen=True)
@@ -166,6 +168,7 @@ class Call:
     # Set by the operator's rules; None means the route's setting.
     park_timeout: float | None = None
     silence_timeout: float | None = None
+    era: EraChoice | None = None
     replayable: bool = False
     promote_after: float | None = None
     # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
@@ -209,6 +212,11 @@ class Call:
         """The tool, prompt or resource that the call acts on."""
         name = self.params.get(mcp.NAME_PARAMETERS[self.method]) if self.method in mcp.ASKING else None
         return name if isinstance(name, str) else None
+
+    @property
+    def passes_rounds_through(self) -> bool:
+        """Input rounds cross untouched only within one revision. Otherwise the gateway translates each question."""
+        return self.relays_rounds and self.server is not None and self.server.revision == self.client.revision
 
     @property
     def task_offer(self) -> TaskOffer:

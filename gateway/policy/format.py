@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from gateway.config.values import SWITCH_WORDS, Duration, DurationOrZero, Section
+from gateway.exchange.call import EraChoice
 
 BUILT_IN = "builtin:"
 NAMED_KINDS = ("tool", "prompt", "resource")
@@ -156,6 +157,9 @@ class Rule(_Part):
         default=None, description="`public` lets shared caches serve the result to any caller."
     )
     timeouts: Timeouts | None = Field(default=None, description="Replaces the route's time-outs.")
+    era: EraChoice | None = Field(
+        default=None, description="The era in which the call is sent to the server, in place of `upstream.era`."
+    )
     replayable: Switch | None = Field(
         default=None, description="Running the tool twice is safe, so another replica may run it again."
     )
@@ -183,6 +187,7 @@ SUBJECTS: dict[str, tuple[str | None, ...]] = {
     "ttlMs": ("list", "resource", None),
     "cacheScope": ("list", "resource", None),
     "timeouts": (*NAMED_KINDS, None),
+    "era": NAMED_KINDS,
     "replayable": ("tool",),
     "promote_after": ("tool", None),
     "app": ("tool", None),

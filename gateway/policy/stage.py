@@ -94,7 +94,7 @@ class RoutePolicy:
 
 
 def _set_up(call: Call, verdict: Verdict, own: Json) -> None:
-    settings = {"park": "park_timeout", "silence": "silence_timeout"}
+    settings = {"park": "park_timeout", "silence": "silence_timeout", "era": "era"}
     if call.method == mcp.CALL_TOOL:
         settings |= {"replayable": "replayable", "promote_after": "promote_after"}
     for action, attribute in settings.items():

@@ -6,9 +6,9 @@ from collections.abc import Awaitable
 
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
-from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, Server
+from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered
+from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
 from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel, NoChannel
@@ -19,21 +19,25 @@ from gateway.upstream.target import Target
 from gateway.wire import mcp
 from gateway_rules import LATEST
 
-# How often a legacy HTTP server that serves modern clients is asked whether it has learnt their era.
+# How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
+_PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
+_PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
 
 
 class DetectingUpstream:
-    """A server of both eras is spoken to in the client's own."""
+    """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
 
     def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
         self.target = Target(route, settings, clock)
         self.legacy = LegacyUpstream(self.target)
         self.modern = ModernUpstream(self.target, self._forget_modern)
-        # The server's era for each era of client.
+        # For each preferred era, the one that worked.
         self.verdicts: dict[Era, Era] = {}
-        self._pinned = settings.upstream.era
+        self._setting = settings.upstream.era
+        # The era of every call that has no rule of its own, if the setting allows only one.
+        self.pinned = _PINNED.get(self._setting)
         self._probes: dict[str, asyncio.Task[bool]] = {}
         self._probed_at = 0.0
         self._warming: asyncio.Task[None] | None = None
@@ -45,39 +49,43 @@ class DetectingUpstream:
             return await self.legacy.connect(call, channel)
         if self._warming is not None and not self._warming.done():
             await asyncio.wait([self._warming])
-        era = call.client.era
-        verdict = self.verdicts.get(era) if self._pinned == "auto" else self._pinned
+        choice = call.era or self._setting
         try:
-            if verdict is not None:
-                try:
-                    connection = await self._connect(verdict, call, channel)
-                except HandshakeRefused:
-                    if self._pinned != "auto":
-                        raise
-                    self.verdicts.clear()
-                    connection = await self._detect(call, channel)
+            if choice in _PINNED:
+                connection = await self._connect(_PINNED[choice], call, channel)
             else:
-                connection = await self._detect(call, channel)
+                connection = await self._connect_preferring(_PREFERRED.get(choice, call.client.era), call, channel)
         except NotDelivered:
-            # Failing for one caller's own variables says nothing about the others.
-            self._starts = self._starts and bool(call.caller.environment)
+            # A failure with one caller's own variables, or one tool's own era, says nothing about other calls.
+            self._starts = self._starts and bool(call.caller.environment or call.era)
             raise
         self._starts = True
         return connection
 
-    def _connect(self, era: Era, call: Call, channel: Channel) -> Awaitable[Connection]:
-        if era == "modern":
-            return self.modern.connect(call, channel)
-        is_due = self.target.clock.now() - self._probed_at > RECHECK_SECONDS
-        if is_due and call.client.era == "modern" and self._pinned == "auto" and self.target.http is not None:
-            self._probe(call.caller)
-        return self.legacy.connect(call, channel)
+    def known_era(self, client: Era) -> Era | None:
+        """The era of such a client's calls, apart from those with a rule of their own. None until it is known."""
+        return self.pinned or self.verdicts.get(_PREFERRED.get(self._setting, client))
 
-    async def _detect(self, call: Call, channel: Channel) -> Connection:
+    def _connect(self, era: Era, call: Call, channel: Channel) -> Awaitable[Connection]:
+        return (self.modern if era == "modern" else self.legacy).connect(call, channel)
+
+    async def _connect_preferring(self, preferred: Era, call: Call, channel: Channel) -> Connection:
+        if (verdict := self.verdicts.get(preferred)) is not None:
+            is_due = self.target.clock.now() - self._probed_at > RECHECK_SECONDS
+            if is_due and (preferred, verdict) == ("modern", "legacy") and self.target.http is not None:
+                self._probe(call.caller)
+            try:
+                return await self._connect(verdict, call, channel)
+            except HandshakeRefused as refusal:
+                log.debug("era_forgotten", route=self.target.route, era=verdict, error=refusal.message)
+                self.verdicts.clear()
+        return await self._detect(preferred, call, channel)
+
+    async def _detect(self, preferred: Era, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []
-        eras: tuple[Era, ...] = ("modern", "legacy") if call.client.era == "modern" else ("legacy", "modern")
+        eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
         probe = None
-        if call.client.era == "modern" and self.target.http is not None:
+        if preferred == "modern" and self.target.http is not None:
             probe = self._probe(call.caller)
             if not await self.target.clock.wait(self.target.settings.timeouts.probe, probe):
                 eras = ("legacy", "modern")  # the probe runs on, and a late answer still settles it
@@ -87,14 +95,17 @@ class DetectingUpstream:
                     continue
                 connection = await self._connect(era, call, channel)
             except Fault as fault:
+                log.debug("era_failed", route=self.target.route, era=era, reason=fault.reason, error=fault.message)
                 if fault.reason in ("upstream_unreachable", "session_cap", "shutting_down", "session_closed"):
                     raise
                 if isinstance(fault, Challenge) and era == "legacy":
                     raise  # it says nothing of the era, and lets the client sign in
+                if isinstance(fault, ServerBusy) and (era == "legacy" or fault.headers):
+                    raise  # a server that asks for a pause is not tried again at once
                 faults.append(fault)
                 continue
-            if era == "modern" or self.verdicts.get(call.client.era) != "modern":
-                self._decide(call.client.era, era)
+            if era == "modern" or self.verdicts.get(preferred) != "modern":
+                self._decide(preferred, era)
             return connection
         raise _most_telling(faults)
 
@@ -111,21 +122,24 @@ class DetectingUpstream:
 
     async def _run_probe(self, key: str, caller: Caller) -> bool:
         try:
-            revision = await Probe(self.target, caller).modern_revision()
+            revisions = await Probe(self.target, caller).modern_revisions()
         finally:
             del self._probes[key]
-        if revision is not None:
-            self.modern.server = Server("modern", revision)
+        log.debug("upstream_probed", route=self.target.route, modern_revisions=revisions)
+        if revisions:
+            self.modern.revisions = revisions
             self._decide("modern", "modern")
-        return revision is not None
+        return bool(revisions)
 
-    def _decide(self, client: Era, server: Era) -> None:
-        if self.verdicts.get(client) != server:
-            self.verdicts[client] = server
-            log.info("upstream_detected", route=self.target.route, client_era=client, server_era=server)
+    def _decide(self, preferred: Era, era: Era) -> None:
+        if self.verdicts.get(preferred) != era:
+            self.verdicts[preferred] = era
+            preference = {"client_era" if self._setting == "auto" else "preferred_era": preferred}
+            log.info("upstream_detected", route=self.target.route, **preference, server_era=era)
 
     def _forget_modern(self) -> None:
-        self.verdicts = {client: server for client, server in self.verdicts.items() if server != "modern"}
+        log.debug("era_forgotten", route=self.target.route, era="modern")
+        self.verdicts = {preferred: era for preferred, era in self.verdicts.items() if era != "modern"}
 
     def warm(self) -> None:
         """Finds a stdio server's era and starts its spare, so that the first call waits for neither."""
@@ -138,17 +152,17 @@ class DetectingUpstream:
         caller = Caller(LOCAL_CALLER.id + "/warm-up", stranger=True)
         call = Call(self.target.route, mcp.DISCOVER, {}, caller, Client("modern", LATEST, {}))
         try:
-            if self._pinned == "auto" and await self._is_modern(caller):
+            if self.pinned is None and await self._is_modern(caller):
                 assert self.target.launcher is not None
                 self.target.launcher.warm()
                 self._starts = True
                 return
-            (await self._connect("modern" if self._pinned == "modern" else "legacy", call, NoChannel())).release()
+            (await self._connect(self.pinned or "legacy", call, NoChannel())).release()
         except Fault as fault:
             log.warning("upstream_not_ready", route=self.target.route, error=fault.message)
             return
         self._starts = True
-        if self._pinned == "auto":
+        if self.pinned is None:
             self._decide("modern", "legacy")
 
     async def is_ready(self) -> bool:

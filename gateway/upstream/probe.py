@@ -5,12 +5,13 @@ import asyncio
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Fault
-from gateway.upstream.modern.carriers import PROBE, HttpCarrier, revision_offered
+from gateway.upstream.modern.carriers import PROBE, HttpCarrier
+from gateway.upstream.modern.revisions import revisions_offered
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.stdio import StdioLink
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
-from gateway_rules import LATEST_LEGACY
+from gateway_rules import LATEST, LATEST_LEGACY
 
 _INITIALIZE = {"protocolVersion": LATEST_LEGACY, "capabilities": {}, "clientInfo": GATEWAY_INFO}
 # A slow server may answer two waiting requests in either order.
@@ -32,8 +33,8 @@ class Probe:
     def lost(self, fault: Fault) -> None:
         """The open request fails by itself."""
 
-    async def modern_revision(self) -> str | None:
-        """Raises a `Fault` if the server gave no answer that settles it."""
+    async def modern_revisions(self) -> list[str]:
+        """Empty for a legacy server. Raises a `Fault` if the server gave no answer that settles it."""
         if self._target.http is not None:
             return await self._target.within_startup(self._over_http(HttpCarrier(self._target.http)))
         try:
@@ -44,11 +45,11 @@ class Probe:
             for link in self._links:
                 spawn(link.close())
 
-    async def _over_http(self, carrier: HttpCarrier) -> str | None:
+    async def _over_http(self, carrier: HttpCarrier) -> list[str]:
         request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE)
-        return revision_offered(await carrier.carry(request, self, self.receive, None))
+        return revisions_offered(await carrier.carry(request, self, self.receive, None), LATEST)
 
-    async def _over_stdio(self) -> str | None:
+    async def _over_stdio(self) -> list[str]:
         clock, timeouts, launcher = self._target.clock, self._target.settings.timeouts, self._target.launcher
         assert launcher is not None
         deadline = clock.now() + timeouts.startup
@@ -65,7 +66,7 @@ class Probe:
                 await asyncio.wait([discover], timeout=_REORDER_SECONDS)
             else:
                 await clock.wait(max(0, deadline - clock.now()), discover)
-        return revision_offered(discover.result()) if discover.done() and discover.exception() is None else None
+        return revisions_offered(discover.result(), LATEST) if discover.done() and discover.exception() is None else []
 
     async def _start(self) -> StdioLink:
         assert self._target.launcher is not None

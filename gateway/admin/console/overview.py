@@ -52,8 +52,7 @@ def route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journal
     rows = []
     for name, route in routes.items():
         upstream, configured = route.pipeline.upstream, route.settings.upstream
-        pinned = None if configured.era == "auto" else configured.era
-        eras = (pinned or upstream.verdicts.get("modern"), pinned or upstream.verdicts.get("legacy"))
+        eras = (upstream.known_era("modern"), upstream.known_era("legacy"))
         transport = upstream.legacy.dialer.transport
         if transport == "auto" and "modern" in eras:
             transport = "streamable-http"
@@ -64,7 +63,7 @@ def route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journal
                 _server_of(configured.url, configured.command),
                 _TRANSPORTS.get(transport, transport),
                 *eras,
-                is_pinned=pinned is not None,
+                is_pinned=upstream.pinned is not None,
                 sessions=len(route.endpoint.legacy.sessions),
                 calls=calls[name, True] + calls[name, False],
                 legacy_calls=calls[name, False],

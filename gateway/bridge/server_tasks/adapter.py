@@ -33,7 +33,7 @@ class TaskAdapter:
         if server.era == "modern":
             if call.session is not None and (observer is not None or call.task_offer.by_server):
                 return self._call_for_legacy_client(call, connection, relay, params)
-            if observer is not None and not call.relays_rounds:  # the operator's rules must see the task's questions
+            if observer is not None and not call.passes_rounds_through:  # rules must see the task's questions
                 return self._call_for_modern_client(call, connection, relay, params, observer)
         elif call.client.revision != server.revision or call.is_task:
             if call.client.revision == server.revision:  # the server was rolled back since the task began

@@ -19,7 +19,7 @@ async def inspect(
     if recording is not None:
         traffic.run(recording)
     notes = traffic.notes
-    if (era := driver.settings.upstream.era) != "auto":
+    if (era := driver.pipeline.upstream.pinned) is not None:
         notes.append(f"The era is pinned to {era}, so the other one was not tried.")
     if recording is None and server.revision != target:
         notes.append("No tool was called. Add --recording to see which tools ask questions, and what they return.")

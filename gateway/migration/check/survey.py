@@ -12,6 +12,7 @@ from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
 from gateway.migration.driver import Driver, client_of, pages
+from gateway.upstream.modern.revisions import nearest
 from gateway.upstream.probe import Probe
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
@@ -57,7 +58,7 @@ class View:
 class Survey:
     # What the server answered to `initialize` with each revision that it did not refuse.
     negotiated: dict[str, str] = field(default_factory=dict)
-    modern: str | None = None
+    modern: list[str] = field(default_factory=list)
     transports: list[str] = field(default_factory=list)
     views: dict[str, View] = field(default_factory=dict)
     # The methods of the questions that came outside any call.
@@ -65,7 +66,7 @@ class Survey:
 
     @property
     def revisions(self) -> list[str]:
-        return sorted({*self.negotiated.values(), *filter(None, [self.modern])})
+        return sorted({*self.negotiated.values(), *self.modern})
 
     @property
     def fullest(self) -> View:
@@ -86,14 +87,14 @@ class Surveyor:
         self._is_reading = False
 
     async def survey(self) -> Survey:
-        survey, pinned = self._survey, self._driver.settings.upstream.era
+        survey, pinned = self._survey, self._upstream.pinned
         refusals = [] if pinned == "modern" else await self._try_handshakes()
         if pinned != "legacy":
             refusals += await self._try_discover()
         if not survey.revisions:
             raise refusals[0] if refusals else HandshakeRefused("The server offered no revision that is known here.")
-        if survey.modern is not None and (is_modern(self._target) or not survey.negotiated):
-            revision = survey.modern
+        if survey.modern and (is_modern(self._target) or not survey.negotiated):
+            revision = nearest(survey.modern, self._target)
         else:
             revision = self._target if self._target in survey.negotiated else max(survey.negotiated)
         for profile, capabilities in PROFILES.items():
@@ -120,13 +121,13 @@ class Surveyor:
 
     async def _try_discover(self) -> list[Fault]:
         try:
-            self._survey.modern = await Probe(self._upstream.target, self._driver.caller()).modern_revision()
+            self._survey.modern = await Probe(self._upstream.target, self._driver.caller()).modern_revisions()
         except Fault as fault:
             if not self._survey.negotiated and not self._is_refusal(fault):
                 raise
             return [fault]
-        if self._survey.modern is not None:
-            self._upstream.modern.server = Server("modern", self._survey.modern)
+        if self._survey.modern:
+            self._upstream.modern.revisions = self._survey.modern
             self._note_transport("stdio" if self._upstream.target.http is None else "streamable-http")
         return []
 

@@ -9,6 +9,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
 from gateway.exchange.outcome import Outcome
+from gateway.upstream.modern.revisions import revisions_offered
 from gateway.upstream.pool import Pooled
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.http_client import HttpClient
@@ -19,23 +20,11 @@ from gateway.upstream.transports.stdio import StdioLink
 from gateway.wire import headers as names
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
-from gateway.wire.revisions import MODERN_REVISIONS
 from gateway_rules import LATEST
 
 PROBE = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
 _LATE_LOG_SECONDS = 60.0
 _MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
-
-
-def revision_offered(response: Json) -> str | None:
-    """The newest modern revision in an answer to the probe that the gateway speaks too."""
-    error = jsonrpc.object_at(response, "error")
-    if error.get("code") == jsonrpc.UNSUPPORTED_VERSION:
-        offered = jsonrpc.object_at(error, "data").get("supported")
-        offered = [revision for revision in offered if revision != LATEST] if isinstance(offered, list) else None
-    else:
-        offered = jsonrpc.object_at(response, "result").get("supportedVersions")
-    return max((item for item in offered if item in MODERN_REVISIONS), default=None) if type(offered) is list else None
 
 
 class Carrier(Protocol):
@@ -114,7 +103,7 @@ class Child(Pooled):
             response = await self.carry(jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE), self, _ignore, None)
         except Fault as fault:
             raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
-        if revision_offered(response) is None:
+        if not revisions_offered(response, LATEST):
             raise HandshakeRefused("The server did not offer a modern revision in answer to `server/discover`.")
         launcher.warm()
 

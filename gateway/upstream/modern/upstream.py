@@ -9,22 +9,26 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
 from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
+from gateway.upstream.modern.revisions import nearest, revisions_offered
 from gateway.upstream.modern.rounds import Rounds
 from gateway.upstream.pool import Use
 from gateway.upstream.target import Target, declared_capabilities
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
-from gateway_rules import LATEST
+from gateway.wire.revisions import MODERN_REVISIONS
 
 # The errors after which a request is sent again.
 _REFUSALS = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
 
 
 class ModernUpstream:
+    """Connects calls to a server in the modern era."""
+
     def __init__(self, target: Target, on_refusal: Callable[[], None]) -> None:
         """`on_refusal` is told when the server seems to have left the modern era."""
         self.target = target
-        self.server = Server("modern", LATEST)
+        # The server's revisions. Until it has listed them, every known one is worth a try.
+        self.revisions = MODERN_REVISIONS
         self.http = HttpCarrier(target.http) if target.http else None
         self.on_refusal = on_refusal
 
@@ -41,11 +45,13 @@ class ModernUpstream:
 
 
 class ModernConnection:
+    """One call's requests to a modern server, in one revision."""
+
     def __init__(self, upstream: ModernUpstream, carrier: Carrier, call: Call, channel: Channel) -> None:
-        self.server = call.server = upstream.server
+        self.server = call.server = Server("modern", nearest(upstream.revisions, call.client.revision))
         self.mirrors_parameters = carrier is upstream.http
         self.capabilities = declared_capabilities(call.client, self.server.revision)
-        if call.session is not None:
+        if call.session is not None and call.era is None:  # a rule's era is for this call alone
             call.session.server = self.server
         self._upstream = upstream
         self._carrier = carrier
@@ -56,7 +62,7 @@ class ModernConnection:
 
     async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
         call = self._call
-        if method == call.method and call.relays_rounds:
+        if method == call.method and call.passes_rounds_through:
             return await self._send(method, params | call.retry if call.retry else params, headers)
         outcome = await self._send(method, params, headers)
         if not outcome.needs_input:
@@ -85,12 +91,14 @@ class ModernConnection:
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._was_heard = False
         try:
-            outcome = Outcome.of_response(await self._carrier.carry(message, call, self._receive, headers))
+            response = await self._carrier.carry(message, call, self._receive, headers)
+            outcome = Outcome.of_response(response)
             if self._was_heard and outcome.code in _REFUSALS and method not in mcp.HARMLESS:
                 # A tool may pass on the error of a server that it calls.
                 raise UnknownOutcome("the server refused the call after it had begun to work on it")
             if outcome.code == jsonrpc.UNSUPPORTED_VERSION:
-                raise Stale("upstream_refused", f"The server no longer speaks {self.server.revision}.")
+                self._upstream.revisions = revisions_offered(response, self.server.revision) or MODERN_REVISIONS
+                raise Stale("upstream_refused", f"The server does not speak {self.server.revision}.")
         except Stale:
             self._upstream.on_refusal()
             if has_acted:

@@ -1,0 +1,79 @@
+"""Recognises a tool that failed because it works only in its server's other era, and says what to change.
+
+Such a tool has already run up to its question, so the call is never sent again.
+"""
+
+from dataclasses import dataclass
+
+from gateway.exchange.call import Call, Era, Server
+from gateway.exchange.faults import NotDelivered
+from gateway.exchange.log import log
+from gateway.exchange.outcome import Outcome
+from gateway.telemetry.observer import loggable_name
+
+
+@dataclass(slots=True, frozen=True)
+class KnownFailure:
+    # The era in which the call was sent.
+    era: Era
+    # An SDK gives these failures no error code of their own, so they are known by their words.
+    words: tuple[str, ...]
+    fix: str
+
+
+_NO_BACK_CHANNEL = "has no back-channel for server-initiated requests"
+_FAILURES = (
+    KnownFailure(
+        "modern",
+        (
+            _NO_BACK_CHANNEL,  # mcp 2.x
+            "via server-initiated requests is unavailable on",  # FastMCP 4
+            "Server-to-client requests are not available on protocol revision",  # TypeScript SDK 2.x
+        ),
+        "The server can ask its question only in the legacy era. Give this call the gateway rule `era: legacy`, "
+        "or start the gateway with --upstream-era prefer-legacy.",
+    ),
+    KnownFailure(
+        "legacy",
+        (_NO_BACK_CHANNEL,),
+        "The server cannot ask a question while it runs without sessions or replies in plain JSON. "
+        "Turn off its stateless_http and json_response options.",
+    ),
+    KnownFailure(
+        "legacy",
+        ("Handler returned an invalid result", "returned an InputRequiredResult to request"),  # mcp 2.x, FastMCP 4
+        "If the server returned input_required, it can do that only in the modern era. Give this call the gateway "
+        "rule `era: modern`, or start the gateway with --upstream-era prefer-modern.",
+    ),
+)
+
+
+def with_fix_named(call: Call, server: Server, failure: Outcome) -> Outcome:
+    """Adds a sentence to a failure that is recognised. All that the server said stays."""
+    said = _text_of(failure)
+    for known in _FAILURES:
+        if known.era == server.era and any(words in said for words in known.words):
+            name = loggable_name(call.method, call.name or "")
+            log.warning("wrong_era", route=call.route, name=name, server_era=server.era, fix=known.fix)
+            advice = f"mcp-era-gateway: {known.fix} The call was not sent again, and may have run in part."
+            if failure.is_error:
+                return Outcome(failure.body | {"message": f"{said} ({advice})"}, is_error=True)
+            return Outcome(failure.body | {"content": [*failure.body["content"], {"type": "text", "text": advice}]})
+    return failure
+
+
+def with_rule_named(call: Call, refusal: NotDelivered) -> NotDelivered:
+    """A server may refuse a call only because a rule allows it one era, which the server does not speak."""
+    if call.era not in ("legacy", "modern"):
+        return refusal
+    advice = f"The rule `era: {call.era}` allows this call no other era; `prefer-{call.era}` would."
+    return NotDelivered(refusal.reason, f"{refusal.message} {advice}")
+
+
+def _text_of(failure: Outcome) -> str:
+    match failure.body:
+        case {"message": str(message)} if failure.is_error:
+            return message
+        case {"content": [{"text": str(text)}, *_]}:
+            return text
+    return ""
