@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from gateway.exchange.question import Channel
 from gateway.wire import mcp
@@ -129,7 +129,6 @@ class ClientSession:
     # Requests and streams that the client has open.
     activity: int = 0
     task_offer: TaskOffer | None = None
-    attachments: dict[object, Any] = field(default_factory=dict)
     closed: bool = False
     on_close: list[Callable[[], object]] = field(default_factory=list)
 
@@ -205,7 +204,6 @@ class Call:
     is_still_ours: Callable[[], Awaitable[bool]] | None = None
     # Why the call was interrupted, if not because the client cancelled it.
     interruption: str | None = None
-    attachments: dict[object, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str | None:
