@@ -81,7 +81,7 @@ class Replicas:
         for _ in range(count):
             wire = Wire(self.store)
             gateway = await self.rig.serve(target, {"state_keys": KEY} | (settings or {}), store=wire)
-            gateway.url, self.wires[gateway] = gateway.url_of("default"), wire
+            self.wires[gateway] = wire
             started.append(gateway)
         return started
 
