@@ -40,15 +40,16 @@ class DetectingUpstream:
         self.pinned = _PINNED.get(self._setting)
         self._probes: dict[str, asyncio.Task[bool]] = {}
         self._probed_at = 0.0
-        self._warming: asyncio.Task[None] | None = None
+        # The probe may have silenced the only process that the server can have, so `initialize` goes first next time.
+        self._probe_met_silence = False
+        self._warming: asyncio.Task[Fault | None] | None = None
         self._warmed_at = 0.0
         self._starts = False
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         if call.resume_from is not None:  # whatever the server speaks now, the call must not be sent again
             return await self.legacy.connect(call, channel)
-        if self._warming is not None and not self._warming.done():
-            await asyncio.wait([self._warming])
+        await self._wait_for_warm_up(call)
         choice = call.era or self._setting
         try:
             if choice in _PINNED:
@@ -61,6 +62,15 @@ class DetectingUpstream:
             raise
         self._starts = True
         return connection
+
+    async def _wait_for_warm_up(self, call: Call) -> None:
+        """A call that has waited out one start does not wait for a second, unless its own would be different."""
+        if (warming := self._warming) is None or warming.done():
+            return
+        await asyncio.wait([warming])
+        fault = None if warming.cancelled() else warming.result()
+        if fault is not None and fault.reason == "startup_timeout" and not (call.caller.environment or call.era):
+            raise NotDelivered(fault.reason, fault.message)
 
     def known_era(self, client: Era) -> Era | None:
         """The era of such a client's calls, apart from those with a rule of their own. None until it is known."""
@@ -85,6 +95,8 @@ class DetectingUpstream:
         faults: list[Fault] = []
         eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
         probe = None
+        if self._probe_met_silence:
+            eras, self._probe_met_silence = ("legacy", "modern"), False
         if preferred == "modern" and self.target.http is not None:
             probe = self._probe(call.caller)
             if not await self.target.clock.wait(self.target.settings.timeouts.probe, probe):
@@ -98,6 +110,8 @@ class DetectingUpstream:
                 log.debug("era_failed", route=self.target.route, era=era, reason=fault.reason, error=fault.message)
                 if fault.reason in ("upstream_unreachable", "session_cap", "shutting_down", "session_closed"):
                     raise
+                if fault.reason == "startup_timeout" and (era == "modern" or self.verdicts.get("modern") != "modern"):
+                    raise _most_telling([*faults, fault]) from None  # the other era would take as long again
                 if isinstance(fault, Challenge) and era == "legacy":
                     raise  # it says nothing of the era, and lets the client sign in
                 if isinstance(fault, ServerBusy) and (era == "legacy" or fault.headers):
@@ -123,6 +137,10 @@ class DetectingUpstream:
     async def _run_probe(self, key: str, caller: Caller) -> bool:
         try:
             revisions = await Probe(self.target, caller).modern_revisions()
+        except Fault as fault:
+            runs_once = self.target.launcher is not None and self.target.launcher.runs_once
+            self._probe_met_silence = runs_once and fault.reason == "startup_timeout"
+            raise
         finally:
             del self._probes[key]
         log.debug("upstream_probed", route=self.target.route, modern_revisions=revisions)
@@ -147,23 +165,25 @@ class DetectingUpstream:
             self._warmed_at = self.target.clock.now()
             self._warming = spawn(self._warm())
 
-    async def _warm(self) -> None:
+    async def _warm(self) -> Fault | None:
         # As a stranger, so that the session is closed afterwards and nobody inherits it.
         caller = Caller(LOCAL_CALLER.id + "/warm-up", stranger=True)
         call = Call(self.target.route, mcp.DISCOVER, {}, caller, Client("modern", LATEST, {}))
+        skips_probe, self._probe_met_silence = self._probe_met_silence, False
         try:
-            if self.pinned is None and await self._is_modern(caller):
+            if self.pinned is None and not skips_probe and await self._is_modern(caller):
                 assert self.target.launcher is not None
                 self.target.launcher.warm()
                 self._starts = True
-                return
+                return None
             (await self._connect(self.pinned or "legacy", call, NoChannel())).release()
         except Fault as fault:
             log.warning("upstream_not_ready", route=self.target.route, error=fault.message)
-            return
+            return fault
         self._starts = True
         if self.pinned is None:
             self._decide("modern", "legacy")
+        return None
 
     async def is_ready(self) -> bool:
         if self.target.http is not None:

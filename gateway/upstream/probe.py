@@ -38,35 +38,38 @@ class Probe:
         if self._target.http is not None:
             return await self._target.within_startup(self._over_http(HttpCarrier(self._target.http)))
         try:
-            return await self._over_stdio()
+            revisions = await self._target.within_startup(self._over_stdio())
         finally:
             for request in self._requests:
                 request.cancel()
-            for link in self._links:
-                spawn(link.close())
+            closing = [spawn(link.close()) for link in self._links]
+        await asyncio.wait(closing)  # a server that can run only once must be gone before it starts again
+        return revisions
 
     async def _over_http(self, carrier: HttpCarrier) -> list[str]:
         request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE)
         return revisions_offered(await carrier.carry(request, self, self.receive, None), LATEST)
 
     async def _over_stdio(self) -> list[str]:
-        clock, timeouts, launcher = self._target.clock, self._target.settings.timeouts, self._target.launcher
-        assert launcher is not None
-        deadline = clock.now() + timeouts.startup
+        assert self._target.launcher is not None
         link = await self._start()
         discover = self._request(link, 1, mcp.DISCOVER, PROBE)
-        if not await clock.wait(timeouts.probe, discover):
-            # Silence is either a slow start or a legacy server that ignores the probe. Whatever answers first tells.
-            if launcher.runs_once:
-                rival = self._request(link, 2, mcp.PING, {})
-            else:
-                rival = self._request(await self._start(), 1, mcp.INITIALIZE, _INITIALIZE)
-            await clock.wait(max(0, deadline - clock.now()), discover, rival)
-            if rival.done() and rival.exception() is None and (launcher.runs_once or "result" in rival.result()):
+        if await self._target.clock.wait(self._target.settings.timeouts.probe, discover):
+            return _revisions_in(discover)
+        # Silence is either a slow start or a legacy server that ignores the probe. Whatever answers first tells.
+        if not self._target.launcher.runs_once:
+            initialize = self._request(await self._start(), 1, mcp.INITIALIZE, _INITIALIZE)
+            await asyncio.wait([discover, initialize], return_when=asyncio.FIRST_COMPLETED)
+            if "result" in _response_of(initialize):
                 await asyncio.wait([discover], timeout=_REORDER_SECONDS)
-            else:
-                await clock.wait(max(0, deadline - clock.now()), discover)
-        return revisions_offered(discover.result(), LATEST) if discover.done() and discover.exception() is None else []
+                return _revisions_in(discover)
+            if discover.done() or _response_of(initialize):
+                await asyncio.wait([discover])
+                return _revisions_in(discover)
+        # The server can run only once, or its second process died.
+        await asyncio.wait([discover, self._request(link, 2, mcp.PING, {})], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([discover], timeout=_REORDER_SECONDS)
+        return _revisions_in(discover)
 
     async def _start(self) -> StdioLink:
         assert self._target.launcher is not None
@@ -80,3 +83,12 @@ class Probe:
             task := spawn(link.request(jsonrpc.request(request_id, method, params), self, self.receive))
         )
         return task
+
+
+def _response_of(request: "asyncio.Task[Json]") -> Json:
+    """Empty while the request is open, and if its process died."""
+    return request.result() if request.done() and request.exception() is None else {}
+
+
+def _revisions_in(request: "asyncio.Task[Json]") -> list[str]:
+    return revisions_offered(_response_of(request), LATEST)

@@ -9,6 +9,7 @@ from tests.faults.pairs import HTTP_UPSTREAMS, STDIO_UPSTREAMS, across, forever,
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN
 
+ONCE = {"sessions.max_total": 1}
 ODD_REFUSALS = {
     "500": lambda: web.Response(status=500, text="Internal Server Error"),
     "text 404": lambda: web.Response(status=404, text="Not Found"),
@@ -132,18 +133,66 @@ async def test_a_child_that_needs_30_seconds_to_start_is_spoken_to_in_its_own_er
     assert ("io.modelcontextprotocol/protocolVersion" in meta) == (pair.server.era == "modern")
 
 
-@across(STDIO_UPSTREAMS, ["modern"])
-async def test_a_child_that_never_starts_fails_the_call_and_names_the_limit(pair):
+async def time_out(pair, request):
+    """Lets exactly `timeouts.startup` pass while the request waits, and returns its reply."""
+    waiting = asyncio.create_task(request)
+    await until(lambda: pair.rig.metric("mcp_gateway_calls_in_flight") and pair.rig.clock.has_timer(60))
+    await pair.rig.clock.advance(60)
+    return await asyncio.wait_for(waiting, 30)
+
+
+@across(["legacy-stdio"], ["modern"])
+@pytest.mark.parametrize("settings", [{}, {"upstream.era": "legacy"}, {"upstream.era": "modern"}, ONCE], ids=str)
+async def test_a_child_that_never_starts_fails_each_call_at_the_limit(pair, settings):
     async def screen(pipe, message):
         return True
 
     pair.server.screen = screen
-    client = await pair.start({"upstream.era": pair.server.era})
-    call = asyncio.create_task(client.call("echo"))
-    async with asyncio.timeout(30):
-        while not (await asyncio.wait([call], timeout=0.05))[0]:
-            await pair.rig.clock.advance(30)
-    assert "timeouts.startup" in call.result().error["message"]
+    await pair.rig.serve(pair.server.target, settings)
+    for _ in ("during the warm-up", "after it"):
+        assert (
+            "within 60 s (timeouts.startup)" in (await time_out(pair, pair.rig.modern().call("echo"))).error["message"]
+        )
+    assert "timeouts.startup" in (await time_out(pair, pair.rig.legacy())).greeting.error["message"]
+
+
+@across(["legacy-stdio"], ["modern"])
+async def test_a_lone_child_that_the_probe_silences_is_next_sent_initialize(pair):
+    harmed = []
+
+    async def screen(pipe, message):
+        if message["method"] == "server/discover":
+            harmed.append(pipe)
+        return pipe in harmed
+
+    pair.server.screen = screen
+    await pair.rig.serve(pair.server.target, ONCE)
+    await until(lambda: harmed)
+    assert reason(await time_out(pair, pair.rig.modern().call("echo"))) == "startup_timeout"
+    assert (await pair.rig.modern().call("echo")).text == "hello"
+    assert len(harmed) == 1
+
+
+@across(["legacy-stdio"], ["modern"])
+async def test_a_child_that_ignores_the_probe_and_cannot_run_twice_is_pinged(pair):
+    probed = []
+
+    async def screen(pipe, message):
+        if message["method"] == "server/discover":
+            probed.append(pipe)
+            return True
+        if message["method"] == "ping":
+            probed.clear()
+        elif probed:
+            pipe.drop()
+            return True
+        return False
+
+    pair.server.screen = screen
+    await pair.rig.serve(pair.server.target)
+    await until(lambda: probed)
+    await pair.rig.clock.advance(3)
+    assert (await pair.rig.modern().call("echo")).text == "hello"
 
 
 @across(["legacy-http", "legacy-sse", "modern-http"])
