@@ -13,6 +13,8 @@ _LEAST_RESERVE = 100
 
 
 class Admission:
+    """The stage that refuses a call when its caller or its route has too many in flight."""
+
     def __init__(self, limits: LimitSettings, clock: Clock) -> None:
         self._most = limits.max_calls
         self._most_per_caller = limits.max_calls_per_caller
@@ -43,7 +45,7 @@ class Admission:
         return admit
 
     def _check_reserve(self, call: Call, own: int) -> None:
-        """What carries on earlier work has room that new calls cannot fill. Anyone can claim that, so it has an end."""
+        """Retries, notifications and task requests have extra room, so that work under way can finish at the limit."""
         carries_on = bool(call.retry) or call.is_notification or call.method.startswith("tasks/")
 
         def is_full(count: int, most: int) -> bool:

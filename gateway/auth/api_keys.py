@@ -32,6 +32,8 @@ def _keys_of(name: str, source: ApiKeySettings) -> list[str]:
 
 
 class ApiKeys:
+    """Identifies callers by the keys in the settings."""
+
     def __init__(self, settings: AuthSettings, clock: Clock) -> None:
         self._sources = settings.keys
         self._header = settings.key_header

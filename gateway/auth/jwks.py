@@ -28,6 +28,8 @@ _LEAST_RSA_BITS = 2048
 
 
 class KeySet:
+    """The public keys of one token issuer."""
+
     def __init__(self, settings: JwtSettings, clock: Clock, on_change: Callable[[], object]) -> None:
         self._settings = settings
         self._clock = clock

@@ -22,6 +22,8 @@ _RETRY_SECONDS = 2.0
 
 
 class Resource:
+    """Serves a route's OAuth metadata, and names it in each challenge."""
+
     def __init__(self, settings: Settings, route: str, clock: Clock) -> None:
         own = settings.routes[route]
         self._auth = auth = own.auth

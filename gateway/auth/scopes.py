@@ -21,7 +21,7 @@ def require(caller: Caller, scopes: Sequence[str]) -> None:
 
 
 def guard(call: Call, scopes: Sequence[str]) -> None:
-    """Requires them of the call's caller, and remembers them: one subject's tokens can differ in scope."""
+    """Requires the scopes of the caller, and notes them on the call: one subject's tokens can differ in scope."""
     if scopes:
         require(call.caller, scopes)
         call.needed_scopes = tuple(dict.fromkeys((*call.needed_scopes, *scopes)))

@@ -21,12 +21,14 @@ MAX_REMEMBERED = 10_000
 
 
 class TokenVerifier:
+    """Identifies callers by a JWT's signature and claims."""
+
     def __init__(self, settings: JwtSettings, audiences: list[str], clock: Clock) -> None:
         self._settings = settings
         self._audiences = audiences
         self._clock = clock
         self._needed = " ".join(settings.required_scopes)
-        # Good tokens, with the time at which each stops being so.
+        # Tokens that were verified, each with the time at which it expires.
         self._remembered: OrderedDict[str, tuple[Caller, float]] = OrderedDict()
         self._keys = KeySet(settings, clock, self._remembered.clear)
 

@@ -16,6 +16,8 @@ _MAX_PAGES = 1000
 
 @dataclass(slots=True, frozen=True)
 class ToolFacts:
+    """What the gateway must know of one tool to forward its calls."""
+
     mirrors: headers.Mirrors = field(default_factory=dict)
     task_support: object = None
 
@@ -45,7 +47,7 @@ class _Tools:
 
 
 class ToolCatalog:
-    """Kept for each legacy client's session, or else for each caller, because lists vary."""
+    """The tools' mirrored headers and task support, for each legacy session or caller, because lists vary."""
 
     def __init__(self) -> None:
         self._of_caller: OrderedDict[str, _Tools] = OrderedDict()
@@ -73,11 +75,11 @@ class ToolCatalog:
         self._tools(call).is_complete = False
 
     def seen(self, call: Call) -> ToolFacts:
-        """As far as lists have crossed already."""
+        """What the lists that already crossed say about the call's tool. It asks the server nothing."""
         return self._tools(call).facts.get(call.name or "", _ORDINARY)
 
     async def task_support(self, call: Call, connection: Connection) -> object:
-        """Looks again for a tool that it has not seen: a plain call of one that requires a task cannot be repeated."""
+        """Lists the tools again if this one is unknown, because a plain call of a tool that needs a task would fail."""
         if call.name not in self._tools(call).facts:
             self.forget(call)
         return (await self.facts(call, connection)).task_support

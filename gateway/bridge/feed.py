@@ -19,7 +19,9 @@ _HEALTHY_SECONDS = 10.0
 _MAX_PAUSE_SECONDS = 30.0
 
 
-class _Stream:
+class _ListenChannel:
+    """The channel of one listen stream. It keeps the server's acknowledgement, and passes the rest on."""
+
     def __init__(self, channel: Channel) -> None:
         self.honoured: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._channel = channel
@@ -35,7 +37,10 @@ class _Stream:
 
 
 class Feed:
-    """It is also the session's channel, so that it sees every change of the tool list."""
+    """Passes a server's change notifications to one legacy client, through a listen stream that it keeps open.
+
+    It is also the session's channel, so that it sees every change of the tool list.
+    """
 
     def __init__(
         self,
@@ -110,7 +115,7 @@ class Feed:
         if not wanted and not is_legacy:
             self._adopt(None)
             return {}
-        stream = _Stream(self)
+        stream = _ListenChannel(self)
         listening, kept = spawn(self._listen(stream, wanted)), None
         try:
             if not await self._clock.wait(self._patience, stream.honoured, listening):
@@ -125,14 +130,14 @@ class Feed:
             if kept is None:
                 listening.cancel()
 
-    async def _listen(self, stream: _Stream, wanted: Json) -> Outcome:
+    async def _listen(self, stream: _ListenChannel, wanted: Json) -> Outcome:
         call = self._opening.aside(mcp.LISTEN, {"notifications": wanted})
         call.caller = self._session.caller
         with contextlib.suppress(Stale):
             return await self._listen_once(call, stream)
         return await self._listen_once(call, stream)
 
-    async def _listen_once(self, call: Call, stream: _Stream) -> Outcome:
+    async def _listen_once(self, call: Call, stream: _ListenChannel) -> Outcome:
         connection = await self._upstream.connect(call, stream)
         try:
             return await connection.request(mcp.LISTEN, call.params)

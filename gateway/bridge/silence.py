@@ -10,6 +10,8 @@ _TICK_SECONDS = 1.0
 
 
 class Watchdog:
+    """Checks the `SilenceTimer` of every running call once a second."""
+
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self._deadlines: dict[SilenceTimer, float] = {}

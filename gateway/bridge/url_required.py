@@ -16,7 +16,10 @@ from gateway.wire.codec import Json
 
 
 class UrlRequired:
-    """The error says that the server has not processed the request, so sending it again runs nothing twice."""
+    """Asks the client to visit the URLs of error -32042, and sends the call again until the server takes it.
+
+    The error says that the server has not processed the request, so nothing runs twice.
+    """
 
     def __init__(self, call: Call, relay: Relay, settings: RouteSettings, clock: Clock) -> None:
         self._call = call

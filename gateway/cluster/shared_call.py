@@ -38,7 +38,7 @@ def outcome_key(call_id: str, round_number: int) -> str:
 
 
 @dataclass(slots=True, frozen=True)
-class _OpenRound:
+class _SharedRound:
     call_id: str
     number: int
     expires_at: float
@@ -59,7 +59,7 @@ class SharedCall(CallSharing):
         # For a replayable call: the digest of each question that was answered, with its answer.
         self._answers = list(answers)
         # The round that another replica could take over, until this one has claimed it.
-        self.open_round: _OpenRound | None = None
+        self.open_round: _SharedRound | None = None
         self._has_left = False
         self._let_go: weakref.WeakMethod[Callable[[], None]] | None = None
         self._records = records
@@ -92,7 +92,7 @@ class SharedCall(CallSharing):
             point = None  # the gateway itself asked some of them
         if (point is None and self.answers_to_carry() is None) or not self._records.store.is_up:
             return None
-        self.open_round = _OpenRound(rounds.call_id, rounds.latest, rounds.expires_at)
+        self.open_round = _SharedRound(rounds.call_id, rounds.latest, rounds.expires_at)
         self._let_go = weakref.WeakMethod(let_go)  # a cycle would keep the ended call in memory
         if point is not None:
             self._call.is_still_ours = self._is_still_ours

@@ -22,7 +22,7 @@ class Side(Enum):
     SERVER = "yellow"
 
 
-class Ladder:
+class TerminalLadder:
     """A sequence diagram on standard output, drawn a message at a time."""
 
     def __init__(self, encoding: str) -> None:

@@ -8,7 +8,7 @@ import aiohttp
 from gateway.app import Gateway
 from gateway.config.values import ConfigError
 from gateway.demo import client, server
-from gateway.demo.ladder import Ladder, Side
+from gateway.demo.ladder import Side, TerminalLadder
 from gateway.demo.terminal import answer_to
 from gateway.wire.codec import Json
 
@@ -17,7 +17,7 @@ _TIMEOUTS = {"park": "7d", "silence": "7d"}
 
 
 async def run_demo() -> None:
-    ladder = Ladder(sys.stdout.encoding)
+    ladder = TerminalLadder(sys.stdout.encoding)
     legacy = server.LegacyServer(partial(ladder.rightward, Side.SERVER), partial(ladder.leftward, Side.SERVER))
     async with (
         legacy.listening() as url,
@@ -32,7 +32,7 @@ async def run_demo() -> None:
     ladder.say("                 or:  mcp-era-gateway serve -- COMMAND ARGS...")
 
 
-async def _approve(modern: client.ModernClient, ladder: Ladder) -> None:
+async def _approve(modern: client.ModernClient, ladder: TerminalLadder) -> None:
     ladder.say("A legacy server asks for approval in the middle of a call. A modern client takes")
     ladder.say("no requests from servers. The gateway joins the two, live, on this machine:")
     ladder.say()

@@ -1,4 +1,4 @@
-"""Many waits of one length under a single timer, so that a wait which ends in time costs next to nothing."""
+"""Many waits of the same length under one timer."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -12,6 +12,8 @@ _RESOLUTION_SECONDS = 0.001
 
 
 class Deadlines(Generic[T]):
+    """Calls `on_expiry` for each waiter that is not stopped within `seconds` of its start."""
+
     def __init__(self, seconds: float, clock: Clock, on_expiry: Callable[[T], object]) -> None:
         self._seconds = seconds
         self._clock = clock

@@ -9,8 +9,9 @@ from gateway.wire.codec import Json
 
 
 class Fault(Exception):
-    """`reason` is one of a fixed set of words, for metrics and programs. `message` holds no secret.
+    """An error that the gateway itself reports to a client.
 
+    `reason` is one of a fixed set of words, for metrics and programs. `message` holds no secret.
     `status` is for modern clients. Legacy clients get errors with HTTP 200, apart from a `Challenge`.
     """
 
@@ -46,6 +47,8 @@ class Fault(Exception):
 
 
 class ClientFault(Fault):
+    """The client's request is wrong, and nothing was sent to the server."""
+
     def __init__(
         self,
         reason: str,

@@ -27,7 +27,7 @@ BY_GATEWAY = Decider("gateway")
 
 @dataclass(slots=True)
 class Outcome:
-    """`body` is the result, or the JSON-RPC error object if `is_error`."""
+    """A server's response to a call, or a client's to a question. `body` is the result, or the error if `is_error`."""
 
     body: Json
     is_error: bool = False

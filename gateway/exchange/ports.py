@@ -25,11 +25,13 @@ class Connection(Protocol):
     async def notify(self, method: str, params: Json) -> None: ...
 
     def abandon(self) -> None:
-        """Says that the server may still act for this call although no request is open, so nobody may follow it."""
+        """Says that the server may still act for this call, and ask questions, although no request is open."""
 
     def release(self) -> None: ...
 
 
 class Upstream(Protocol):
+    """Gives a call a connection to the server, in an era that the server speaks."""
+
     async def connect(self, call: Call, channel: Channel) -> Connection:
         """Sets `call.server` before anything reaches the channel."""

@@ -171,7 +171,7 @@ class Channel(Protocol):
 
 
 class NoChannel:
-    """For the calls that the gateway makes by itself."""
+    """The channel of a call that the gateway makes by itself. It refuses every question."""
 
     def notify(self, method: str, params: Json) -> None:
         """Nobody listens."""

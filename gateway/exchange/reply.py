@@ -51,6 +51,8 @@ class Reply(Protocol):
 
 
 class Endpoint(Protocol):
+    """Takes a route's messages from a listener."""
+
     def handle(self, incoming: Incoming, reply: Reply) -> None:
         """Never raises: every problem finishes the reply."""
 

@@ -26,7 +26,7 @@ _SHUTDOWN_SECONDS = 1.0
 _quiet = logging.Logger("aiohttp.server", logging.CRITICAL)
 
 
-class _Server(web.Server):
+class _AiohttpServer(web.Server):
     """Has the kernel drop a peer that takes no data. That needs no timer, and sees beneath the buffers of TLS."""
 
     def __init__(self, handler: _Handler, settings: HttpSettings) -> None:
@@ -55,7 +55,7 @@ class HttpServer:
     def __init__(self, handler: _Handler, settings: HttpSettings | None = None) -> None:
         self.posts_under_way = 0
         self._handler = handler
-        self._server = _Server(self._serve, settings or HttpSettings())
+        self._server = _AiohttpServer(self._serve, settings or HttpSettings())
         self._listener: asyncio.Server | None = None
         self._tls: ssl.SSLContext | None = None
 

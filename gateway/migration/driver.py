@@ -32,7 +32,7 @@ def client_of(revision: str, capabilities: Json, name: str | None = None) -> Cli
 
 
 def address_of(upstream: UpstreamSettings) -> str:
-    """Without the parts that may hold credentials: a URL's user and query, or a command's arguments."""
+    """The server's address without what may hold credentials: a URL's user and query, or a command's arguments."""
     if upstream.command is not None:
         return upstream.command[0].rpartition("/")[2]
     url = urlsplit(upstream.url or "")
@@ -91,7 +91,7 @@ class Answering:
 
 
 class Driver:
-    """For settings with one route. Make it inside a running event loop."""
+    """Sends calls straight into the pipeline of a gateway with one route. Make it inside a running event loop."""
 
     def __init__(
         self, settings: Settings, headers: Mapping[str, str] | None = None, clock: Clock | None = None
@@ -113,7 +113,7 @@ class Driver:
         return Caller(label, self._headers)
 
     def new_session(self, client: Client, caller: Caller, feed: Channel) -> ClientSession:
-        """It has not been initialized."""
+        """A legacy client's session, before its `initialize`."""
         handshake = {"protocolVersion": client.revision, "capabilities": client.capabilities, "clientInfo": client.info}
         return ClientSession(secrets.token_urlsafe(12), client, caller.id, caller, handshake, feed)
 

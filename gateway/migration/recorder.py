@@ -9,7 +9,10 @@ from gateway.exchange.ports import Handler
 
 
 class Recorder:
-    """`whole` has the gateway's own credentials, which are kept out of the file should a server echo them."""
+    """Gives each route the stage that records its calls.
+
+    The gateway's own credentials are read from `whole`, to keep them out of the file should a server echo them.
+    """
 
     def __init__(self, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
         self._stage = None

@@ -33,7 +33,7 @@ _LEGACY_RESOURCE_NOT_FOUND = -32002
 
 
 def note(call: Call, rule: LoadedRule) -> None:
-    """Tells the console that the rule acted."""
+    """Records that the rule acted on the call."""
     if rule.label not in call.operator_rules:
         call.operator_rules.append(rule.label)
 
@@ -44,7 +44,7 @@ def client_name(call: Call) -> str | None:
 
 
 @dataclass(slots=True)
-class Subject:
+class RequestedItem:
     """The tool, prompt or resource of a request, under the client's name for it."""
 
     kind: str
@@ -65,7 +65,7 @@ class Subject:
 
 
 def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
-    """Gives the call the server's names and returns its verdict, or else the error for a thing that is not there."""
+    """Gives the call the server's names, and returns the rules for it. A hidden thing gets a not-found error."""
     client = client_name(call)
     if not rules.rules or (subject := _subject_of(call)) is None:
         listed = _LIST_OF_METHOD.get(call.method, "")
@@ -86,12 +86,12 @@ def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
     return verdict
 
 
-def _subject_of(call: Call) -> Subject | None:
+def _subject_of(call: Call) -> RequestedItem | None:
     holder, kind = call.params, _KIND_OF_METHOD.get(call.method)
     if call.method == mcp.COMPLETE:
         holder = _member(call.params, "ref", dict)
         kind = _KIND_OF_REFERENCE.get(_member(holder, "type", str))
-    return None if kind is None else Subject(kind, _member(holder, "uri" if kind == "resource" else "name", str))
+    return None if kind is None else RequestedItem(kind, _member(holder, "uri" if kind == "resource" else "name", str))
 
 
 def _member(holder: Json, name: str, kind: type[T]) -> T:

@@ -20,6 +20,8 @@ BUILT_IN_APPS = {"approval": Path(__file__).with_name("views") / "approval.html"
 
 @dataclass(slots=True, frozen=True)
 class App:
+    """An HTML page that shows a tool's forms, and the `ui://` address under which hosts read it."""
+
     uri: str
     html: str
 
@@ -36,7 +38,7 @@ class App:
 
 
 def renders_app_forms(capabilities: Json) -> bool:
-    """The client's three of the four conditions for App elicitation."""
+    """Whether the client has declared all that a form in an App needs."""
     ui = object_at(object_at(capabilities, "extensions"), EXTENSION)
     types = ui.get("mimeTypes")
     return (
@@ -48,7 +50,7 @@ def renders_app_forms(capabilities: Json) -> bool:
 
 
 def offer_app_forms(description: Json) -> Json:
-    """The server's condition, and the resources that the host will read."""
+    """Adds to a server's description that it has forms in Apps, and resources from which to read them."""
     capabilities = object_at(description, "capabilities")
     extensions = object_at(capabilities, "extensions")
     ui: Json = {"elicitation": {}} | object_at(extensions, EXTENSION)
@@ -58,7 +60,7 @@ def offer_app_forms(description: Json) -> Json:
 
 
 def with_app(method: object, params: Json, app: App) -> Json:
-    """The same object if the question is no form, or has an App of the server's own. The native form stays whole."""
+    """Names the App in a form. Returns `params` itself for any other question, or if the server names its own."""
     ui = object_at(object_at(params, "_meta"), "ui")
     if method != mcp.ELICIT or params.get("mode", "form") != "form" or "resourceUri" in ui:
         return params
@@ -66,7 +68,7 @@ def with_app(method: object, params: Json, app: App) -> Json:
 
 
 def round_with_app(result: Json, app: App) -> Json:
-    """For a modern server's `input_required` result that a modern client gets as it is."""
+    """Names the App in each form of a modern server's `input_required` result."""
 
     def request_with_app(request: object) -> object:
         if not isinstance(request, Mapping) or not isinstance(params := request.get("params"), dict):

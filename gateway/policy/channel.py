@@ -13,14 +13,17 @@ from gateway_rules import missing_capability
 
 
 class RuledChannel:
-    """Without a `verdict` it is a session's own channel, which outlives its call and follows the current rules."""
+    """Applies the operator's rules to a server's questions and notifications.
+
+    Without a `verdict` it is a session's own channel, which outlives its call and follows the current rules.
+    """
 
     __slots__ = ("_call", "_channel", "_current", "_own", "_verdict", "lacking", "lists")
 
     def __init__(
         self, call: Call, channel: Channel, current: Callable[[], RouteRules], verdict: Verdict | None, own: Json
     ) -> None:
-        # The capabilities that were lent to the client, and then needed of it.
+        # Capabilities that the gateway declared for the client, and that a question then needed from the client.
         self.lacking: Json = {}
         # The features whose list changes the client hears of.
         self.lists: tuple[str, ...] = ()

@@ -141,7 +141,7 @@ _Root = Annotated[Root, BeforeValidator(_root, json_schema_input_type=Text | Roo
 Roots = Annotated[list[_Root], BeforeValidator(_listed, json_schema_input_type=Text | list[Text | Root])]
 
 
-class Rule(_Part):
+class OperatorRule(_Part):
     """Where several rules set one action, the last wins. Only `scopes` add up."""
 
     id: Text | None = Field(default=None, description="Names the rule in the console. The default is its line.")
@@ -216,4 +216,4 @@ class RuleFile(Section):
     version: Annotated[Literal[1], BeforeValidator(_version)] = Field(
         default=1, description="The version of this format."
     )
-    rules: Annotated[list[Rule], BeforeValidator(_none_for_empty)] = Field(description="Applied in order.")
+    rules: Annotated[list[OperatorRule], BeforeValidator(_none_for_empty)] = Field(description="Applied in order.")

@@ -59,6 +59,8 @@ class Uri:
 
 
 class UriGlobs:
+    """A rule's resource patterns."""
+
     def __init__(self, globs: Iterable[str]) -> None:
         self._globs = [(glob, _UriGlob(glob), _UriGlob(_normal_glob(glob))) for glob in globs]
 

@@ -12,7 +12,7 @@ from gateway.config.files import Document, Location, read_document, read_text
 from gateway.config.problems import describe_problem, location_of
 from gateway.config.values import ConfigError
 from gateway.policy.apps import BUILT_IN_APPS, App
-from gateway.policy.format import BUILT_IN, NOT_BY_CLIENT, SUBJECTS, Match, Rule, RuleFile
+from gateway.policy.format import BUILT_IN, NOT_BY_CLIENT, SUBJECTS, Match, OperatorRule, RuleFile
 from gateway.policy.ruleset import LoadedRule
 
 Mistake = tuple[Location, str]
@@ -44,7 +44,7 @@ def load_rules(
     return loaded
 
 
-def _well_formed(document: Document, mistakes: list[Mistake]) -> list[tuple[int, Rule]]:
+def _well_formed(document: Document, mistakes: list[Mistake]) -> list[tuple[int, OperatorRule]]:
     """The rules that have the right shape, so that one run finds the mistakes in all of them."""
     try:
         return list(enumerate(RuleFile.model_validate(document.data).rules))
@@ -52,7 +52,7 @@ def _well_formed(document: Document, mistakes: list[Mistake]) -> list[tuple[int,
         mistakes += [(location_of(problem), _describe(problem)) for problem in error.errors(include_input=False)]
     listed, wrong = document.data.get("rules"), {location[:2] for location, _ in mistakes}
     return [
-        (index, Rule.model_validate(rule))
+        (index, OperatorRule.model_validate(rule))
         for index, rule in enumerate(listed if isinstance(listed, list) else ())
         if ("rules", index) not in wrong
     ]
@@ -73,7 +73,7 @@ def _explain(document: Document, location: Location, cause: str) -> str:
     return f"{document.path}:{document.line(location) or 1}: {f'{subject}: ' if subject else ''}{cause}"
 
 
-def _mistakes_in(rule: Rule, earlier: list[Rule]) -> Iterator[Mistake]:
+def _mistakes_in(rule: OperatorRule, earlier: list[OperatorRule]) -> Iterator[Mistake]:
     kind = rule.match.kinds[0] if rule.match.kinds else None
     if not rule.actions:
         yield (), f"this rule has no action; add one of {', '.join(SUBJECTS)}"
@@ -94,7 +94,7 @@ def _mistakes_in(rule: Rule, earlier: list[Rule]) -> Iterator[Mistake]:
         yield ("rename",), cause
 
 
-def _rename_problem(rule: Rule, kind: Any, earlier: list[Rule]) -> str | None:
+def _rename_problem(rule: OperatorRule, kind: Any, earlier: list[OperatorRule]) -> str | None:
     assert rule.rename is not None
     glob, *more = getattr(rule.match, kind)
     if more or "?" in glob + rule.rename or glob.count("*") > 1:

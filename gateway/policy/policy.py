@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Policy:
-    """With a rule file, make it inside a running event loop. A wrong file raises `ConfigError`."""
+    """Loads and follows the rule file, and gives each route its stage. A wrong file raises `ConfigError`.
+
+    With a rule file, make it inside a running event loop.
+    """
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self._watcher = None

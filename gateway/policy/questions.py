@@ -18,7 +18,10 @@ _USER_REJECTED = -1
 
 
 def lend_capabilities(call: Call, rules: RouteRules) -> Json:
-    """Returns the client's own. What is lent does not depend on the call, so that a caller keeps one session."""
+    """Declares the capabilities for which a rule answers, and returns those that the client itself declared.
+
+    What is added does not depend on the call, so that a caller keeps one upstream session.
+    """
     session = call.session
     own = call.client.capabilities if call.client.own_capabilities is None else call.client.own_capabilities
     if session is not None and call.method != mcp.INITIALIZE:

@@ -16,7 +16,7 @@ Stamps = dict[Path, tuple[int, ...] | None]
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Links are followed each time, so a ConfigMap's swap of `..data` shows. A pipe can be read only once."""
+    """What shows that a file changed. Links are followed each time, as Kubernetes updates a ConfigMap by one."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -27,7 +27,10 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 class RuleWatcher:
-    """The first load raises `ConfigError`. After that, a wrong file is logged and changes nothing."""
+    """Reloads the rule file when it changes.
+
+    The first load raises `ConfigError`. After that, a wrong file is logged and changes nothing.
+    """
 
     def __init__(self, path: Path, clock: Clock, adopt: Callable[[list[LoadedRule]], None]) -> None:
         self._path = path

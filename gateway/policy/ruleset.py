@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.policy.apps import App
-from gateway.policy.format import Rule
+from gateway.policy.format import OperatorRule
 from gateway.policy.globs import Uri, UriGlobs, compile_globs
 
 _REMEMBERED_VERDICTS = 8192
@@ -15,7 +15,9 @@ _LONGEST_REMEMBERED_NAME = 256
 
 
 class LoadedRule:
-    def __init__(self, rule: Rule, label: str, app: App | None = None) -> None:
+    """One rule of the file, with its globs compiled."""
+
+    def __init__(self, rule: OperatorRule, label: str, app: App | None = None) -> None:
         match = rule.match
         self.source = rule
         self.label = label
@@ -77,7 +79,7 @@ def _folded(name: str) -> str:
 
 @dataclass(slots=True)
 class Verdict:
-    """For each action, the last rule that sets it."""
+    """The rules that apply to one tool, prompt, resource or list: for each action, the last rule that sets it."""
 
     rules: dict[str, LoadedRule] = field(default_factory=dict)
     scope_rules: list[LoadedRule] = field(default_factory=list)
@@ -92,6 +94,8 @@ class Verdict:
 
 
 class RouteRules:
+    """The rules that cover one route."""
+
     def __init__(self, rules: Sequence[LoadedRule], route: str) -> None:
         self.rules = [rule for rule in rules if rule.covers_route(route)]
         self.apps = {rule.app.uri: rule.app for rule in self.rules if rule.app is not None}

@@ -22,6 +22,8 @@ _FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
 
 
 class RoutePolicy:
+    """The rules stage of one route. A call keeps the rules that were in force when it began."""
+
     def __init__(self, route: str) -> None:
         self._route = route
         self._rules = RouteRules([], route)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.config.settings import RouteSettings
-from gateway.policy.format import Match, Rule
+from gateway.policy.format import Match, OperatorRule
 from gateway.policy.globs import Uri, compile_globs
 from gateway.policy.ruleset import LoadedRule
 
 
-def _hiding(globs: list[str]) -> Rule:
-    return Rule(match=Match.model_construct(tool=globs), hide=True)
+def _hiding(globs: list[str]) -> OperatorRule:
+    return OperatorRule(match=Match.model_construct(tool=globs), hide=True)
 
 
 class _HideUnlistedTools(LoadedRule):

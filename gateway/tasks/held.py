@@ -32,7 +32,7 @@ _LONGEST_MESSAGE = 2000
 
 
 class HeldTask:
-    """It is the call's channel from its promotion on."""
+    """A running call that the client knows as a task. It is the call's channel, and keeps its questions and outcome."""
 
     def __init__(
         self, task_id: str, call: Call, work: "asyncio.Future[Outcome]", ttl: float, clock: Clock, max_questions: int
@@ -45,22 +45,22 @@ class HeldTask:
         self.status = tasks.WORKING
         self.questions: dict[str, Question] = {}
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # Its client has seen how it ended.
+        # The client has seen how the task ended.
         self.is_collected = False
         # Told of each change of the status, the message or the questions.
         self.watchers: list[Callable[[HeldTask], None]] = []
         # Takes the server's notifications, where the client's era has a place for them.
         self.on_notification: Callable[[str, Json], None] | None = None
-        # What serves it to a legacy client.
+        # The `LegacyView` that serves the task, if its client is a legacy one.
         self.view: object = None
         self._work: asyncio.Future[Outcome] | None = work
         self._clock = clock
         self._max_questions = max_questions
         self._message: str | None = None
-        self._last_word: str | None = None
+        self._final_message: str | None = None
         self._created = self._updated = clock.wall()
         self._asked: Counter[str] = Counter()
-        # As text, which is smaller and has a known size.
+        # The outcome is kept as text, which is smaller and has a known size.
         self._ending = b""
         self._is_error = False
         work.add_done_callback(self._work_done)
@@ -98,10 +98,10 @@ class HeldTask:
             self._change(tasks.INPUT_REQUIRED if self.questions else tasks.WORKING)
 
     def report(self, message: str | None, *, is_last: bool = False) -> None:
-        """What the server says of its work. Its last word stays on the finished task."""
+        """Takes a status message from the server. Only the last one stays on the finished task."""
         message = message and message[:_LONGEST_MESSAGE]
         if is_last:
-            self._last_word = message
+            self._final_message = message
         elif message and message != self._message and not self.is_over:
             self._message = message
             self._change(self.status)
@@ -111,7 +111,7 @@ class HeldTask:
             return
         if self._work.cancel():
             self.call.interruption = why
-            self._last_word = None
+            self._final_message = None
             self._fail(fault)
         else:  # the outcome came first
             self._work_done(self._work)
@@ -137,7 +137,9 @@ class HeldTask:
     def _end(self, status: str, outcome: Outcome) -> None:
         self._work = None
         self._ending, self._is_error = codec.dumps(outcome.body), outcome.is_error
-        self._message = self._last_word or (outcome.body["message"][:_LONGEST_MESSAGE] if outcome.is_error else None)
+        self._message = self._final_message or (
+            outcome.body["message"][:_LONGEST_MESSAGE] if outcome.is_error else None
+        )
         self.questions.clear()
         resolve(self.ended)
         self._change(status)
@@ -160,7 +162,7 @@ class HeldTask:
         return task | {ttl: round(self.ttl * 1000), poll: _POLL_MILLISECONDS}
 
     def details(self) -> Json:
-        """For a modern client: with the questions, the result or the error."""
+        """The task as a modern client sees it, with the questions, the result or the error."""
         task = self.summary()
         if self.status == tasks.INPUT_REQUIRED:
             task["inputRequests"] = {key: {"method": q.method, "params": q.params} for key, q in self.questions.items()}

@@ -1,4 +1,4 @@
-"""Whose a legacy server's own tasks are, where it cannot tell callers apart and may share tasks between sessions."""
+"""Keeps each caller to its own tasks on a legacy server that cannot tell callers apart."""
 
 from dataclasses import dataclass
 
@@ -19,35 +19,38 @@ _LONGEST_TTL_MILLISECONDS = 2**53
 
 
 @dataclass(slots=True)
-class _Entry:
+class _ServerTask:
     scopes: tuple[str, ...]
-    # From then on it may give way to a new task: its result was fetched, or its life is over.
-    spent_at: float
+    # When its result was fetched or its life ends. After that, it may be dropped to make room.
+    droppable_at: float
 
 
 class Ledger:
-    """Ids cross unchanged, because a list must be filtered and a sealed id could not say whose an entry is."""
+    """Records who started each of a legacy server's own tasks.
+
+    Their ids cross unsealed, because `tasks/list` must be filtered by them.
+    """
 
     def __init__(self, settings: RouteSettings, clock: Clock) -> None:
         self._limits = settings.limits
         self._usual_ttl = settings.timeouts.task_ttl
         self._clock = clock
-        self._entries: dict[_Key, _Entry] = {}
-        self._of_account: dict[str, dict[_Key, _Entry]] = {}
+        self._entries: dict[_Key, _ServerTask] = {}
+        self._of_account: dict[str, dict[_Key, _ServerTask]] = {}
 
     def make_room(self, call: Call) -> None:
-        """Before the tool runs. Raises a `LimitFault` if there is none."""
+        """Called before the tool runs. Raises a `LimitFault` if there is no room for another task."""
         account, limits = principal_of(call.caller.id), self._limits
         while len(own := self._of_account.get(account, {})) >= limits.max_tasks_per_caller:
-            if not self._drop_a_spent_one(own):
+            if not self._drop_one(own):
                 raise task_faults.caller_is_full(len(own))
         while len(self._entries) >= limits.max_tasks:
-            if not self._drop_a_spent_one(self._entries):
+            if not self._drop_one(self._entries):
                 raise task_faults.route_is_full(len(self._entries))
 
-    def _drop_a_spent_one(self, candidates: dict[_Key, _Entry]) -> bool:
+    def _drop_one(self, candidates: dict[_Key, _ServerTask]) -> bool:
         now = self._clock.now()
-        if (key := next((key for key, entry in candidates.items() if entry.spent_at <= now), None)) is None:
+        if (key := next((key for key, entry in candidates.items() if entry.droppable_at <= now), None)) is None:
             return False
         account = principal_of(key[0])
         del self._entries[key], self._of_account[account][key]
@@ -61,10 +64,10 @@ class Ledger:
             return
         ttl = task.get("ttl")
         life = min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._usual_ttl
-        key, entry = (call.caller.id, task_id), _Entry(scopes.needed_by(call), self._clock.now() + life)
+        key, entry = (call.caller.id, task_id), _ServerTask(scopes.needed_by(call), self._clock.now() + life)
         self._entries[key] = self._of_account.setdefault(principal_of(call.caller.id), {})[key] = entry
 
-    def _find(self, call: Call, task: object) -> _Entry | None:
+    def _find(self, call: Call, task: object) -> _ServerTask | None:
         task_id = task.get("taskId") if isinstance(task, dict) else None
         return self._entries.get((call.caller.id, task_id)) if isinstance(task_id, str) else None
 
@@ -75,11 +78,13 @@ class Ledger:
         scopes.guard(call, entry.scopes)
 
     def answered(self, call: Call, outcome: Outcome) -> None:
-        is_spent = call.method == tasks.RESULT or (call.method == tasks.CANCEL and not outcome.is_error)
-        if is_spent and (entry := self._find(call, call.params)) is not None:
-            entry.spent_at = self._clock.now()
+        is_finished = call.method == tasks.RESULT or (call.method == tasks.CANCEL and not outcome.is_error)
+        if is_finished and (entry := self._find(call, call.params)) is not None:
+            entry.droppable_at = self._clock.now()
 
     def own_part(self, call: Call, page: Json) -> Json:
+        """A page of `tasks/list` without the tasks of other callers."""
+
         def is_own(task: object) -> bool:
             return (entry := self._find(call, task)) is not None and scopes.holds(call.caller, entry.scopes)
 

@@ -15,15 +15,18 @@ _PAGE_SIZE = 100
 
 
 class LegacyView:
-    """Questions travel with an open `tasks/result`; notifications do too, or else on the session's own stream."""
+    """A held task as its legacy client sees it.
+
+    Questions travel on an open `tasks/result` request. Notifications do too, or else on the session's own stream.
+    """
 
     def __init__(self, task: HeldTask, session: ClientSession, number: int) -> None:
-        # Its place in the session's list.
+        # The task's place in `tasks/list`.
         self.number = number
         self._task = task
         self._session = session
         self._fetches: list[Channel] = []
-        # The fetch that carried each open question.
+        # The `tasks/result` request that carried each open question.
         self._carriers: dict[Question, Channel | None] = {}
         task.view = self
         task.on_notification = self._notify

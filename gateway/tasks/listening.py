@@ -13,7 +13,10 @@ from gateway.wire.codec import Json
 
 
 class TaskListen:
-    """`of_server` maps each id that the server is asked about to the one that the client knows."""
+    """One `subscriptions/listen` request that names tasks.
+
+    `of_server` maps each id that the server is asked about to the one that the client knows.
+    """
 
     def __init__(self, channel: Channel, held: list[HeldTask], of_server: dict[str, str]) -> None:
         self._channel = channel

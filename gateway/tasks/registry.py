@@ -1,4 +1,4 @@
-"""The tasks that a route holds: whose they are, how many there may be, and when they go."""
+"""The tasks that a route holds, with their owners, limits and expiry."""
 
 import asyncio
 from collections.abc import Iterable
@@ -19,13 +19,15 @@ from gateway.wire.sealing import Sealer
 
 
 @dataclass(slots=True)
-class _Entry:
-    # Whose limit it counts against.
+class _Booking:
+    # The caller whose limit the task counts against.
     account: str
     timer: Timer
 
 
 class Registry:
+    """Creates, finds and drops the held tasks of one route."""
+
     def __init__(self, settings: RouteSettings, clock: Clock, sealer: Sealer, replica: str) -> None:
         self._limits = settings.limits
         self._timeouts = settings.timeouts
@@ -33,7 +35,7 @@ class Registry:
         self._sealer = sealer
         self._replica = replica
         self._tasks: dict[str, HeldTask] = {}
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _Booking] = {}
         self._of_account: dict[str, dict[str, HeldTask]] = {}
         # In the order in which they ended.
         self._finished: dict[str, HeldTask] = {}
@@ -58,7 +60,7 @@ class Registry:
         task_id = mint_task_id(self._sealer, self._replica)
         task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
         self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
-        self._entries[task_id] = _Entry(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
+        self._entries[task_id] = _Booking(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
         task.watchers.append(self._changed)
         if session is not None and session not in self._watched_sessions:
             self._watched_sessions.add(session)
@@ -72,7 +74,7 @@ class Registry:
         return asked / 1000 if is_shorter and asked else longest
 
     def _make_room(self, candidates: Iterable[HeldTask], refusal: LimitFault) -> None:
-        """Only a task whose client has seen its ending gives way."""
+        """Drops a task whose client has already seen how it ended. Raises `refusal` if there is none."""
         if (oldest := next((task for task in candidates if task.is_collected), None)) is None:
             raise refusal
         self.forget(oldest)

@@ -27,7 +27,7 @@ Serving = Callable[[], Awaitable[Outcome]]
 
 
 class Gates:
-    """The stages that log, count and bound requests, for those that go no further than the tasks stage."""
+    """Runs a request that ends in the tasks stage through the stages that log, count and limit all requests."""
 
     def __init__(self, stages: Sequence[Callable[[Handler], Handler]]) -> None:
         self._stages = stages
@@ -51,6 +51,8 @@ class Gates:
 
 
 class TaskRequests:
+    """Serves `tasks/*` and listens for held tasks, and forwards them for a server's own tasks."""
+
     def __init__(
         self,
         inner: Handler,
@@ -150,7 +152,7 @@ class TaskRequests:
         return await TaskListen(channel, held, of_server).run(self._inner, call, partial(self._gates.run, call))
 
     def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
-        """The caller's held tasks, and the server's ids with what the client calls them. Others are left out."""
+        """Splits the ids into the caller's held tasks and the server's own. Other callers' tasks are left out."""
         task_faults.require_extension(call)
         limit = self._limits.max_subscriptions
         if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):

@@ -10,6 +10,8 @@ _VERSION = 1
 
 
 class SealedIds:
+    """Seals a server's task id with its caller and scopes, so that nobody else can use it."""
+
     def __init__(self, sealer: Sealer) -> None:
         self._sealer = sealer
 

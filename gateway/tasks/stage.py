@@ -27,6 +27,8 @@ from gateway.wire.sealing import Sealer
 
 
 class Tasks:
+    """The tasks stage of one route. It lets a tool call become a task, and routes the requests about tasks."""
+
     def __init__(
         self,
         settings: RouteSettings,

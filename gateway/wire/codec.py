@@ -65,7 +65,7 @@ class LazyObject(Mapping[str, Any]):
         return len(self._parsed())
 
 
-class _Response(msgspec.Struct, forbid_unknown_fields=True):
+class _UnparsedResponse(msgspec.Struct, forbid_unknown_fields=True):
     jsonrpc: str
     id: int | str
     result: dict[str, msgspec.Raw]
@@ -85,7 +85,7 @@ def _constant(name: str) -> NoReturn:
 
 
 _decode = msgspec.json.Decoder(float_hook=_fraction).decode
-_decode_response = msgspec.json.Decoder(_Response).decode
+_decode_response = msgspec.json.Decoder(_UnparsedResponse).decode
 
 
 def loads(data: bytes) -> Any:

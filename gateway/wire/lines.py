@@ -2,6 +2,8 @@
 
 
 class TooLargeError(ValueError):
+    """A line, an event or a message is over its size limit."""
+
     def __init__(self, limit: int) -> None:
         super().__init__(f"a message is larger than the limit of {limit} bytes (--max-message-bytes)")
 

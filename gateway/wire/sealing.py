@@ -38,7 +38,7 @@ def _encode(raw: bytes) -> str:
 
 
 class Sealer:
-    """The first key seals, and all open."""
+    """Encrypts and authenticates tokens. It seals with the first key, and opens with any."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._ciphers = {f"{VERSION}.{hashlib.sha256(b'key id' + key).hexdigest()[:8]}": AESGCMSIV(key) for key in keys}

@@ -23,7 +23,7 @@ def encode(data: bytes, event_id: str | None = None, name: bytes = b"message") -
 
 
 class Parser:
-    """Takes a stream in chunks split anywhere. Events with no data only move `last_id`."""
+    """Turns a stream's chunks, split anywhere, into events. An event with no data only moves `last_id`."""
 
     __slots__ = ("_after_cr", "_data", "_first", "_id", "_limit", "_line", "_name", "_size", "last_id", "retry")
 

@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from gateway.config.files import read_document
 from gateway.config.schema import schema_of
 from gateway.config.values import ConfigError
-from gateway.policy.format import SUBJECTS, Rule, RuleFile
+from gateway.policy.format import SUBJECTS, OperatorRule, RuleFile
 from gateway.policy.loading import load_rules
 from gateway.policy.ruleset import LoadedRule, RouteRules
 from tests.policy.helpers import EXAMPLES, rule_file
@@ -21,7 +21,7 @@ SCHEMA = Draft202012Validator(schema_of(RuleFile))
 
 
 def rules_of(*rules):
-    return RouteRules([LoadedRule(Rule.model_validate(rule), "test") for rule in rules], "default")
+    return RouteRules([LoadedRule(OperatorRule.model_validate(rule), "test") for rule in rules], "default")
 
 
 def test_the_examples_cover_every_action_and_fit_the_schema():

@@ -1,4 +1,4 @@
-"""The bridge's part: between peers of different revisions, a server's task becomes an ordinary outcome."""
+"""Sends a tool call. Between peers of different revisions, a server's task becomes an ordinary outcome."""
 
 from collections.abc import Awaitable
 
@@ -21,6 +21,8 @@ from gateway.wire.codec import Json
 
 
 class TaskAdapter:
+    """Decides whether the gateway must follow the server's task itself, and does so in the server's era."""
+
     def __init__(self, catalog: ToolCatalog, settings: RouteSettings, clock: Clock) -> None:
         self._catalog = catalog
         self._settings = settings

@@ -17,7 +17,7 @@ from gateway.wire.codec import Json
 
 
 class LegacyServerTask:
-    """The server's task id stays here: it is taken out of everything on its way to the client."""
+    """One task of a legacy server. Its id is taken out of everything that goes to the client."""
 
     def __init__(self, connection: Connection, relay: Relay, polling: Polling, observer: TaskObserver | None) -> None:
         self._connection = connection

@@ -15,6 +15,8 @@ from gateway.wire.codec import Json
 
 
 class ModernServerTask:
+    """One task of a modern server. Its input requests become questions, and `tasks/update` carries the answers."""
+
     def __init__(self, relay: Relay, polling: Polling, inputs: InputRequests, limits: LimitSettings) -> None:
         self._relay = relay
         self._polling = polling

@@ -21,7 +21,7 @@ def offer_tasks(call: Call, server: Server, own: Json, translated: Json) -> Json
 
 
 def with_task_support(page: Json) -> Json:
-    """A modern server's tools, each of which the gateway can run as a task."""
+    """Marks each of a modern server's tools as one that a legacy client may run as a task."""
     if not isinstance(tools := page.get("tools"), list):
         return page
     return page | {"tools": [_optional(tool) if isinstance(tool, dict) else tool for tool in tools]}

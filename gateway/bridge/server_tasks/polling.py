@@ -1,4 +1,4 @@
-"""What following a server's task takes in either era: paced, patient polls, and a cancellation on the way out."""
+"""Polls a server's task in either era, and cancels it if the call ends first."""
 
 import asyncio
 from typing import Any
@@ -23,7 +23,10 @@ _ATTEMPTS = 3
 
 
 class Polling:
-    """The tool has started, so no fault from here says that it was not delivered: that would invite a second run."""
+    """The latest state of a server's task, and the requests that keep it current.
+
+    The tool has started, so no fault from here says that it was not delivered: that would invite a second run.
+    """
 
     def __init__(self, call: Call, connection: Connection, relay: Relay, settings: RouteSettings, clock: Clock) -> None:
         self.task_id = ""
@@ -59,7 +62,7 @@ class Polling:
         resolve(self._woken)
 
     async def pause(self, *others: "asyncio.Future[Any]") -> None:
-        """For as long as the server suggests, or until something happens."""
+        """Waits as long as the server suggests, or until `wake` is called or one of the others is done."""
         if self._clock.now() >= self._deadline:
             ttl = self._timeouts.task_ttl
             raise Fault("expired", f"The server's task was cancelled after {ttl:g} s (timeouts.task_ttl).")

@@ -29,14 +29,14 @@ def wording(question: Question) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _WrittenAnswer:
     method: str
     when: str
     answer: Json
 
 
 class AnswerFile:
-    """Each entry answers one question: the first of its kind whose wording holds the entry's `when`."""
+    """The answers for `call`. Each entry answers the first question of its kind whose text holds the entry's `when`."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -59,7 +59,7 @@ class AnswerFile:
         return None
 
 
-def _entry(where: str, entry: Any) -> _Entry:
+def _entry(where: str, entry: Any) -> _WrittenAnswer:
     if not isinstance(entry, dict) or not isinstance(when := entry.pop("when", ""), str):
         raise ConfigError(f"{where}: expected an object, whose `when` is a string")
     if "action" in entry:
@@ -67,11 +67,11 @@ def _entry(where: str, entry: Any) -> _Entry:
             raise ConfigError(f"{where}: `action` must be accept, decline or cancel")
         if unknown := entry.keys() - {"action", "content", "_meta"}:  # a misspelt `when` would approve anything
             raise ConfigError(f"{where}: {min(unknown)!r} is not known. The members are when, action and content")
-        return _Entry(mcp.ELICIT, when, entry)
+        return _WrittenAnswer(mcp.ELICIT, when, entry)
     if isinstance(entry.get("text"), str):
-        return _Entry(mcp.SAMPLE, when, sampled(entry["text"]))
+        return _WrittenAnswer(mcp.SAMPLE, when, sampled(entry["text"]))
     if "role" in entry:
-        return _Entry(mcp.SAMPLE, when, entry)
+        return _WrittenAnswer(mcp.SAMPLE, when, entry)
     if isinstance(entry.get("roots"), list):
-        return _Entry(mcp.LIST_ROOTS, when, entry)
+        return _WrittenAnswer(mcp.LIST_ROOTS, when, entry)
     raise ConfigError(f"{where}: {_SHAPES}")

@@ -17,7 +17,7 @@ from gateway_rules import LATEST, Translation, answer_problem
 
 
 class SingleCall:
-    """With no `answers`, the person at the terminal is asked."""
+    """Runs the `call` command's one tool call. With no `answers`, the person at the terminal is asked."""
 
     def __init__(self, driver: Driver, revision: str, roots: list[str], answers: AnswerFile | None) -> None:
         self._driver = driver

@@ -26,6 +26,8 @@ def say(text: str, *, nl: bool = True, **style: Any) -> None:
 
 
 class Terminal:
+    """Shows each question, and reads its answer from standard input."""
+
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._reading: asyncio.Future[bytes] | None = None
@@ -76,7 +78,9 @@ class Terminal:
 
     async def _line(self, prompt: str) -> str:
         say(prompt, nl=False)
-        if self._reading is None or self._reading.done():  # a finished one was typed for a withdrawn question
+        if (
+            self._reading is None or self._reading.done()
+        ):  # a line that is already read was meant for a withdrawn question
             loop = asyncio.get_running_loop()
             self._reading = reading = loop.create_future()
             # A daemon, because a read cannot be cancelled and must not keep the process alive.

@@ -21,6 +21,8 @@ _RULE_BY_ID = {rule.id: rule for rule in RULES}
 
 @dataclass(slots=True, frozen=True)
 class Check:
+    """A kind of problem that `check` looks for."""
+
     id: str
     severity: Severity
     # Whether the gateway keeps it from breaking.
@@ -145,6 +147,8 @@ def of_rule(rule: Rule | str, severity: Severity | None = None, *, covered: bool
 
 @dataclass(slots=True)
 class Finding:
+    """One problem that was seen in one tool, prompt or resource, or in the server."""
+
     check: Check
     subject: Subject
     message: str
@@ -175,7 +179,7 @@ class Finding:
 
 
 class Findings:
-    """One for each check, subject and aspect, however often it is seen."""
+    """Collects findings. It keeps one for each check, subject and aspect, however often that is seen."""
 
     def __init__(self) -> None:
         self._all: dict[tuple[Check, Subject, str], Finding] = {}
@@ -198,6 +202,8 @@ class Findings:
 
 @dataclass(slots=True)
 class CheckResult:
+    """All that the report of `check` shows."""
+
     address: str
     target: str
     server: str | None

@@ -1,4 +1,4 @@
-"""The findings that a survey of the live server supports."""
+"""Finds problems in what a live server lists and declares."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from gateway.exchange.outcome import Outcome
 from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import SERVER, Findings, Subject, of_rule
-from gateway.migration.check.messages import Examiner
+from gateway.migration.check.messages import MessageChecker
 from gateway.migration.check.schemas import SCHEMA_MEMBERS, header_faults, other_dialect, schema_faults
 from gateway.migration.check.survey import MISSING_URI, Survey, View
 from gateway.migration.replay.normal_form import LIST_ITEMS
@@ -45,12 +45,14 @@ def _subject(method: str, item: Any) -> Subject:
 
 
 class LiveChecks:
+    """Turns a survey into findings."""
+
     def __init__(self, survey: Survey, target: str, findings: Findings) -> None:
         self._survey = survey
         self._target = target
         self._add = findings.add
         self._server = survey.fullest.server
-        self._examiner = Examiner(target, self._server.revision)
+        self._checker = MessageChecker(target, self._server.revision)
         self._leaves_legacy = is_modern(target) and self._server.era == "legacy"
 
     def run(self) -> None:
@@ -104,7 +106,7 @@ class LiveChecks:
                     self._item(method, member, item)
 
     def _page(self, method: str, page: Outcome) -> None:
-        """Without its items, which are examined one by one."""
+        """Examines a list's page without its items, which are examined one by one."""
         if page.is_error:
             if method != "resources/templates/list":  # optional in practice
                 message = f"{method} fails with {page.code}: {quoted(page.body['message'])}."
@@ -112,22 +114,22 @@ class LiveChecks:
             return
         member = LIST_ITEMS[method][0]
         emptied = page.body | {member: []} if isinstance(page.body.get(member), list) else page.body
-        crossing = self._examiner.result(method, {}, emptied)
-        for rule in crossing.needed:
+        checked = self._checker.result(method, {}, emptied)
+        for rule in checked.needed:
             self._add(of_rule(rule), SERVER, _EVIDENCE.get(rule.id, rule.summary))
-        if crossing.problem is not None:
-            message = f"The result of {method} fails the official {self._target} types: {crossing.problem}."
+        if checked.problem is not None:
+            message = f"The result of {method} fails the official {self._target} types: {checked.problem}."
             self._add(kinds.INVALID_MESSAGE, SERVER, message, aspect=method)
 
     def _item(self, method: str, member: str, item: Any) -> None:
         subject = _subject(method, item)
         alone = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", member: [item]}
-        crossing = self._examiner.result(method, {}, alone)
-        for rule in crossing.needed:
+        checked = self._checker.result(method, {}, alone)
+        for rule in checked.needed:
             if rule.id != "tool-execution":
                 self._add(of_rule(rule), subject, _EVIDENCE.get(rule.id, rule.summary))
-        if crossing.problem is not None:
-            problem = crossing.problem.replace(f"{member}.0.", "")
+        if checked.problem is not None:
+            problem = checked.problem.replace(f"{member}.0.", "")
             self._add(kinds.INVALID_MESSAGE, subject, f"It fails the official {self._target} types: {problem}.")
         if method == mcp.LIST_TOOLS and isinstance(item, dict):
             self._tool(subject, item)
@@ -201,6 +203,6 @@ class LiveChecks:
     def _missing_resource(self, outcome: Outcome | None) -> None:
         if outcome is None or not outcome.is_error:
             return
-        for rule in self._examiner.error(mcp.READ_RESOURCE, {"uri": MISSING_URI}, outcome.body).needed:
+        for rule in self._checker.error(mcp.READ_RESOURCE, {"uri": MISSING_URI}, outcome.body).needed:
             if outcome.code != jsonrpc.INVALID_PARAMS:
                 self._add(of_rule(rule), SERVER, f"A read of a missing resource fails with {outcome.code}, not -32602.")

@@ -16,7 +16,9 @@ _MOST_PROBLEMS = 3
 
 
 @dataclass(slots=True)
-class Crossing:
+class CheckedMessage:
+    """What translating one message for the target revision showed."""
+
     # The rules without which the client would not get what it needs.
     needed: list[Rule] = field(default_factory=list)
     refused: Untranslatable | None = None
@@ -24,13 +26,15 @@ class Crossing:
     problem: str | None = None
 
 
-class Examiner:
+class MessageChecker:
+    """Translates messages for the target revision, and validates them with the official types."""
+
     def __init__(self, target: str, source: str) -> None:
         self._target = target
         self._fired: list[Rule] = []
         self._translation = Translation(target, source, dumps=codec.dumps_text, fired=self._fired.append)
 
-    def result(self, method: str, params: Json, result: Json) -> Crossing:
+    def result(self, method: str, params: Json, result: Json) -> CheckedMessage:
         def problem(value: Json) -> None:
             official = methods.SERVER_RESULTS.get((method, self._target))
             # Almost anything passes for an `input_required` result, which this one is not.
@@ -39,9 +43,9 @@ class Examiner:
                 if model.__name__ != "InputRequiredResult":
                     model.model_validate(value, by_name=False)
 
-        return self._cross(lambda: self._translation.result(method, params, result), problem)
+        return self._check(lambda: self._translation.result(method, params, result), problem)
 
-    def question(self, method: str, params: Json) -> Crossing:
+    def question(self, method: str, params: Json) -> CheckedMessage:
         def problem(value: Json) -> str | None:
             # 2026-07-28 has no requests from servers, but its questions have the same parameters.
             revision = min(self._target, LATEST_LEGACY)
@@ -51,22 +55,22 @@ class Examiner:
             odd = [name for name, schema in form_fields(value).items() if not _is_form_field(schema)]
             return f"the field {odd[0]!r} is not a string, a number, a boolean or a choice" if odd else None
 
-        return self._cross(lambda: self._translation.question(method, params)[0], problem)
+        return self._check(lambda: self._translation.question(method, params)[0], problem)
 
-    def error(self, method: str, params: Json, error: Json) -> Crossing:
-        return self._cross(lambda: self._translation.error(method, params, error), lambda value: None)
+    def error(self, method: str, params: Json, error: Json) -> CheckedMessage:
+        return self._check(lambda: self._translation.error(method, params, error), lambda value: None)
 
-    def _cross(self, translate: Callable[[], Json], problem: Callable[[Json], str | None]) -> Crossing:
+    def _check(self, translate: Callable[[], Json], problem: Callable[[Json], str | None]) -> CheckedMessage:
         self._fired.clear()
         try:
             translated = translate()
         except Untranslatable as refusal:
-            return Crossing(refused=refusal)
+            return CheckedMessage(refused=refusal)
         needed = [rule for rule in self._fired if rule.advice is not None]
         try:
-            return Crossing(needed, problem=problem(translated))
+            return CheckedMessage(needed, problem=problem(translated))
         except ValidationError as error:
-            return Crossing(needed, problem=_problems(error))
+            return CheckedMessage(needed, problem=_problems(error))
 
 
 def _is_form_field(schema: object) -> bool:
@@ -79,7 +83,7 @@ def _is_form_field(schema: object) -> bool:
 
 
 def _problems(error: ValidationError) -> str:
-    """Of a union, each branch fails in its own way. The deepest failures come from the one that was meant."""
+    """Each branch of a union fails in its own way. The deepest failures come from the branch that was meant."""
     found: dict[tuple[str, ...], str] = {}
     for item in error.errors(include_input=False, include_url=False):
         # Steps that name a branch of a union are no part of the message.

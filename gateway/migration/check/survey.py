@@ -56,6 +56,8 @@ class View:
 
 @dataclass(slots=True)
 class Survey:
+    """What a server showed to clients of each revision and each set of capabilities."""
+
     # What the server answered to `initialize` with each revision that it did not refuse.
     negotiated: dict[str, str] = field(default_factory=dict)
     modern: list[str] = field(default_factory=list)
@@ -74,7 +76,7 @@ class Survey:
 
 
 class Surveyor:
-    """It is also the channel for whatever the server says."""
+    """Connects as several kinds of client to make a `Survey`. It is also the channel for what the server says."""
 
     def __init__(self, driver: Driver, target: str, timeout: float, linger: float = LINGER_SECONDS) -> None:
         self._driver = driver

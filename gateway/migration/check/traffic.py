@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from gateway.exchange.call import Server
 from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, Subject, of_rule
-from gateway.migration.check.messages import Crossing, Examiner
-from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, Asked, Conversation
+from gateway.migration.check.messages import CheckedMessage, MessageChecker
+from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, Conversation, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.text import count
 from gateway.wire import codec, mcp
@@ -27,6 +27,8 @@ Seen = tuple[Check, str, str]
 
 
 class TrafficChecks:
+    """Turns recorded conversations into findings."""
+
     def __init__(self, server: Server, target: str, findings: Findings) -> None:
         self.clients: Counter[tuple[str, str]] = Counter()
         self.notes: list[str] = []
@@ -64,7 +66,7 @@ class TrafficChecks:
     def _examine(self, conversation: Conversation) -> Iterator[Seen]:
         method, outcome = conversation.method, conversation.outcome
         # The messages have only what both of the recorded peers knew.
-        examiner = Examiner(self._target, min(conversation.client_revision, conversation.server_revision or ""))
+        checker = MessageChecker(self._target, min(conversation.client_revision, conversation.server_revision or ""))
         asks_by_error = _URL_RULE in conversation.rules or (outcome is not None and outcome.code == URL_REQUIRED)
         if self._leaves_legacy and asks_by_error:
             yield of_rule(_URL_RULE), f"It asks for a URL with error {URL_REQUIRED}, which {self._target} forbids.", ""
@@ -73,13 +75,13 @@ class TrafficChecks:
                 continue
             if self._leaves_legacy and not (asks_by_error and asked.params.get("mode") == "url"):
                 yield self._question(conversation, asked)
-            yield from self._crossing(examiner.question(asked.method, asked.params), "question", asked.params)
+            yield from self._findings_of(checker.question(asked.method, asked.params), "question", asked.params)
         if outcome is not None and conversation.incomplete is None and method not in mcp.LISTS:
             if not outcome.is_error:
-                crossing = examiner.result(method, conversation.params, _ENVELOPE | outcome.body)
-                yield from self._crossing(crossing, "result", outcome.body)
+                checked = checker.result(method, conversation.params, _ENVELOPE | outcome.body)
+                yield from self._findings_of(checked, "result", outcome.body)
             elif not asks_by_error and conversation.client_revision < self._target:
-                yield from self._crossing(examiner.error(method, conversation.params, outcome.body), "error", {})
+                yield from self._findings_of(checker.error(method, conversation.params, outcome.body), "error", {})
         if self._leaves_legacy and conversation.incomplete == "task":
             yield of_rule("core-task-followed"), "Clients run it as a legacy task.", ""
         if method not in mcp.LISTS:
@@ -87,7 +89,7 @@ class TrafficChecks:
                 if rule_id in self._rules and rule_id != _URL_RULE:
                     yield self._needs(rule_id)
 
-    def _question(self, conversation: Conversation, asked: Asked) -> Seen:
+    def _question(self, conversation: Conversation, asked: RecordedQuestion) -> Seen:
         wanted = "a URL visit" if asked.params.get("mode") == "url" else _ASKS_FOR[asked.method]
         if conversation.method in mcp.ASKING:
             message = f"It asks for {wanted} with a request of its own, which a {self._target} client does not take."
@@ -95,12 +97,12 @@ class TrafficChecks:
         message = f"It asks for {wanted} during {conversation.method}, where a {self._target} client cannot be asked."
         return of_rule("question-without-carrier", covered=False), message, wanted
 
-    def _crossing(self, crossing: Crossing, what: str, message: object) -> Iterator[Seen]:
-        if crossing.refused is not None:
-            yield of_rule(crossing.refused.rule, covered=False), f"Its {what} cannot cross: {crossing.refused}.", ""
-        yield from (self._needs(rule.id) for rule in crossing.needed if rule.id in self._rules)
-        if crossing.problem is not None and REDACTED.encode() not in codec.dumps(message):
-            yield INVALID_MESSAGE, f"Its {what} fails the official {self._target} types: {crossing.problem}.", what
+    def _findings_of(self, checked: CheckedMessage, what: str, message: object) -> Iterator[Seen]:
+        if checked.refused is not None:
+            yield of_rule(checked.refused.rule, covered=False), f"Its {what} cannot cross: {checked.refused}.", ""
+        yield from (self._needs(rule.id) for rule in checked.needed if rule.id in self._rules)
+        if checked.problem is not None and REDACTED.encode() not in codec.dumps(message):
+            yield INVALID_MESSAGE, f"Its {what} fails the official {self._target} types: {checked.problem}.", what
 
     def _needs(self, rule_id: str) -> Seen:
         rule = self._rules[rule_id]

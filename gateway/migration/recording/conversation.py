@@ -28,11 +28,11 @@ _HOP_META = mcp.ENVELOPE | {
 
 
 class NotAConversation(ValueError):
-    """The message quotes nothing from the line."""
+    """A line of a recording has the wrong shape. The message quotes nothing from the line."""
 
 
 def without_envelope(message: Json) -> Json:
-    """Parameters or a result, less what belongs to one era or to one hop."""
+    """Parameters or a result, without the members that belong to one era or to one connection."""
     bare = {name: value for name, value in message.items() if name not in _ERA_MEMBERS}
     if isinstance(meta := bare.pop("_meta", None), dict) and not _HOP_META.issuperset(meta):
         bare["_meta"] = {key: value for key, value in meta.items() if key not in _HOP_META}
@@ -40,7 +40,9 @@ def without_envelope(message: Json) -> Json:
 
 
 @dataclass(slots=True, eq=False)
-class Asked:
+class RecordedQuestion:
+    """One question of a recorded call, with its answer."""
+
     method: str
     params: Json
     # None if the question was withdrawn or never answered.
@@ -61,7 +63,7 @@ class Asked:
 
 @dataclass(slots=True, eq=False)
 class Conversation:
-    """Its messages are in the client's revision."""
+    """One recorded call, with its questions and its outcome, in the client's revision."""
 
     route: str
     method: str
@@ -75,7 +77,7 @@ class Conversation:
     session: str | None = None
     # What a legacy client answered to `roots/list` outside any call.
     roots: list[Any] | None = None
-    questions: list[Asked] = field(default_factory=list)
+    questions: list[RecordedQuestion] = field(default_factory=list)
     outcome: Outcome | None = None
     # Why the line lacks the outcome or some rounds.
     incomplete: str | None = None
@@ -129,7 +131,7 @@ class Conversation:
             caller=_optional(line, "caller", str),
             session=_optional(line, "session", str),
             roots=_optional(client, "roots", list),
-            questions=[Asked.from_json(entry) for entry in _optional(line, "questions", list) or ()],
+            questions=[RecordedQuestion.from_json(entry) for entry in _optional(line, "questions", list) or ()],
             outcome=_outcome(line, "result"),
             incomplete=_optional(line, "incomplete", str),
             rules=[rule for rule in _optional(line, "rules", list) or () if isinstance(rule, str)],

@@ -18,6 +18,8 @@ _MOST_NAMED = 20
 
 @dataclass(slots=True, frozen=True)
 class BadLine:
+    """A line of a recording that cannot be read."""
+
     number: int
     cause: str
     # The writer was stopped in the middle of it, which loses that call and no other.

@@ -37,6 +37,8 @@ _decode_prefix = json.JSONDecoder().raw_decode
 
 
 class Redactor:
+    """Replaces credentials, and the values that the settings name, wherever a conversation holds them."""
+
     def __init__(self, settings: RecordSettings, credentials: Iterable[str] = ()) -> None:
         keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in settings.redact_keys) or "(?!)")
         self._is_secret = functools.lru_cache(4096)(lambda name: keys.match(_plain(name[-64:])) is not None)
@@ -130,7 +132,7 @@ def _plain(name: str) -> str:
 
 
 def _is_frame(place: Place) -> bool:
-    """What a reader needs to make sense of the line. Only what is inside it can be hidden."""
+    """Whether this place is part of a line's structure, which a reader needs and which is never hidden."""
     if place[0] == "questions":
         return len(place) <= 3 or place[2:] == ("error", "code")
     if place[0] == "client":
@@ -147,6 +149,6 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _longest_first(found: set[str]) -> list[str]:
-    """Each also as JSON spells it, because results repeat their structured content as text."""
+    """The secrets, longest first, and each also as JSON spells it: results repeat their structured content as text."""
     secrets = {secret for secret in found if len(secret) >= _SHORTEST_SECRET and secret not in _PROTOCOL_WORDS}
     return sorted(secrets | {codec.dumps_text(secret)[1:-1] for secret in secrets}, key=len, reverse=True)

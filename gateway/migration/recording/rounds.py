@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.outcome import Outcome
-from gateway.migration.recording.conversation import Asked, Conversation
+from gateway.migration.recording.conversation import Conversation, RecordedQuestion
 from gateway.wire import codec, jsonrpc
 from gateway.wire.codec import Json
 
@@ -23,9 +23,9 @@ class Draft:
     started: float
     credentials: set[str] = field(default_factory=set, repr=False)
     # The latest round's questions, by the server's keys.
-    open: dict[str, Asked] = field(default_factory=dict)
+    open: dict[str, RecordedQuestion] = field(default_factory=dict)
 
-    def add(self, asked: Asked) -> None:
+    def add(self, asked: RecordedQuestion) -> None:
         if len(self.conversation.questions) < MAX_QUESTIONS:
             self.conversation.questions.append(asked)
         else:
@@ -36,7 +36,7 @@ class Draft:
         for key, request in requests.items():
             if not isinstance(request, dict) or not isinstance(request.get("method"), str):
                 continue
-            asked, before = Asked(request["method"], jsonrpc.object_at(request, "params")), earlier.get(key)
+            asked, before = RecordedQuestion(request["method"], jsonrpc.object_at(request, "params")), earlier.get(key)
             if before is not None and before.answer is None and before.params == asked.params:
                 asked = before  # the client left it out, so the server asks again
             else:
@@ -49,7 +49,7 @@ class Draft:
                 asked.answer = Outcome(answer)
 
 
-class Waiting:
+class WaitingDrafts:
     """Drafts whose client is away answering, each under a digest of what its retry will bring."""
 
     def __init__(self, clock: Clock, give_up: Callable[[Draft], None]) -> None:

@@ -18,10 +18,10 @@ from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
-from gateway.migration.recording.conversation import Asked, Conversation
+from gateway.migration.recording.conversation import Conversation, RecordedQuestion
 from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
 from gateway.migration.recording.redaction import Redactor
-from gateway.migration.recording.rounds import Draft, Waiting
+from gateway.migration.recording.rounds import Draft, WaitingDrafts
 from gateway.migration.recording.writer import Writer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
@@ -30,12 +30,14 @@ _PLUMBING = frozenset({mcp.INITIALIZE, mcp.DISCOVER, mcp.LISTEN, mcp.PING})
 
 
 class RecordingStage:
+    """The stage that writes each call to the recording."""
+
     def __init__(self, file: Path, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
         self._redactor = Redactor(settings, own_credentials(whole))
         self._rotating = RotatingCredentials(whole)
         self._writer = Writer(file)
         self._clock = clock
-        self._waiting = Waiting(clock, lambda draft: self._write(draft, "abandoned"))
+        self._waiting = WaitingDrafts(clock, lambda draft: self._write(draft, "abandoned"))
         self._label_key = secrets.token_bytes(16)
         self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
@@ -49,7 +51,7 @@ class RecordingStage:
         resumed = None
         with _contained():
             resumed = self._resume(call, params, retry) if retry else None
-        tap = _Tap(resumed or self._begin(call), channel)
+        tap = _QuestionWatcher(resumed or self._begin(call), channel)
         ending: Outcome | BaseException
         try:
             ending = await inner(call, tap)
@@ -146,19 +148,19 @@ def _is_task(params: Json, outcome: Outcome) -> bool:
     return outcome.body.get("resultType") == "task" or ("task" in params and "task" in outcome.body)
 
 
-class _Tap:
+class _QuestionWatcher:
     """Notes each question of a call, and its answer."""
 
     def __init__(self, draft: Draft, channel: Channel) -> None:
         self.draft = draft
         self._channel = channel
-        self._unsettled: dict[Question, Asked] = {}
+        self._unsettled: dict[Question, RecordedQuestion] = {}
 
     def notify(self, method: str, params: Json) -> None:
         self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:
-        asked = self._unsettled[question] = Asked(question.method, question.params)
+        asked = self._unsettled[question] = RecordedQuestion(question.method, question.params)
         self.draft.add(asked)
 
         def offered(answer: Json) -> None:

@@ -17,6 +17,8 @@ _CLOSE_SECONDS = 5.0
 
 
 class Writer:
+    """Owns the recording's file, and the thread that writes to it."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._descriptor, self._is_mid_line = _open(path)

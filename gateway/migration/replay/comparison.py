@@ -9,7 +9,7 @@ from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.migration.paths import Place, spell
-from gateway.migration.recording.conversation import Asked, Conversation
+from gateway.migration.recording.conversation import Conversation, RecordedQuestion
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.normal_form import normal_outcome, normal_question, url_questions
@@ -23,8 +23,10 @@ _LONGEST_VALUE = 20_000
 
 @dataclass(slots=True, eq=False)
 class _Expected:
+    """A recorded question that the new server should ask too."""
+
     index: int
-    asked: Asked
+    asked: RecordedQuestion
     params: Json
     was_asked: bool = False
 
@@ -34,7 +36,7 @@ class _Expected:
 
 
 class Comparison:
-    """A recorded answer goes only to the same question. It was not given for any other, however like it that is.
+    """Compares one replayed call with its recording. A recorded answer goes only to the very same question.
 
     Roots are supplied and not compared: a legacy server asks once for a session, and a modern one in every call.
     """
@@ -52,7 +54,7 @@ class Comparison:
             for index, asked in enumerate([*recorded.questions, *self._asked_by_error])
             if asked.method != mcp.LIST_ROOTS
         ]
-        self._unexpected: list[Asked] = []
+        self._unexpected: list[RecordedQuestion] = []
         # What the new conversation holds under a secret's name, and may repeat under another.
         self._secrets: set[str] = set()
 
@@ -77,7 +79,7 @@ class Comparison:
             for item in same:
                 item.was_asked = item.was_asked or item.params == match.params
         if match is None:
-            self._unexpected.append(Asked(method, params))
+            self._unexpected.append(RecordedQuestion(method, params))
             return None
         match.was_asked = True
         return match.asked.answer
@@ -126,7 +128,7 @@ class Comparison:
         for change in self._differ.changes(recorded, replayed, (kind,)):
             yield self._entry("outcome_changed", f"The {kind} changed", change)
 
-    def _gist(self, asked: Asked) -> str:
+    def _gist(self, asked: RecordedQuestion) -> str:
         place = ("questions", "0", "params", "message")
         return quoted(self._redactor.value(asked.params.get("message", asked.method), place, self._secrets))
 
@@ -138,12 +140,12 @@ class Comparison:
         return _bounded(entry)
 
 
-def _noun(asked: Asked) -> str:
+def _noun(asked: RecordedQuestion) -> str:
     return {mcp.ELICIT: "question", mcp.SAMPLE: "sampling request"}.get(asked.method, "request")
 
 
 def _bounded(entry: Json) -> Json:
-    """Long texts keep the part where they begin to differ."""
+    """Shortens long texts to the part where they begin to differ."""
     old, new = entry.get("recorded"), entry.get("replayed")
     if isinstance(old, str) and isinstance(new, str):
         start = common_start(old, new) - 200

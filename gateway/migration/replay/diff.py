@@ -15,12 +15,16 @@ ABSENT: Any = object()
 
 @dataclass(slots=True, frozen=True)
 class Change:
+    """One place at which two JSON values differ."""
+
     place: Place
     recorded: Any
     replayed: Any
 
 
 class Differ:
+    """Lists the changes between two JSON values, apart from those that are ignored."""
+
     def __init__(self, paths: Iterable[str] = (), patterns: Iterable[re.Pattern[str]] = ()) -> None:
         self._ignored = Paths(paths)
         self._patterns = list(patterns)

@@ -1,9 +1,9 @@
-"""Messages with nothing left in them that only tells which era their server speaks."""
+"""Removes from messages the differences that come only from their server's era."""
 
 from typing import Any
 
 from gateway.exchange.outcome import Outcome
-from gateway.migration.recording.conversation import URL_REQUIRED, Asked, without_envelope
+from gateway.migration.recording.conversation import URL_REQUIRED, RecordedQuestion, without_envelope
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import LATEST, LATEST_LEGACY, Translation
@@ -47,10 +47,14 @@ def normal_question(params: Json, method: str) -> Json:
     return edit_object(edit_fields(bare, _normal_field), "requestedSchema", _untitled)
 
 
-def url_questions(outcome: Outcome) -> list[Asked]:
+def url_questions(outcome: Outcome) -> list[RecordedQuestion]:
     """A legacy server asks these with an error, where a modern one would ask them as questions."""
     entries = jsonrpc.object_at(outcome.body, "data").get("elicitations") if outcome.code == URL_REQUIRED else None
-    return [Asked(mcp.ELICIT, entry) for entry in entries if isinstance(entry, dict)] if type(entries) is list else []
+    return (
+        [RecordedQuestion(mcp.ELICIT, entry) for entry in entries if isinstance(entry, dict)]
+        if type(entries) is list
+        else []
+    )
 
 
 def _plain(value: Json) -> Json:

@@ -14,6 +14,8 @@ Verdict = Literal["same", "different", "skipped"]
 
 
 class Results:
+    """Collects the verdict of each replayed call, for the reports."""
+
     def __init__(self, recording: str, address: str, notes: list[str]) -> None:
         self.recording = recording
         self.address = address

@@ -39,7 +39,7 @@ def with_few_sessions(settings: Settings) -> Settings:
 
 
 @dataclass(slots=True)
-class _Visitor:
+class _RecordedClient:
     """One recorded client, so that calls which shared a session's state share it again."""
 
     client: Client
@@ -48,20 +48,22 @@ class _Visitor:
     roots: list[Any] | None = None
 
     async def answer(self, question: Question) -> Outcome:
-        """Outside any call."""
+        """Answers a question that comes outside any call."""
         if question.method == mcp.LIST_ROOTS and self.roots is not None:
             return Outcome({"roots": self.roots})
         return no_answer(question.method, "The recording holds no answer to this question.")
 
 
 class Replay:
+    """One run of a recording against a server."""
+
     def __init__(self, driver: Driver, differ: Differ, redactor: Redactor, timeout: float) -> None:
         self._driver = driver
         self._differ = differ
         self._redactor = redactor
         self._timeout = timeout
-        self._visitors: OrderedDict[Hashable, _Visitor] = OrderedDict()
-        self._most_visitors = max(1, driver.pipeline.upstream.target.pool.max_total // 2)
+        self._clients: OrderedDict[Hashable, _RecordedClient] = OrderedDict()
+        self._most_clients = max(1, driver.pipeline.upstream.target.pool.max_total // 2)
         # The new server's cursor for each recorded one.
         self._cursors: OrderedDict[str, object] = OrderedDict()
         self._undelivered = 0
@@ -77,8 +79,8 @@ class Replay:
             if not results.totals["same"] + results.totals["different"]:
                 results.stopped = "Every call was skipped, so nothing was compared."
         finally:
-            while self._visitors:
-                self._dismiss_oldest()
+            while self._clients:
+                self._close_oldest()
 
     async def _replay(self, line: int, recorded: Conversation, results: Results) -> None:
         params = without(recorded.params, "task")
@@ -89,9 +91,9 @@ class Replay:
         if reason is not None:
             results.add(line, recorded, "skipped", {"reason": reason})
             return
-        visitor = self._visitor(recorded)
-        comparison = Comparison(recorded, visitor.roots, self._differ, self._redactor)
-        ending = await self._send(visitor, recorded.method, params, comparison, results)
+        sender = self._client_of(recorded)
+        comparison = Comparison(recorded, sender.roots, self._differ, self._redactor)
+        ending = await self._send(sender, recorded.method, params, comparison, results)
         self._undelivered = self._undelivered + 1 if isinstance(ending, NotDelivered) else 0
         is_hopeless = not self._has_delivered or self._undelivered >= _UNDELIVERED_IN_A_ROW
         if isinstance(ending, NotDelivered) and ending.reason != "forbidden" and is_hopeless:
@@ -106,25 +108,25 @@ class Replay:
             results.add(line, recorded, "same", {})
 
     async def _send(
-        self, visitor: _Visitor, method: str, params: Json, comparison: Comparison, results: Results
+        self, sender: _RecordedClient, method: str, params: Json, comparison: Comparison, results: Results
     ) -> Outcome | Fault:
         driver = self._driver
-        call = Call(driver.route, method, params, visitor.caller, visitor.client)
+        call = Call(driver.route, method, params, sender.caller, sender.client)
         try:
-            if visitor.client.era == "legacy" and visitor.session is None:
-                visitor.session = await driver.open_session(visitor.client, visitor.caller, Answering(visitor.answer))
-            call.session = visitor.session
+            if sender.client.era == "legacy" and sender.session is None:
+                sender.session = await driver.open_session(sender.client, sender.caller, Answering(sender.answer))
+            call.session = sender.session
             return await driver.run(call, Answering(comparison.answer), self._timeout)
         except Fault as fault:
-            if fault.reason == "timeout" and visitor.session is not None:
-                visitor.session.close()  # the call may still ask, and its question must not get the next call's answer
-                visitor.session = None
+            if fault.reason == "timeout" and sender.session is not None:
+                sender.session.close()  # the call may still ask, and its question must not get the next call's answer
+                sender.session = None
             return Outcome(fault.as_error(), is_error=True) if fault.reason == "missing_capability" else fault
         finally:
             if call.server is not None:
                 results.revisions.add(call.server.revision)
 
-    def _visitor(self, recorded: Conversation) -> _Visitor:
+    def _client_of(self, recorded: Conversation) -> _RecordedClient:
         key = (
             recorded.caller,
             recorded.session,
@@ -132,28 +134,28 @@ class Replay:
             recorded.client_name,
             codec.digest(recorded.capabilities),
         )
-        if (visitor := self._visitors.get(key)) is None:
-            if len(self._visitors) >= self._most_visitors:
-                self._dismiss_oldest()
+        if (sender := self._clients.get(key)) is None:
+            if len(self._clients) >= self._most_clients:
+                self._close_oldest()
             # Without the extension, a call that becomes a task still ends in its outcome.
             capabilities = without_inside(recorded.capabilities, "extensions", _TASKS_EXTENSION)
             client = client_of(recorded.client_revision, capabilities, recorded.client_name)
             runs_once = self._driver.settings.sessions.max_total == 1
             caller = self._driver.caller() if runs_once or not recorded.caller else self._driver.caller(recorded.caller)
-            visitor = self._visitors[key] = _Visitor(client, caller)
-        self._visitors.move_to_end(key)
+            sender = self._clients[key] = _RecordedClient(client, caller)
+        self._clients.move_to_end(key)
         for roots in (
             recorded.roots,
             *(_roots_in(asked.answer) for asked in recorded.questions if asked.method == mcp.LIST_ROOTS),
         ):
             if roots is not None:
-                visitor.roots = roots
-        return visitor
+                sender.roots = roots
+        return sender
 
-    def _dismiss_oldest(self) -> None:
-        _, visitor = self._visitors.popitem(last=False)
-        if visitor.session is not None:
-            visitor.session.close()
+    def _close_oldest(self) -> None:
+        _, sender = self._clients.popitem(last=False)
+        if sender.session is not None:
+            sender.session.close()
 
     def _note_cursor(self, recorded: Conversation, ending: Outcome | Fault) -> None:
         cursor = recorded.outcome and recorded.outcome.body.get("nextCursor")

@@ -43,6 +43,8 @@ def bounded_subject(subject: str, known: "Counter[str] | dict[str, Counter[str]]
 
 
 class Selection:
+    """The filters of the `replay` command, which say why a recorded call is skipped."""
+
     def __init__(self, recording: Recording, only: Sequence[str] = (), without: Sequence[str] = ()) -> None:
         self.recording = recording
         self._only = only
