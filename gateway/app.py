@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,6 +16,9 @@ from gateway.cluster.replicas import Replicas
 from gateway.config.load import settings_from_values
 from gateway.config.settings import DEFAULT_ROUTE, Settings
 from gateway.config.values import ConfigError, HostPort
+from gateway.conversations.cookies import CookieSetter
+from gateway.conversations.signs import SignReader
+from gateway.conversations.warnings import warn_where_state_is_not_kept
 from gateway.drain import drain
 from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.log import log
@@ -129,6 +133,7 @@ class Gateway:
         for route in self.routes.values():
             route.pipeline.upstream.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
+            warn_where_state_is_not_kept(self.settings, route.name)
 
     def _open_cluster(self, store: "Store | None") -> Replicas:
         if store is None and self.settings.store.url is None:
@@ -139,9 +144,18 @@ class Gateway:
 
     def _site(self, route: Route) -> Site:
         prefix = self.settings.prefix_of(route.name)
-        authenticator = build_authenticator(self.settings, route.name, self.clock)
+        sessions, upstream = route.settings.sessions, route.pipeline.upstream
+        authenticator = SignReader(
+            build_authenticator(self.settings, route.name, self.clock), sessions.conversation_header
+        )
         site = Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
-        return self.cluster.join(route, site)
+        site = self.cluster.join(route, site)
+
+        def needs_cookie() -> bool:
+            return sessions.sets_cookies and upstream.known_era("modern") != "modern"
+
+        has_tls = self.settings.http.tls is not None
+        return replace(site, endpoint=CookieSetter(site.endpoint, self.shared.replica, needs_cookie, has_tls=has_tls))
 
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))

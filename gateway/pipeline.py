@@ -1,10 +1,11 @@
 """The stages that a route's calls pass between the downstream and the upstream."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.bridge.bridge import Bridge
 from gateway.config.settings import Settings, decode_state_key
+from gateway.conversations.stage import ConversationStage, always_stopped
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
@@ -36,8 +37,8 @@ class Pipeline:
     """Everything of a route that faces the server.
 
     Outermost first: tasks, so that a call which became one still passes all the rest; the `gates`, which count and
-    bound every request, those about held tasks too; the `outer` stages, which see what the client sees; the operator's
-    rules; the `inner` stages, which see the server's names; the bridge.
+    bound every request, those about held tasks too; the `outer` stages, which see what the client sees; conversations;
+    the operator's rules; the `inner` stages, which see the server's names; the bridge.
     """
 
     def __init__(
@@ -49,12 +50,18 @@ class Pipeline:
         inner: Sequence[Stage] = (),
         gates: Sequence[Stage] = (),
         on_task_end: Callable[[HeldTask], None] | None = None,
+        has_stopped: Callable[[str], Awaitable[bool]] = always_stopped,
     ) -> None:
         settings = shared.settings.routes[route]
         self.upstream = DetectingUpstream(route, settings, shared.clock)
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
         self.handler: Handler = Bridge(self.upstream, settings, shared.clock, fired)
-        for stage in reversed([self.tasks.stage, *gates, *outer, shared.policy.stage, *inner]):
+
+        def conversations(handler: Handler) -> Handler:
+            lost_states, known_era = self.upstream.target.lost_states, self.upstream.known_era
+            return ConversationStage(handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped)
+
+        for stage in reversed([self.tasks.stage, *gates, *outer, conversations, shared.policy.stage, *inner]):
             self.handler = stage(self.handler)
 
     async def close(self) -> None:

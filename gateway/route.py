@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gateway.auth.admission import Admission
+from gateway.conversations.stage import always_stopped
 from gateway.downstream.context import RouteContext
 from gateway.downstream.endpoint import DualEndpoint
 from gateway.downstream.modern.sharing import CallSharing
@@ -26,6 +27,8 @@ class ReplicaLinks:
     share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
     new_id_prefix: Callable[[], str] = str
     on_task_end: Callable[[HeldTask], None] | None = None
+    # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
+    has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
 
 
 class Route:
@@ -45,7 +48,9 @@ class Route:
         self.observer = observer = Observer(name, metrics, shared.clock)
         admission = Admission(settings.limits, shared.clock)
         gates = [observer.stage, admission.stage]
-        self.pipeline = Pipeline(name, shared, observer.fired, outer, inner, gates, links.on_task_end)
+        self.pipeline = Pipeline(
+            name, shared, observer.fired, outer, inner, gates, links.on_task_end, links.has_stopped
+        )
         self.context = RouteContext(
             name,
             shared.replica,

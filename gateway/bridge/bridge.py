@@ -107,7 +107,7 @@ class Bridge:
                 return await self._describe(call, connection, relay)
             if call.session is not None and call.method in SESSION_METHODS:
                 feed = Feed.of(call.session)
-                return await serve_session_method(call, connection, feed, self._settings.limits.max_subscriptions)
+                return await serve_session_method(call, connection, feed, self._settings)
             if call.method in mcp.TASK_METHODS and call.client.era != connection.server.era:
                 raise refusal_across_eras(call)
             return await self._forward(call, connection, relay)

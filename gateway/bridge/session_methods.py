@@ -3,6 +3,7 @@
 import contextlib
 
 from gateway.bridge.feed import Feed
+from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.faults import ClientFault, Fault, LimitFault
 from gateway.exchange.outcome import Outcome
@@ -12,13 +13,14 @@ from gateway.wire import jsonrpc, mcp
 SESSION_METHODS = frozenset({mcp.PING, mcp.SET_LEVEL, mcp.SUBSCRIBE, mcp.UNSUBSCRIBE})
 
 
-async def serve_session_method(call: Call, connection: Connection, feed: Feed, max_subscriptions: int) -> Outcome:
-    session, uri = call.session, call.params.get("uri")
+async def serve_session_method(call: Call, connection: Connection, feed: Feed, settings: RouteSettings) -> Outcome:
+    session, uri, max_subscriptions = call.session, call.params.get("uri"), settings.limits.max_subscriptions
     assert session is not None
     is_new = call.method == mcp.SUBSCRIBE and isinstance(uri, str) and uri not in session.subscriptions
     if is_new and len(session.subscriptions) >= max_subscriptions:
         raise LimitFault("subscription_limit", f"A session has {max_subscriptions} at most (limits.max_subscriptions).")
-    if connection.server.era == "modern":
+    # A session that all clients share must not take on one client's level or lose another's subscription.
+    if connection.server.era == "modern" or settings.sessions.state == "shared":
         return await _stand_in(call, session, feed)
     outcome = await connection.request(call.method, call.params)
     if not outcome.is_error:

@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 SETTING_OF_FLAG = {
     "upstream": "upstream.url",
     "upstream_era": "upstream.era",
+    "session_state": "sessions.state",
     "listen": "listen",
     "admin_listen": "admin_listen",
     "public_url": "public_url",
@@ -48,6 +49,11 @@ def target_options(command: F) -> F:
         click.option("--upstream", metavar="URL", help="The server's address. For a stdio server, give -- COMMAND."),
         click.option(
             "--upstream-era", type=click.Choice(get_args(EraChoice)), help="The era in which to speak to the server."
+        ),
+        click.option(
+            "--session-state",
+            type=click.Choice(["auto", "kept", "handles", "shared", "none"]),
+            help="Which calls share a legacy server's session. [default: auto]",
         ),
         click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
         click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),

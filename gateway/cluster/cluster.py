@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
+from gateway.cluster.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
 from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
 from gateway.cluster.kept_tasks import KeptTasks, keep_task
 from gateway.cluster.membership import Membership
@@ -60,7 +61,12 @@ class Cluster(Replicas):
         metrics.store_up.set_function(lambda: store.is_up)
 
     def links(self, route: str) -> ReplicaLinks:
-        return ReplicaLinks(self._share_call(route), self._new_id_prefix, partial(keep_task, self.records))
+        return ReplicaLinks(
+            self._share_call(route),
+            self._new_id_prefix,
+            partial(keep_task, self.records),
+            partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
+        )
 
     def _share_call(self, route: str) -> partial[SharedCall]:
         timeouts = self._shared.settings.routes[route].timeouts
@@ -76,6 +82,7 @@ class Cluster(Replicas):
         self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))
         # The first that recognises a message takes it. Each new kind of owner adds a dispatcher here.
         dispatchers: list[Dispatcher] = [sessions, retries, TaskDispatcher(services, kept_tasks)]
+        dispatchers += [HandleDispatcher(services), ConversationDispatcher(services)]
         self._endpoints[route.name] = endpoint = ClusterEndpoint(route, dispatchers)
 
         def join_streams(local: Endpoint) -> Endpoint:

@@ -9,10 +9,12 @@ from functools import partial
 from gateway.cluster.records import UnreadableRecord
 from gateway.cluster.services import Services
 from gateway.cluster.store import StoreDown
+from gateway.conversations.signs import conversation_of_session
 from gateway.downstream.legacy.downstream import unknown_session
 from gateway.downstream.legacy.session import ServedSession
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
+from gateway.exchange.conversation import StateLoss
 from gateway.exchange.faults import Fault, invalid_request
 from gateway.exchange.reply import Incoming
 from gateway.wire import codec
@@ -195,6 +197,9 @@ class SessionRecords:
                 session.state.close()
                 raise
             self._register(session, record)
+            target = self._services.route.pipeline.upstream.target
+            if target.settings.sessions.state in ("auto", "kept", "handles"):
+                target.lost_states.add(conversation_of_session(session.state).key, StateLoss("gateway"))
         finally:
             del self._openings[session_id]
 

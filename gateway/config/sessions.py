@@ -1,13 +1,31 @@
 """How many upstream sessions there are, whose they are, and how long they last."""
 
-from typing import Literal
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from gateway.config.values import Count, Duration, DurationOrZero, Section, Words
+from gateway.exchange.conversation import Conversation
+from gateway.wire import mcp
+
+_Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class SessionSettings(Section):
+    state: Literal["auto", "kept", "handles", "shared", "none"] = Field(
+        default="auto", description="Which calls share a session of a legacy server, and what follows its loss."
+    )
+    conversation_header: _Name | None = Field(
+        default=None, description="A request header in which clients name their conversation."
+    )
+    handle_tool: _Name = Field(default="open_session", description="With `handles`, the tool that opens a session.")
+    handle_argument: _Name = Field(
+        default="session_id", description="With `handles`, the argument that every other tool gains."
+    )
+    prefer_legacy: bool = Field(
+        default=False, description="Refuses `server/discover`, so that a client of both eras chooses the legacy one."
+    )
     max_per_caller: Count | None = Field(
         default=None, description="Upstream sessions for one caller: 256 over HTTP, 16 over stdio."
     )
@@ -17,7 +35,9 @@ class SessionSettings(Section):
     )
     wait: DurationOrZero = Field(default=5, description="How long a call waits for a session at a cap.")
     idle_timeout: Duration = Field(
-        default=600, description="An upstream session that nobody uses is closed after this."
+        default=600,
+        description="An idle upstream session is closed after this. Unless it is set, a conversation's lasts for "
+        "`client_idle_timeout`.",
     )
     client_idle_timeout: Duration = Field(
         default=1800, description="A legacy client's session with no request and no stream ends after this."
@@ -26,8 +46,12 @@ class SessionSettings(Section):
         default="auto",
         description="Whether requests with no credentials are one caller. `auto`: only when they are local.",
     )
+    turn_wait: DurationOrZero = Field(
+        default=30, description="The longest that a call waits for its turn, on a server whose questions name no call."
+    )
     multiplex: bool | Words = Field(
-        default=False, description="Lets calls share a session: `true` for all, or a list of tool names (globs)."
+        default=False,
+        description="Calls that never take turns, and share a session even with `none`: `true`, or tool names (globs).",
     )
     resume_get_stream: bool = Field(
         default=False,
@@ -36,3 +60,22 @@ class SessionSettings(Section):
     spare: bool = Field(
         default=True, description="Keeps one stdio process started, so that a new session need not wait."
     )
+
+    @property
+    def conversation_timeout(self) -> float:
+        if "idle_timeout" in self.model_fields_set:
+            return self.idle_timeout
+        return max(self.idle_timeout, self.client_idle_timeout)
+
+    @property
+    def sets_cookies(self) -> bool:
+        """With a single session, a caller's second connection could only be refused."""
+        return self.state in ("auto", "kept") and self.max_total != 1
+
+    def multiplexes(self, method: str, name: str | None) -> bool:
+        if isinstance(self.multiplex, bool):
+            return self.multiplex
+        return method == mcp.CALL_TOOL and any(fnmatchcase(name or "", pattern) for pattern in self.multiplex)
+
+    def fails_on_loss(self, conversation: Conversation | None) -> bool:
+        return self.state == "kept" or (conversation is not None and conversation.sign == "handle")

@@ -64,6 +64,15 @@ class RouteSettings(Section):
     limits: LimitSettings = LimitSettings()
     auth: AuthSettings = AuthSettings()
 
+    @model_validator(mode="after")
+    def _one_process_has_one_environment(self) -> Self:
+        if self.sessions.state == "shared" and self.upstream.command and self.auth.header_env:
+            raise ValueError(
+                "sessions.state: shared runs one process for all callers, which would get the first caller's "
+                "variables from auth.header_env. Remove one of the two"
+            )
+        return self
+
 
 class LogSettings(Section):
     level: Literal["debug", "info", "warning", "error"] = Field(

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from gateway.exchange.conversation import Conversation, StateLoss
 from gateway.exchange.question import Channel
 from gateway.wire import mcp
 from gateway.wire.codec import Json
@@ -32,6 +33,8 @@ class Caller:
     scopes: frozenset[str] = frozenset()
     # A verified caller's key name or subject, for people to read. It is the same after a restart.
     name: str | None = None
+    # What tells this request's conversation from the caller's others: "connection", "header:…" or "cookie:…".
+    conversation_sign: str | None = field(default=None, repr=False)
 
     @property
     def owner(self) -> str:
@@ -45,6 +48,7 @@ class Caller:
 
 
 LOCAL_CALLER = Caller("local")
+STDIO_CALLER = Caller("local", conversation_sign="connection")
 
 
 @dataclass(slots=True)
@@ -177,6 +181,11 @@ class Call:
     # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
     needed_scopes: tuple[str, ...] = ()
 
+    # Set by the conversation stage. It is None for an anonymous caller whom nothing tells from the others.
+    conversation: Conversation | None = None
+    # Set by the legacy upstream: the conversation's earlier session is gone, and it has not been told.
+    state_loss: StateLoss | None = None
+
     # Set by the tasks stage. The observer is None if the client cannot be given a task.
     task_observer: TaskObserver | None = None
     is_task: bool = False
@@ -222,4 +231,6 @@ class Call:
 
     def aside(self, method: str, params: Json) -> "Call":
         """Another call for the same caller, made by the gateway."""
-        return Call(self.route, method, params, self.caller, self.client, self.session, is_internal=True)
+        call = Call(self.route, method, params, self.caller, self.client, self.session, is_internal=True)
+        call.conversation = self.conversation
+        return call

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from gateway.config.limits import LimitSettings
-from gateway.exchange.call import LOCAL_CALLER
+from gateway.exchange.call import STDIO_CALLER
 from gateway.exchange.faults import Fault
 from gateway.exchange.log import log
 from gateway.exchange.reply import Endpoint
@@ -32,7 +32,7 @@ _FLUSH_SECONDS = 2.0
 async def serve_stdio(endpoint: Endpoint, limits: LimitSettings, stop: "asyncio.Future[None]") -> None:
     """Returns at the end of input, when the client stops reading, or when `stop` is done."""
     outbox = Outbox(max(limits.max_backlog_bytes, limits.max_message_bytes))
-    client = SingleStreamClient(endpoint, outbox, LOCAL_CALLER, lambda: None)
+    client = SingleStreamClient(endpoint, outbox, STDIO_CALLER, lambda: None)
     reading, writing = asyncio.create_task(_read(client, limits)), asyncio.create_task(_write(outbox))
 
     def drop_client() -> None:
@@ -60,7 +60,7 @@ async def _read(client: SingleStreamClient, limits: LimitSettings) -> None:
                 if line is None:
                     raise too_large(limits)
                 if line.strip():
-                    client.post(parse(line, limits), LOCAL_CALLER)
+                    client.post(parse(line, limits), STDIO_CALLER)
             except Fault as fault:
                 client.refuse(fault)
         if not chunk:

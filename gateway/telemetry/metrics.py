@@ -55,6 +55,7 @@ class Metrics:
         )
         self.rejected_state = counter("rejected_state", "Retries whose requestState was refused.", "reason")
         self.refused = counter("refused_requests", "Requests that were refused before they became calls.", "reason")
+        self.state_lost = counter("state_lost", "Calls that found their conversation's upstream session gone.", "cause")
         self.lossy_rewrites = counter("lossy_rewrites", "Translations that lost something, by rule.", "rule")
         self.calls_in_flight = gauge("calls_in_flight", "Calls that are running or parked, and listen streams.")
         self.parked_calls = gauge("parked_calls", "Calls that are held open upstream while a modern client answers.")

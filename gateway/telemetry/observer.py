@@ -71,6 +71,9 @@ class Observer:
         series[0].inc()
         if method != mcp.LISTEN:
             series[1].observe(seconds)
+        if (loss := call.state_loss) is not None:
+            self.metrics.state_lost.labels(self.route, loss.cause).inc()
+            log.warning("state_lost", route=self.route, cause=loss.cause, error=loss.message, about=call)
         line: Json = {"route": self.route, "method": call.method[:_LONGEST_NAME]}
         if name is not None:
             line["name"] = loggable_name(call.method, name)

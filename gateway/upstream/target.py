@@ -10,6 +10,7 @@ from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Client
 from gateway.exchange.clock import Clock
+from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import NotDelivered
 from gateway.upstream.pool import Pool
 from gateway.upstream.transports.http_client import HttpClient
@@ -47,7 +48,10 @@ class Target:
         self.route = route
         self.settings = settings
         self.clock = clock
+        # Turns pace calls as the pauses for I/O do, so they follow the event loop's own time.
+        self.pacing_clock = Clock()
         self.pool = Pool(settings, clock)
+        self.lost_states = LostStates()
         tls = client_context("upstream.tls", settings.upstream.tls, clock)
         self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls) if settings.upstream.url else None
         self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)

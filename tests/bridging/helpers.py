@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import sys
 from pathlib import Path
+
+from aiohttp import web
 
 from tests.support.scripted_clients import PATIENCE_SECONDS, accept, until
 from tests.support.scripted_server import MODERN, form, text
@@ -69,6 +72,21 @@ async def served(rig, revision=LEGACY, settings=None):
     server = await stocked(rig, revision)
     await rig.serve(server, settings)
     return server
+
+
+def drop_sessions(server):
+    """Makes the server one that gives no session id and has no GET stream."""
+
+    async def intercept(request, message):
+        if request.method != "POST":
+            return web.Response(status=405)
+        if message.get("method") == "server/discover":
+            return None
+        if message.get("method") == "initialize":
+            return web.json_response(json.loads((await server._legacy(request, message)).text))
+        return await server._legacy(request.clone(headers={"Mcp-Session-Id": "s1"}), message)
+
+    server.intercept = intercept
 
 
 def token_of(turn):

@@ -1,14 +1,17 @@
-"""Which upstream session a call gets. The tool `where` names it."""
+"""Which upstream session a call gets under `sessions.state: none`. The tool `where` names it."""
 
 import asyncio
-import json
 
 import pytest
-from aiohttp import web
 
-from tests.bridging.helpers import ALICE, BOB, ELICIT, LOG, YES, hanging, idle, refusal, served
+from tests.bridging.helpers import ALICE, BOB, ELICIT, LOG, YES, drop_sessions, hanging, idle, refusal
+from tests.bridging.helpers import served as served_in_any_mode
 from tests.support.scripted_clients import META, accept, until
 from tests.support.scripted_server import form, text
+
+
+def served(rig, settings=None):
+    return served_in_any_mode(rig, settings={"sessions.state": "none"} | (settings or {}))
 
 
 async def where(rig, *arguments, **options):
@@ -131,13 +134,13 @@ async def test_an_idle_session_is_closed_and_use_puts_that_off(rig):
     await until(lambda: not server.sessions)
 
 
-async def test_a_cap_of_one_never_evicts_or_closes_and_says_so(rig):
+async def test_a_cap_of_one_keeps_its_session_for_its_caller_and_says_so(rig):
     await served(rig, settings={"sessions.max_total": 1, "sessions.wait": 0})
     await where(rig)
     await rig.clock.advance(86_400)
+    assert await where(rig) == "s1"
     for other in (rig.modern(headers=BOB), rig.modern({})):
         assert "sessions.max_total is 1" in (await other.call("where")).error["message"]
-    assert await where(rig) == "s1"
 
 
 async def test_lists_and_ui_reads_do_not_wait_behind_a_parked_call(rig):
@@ -166,7 +169,10 @@ async def test_multiplexed_calls_share_a_session_and_ask_on_their_own_streams(ri
 async def test_a_multiplexed_question_that_names_no_call_is_refused(rig):
     await served(rig, settings={"sessions.multiplex": True})
     await hanging(rig.modern())
-    assert (await rig.modern().call("deploy", {"on_get": True})).text == "refused"
+    asking = asyncio.create_task(rig.modern().call("deploy", {"on_get": True}))
+    await until(lambda: rig.clock.has_timer(30))
+    await rig.clock.advance(30)
+    assert (await asking).text == "refused"
 
 
 async def test_only_the_listed_tools_are_multiplexed(rig):
@@ -224,21 +230,6 @@ async def test_roots_asked_outside_any_call_are_put_to_the_next_call_before_it_i
     assert (asked.result["inputRequests"]["roots_1"]["method"], server.runs["where"]) == ("roots/list", 0)
     assert (await client.retry(asked, {"roots_1": roots})).text == "s1"
     assert (await asking)["result"] == roots
-
-
-def drop_sessions(server):
-    """Makes the server one that gives no session id and has no GET stream."""
-
-    async def intercept(request, message):
-        if request.method != "POST":
-            return web.Response(status=405)
-        if message.get("method") == "server/discover":
-            return None
-        if message.get("method") == "initialize":
-            return web.json_response(json.loads((await server._legacy(request, message)).text))
-        return await server._legacy(request.clone(headers={"Mcp-Session-Id": "s1"}), message)
-
-    server.intercept = intercept
 
 
 async def test_a_server_without_sessions_sees_no_request_id_twice_and_can_ask(rig):

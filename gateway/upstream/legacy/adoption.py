@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Mapping
 
 from gateway.exchange.call import Call, Server
+from gateway.exchange.conversation import LossCause
 from gateway.exchange.faults import UnknownOutcome
 from gateway.exchange.question import Channel
-from gateway.upstream.legacy.handshake import Dialer
-from gateway.upstream.legacy.lease import Lease
-from gateway.upstream.legacy.session import Session
-from gateway.upstream.pool import Use
-from gateway.upstream.target import Target
+from gateway.upstream.legacy.connection import LegacyConnection
+from gateway.upstream.legacy.session import LegacyRoute, LegacySession
+from gateway.upstream.pooled import Use
 from gateway.upstream.transports.request_ids import is_unique
 from gateway.upstream.transports.streamable import StreamableLink
 from gateway.wire.codec import Json
@@ -19,22 +18,32 @@ from gateway.wire.codec import Json
 _ATTACH_SECONDS = 0.05
 
 
-async def adopt(target: Target, dialer: Dialer, call: Call, channel: Channel) -> Lease:
-    assert call.resume_from is not None
-    if not is_unique(call.resume_from["request"]):
+async def adopt(route: LegacyRoute, call: Call, channel: Channel, point: Json) -> LegacyConnection:
+    """`point` is what the dead replica's connection said of its request."""
+    if not is_unique(point["request"]):
         raise UnknownOutcome("the older replica that held the call is gone, and its stream cannot be resumed safely")
-    session = await target.pool.acquire(call, call.caller.id, Use.LEASE, lambda: _AdoptedSession(target, dialer, call))
-    return _AdoptedLease(session, Use.LEASE, call, channel, can_be_asked=True)
+    session = await route.target.pool.acquire(
+        ("adopted", point["session"]), call.caller.id, Use.BESIDE_OTHERS, lambda: _AdoptedSession(route, call, point)
+    )
+    return _AdoptedConnection(session, call, channel, point)
 
 
-class _AdoptedSession(Session):
-    """It serves that one call, and is then closed."""
+class _AdoptedSession(LegacySession):
+    """It serves only the calls that are taken over."""
 
-    def __init__(self, target: Target, dialer: Dialer, call: Call) -> None:
-        super().__init__(target, dialer, call, {}, lambda *change: None)
-        assert call.resume_from is not None
-        self.is_disposable = True
-        self._point = call.resume_from
+    def __init__(self, route: LegacyRoute, call: Call, point: Json) -> None:
+        super().__init__(route, call, {"capabilities": {}})
+        # Its other calls may be running or be taken over elsewhere, so it is ended only when it has been idle.
+        has_other_calls = point.get("has_other_calls", False)
+        self.is_disposable = self.router.trusts_candidates = not has_other_calls
+        self._point = point
+
+    @property
+    def holds_conversation(self) -> bool:
+        return not self.is_disposable
+
+    def on_retired(self, cause: LossCause | None) -> None:
+        """Its conversations have moved on to other sessions, so nobody is told."""
 
     async def open(self) -> None:
         if self.target.http is None:
@@ -46,21 +55,24 @@ class _AdoptedSession(Session):
         self.server = Server("legacy", point["revision"], point["description"])
 
 
-class _AdoptedLease(Lease):
-    _is_picked_up = False
+class _AdoptedConnection(LegacyConnection):
+    """In place of sending the call's request, it resumes that request's stream."""
 
-    def _next_id(self, method: str) -> int:
-        assert self.call.resume_from is not None
+    def __init__(self, session: LegacySession, call: Call, channel: Channel, point: Json) -> None:
+        super().__init__(session, Use.BESIDE_OTHERS, call, channel)
+        self._point = point
+        self._is_picked_up = False
+
+    def next_id(self, method: str) -> int:
         is_the_request = method == self.call.method and not self._is_picked_up
-        return int(self.call.resume_from["request"]) if is_the_request else super()._next_id(method)
+        return int(self._point["request"]) if is_the_request else super().next_id(method)
 
-    def _exchange(self, message: Json, headers: Mapping[str, str] | None) -> Awaitable[Json]:
-        point, link = self.call.resume_from, self._link
+    def exchange(self, message: Json, headers: Mapping[str, str] | None) -> Awaitable[Json]:
         if message["method"] != self.call.method or self._is_picked_up:
-            return super()._exchange(message, headers)
-        assert point is not None and isinstance(link, StreamableLink)
+            return super().exchange(message, headers)
+        assert isinstance(self.session.link, StreamableLink)
         self._is_picked_up = True
-        return self._pick_up(link, message["id"], point)
+        return self._pick_up(self.session.link, message["id"], self._point)
 
     async def _pick_up(self, link: StreamableLink, request_id: int, point: Json) -> Json:
         """The inherited questions come before anything newer, which may withdraw them or use the same words."""
@@ -69,7 +81,7 @@ class _AdoptedLease(Lease):
 
         def receive(message: Json) -> None:
             if held is None:
-                self._receive(message)
+                self.receive(message)
             else:
                 held.append(message)
 
@@ -77,7 +89,7 @@ class _AdoptedLease(Lease):
             nonlocal held
             messages, held = held or [], None
             for message in messages:
-                self._receive(message)
+                self.receive(message)
 
         def on_open() -> None:
             nonlocal timer

@@ -48,7 +48,7 @@ class Dialer:
             process = await launcher.start(session.caller.environment)
             session.link = StdioLink(process, session, self._target.settings.limits)
             server = await self._negotiate(session, params)
-            launcher.warm()
+            launcher.note_serving(process)
             return server
         assert http is not None
         # Another session may settle the transport while this one waits.

@@ -1,67 +1,127 @@
-"""Finds each call a session on a legacy server."""
+"""Finds each call its session on a legacy server."""
 
-from collections.abc import Awaitable, Hashable
-from fnmatch import fnmatchcase
+from collections.abc import Hashable
 
 from gateway.exchange.call import Call
-from gateway.exchange.faults import NotDelivered
+from gateway.exchange.faults import HandshakeRefused, NotDelivered
+from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
 from gateway.upstream.legacy.adoption import adopt
+from gateway.upstream.legacy.connection import LegacyConnection
 from gateway.upstream.legacy.handshake import Dialer
-from gateway.upstream.legacy.lease import Lease
-from gateway.upstream.legacy.session import Session
+from gateway.upstream.legacy.participation import may_change_state
+from gateway.upstream.legacy.session import LegacyRoute, LegacySession
+from gateway.upstream.legacy.shared_connection import SharedSessionConnection
+from gateway.upstream.legacy.turns import ToolHabits
 from gateway.upstream.legacy.watch import Watch, Watchers
-from gateway.upstream.pool import Use
-from gateway.upstream.target import Target, declared_capabilities
-from gateway.wire import codec, mcp
+from gateway.upstream.pooled import ALL_CALLERS, Use
+from gateway.upstream.target import GATEWAY_INFO, Target, declared_capabilities
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
 from gateway_rules import LATEST_LEGACY
+
+_COLLIDED = (
+    "A second process of the server did not start, so the first, which was idle, makes way for it. "
+    "If the server can run only once, set sessions.state: shared."
+)
 
 
 class LegacyUpstream:
+    """The `Upstream` for a legacy server. `sessions.state` decides which calls share a session."""
+
     def __init__(self, target: Target) -> None:
         self.dialer = Dialer(target)
         self._target = target
+        self._settings = target.settings.sessions
         self._watchers = Watchers()
+        self._route = LegacyRoute(target, self.dialer, ToolHabits(), self._watchers.publish)
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         if call.resume_from is not None:
-            return await adopt(self._target, self.dialer, call, channel)
+            return await adopt(self._route, call, channel, call.resume_from)
+        if call.session is not None and call.session.closed:
+            raise NotDelivered("session_closed", "The client's session has ended.")
+        self._look_for_loss(call)  # before the wait too, since a call beside this one may report it meanwhile
         use = self._use_of(call)
-        can_be_asked = use is Use.LEASE or use is Use.SHARE
-        if call.session is not None:
-            if call.session.closed:
-                raise NotDelivered("session_closed", "The client's session has ended.")
-            session = await self._acquire(call, call.session, Use.RIDE)
-            return Lease(session, Use.RIDE, call, channel, can_be_asked=can_be_asked)
-        key = (call.caller.id, codec.key_of(call.client.capabilities))
-        session = await self._acquire(call, key, use)
-        if use is Use.WATCH:
-            return Watch(session, call, channel, self._watchers, lambda: self._acquire(call, key, use))
-        if can_be_asked and session.missed_roots and not session.was_leased:
+        session = await self._acquire(call, use)
+        if may_change_state(call) and session.router.missed_roots and not session.calls:
             # It holds nothing of the caller's yet, and a new session will ask for the roots again.
             self._target.pool.retire(session)
             self._target.pool.release(session, use)
-            session = await self._acquire(call, key, use)
-        return Lease(session, use, call, channel, can_be_asked=can_be_asked)
+            session = await self._acquire(call, use)
+        self._look_for_loss(call)
+        if not session.open_link.has_session:
+            call.state_loss = None  # such a server has none to lose
+        if call.session is not None:
+            call.session.server = session.server
+        if use is Use.LISTEN:
+            return Watch(session, call, channel, self._watchers, lambda: self._acquire(call, use))
+        if call.session is not None and session.is_for_all_callers:
+            return SharedSessionConnection(session, use, call, channel)
+        return LegacyConnection(session, use, call, channel)
 
-    def _acquire(self, call: Call, key: Hashable, use: Use) -> Awaitable[Session]:
-        return self._target.pool.acquire(key, call.caller.id, use, lambda: self._new_session(call))
-
-    def _new_session(self, call: Call) -> Session:
-        capabilities = declared_capabilities(call.client, LATEST_LEGACY)
-        return Session(self._target, self.dialer, call, capabilities, self._watchers.publish)
+    def _look_for_loss(self, call: Call) -> None:
+        if call.conversation is not None and call.state_loss is None and may_change_state(call):
+            call.state_loss = self._target.lost_states.get(call.conversation.key)
 
     def _use_of(self, call: Call) -> Use:
-        method = call.method
-        if method == mcp.LISTEN:
-            return Use.WATCH
-        if method in mcp.HARMLESS or call.is_notification:
-            return Use.RIDE
-        if method == mcp.READ_RESOURCE and (call.name or "").startswith("ui://"):
-            return Use.FOLLOW
-        multiplex = self._target.settings.sessions.multiplex
-        if multiplex and isinstance(multiplex, list):
-            name = call.name or ""
-            multiplex = method == mcp.CALL_TOOL and any(fnmatchcase(name, pattern) for pattern in multiplex)
-        return Use.SHARE if multiplex else Use.LEASE
+        has_own_session = call.session is not None and self._settings.state != "shared"
+        if call.method == mcp.LISTEN and not has_own_session:
+            return Use.LISTEN
+        if has_own_session or (self._settings.state != "none" and call.conversation is not None):
+            return Use.BESIDE_OTHERS
+        if not may_change_state(call):
+            return Use.LATEST if call.method == mcp.READ_RESOURCE else Use.BESIDE_OTHERS
+        return Use.MULTIPLEXED if self._settings.multiplexes(call.method, call.name) else Use.EXCLUSIVE
+
+    def _key_of(self, call: Call) -> Hashable:
+        """Which of the pool's sessions the call may have."""
+        conversation, pool = call.conversation, self._target.pool
+        if self._settings.state == "shared" and conversation is not None:
+            return ALL_CALLERS
+        if call.session is not None:
+            return call.session
+        of_caller = (call.caller.id, codec.key_of(call.client.capabilities))
+        if self._settings.state == "none" or conversation is None:
+            return of_caller
+        if pool.has(conversation.key) or call.caller.stranger:
+            return conversation.key
+        # Until a conversation does something, it looks through a session that any of its caller's can then take.
+        if not may_change_state(call) and call.method != mcp.LISTEN:
+            return of_caller
+        pool.change_key(of_caller, conversation.key)
+        return conversation.key
+
+    async def _acquire(self, call: Call, use: Use) -> LegacySession:
+        pool, launcher = self._target.pool, self._target.launcher
+        try:
+            session = await pool.acquire(self._key_of(call), call.caller.id, use, lambda: self._new_session(call))
+        except HandshakeRefused:
+            # A caller's own variables can make a start fail too, and that is no reason to end another's session.
+            may_have_collided = launcher is not None and not launcher.has_run_twice and not call.caller.environment
+            if not may_have_collided or not pool.retire_sole_idle_session():
+                raise
+            log.warning("second_process_failed", route=self._target.route, error=_COLLIDED)
+            session = await pool.acquire(self._key_of(call), call.caller.id, use, lambda: self._new_session(call))
+        if call.conversation is not None and call.conversation.sign == "connection" and self._settings.state != "none":
+            session.stays_open = True
+        return session
+
+    def _new_session(self, call: Call) -> LegacySession:
+        is_for_all = self._settings.state == "shared" and call.conversation is not None
+        if call.session is not None and not is_for_all:
+            return LegacySession(self._route, call, call.session.handshake)
+        capabilities = declared_capabilities(call.client, LATEST_LEGACY)
+        handshake = {
+            "protocolVersion": LATEST_LEGACY,
+            "capabilities": _for_all_clients(capabilities) if is_for_all else capabilities,
+            "clientInfo": GATEWAY_INFO if is_for_all else GATEWAY_INFO | (call.client.info or {}),
+        }
+        return LegacySession(self._route, call, handshake, is_for_all_callers=is_for_all)
+
+
+def _for_all_clients(first: Json) -> Json:
+    """Later clients may be able to answer what the first cannot. A question that a client cannot take is refused."""
+    added = {"elicitation": {"form": {}, "url": {}}, "sampling": jsonrpc.object_at(first, "sampling")}
+    return {name: value for name, value in first.items() if name != "tasks"} | added

@@ -1,15 +1,15 @@
-"""`subscriptions/listen` on a legacy server, across all of one caller's sessions."""
+"""`subscriptions/listen` on a legacy server, across all sessions of one conversation or caller."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 
 from gateway.exchange.call import Call
 from gateway.exchange.clock import back_off
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
-from gateway.upstream.legacy.session import Session
-from gateway.upstream.pool import Use
+from gateway.upstream.legacy.session import LegacySession
+from gateway.upstream.pooled import Use
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -19,22 +19,22 @@ _MAX_REOPEN_ATTEMPTS = 10
 
 
 class Watchers:
-    """The open watches of each caller."""
+    """The open watches, by what they hear: the sessions of one key of the pool, or all of one caller's."""
 
     def __init__(self) -> None:
-        self._of_caller: dict[str, set[Watch]] = {}
+        self._watches: dict[Hashable, set[Watch]] = {}
 
     def add(self, watch: "Watch") -> None:
-        self._of_caller.setdefault(watch.owner, set()).add(watch)
+        self._watches.setdefault(watch.hears, set()).add(watch)
 
     def remove(self, watch: "Watch") -> None:
-        watches = self._of_caller.get(watch.owner, set())
+        watches = self._watches.get(watch.hears, set())
         watches.discard(watch)
         if not watches:
-            self._of_caller.pop(watch.owner, None)
+            self._watches.pop(watch.hears, None)
 
-    def publish(self, source: Session, method: str, params: Json) -> None:
-        for watch in list(self._of_caller.get(source.owner, ())):
+    def publish(self, source: LegacySession, method: str, params: Json) -> None:
+        for watch in [*self._watches.get(source.key, ()), *self._watches.get(source.owner, ())]:
             watch.offer(source, method, params)
 
 
@@ -45,15 +45,18 @@ class Watch:
 
     def __init__(
         self,
-        session: Session,
+        session: LegacySession,
         call: Call,
         channel: Channel,
         watchers: Watchers,
-        reacquire: Callable[[], Awaitable[Session]],
+        reacquire: Callable[[], Awaitable[LegacySession]],
     ) -> None:
         self.server = call.server = session.server
-        self.owner = session.owner
-        self._session: Session | None = session
+        call.upstream_session = session.label
+        # Under `handles` and `none`, a caller's calls run on other sessions than its listen stream does.
+        has_own_session = session.target.settings.sessions.state not in ("handles", "none")
+        self.hears = session.key if has_own_session else session.owner
+        self._session: LegacySession | None = session
         self._target = session.target
         self._call = call
         self._channel = channel
@@ -76,7 +79,7 @@ class Watch:
         if self._uris:
             honoured[mcp.RESOURCE_SUBSCRIPTIONS] = self._uris
         self._channel.notify(mcp.ACKNOWLEDGED, {"notifications": honoured})
-        if not honoured:
+        if not honoured and self._call.session is None:  # a legacy client's feed would only open it again
             return Outcome({})
         self._watchers.add(self)
         while True:
@@ -114,7 +117,7 @@ class Watch:
         for uri in self._uris:
             self._channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
 
-    def offer(self, source: Session, method: str, params: Json) -> None:
+    def offer(self, source: LegacySession, method: str, params: Json) -> None:
         uri = params.get("uri") if method == mcp.RESOURCE_UPDATED else None
         if method not in self._methods and not (isinstance(uri, str) and self._covers(uri)):
             return
@@ -152,4 +155,4 @@ class Watch:
             stays_open = not session.retired.done() and not session.is_disposable
             session.subscriptions.remove(self._asked_uris, tell_server=stays_open)
             self._asked_uris = []
-            self._target.pool.release(session, Use.WATCH)
+            self._target.pool.release(session, Use.LISTEN)

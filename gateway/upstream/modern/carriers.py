@@ -10,7 +10,7 @@ from gateway.exchange.call import Caller
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
 from gateway.exchange.outcome import Outcome
 from gateway.upstream.modern.revisions import revisions_offered
-from gateway.upstream.pool import Pooled
+from gateway.upstream.pooled import PooledSession
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_errors import HttpError
@@ -68,7 +68,7 @@ class HttpCarrier:
         return await ReplyReader(self._client, message["id"], receive).read(response)
 
 
-class Child(Pooled):
+class Child(PooledSession):
     """A modern stdio server, shared by all calls of one caller."""
 
     def __init__(self, target: Target, caller: Caller) -> None:
@@ -105,7 +105,7 @@ class Child(Pooled):
             raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
         if not revisions_offered(response, LATEST):
             raise HandshakeRefused("The server did not offer a modern revision in answer to `server/discover`.")
-        launcher.warm()
+        launcher.note_serving(self._link.process)
 
     async def close(self) -> None:
         if self._link is not None:

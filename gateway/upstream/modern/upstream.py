@@ -11,7 +11,7 @@ from gateway.exchange.question import Channel
 from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
 from gateway.upstream.modern.revisions import nearest, revisions_offered
 from gateway.upstream.modern.rounds import Rounds
-from gateway.upstream.pool import Use
+from gateway.upstream.pooled import ALL_CALLERS, Use
 from gateway.upstream.target import Target, declared_capabilities
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
@@ -39,7 +39,10 @@ class ModernUpstream:
         if call.session is not None and not caller.verified:
             # The session, and not a token that may be refreshed, is what holds this client's calls together.
             caller = replace(caller, id=call.session.owner, stranger=False)
-        child = await self.target.pool.acquire(caller.id, caller.id, Use.RIDE, lambda: Child(self.target, caller))
+        key = caller.id
+        if self.target.settings.sessions.state == "shared" and call.conversation is not None:
+            key, caller = ALL_CALLERS, replace(caller, stranger=False)
+        child = await self.target.pool.acquire(key, caller.id, Use.BESIDE_OTHERS, lambda: Child(self.target, caller))
         call.upstream_session = child.label
         return ModernConnection(self, child, call, channel)
 
@@ -127,4 +130,4 @@ class ModernConnection:
 
     def release(self) -> None:
         if type(self._carrier) is Child:
-            self._upstream.target.pool.release(self._carrier, Use.RIDE)
+            self._upstream.target.pool.release(self._carrier, Use.BESIDE_OTHERS)

@@ -19,7 +19,9 @@ _HANDOVER_SECONDS = 5.0
 class Launcher:
     def __init__(self, route: str, settings: RouteSettings, max_processes: int, clock: Clock) -> None:
         assert settings.upstream.command is not None
-        self.runs_once = max_processes == 1
+        self.runs_once = max_processes == 1 or settings.sessions.state == "shared"
+        # Two processes have served at once. Until then, the gateway starts none beside another without need.
+        self.has_run_twice = False
         self._route = route
         self._settings = settings
         self._command = settings.upstream.command
@@ -29,6 +31,7 @@ class Launcher:
         values = {name: os.environ.get(name) if value is None else value for name, value in wanted.items()}
         self._environment = {name: value for name, value in values.items() if value is not None}
         self._processes: set[Process] = set()
+        self._serving: set[Process] = set()
         self._starting: set[asyncio.Task[Process]] = set()
         self._spare: asyncio.Task[Process] | None = None
         self._turn = asyncio.Lock()
@@ -43,24 +46,40 @@ class Launcher:
             async with self._turn:
                 await self._wait_until_alone()
                 return await self._claim(self._launch(environment))
-        if self._spare is not None and not environment:
+        if not self.has_run_twice:
+            await self._wait_for_those_stopping()
+        if self._spare is not None and not (environment and self.has_run_twice):
             spare, self._spare = self._spare, None
             process = await self._claim(spare)
-            if process.is_writable:
+            if process.is_writable and not environment:
                 return process
             await process.stop()
         return await self._claim(self._launch(environment))
 
+    def note_serving(self, process: Process) -> None:
+        """The process has finished its handshake."""
+        self._serving.add(process)
+        self.has_run_twice |= sum(not other.is_stopping and other.is_writable for other in self._serving) > 1
+        self.warm()
+
     def warm(self) -> None:
+        """Starts a spare, unless it might collide with a process of a server that can run only once."""
         wanted = self._settings.sessions.spare and not self.runs_once and not self._closed
-        if wanted and self._spare is None and len(self._processes) + len(self._starting) < self._max_processes:
+        room = self._max_processes if self.has_run_twice else 1
+        if wanted and self._spare is None and len(self._processes) + len(self._starting) < room:
             self._spare = self._launch({})
+
+    async def _wait_for_those_stopping(self) -> None:
+        await asyncio.sleep(0)  # a session that was just retired stops its process in a task of its own
+        if stopping := [process.exited for process in self._processes if process.is_stopping]:
+            await asyncio.wait(stopping, timeout=_HANDOVER_SECONDS)
 
     async def _wait_until_alone(self) -> None:
         if self._processes:
             await asyncio.wait([process.exited for process in self._processes], timeout=_HANDOVER_SECONDS)
         if any(not process.exited.done() for process in self._processes):
-            raise LimitFault("session_cap", "The server runs only once (sessions.max_total is 1), and it is in use.")
+            setting = "sessions.max_total is 1" if self._max_processes == 1 else "sessions.state is shared"
+            raise LimitFault("session_cap", f"The server runs only once ({setting}), and it is in use.")
 
     def _launch(self, environment: Mapping[str, str]) -> "asyncio.Task[Process]":
         task = spawn(self._exec(environment))
@@ -99,6 +118,10 @@ class Launcher:
 
     def _note_exit(self, process: Process, started: float) -> None:
         self._processes.discard(process)
+        if process in self._serving:
+            self._serving.remove(process)
+            if process.is_stopping:
+                self.warm()
         if process.is_probe:
             return
         crashed = not process.is_stopping and self._clock.now() - started < _HEALTHY_SECONDS

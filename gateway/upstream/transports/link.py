@@ -13,6 +13,9 @@ from gateway.wire.codec import Json
 
 Receiver = Callable[[Json], None]
 
+# Most servers never answer a cancelled request.
+_LATE_RESPONSE_SECONDS = 10.0
+
 
 class Sender(Protocol):
     """Whoever a message is sent for. `caller` is read anew for each HTTP request, so credentials stay fresh."""
@@ -57,6 +60,9 @@ class Link(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    def expect_late_response(self, request_id: int, tell: Callable[[], object]) -> None:  # noqa: B027
+        """Tells when the server answers a request that was cancelled, on a transport where that can be seen."""
+
     async def listen(self) -> None:  # noqa: B027 - only Streamable HTTP has anything to do
         """Makes sure, as far as the server allows, that messages outside any request can arrive."""
 
@@ -67,6 +73,7 @@ class PipeLink(Link):
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self._pending: dict[jsonrpc.RequestId, asyncio.Future[Json | Fault]] = {}
+        self._cancelled: dict[jsonrpc.RequestId | None, Callable[[], object]] = {}
         self._ended = False
 
     async def request(
@@ -83,6 +90,10 @@ class PipeLink(Link):
             raise outcome
         return outcome
 
+    def expect_late_response(self, request_id: int, tell: Callable[[], object]) -> None:
+        self._cancelled[request_id] = tell
+        asyncio.get_running_loop().call_later(_LATE_RESPONSE_SECONDS, self._cancelled.pop, request_id, None)
+
     def _check_open(self) -> None:
         if self._ended:
             raise Stale("session_lost", "The connection to the server ended before the message was sent.")
@@ -95,6 +106,8 @@ class PipeLink(Link):
         response = None if request_id is None else self._pending.get(request_id)
         if response is not None and not response.done():
             response.set_result(message)
+        elif request_id in self._cancelled:
+            self._cancelled.pop(request_id)()
 
     def _end(self, fault: Fault) -> None:
         if self._ended:

@@ -1,0 +1,1 @@
+"""Works out which conversation a request belongs to, and tells it when its state on the server is gone."""
