@@ -20,7 +20,7 @@ from gateway.exchange.reply import Incoming, Reply
 from gateway.wire.codec import Json
 from gateway.wire.sealing import Sealer
 
-_RELAYED_HEADERS = ("mcp-", "last-event-id", "traceparent", "tracestate", "baggage")
+_RELAYED_HEADERS = ("mcp-", "accept", "last-event-id", "traceparent", "tracestate", "baggage")
 _MAX_HOPS = 4
 _CHECK_SECONDS = 0.5
 _MAX_SENDS = 10

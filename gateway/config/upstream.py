@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from gateway.config.auth import HeaderName, VariableName
+from gateway.config.page_paths import PagePaths, check_page_paths
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
 from gateway.exchange.call import EraChoice
 
@@ -71,6 +72,9 @@ class UpstreamSettings(Section):
         default_factory=dict,
         description="The gateway's own secrets, by header for a url, and by variable for a command.",
     )
+    pass_paths: PagePaths = Field(
+        default=[], description="Path prefixes of the server's own pages, which anyone can then reach as plain HTTP."
+    )
     tls: UpstreamTlsSettings | None = Field(default=None, description="Certificates for an `https://` url.")
 
     @model_validator(mode="before")
@@ -99,6 +103,7 @@ class UpstreamSettings(Section):
             raise ValueError("socket is for a url that starts with http://")
         if self.socket is not None and self.proxy not in (None, "off"):
             raise ValueError("a socket cannot be reached through a proxy")
+        check_page_paths(self.pass_paths, self.url)
         if self.tls is not None and not (self.url or "").lower().startswith("https://"):
             raise ValueError("tls is for a url that starts with https://")
         return self
@@ -117,6 +122,10 @@ class TimeoutSettings(Section):
     park: Duration = Field(default=600, description="How long a question waits for its answer.")
     repeat: Duration = Field(
         default=60, description="How long a repeated retry, or a resumed stream, finds its outcome."
+    )
+    first_event: Duration = Field(
+        default=3,
+        description="A quiet call of a 2025-11-25 client can be resumed after this. A later 401 cannot be its status.",
     )
     hold: Duration = Field(default=50, description="How long a retry is held open while a person acts at a URL.")
     question_window: DurationOrZero = Field(

@@ -19,9 +19,11 @@ from gateway.exchange.faults import Fault, as_fault, invalid_request
 from gateway.listeners import cors
 from gateway.listeners.bodies import BodyReader
 from gateway.listeners.http_io import fault_response, json_response
+from gateway.listeners.messages import refusal
 from gateway.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.listeners.origins import OriginGuard
 from gateway.listeners.rate import RateLimited
+from gateway.listeners.server_pages.proxy import ServerPages, ServerPagesFront
 from gateway.listeners.site import Site
 from gateway.listeners.streamable import StreamableListener
 from gateway.wire import codec, jsonrpc
@@ -63,6 +65,7 @@ class HttpFront:
         for site, resource in self._routes:
             self._add_transports(site, resource, clock)
             self._add_metadata(site, resource)
+        self._server_pages = ServerPagesFront(settings, self._bodies, clock)
 
     def _add_transports(self, site: Site, resource: Resource, clock: Clock) -> None:
         if site.limits.requests_per_second is not None:
@@ -87,6 +90,8 @@ class HttpFront:
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         page, headers = self._pages.get(request.path.removesuffix("/")), request.headers
+        if page is None and (found := self._server_pages.find(request.rel_url.raw_path)) is not None:
+            return await self._serve_server_page(request, *found)
         origin = headers.get("Origin")
         shared = cors.response_headers(origin) if origin is not None and self._guard.lists_origin(origin) else None
         response: web.StreamResponse
@@ -109,6 +114,17 @@ class HttpFront:
         if shared is not None and not response.prepared:
             response.headers.update(shared)
         return response
+
+    async def _serve_server_page(self, request: web.BaseRequest, pages: ServerPages, path: str) -> web.StreamResponse:
+        """The server judges `Origin` itself: identity providers post to callbacks, and pages fetch tokens."""
+        try:
+            self._guard.check(request.headers.get("Host", ""), None)
+            return await pages.serve(request, path, self._base_of(request))
+        except Exception as error:
+            fault = as_fault(error)
+            next(site for site, _ in self._routes if site.name == pages.route).on_refusal(fault)
+            # A call's unknown outcome has the status 200, which a browser would take for the page.
+            return fault_response(fault) if fault.status >= 400 else json_response(refusal(fault), 502)
 
     async def _serve_without_caller(self, request: web.BaseRequest, page: _Page, origin: str | None) -> web.Response:
         methods = ("GET", "HEAD") if page.listener is None else page.listener.methods
@@ -135,6 +151,7 @@ class HttpFront:
 
     async def close(self) -> None:
         self._bodies.close()
+        await self._server_pages.close()
         for streams in self._old_streams:
             streams.close()
         await asyncio.gather(*(part.close() for site, own in self._routes for part in (site.authenticator, own)))

@@ -19,6 +19,16 @@ from gateway.wire import headers, mcp, sse
 _ACCEPTABLE = ("application/json", sse.CONTENT_TYPE, "*/*", "application/*", "text/*")
 
 
+class _JsonOnlyOutbox(Outbox):
+    """For a client that reads no stream. It gets the response alone, as from a server that answers in JSON."""
+
+    def start_stream(self) -> None:
+        """The status is held back until the end."""
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        """A notification is dropped. No question comes this way."""
+
+
 class StreamableListener:
     """Serves `/mcp`: gives each request to the route's endpoint, and writes the reply as JSON or as a stream."""
 
@@ -29,7 +39,7 @@ class StreamableListener:
         self._bodies = bodies
         self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
         # An error may still need its HTTP status, so a response starts only when there is something to send.
-        self._held: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.start_stream)
+        self._held: Deadlines[Outbox] = Deadlines(keep_alive, clock, lambda outbox: outbox.start_stream())
 
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
@@ -39,9 +49,12 @@ class StreamableListener:
         if accept and _ACCEPTABLE[0] not in accept and not any(kind in accept.lower() for kind in _ACCEPTABLE):
             raise invalid_request("The Accept header must list application/json and text/event-stream.", status=406)
         message = await self._bodies.read_message(request, site.limits) if verb == "POST" else None
-        outbox = Outbox(site.limits.max_backlog_bytes)
+        is_json_only = verb == "POST" and headers.accepts_only_json(request.headers)
+        if is_json_only and isinstance(message, dict) and message.get("method") == mcp.LISTEN:
+            raise invalid_request(f"{mcp.LISTEN} is a stream, so Accept must list {sse.CONTENT_TYPE}.", status=406)
+        outbox = (_JsonOnlyOutbox if is_json_only else Outbox)(site.limits.max_backlog_bytes)
         try:
-            incoming = Incoming(verb, message, caller, request.headers, request.headers.get(headers.SESSION))
+            incoming = Incoming(verb, message, caller, request.headers, request.headers.get(headers.SESSION) or None)
             site.endpoint.handle(incoming, outbox)
             if not outbox.is_finished and not outbox.is_stream:
                 if _may_become_stream(message):

@@ -16,6 +16,7 @@ PARAMETER_PREFIX = "mcp-param-"
 
 _OPEN, _CLOSE = "=?base64?", "?="
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_ACCEPTS_EVENTS = re.compile(r"(text/event-stream|text/\*|\*/\*)(?!\s*;\s*q=0(\.0*)?\s*(,|$))")
 _NUMBER = re.compile(r"-?[0-9]{1,400}(\.[0-9]{1,400})?([eE][+-]?[0-9]{1,3})?")
 
 # A header's lower-case name, and the path of the argument that it mirrors.
@@ -24,6 +25,12 @@ Mirrors = dict[str, tuple[str, ...]]
 
 def is_token(name: str) -> bool:
     return _TOKEN.fullmatch(name) is not None
+
+
+def accepts_only_json(headers: Mapping[str, str] | None) -> bool:
+    """Whether a request's `Accept` rules out a stream of events."""
+    accept = (headers.get("Accept", "") if headers else "").lower()
+    return bool(accept) and not _ACCEPTS_EVENTS.search(accept)
 
 
 def _is_encoded(value: str) -> bool:

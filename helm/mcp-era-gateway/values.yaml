@@ -16,6 +16,9 @@ upstream:
   url: ""
   # auto, legacy or modern.
   era: auto
+  # Path prefixes of the server's own pages, which anyone can then reach. For a server that signs people in itself:
+  # [/.well-known/oauth-authorization-server, /authorize, /token, /register], and its login page.
+  passPaths: []
 
 # The server of the sidecar form. It speaks HTTP, and may listen on 127.0.0.1 alone.
 server:

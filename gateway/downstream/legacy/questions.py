@@ -57,6 +57,9 @@ class OpenQuestions:
         if sum(asked.call is call for asked in self._open.values()) >= self._limit:
             question.refuse(f"More than {self._limit} questions are open (limits.max_questions).")
             return
+        if stream is not None and stream.is_json_only and self._any_stream() is None:
+            question.refuse("The client accepts only JSON and has no GET stream open, so it cannot be asked.")
+            return
 
         def expire() -> None:
             if on_expiry():
@@ -71,7 +74,7 @@ class OpenQuestions:
         self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
 
     def _send(self, asked: _OpenQuestion, stream: Stream | None) -> None:
-        if stream is not None:
+        if stream is not None and not stream.is_json_only:
             asked.stream, asked.sequence = stream, stream.send(asked.request)
             stream.pinned[asked.sequence] = asked.request
 
@@ -83,6 +86,8 @@ class OpenQuestions:
 
     def move_to_new_fetch(self, fetch: Call, stream: Stream) -> None:
         """A client whose `tasks/result` was cut off may send another instead of resuming it."""
+        if stream.is_json_only:
+            return
         for asked in list(self._open.values()):
             if asked.call is None or asked.stream is None or asked.stream.reply is not None:
                 continue
@@ -116,8 +121,8 @@ class OpenQuestions:
                 stream.send(codec.dumps(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id})))
 
     def _asked(self, answer: Json) -> _OpenQuestion | None:
-        request_id = jsonrpc.id_of(answer)
-        return self._open.get(request_id) if request_id is not None else None
+        request_id = jsonrpc.as_number(answer.get("id"))  # the ids that are text start with a prefix
+        return self._open.get(request_id) if jsonrpc.is_id(request_id) else None
 
     def call_of(self, answer: Json) -> Call | None:
         asked = self._asked(answer)

@@ -27,7 +27,7 @@ class ServedSession:
     def __init__(
         self, context: RouteContext, session_id: str, client: Client, handshake: Json, incoming: Incoming
     ) -> None:
-        caller, limits, timeouts = incoming.caller, context.settings.limits, context.settings.timeouts
+        caller = incoming.caller
         self.state = ClientSession(session_id, client, caller.id, caller, handshake, self)
         self.opener = caller
         # As the client sent it, because a stage may replace the session's.
@@ -37,13 +37,7 @@ class ServedSession:
         self._context = context
         self.id_prefix = context.new_id_prefix()
         sends_priming = client.revision >= _FIRST_WITH_PRIMING
-        self._streams = Streams(
-            limits.max_replay_bytes,
-            timeouts.repeat,
-            context.clock,
-            self.id_prefix,
-            sends_priming=sends_priming,
-        )
+        self._streams = Streams(context.settings, context.clock, self.id_prefix, sends_priming=sends_priming)
         self.own_stream = Stream(self._streams, None, resumable=self.is_over_http)
         self.own_stream.on_detach = self._count_activity
         self.questions = OpenQuestions(context, self.id_prefix, self._any_stream)
@@ -60,7 +54,7 @@ class ServedSession:
 
     def _any_stream(self) -> Stream | None:
         streams = (self.own_stream, *(running.stream for running in reversed(self.calls)))
-        return next((stream for stream in streams if stream.reply is not None), None)
+        return next((stream for stream in streams if stream.reply is not None and not stream.is_json_only), None)
 
     def admit(self, caller: Caller) -> Caller | None:
         """Returns None if the session is another caller's. Without verified credentials, knowing its id is enough."""
@@ -110,7 +104,8 @@ class ServedSession:
             reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())))
             return
         call.trace_headers = trace_headers(incoming.headers)
-        stream = Stream(self._streams, reply, resumable=resumable and self.is_over_http)
+        json_only = headers.accepts_only_json(incoming.headers)
+        stream = Stream(self._streams, reply, resumable=resumable and self.is_over_http, json_only=json_only)
         self.calls[LegacyCall(self._context, call, request_id, stream, self.questions, self._call_ended)] = None
         self._count_activity()
         self.questions.send_waiting(stream)
@@ -207,6 +202,7 @@ class ServedSession:
 
     def _closed(self) -> None:
         self._expiry.cancel()
+        self._streams.quiet.close()
         self.interrupt_calls("cancelled", UnknownOutcome("the session ended before the call did"))
         self.questions.close()
         self.own_stream.end()

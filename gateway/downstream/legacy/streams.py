@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
+from gateway.config.settings import RouteSettings
 from gateway.exchange.clock import Clock
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.reply import Reply
@@ -17,12 +18,14 @@ OWN_STREAM = 1
 class Streams:
     """The streams of one session, and their shared buffer. When it is full, the oldest events are dropped."""
 
-    def __init__(self, max_bytes: int, keep_seconds: float, clock: Clock, prefix: str, *, sends_priming: bool) -> None:
+    def __init__(self, settings: RouteSettings, clock: Clock, prefix: str, *, sends_priming: bool) -> None:
         self.prefix = prefix
         # Clients before 2025-11-25 fail on an event with no data.
         self.sends_priming = sends_priming
-        self._max_bytes = max_bytes
-        self._ended: Deadlines[Stream] = Deadlines(keep_seconds, clock, self.forget)
+        self._max_bytes = settings.limits.max_replay_bytes
+        self._ended: Deadlines[Stream] = Deadlines(settings.timeouts.repeat, clock, self.forget)
+        # Calls that have sent nothing yet. Until a stream starts, the server's challenge can still be its status.
+        self.quiet: Deadlines[Stream] = Deadlines(settings.timeouts.first_event, clock, Stream.start)
         self._numbers = itertools.count(OWN_STREAM)
         self._resumable: dict[int, Stream] = {}
         self._costs: OrderedDict[tuple[Stream, int], int] = OrderedDict()
@@ -62,7 +65,9 @@ class Streams:
 class Stream:
     """A call's stream or the session's own. It outlives the HTTP responses that carry it."""
 
-    def __init__(self, streams: Streams, reply: Reply | None, *, resumable: bool) -> None:
+    def __init__(self, streams: Streams, reply: Reply | None, *, resumable: bool, json_only: bool = False) -> None:
+        # The client takes only the call's response here, so its questions need another stream.
+        self.is_json_only = json_only
         self.reply: Reply | None = None
         self.on_detach: Callable[[], None] | None = None
         self.number = 0
@@ -70,7 +75,7 @@ class Stream:
         # Open questions, which no limit may drop.
         self.pinned: dict[int, bytes] = {}
         self._streams = streams
-        self._is_resumable = resumable
+        self._is_resumable = resumable and not json_only
         self._sequence = self._sent = 0
         # The last event's number, and what stands in for it once the buffer has dropped it.
         self._ending: tuple[int, bytes] | None = None
@@ -79,11 +84,13 @@ class Stream:
         else:
             self._take(reply)
             reply.on_stream = self._started
+            if self._is_resumable and streams.sends_priming:
+                streams.quiet.start(self)
 
     @property
     def is_reachable(self) -> bool:
         """The client is reading it, or may come back to it."""
-        return self._ending is None and (self.reply is not None or self.number > 0)
+        return self._ending is None and not self.is_json_only and (self.reply is not None or self.number > 0)
 
     def _take(self, reply: Reply) -> None:
         self.reply = reply
@@ -94,6 +101,11 @@ class Stream:
             self.reply = None
             if self.on_detach is not None:
                 self.on_detach()
+
+    def start(self) -> None:
+        """Gives the client an event id, without which it cannot come back for the response."""
+        if self.reply is not None:
+            self.reply.start_stream()
 
     def _started(self) -> None:
         if self._is_resumable and self.reply is not None:
@@ -126,6 +138,7 @@ class Stream:
     def finish(
         self, data: bytes, status: int, headers: Mapping[str, str] | None, if_dropped: Callable[[], bytes]
     ) -> None:
+        self._streams.quiet.stop(self)
         event_id = None
         if self.number:
             self._ending = (sequence := self._keep(data), if_dropped())
@@ -137,6 +150,7 @@ class Stream:
 
     def end(self) -> None:
         """Ends the stream with no response, as for a cancelled call."""
+        self._streams.quiet.stop(self)
         self._streams.forget(self)
         self.number = 0
         reply, self.reply = self.reply, None

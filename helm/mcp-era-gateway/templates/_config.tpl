@@ -17,6 +17,9 @@
 {{- end }}
 {{- if $url }}
 {{- $_ := set $config "upstream" (dict "url" $url "era" $values.upstream.era) }}
+{{- with $values.upstream.passPaths }}
+{{- $_ := set $config.upstream "pass_paths" . }}
+{{- end }}
 {{- end }}
 {{- $store := $values.valkey.enabled | ternary (printf "redis://%s-valkey:6379/0" $name) $values.store.url }}
 {{- if $store }}
