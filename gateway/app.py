@@ -35,6 +35,7 @@ from gateway.telemetry.traces import Traces
 
 if TYPE_CHECKING:
     from gateway.cluster.store import Store
+    from gateway.reviews.service import Reviews
 
 
 class Gateway:
@@ -81,13 +82,15 @@ class Gateway:
         self.clock = shared.clock
         self.metrics = Metrics()
         self.cluster = self._open_cluster(store)
+        self.reviews = self._open_reviews()
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
         outer = [self._traces.server_stage, console.stage, self._recorder.stage, *stages]
         inner = [self._traces.client_stage]
         self.routes = {
-            name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner) for name in settings.routes
+            name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner, self.reviews)
+            for name in settings.routes
         }
         self.admin = AdminFront(self.metrics, {name: r.pipeline.upstream.is_ready for name, r in self.routes.items()})
         self.admin.pages |= console.pages(self.routes)
@@ -126,8 +129,11 @@ class Gateway:
     async def serve_http(self) -> None:
         await self.cluster.start()
         self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
-        self._servers.append(server := HttpServer(self._front, self.settings.http))
+        handler = self._front if self.reviews is None else self.reviews.beside(self._front)
+        self._servers.append(server := HttpServer(handler, self.settings.http))
         self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
+        if self.reviews is not None:
+            self.reviews.start(self._front.scheme, self.address, self.settings.public_base)
         if self._with_admin:
             await self.serve_admin()
         for route in self.routes.values():
@@ -141,6 +147,24 @@ class Gateway:
         from gateway.cluster.cluster import Cluster, open_store  # a lone gateway never loads it
 
         return Cluster(store or open_store(self.settings), self.shared, self.metrics)
+
+    def _open_reviews(self) -> "Reviews | None":
+        if self.settings.review.access is None:
+            return None
+        from gateway.reviews.service import Reviews  # loaded only when they are on
+
+        shared = self.shared
+        others = self.cluster.share_reviews()
+        return Reviews(self.settings, self.clock, shared.sealer, shared.policy, shared.replica, others)
+
+    async def serve_reviews(self) -> None:
+        """Gives the review page a listener of its own, for a gateway that serves no MCP over HTTP."""
+        if self.reviews is not None:
+            review = self.settings.review
+            self._servers.append(server := HttpServer(self.reviews.page, self.settings.http))
+            address = await server.start(review.listen, "review.listen")
+            # The public URL cannot lead to a port that was chosen by chance.
+            self.reviews.start("http", address, self.settings.public_base if review.listen.port else None)
 
     def _site(self, route: Route) -> Site:
         prefix = self.settings.prefix_of(route.name)
@@ -198,6 +222,8 @@ class Gateway:
             return
         self.admin.is_draining = True
         self.cluster.hand_over()
+        if self.reviews is not None:
+            await self.reviews.close()
         await asyncio.gather(*(route.close() for route in self.routes.values()))
         await self.cluster.close()
         resolve(self.admin.drained)

@@ -36,9 +36,10 @@ class Shared:
 class Pipeline:
     """Everything of a route that faces the server.
 
-    Outermost first: tasks, so that a call which became one still passes all the rest; the `gates`, which count and
-    bound every request, those about held tasks too; the `outer` stages, which see what the client sees; conversations;
-    the operator's rules; the `inner` stages, which see the server's names; the bridge.
+    Outermost first: tasks and `reviews`, so that a call which outlives its request still passes all the rest; the
+    `gates`, which count and bound every request, those about held tasks and reviews too; the `outer` stages, which see
+    what the client sees; conversations; the operator's rules; the `inner` stages, which see the server's names; the
+    bridge.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Pipeline:
         gates: Sequence[Stage] = (),
         on_task_end: Callable[[HeldTask], None] | None = None,
         has_stopped: Callable[[str], Awaitable[bool]] = always_stopped,
+        reviews: Stage | None = None,
     ) -> None:
         settings = shared.settings.routes[route]
         self.upstream = DetectingUpstream(route, settings, shared.clock)
@@ -61,7 +63,8 @@ class Pipeline:
             lost_states, known_era = self.upstream.target.lost_states, self.upstream.known_era
             return ConversationStage(handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped)
 
-        for stage in reversed([self.tasks.stage, *gates, *outer, conversations, shared.policy.stage, *inner]):
+        outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
+        for stage in reversed([*outermost, *gates, *outer, conversations, shared.policy.stage, *inner]):
             self.handler = stage(self.handler)
 
     async def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gateway.auth.admission import Admission
 from gateway.conversations.stage import always_stopped
@@ -18,6 +18,9 @@ from gateway.tasks.held import HeldTask
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
 from gateway.wire import mcp
+
+if TYPE_CHECKING:
+    from gateway.reviews.service import Reviews
 
 
 @dataclass(slots=True, frozen=True)
@@ -42,14 +45,17 @@ class Route:
         links: ReplicaLinks,
         outer: Sequence[Stage] = (),
         inner: Sequence[Stage] = (),
+        reviews: "Reviews | None" = None,
     ) -> None:
         self.name = name
         self.settings = settings = shared.settings.routes[name]
         self.observer = observer = Observer(name, metrics, shared.clock)
         admission = Admission(settings.limits, shared.clock)
         gates = [observer.stage, admission.stage]
+        self._reviews = reviews
+        review_stage = None if reviews is None else reviews.stage(gates)
         self.pipeline = Pipeline(
-            name, shared, observer.fired, outer, inner, gates, links.on_task_end, links.has_stopped
+            name, shared, observer.fired, outer, inner, gates, links.on_task_end, links.has_stopped, review_stage
         )
         self.context = RouteContext(
             name,
@@ -85,12 +91,15 @@ class Route:
         # A host reads an App's view, and a client its task, on behalf of calls that are already under way.
         if call.retry or call.method in mcp.TASK_METHODS or (call.name or "").startswith("ui://"):
             return False
+        if self._reviews is not None and self._reviews.continues_a_call(call):
+            return False
         session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
         return self._refuses == "all" or (session is not None and not session.is_over_http)
 
     @property
     def is_busy(self) -> bool:
-        return self.endpoint.is_busy or self.pipeline.tasks.unfinished > 0
+        has_reviews = self._reviews is not None and self._reviews.cases.is_busy
+        return self.endpoint.is_busy or self.pipeline.tasks.unfinished > 0 or has_reviews
 
     async def close(self) -> None:
         self.endpoint.close()

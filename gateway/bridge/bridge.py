@@ -160,5 +160,6 @@ class Bridge:
 
 
 def _can_visit_urls(call: Call, connection: Connection) -> bool:
-    """Whether the gateway must act on -32042. A legacy client gets the error itself."""
-    return call.client.era == "modern" and connection.server.era == "legacy" and call.method in mcp.ASKING
+    """Whether the gateway must act on -32042. A legacy client gets the error itself, unless a review shows the URL."""
+    is_for_gateway = call.client.era == "modern" or "url" in call.client.reviewed_modes
+    return is_for_gateway and connection.server.era == "legacy" and call.method in mcp.ASKING

@@ -94,12 +94,14 @@ class Relay:
         if is_bridged and (objection := self._objection(question)) is not None:
             question.refuse(objection)
             return
-        try:
-            question.params, map_back = self.translation.question(question.method, question.params)
-        except Untranslatable as error:
-            question.refuse(str(error))
-            return
-        question.translation = AnswerTranslation(question.method, question.params if is_bridged else None, map_back)
+        # A review shows a question in any revision's shape, and checks the answer itself.
+        if question.mode not in call.client.reviewed_modes:
+            try:
+                question.params, map_back = self.translation.question(question.method, question.params)
+            except Untranslatable as error:
+                question.refuse(str(error))
+                return
+            question.translation = AnswerTranslation(question.method, question.params if is_bridged else None, map_back)
         if self.silence is not None:
             self.silence.pause_for(question)
             if question.opens_url:

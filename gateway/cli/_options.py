@@ -30,6 +30,7 @@ SETTING_OF_FLAG = {
     "rules": "rules",
     "store": "store.url",
     "record": "record.file",
+    "review": "review.access",
 }
 
 
@@ -63,6 +64,12 @@ def target_options(command: F) -> F:
         click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
         click.option("--log-format", type=click.Choice(["auto", "json", "text"])),
     )(command)
+
+
+def review_option(command: F) -> F:
+    choices = click.Choice(["browser", "webhook", "sign_in", "link"])
+    text = "Takes approvals to a person when the client cannot show them. The value says who can answer."
+    return click.option("--review", type=choices, help=text)(command)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:

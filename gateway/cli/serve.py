@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gateway.app import Gateway
-from gateway.cli._options import settings_from, target_options
+from gateway.cli._options import review_option, settings_from, target_options
 from gateway.cli._process import run, tune_collector
 from gateway.config.settings import Settings
 from gateway.signals import Signals
@@ -17,6 +17,7 @@ _HOOK_SECONDS = 2.0
 
 @click.command()
 @target_options
+@review_option
 @click.option("--listen", metavar="HOST:PORT", help="Where clients connect. [default: 127.0.0.1:8080]")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Health checks and metrics. [default: 127.0.0.1:9464]")
 @click.option("--store", metavar="URL", help="Redis or Valkey, for several replicas.")

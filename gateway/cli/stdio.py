@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from gateway.app import Gateway
-from gateway.cli._options import only_route, settings_from, target_options
+from gateway.cli._options import only_route, review_option, settings_from, target_options
 from gateway.cli._process import run, stop_signal
 from gateway.config.child_environment import with_hosts_environment
 from gateway.config.cluster import StoreSettings
@@ -17,6 +17,7 @@ from gateway.telemetry.logs import configure_logs
 
 @click.command()
 @target_options
+@review_option
 @click.option("--route", metavar="NAME", help="The server to serve, if the configuration has several.")
 @click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
@@ -33,6 +34,7 @@ async def _serve(settings: Settings, *, with_admin: bool) -> None:
     try:
         if with_admin:
             await gateway.serve_admin()
+        await gateway.serve_reviews()
         (route,) = gateway.routes.values()
         await serve_stdio(route.endpoint, route.settings.limits, stop)
     finally:

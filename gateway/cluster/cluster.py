@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from gateway.cluster.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
 from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
@@ -27,6 +28,9 @@ from gateway.pipeline import Shared
 from gateway.route import ReplicaLinks, Route
 from gateway.telemetry.metrics import Metrics
 from gateway.wire import jsonrpc
+
+if TYPE_CHECKING:
+    from gateway.reviews.status import OtherReplicas
 
 
 def open_store(settings: Settings) -> Store:
@@ -56,6 +60,7 @@ class Cluster(Replicas):
         # By route: where relayed requests go, and where relayed HTTP+SSE POSTs go.
         self._endpoints: dict[str, ClusterEndpoint] = {}
         self._streams: dict[str, Endpoint] = {}
+        self._reviews: dict[str, Endpoint] = {}
         self._retries: list[RetryDispatcher] = []
         self._sessions: list[SessionDispatcher] = []
         metrics.store_up.set_function(lambda: store.is_up)
@@ -92,12 +97,20 @@ class Cluster(Replicas):
         prefix = f"{self.membership.replica}."
         return replace(site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams)
 
+    def share_reviews(self) -> "OtherReplicas":
+        from gateway.cluster.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
+
+        self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay)
+        return shared
+
     async def start(self) -> None:
         await self.membership.start()
 
     def _serve_relayed(self, route: str, incoming: Incoming, reply: Reply) -> None:
         if incoming.headers is None and route in self._streams:
             self._streams[route].handle(incoming, reply)
+        elif route in self._reviews:
+            self._reviews[route].handle(incoming, reply)
         elif route in self._endpoints:
             self._endpoints[route].handle(incoming, reply)
         else:

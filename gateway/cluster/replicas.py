@@ -1,7 +1,12 @@
 """What a gateway needs of the other replicas."""
 
+from typing import TYPE_CHECKING
+
 from gateway.listeners.site import Site
 from gateway.route import ReplicaLinks, Route
+
+if TYPE_CHECKING:
+    from gateway.reviews.status import OtherReplicas
 
 
 class Replicas:
@@ -14,6 +19,10 @@ class Replicas:
     def join(self, route: Route, site: Site) -> Site:
         """Returns a site that takes each request to the replica that owns it."""
         return site
+
+    def share_reviews(self) -> "OtherReplicas | None":
+        """The way to the reviews that other replicas hold."""
+        return None
 
     async def start(self) -> None:
         """Tells the other replicas that this one is alive."""

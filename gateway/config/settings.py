@@ -13,6 +13,7 @@ from gateway.config.console import ConsoleSettings
 from gateway.config.limits import LimitSettings
 from gateway.config.listener import HttpSettings
 from gateway.config.record import RecordSettings
+from gateway.config.review import ReviewSettings
 from gateway.config.sessions import SessionSettings
 from gateway.config.tracing import TracingSettings
 from gateway.config.upstream import TimeoutSettings, UpstreamSettings
@@ -91,6 +92,7 @@ class Settings(Section):
         default=[], repr=False, description="Base64 32-byte keys for `requestState`. The first seals, and all open."
     )
     rules: Path | None = Field(default=None, description="The operator's rule file.")
+    review: ReviewSettings = ReviewSettings()
     store: StoreSettings = StoreSettings()
     drain: DrainSettings = DrainSettings()
     record: RecordSettings = RecordSettings()

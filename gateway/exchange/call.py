@@ -61,6 +61,8 @@ class Client:
     info: Json | None = None
     # What the client itself declared, if a stage has added capabilities for which the gateway answers.
     own_capabilities: Json | None = None
+    # The elicitation modes that the client lacks, and that a review shows in its place: "form" and "url".
+    reviewed_modes: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
@@ -174,6 +176,7 @@ class Call:
     era: EraChoice | None = None
     replayable: bool = False
     promote_after: float | None = None
+    review: Literal["if_unsupported", "always", "never"] = "if_unsupported"
     # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
     promotes_tasks: bool = False
     # The labels of the operator's rules that acted on the call.

@@ -49,7 +49,12 @@ class RuledChannel:
         if answer_by_rule(call, verdict, self._own, question):
             return
         required = missing_capability(question.method, question.params, self._own)
-        if required and not missing_capability(question.method, question.params, call.client.capabilities):
+        is_reviewed = question.mode in call.client.reviewed_modes and verdict.get("review") != "never"
+        if (
+            required
+            and not is_reviewed
+            and not missing_capability(question.method, question.params, call.client.capabilities)
+        ):
             self.lacking |= required
             question.refuse(f"The client did not declare the capability for {question.method}.")
         else:

@@ -69,6 +69,7 @@ Scopes = Annotated[
 Declining = Annotated[
     Decline, BeforeValidator(_decline, json_schema_input_type=bool | Decline), BeforeValidator(_switch)
 ]
+Reviewing = Declining
 
 
 class _Part(Section):
@@ -173,6 +174,10 @@ class OperatorRule(_Part):
     decline: Declining | None = Field(
         default=None, description="Declines elicitation and sampling: `always`, `if_unsupported` or `never`."
     )
+    review: Reviewing | None = Field(
+        default=None,
+        description="With `--review`, which questions go to a review: `if_unsupported`, `always` or `never`.",
+    )
     scopes: Scopes | None = Field(default=None, description="A verified caller must hold all of these scopes.")
 
     @property
@@ -193,6 +198,7 @@ SUBJECTS: dict[str, tuple[str | None, ...]] = {
     "app": ("tool", None),
     "roots": (None,),
     "decline": (*NAMED_KINDS, None),
+    "review": (*NAMED_KINDS, None),
     "scopes": (*NAMED_KINDS, None),
 }
 # A client can give any name, so that name must not decide what it may see or do.

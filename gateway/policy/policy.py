@@ -24,6 +24,7 @@ class Policy:
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self._watcher = None
+        self._has_reviews = settings.review.access is not None
         self._settings = settings
         self._routes: dict[str, RoutePolicy] = {}
         has_lists = any(route.hidden_tools or route.only_tools is not None for route in settings.routes.values())
@@ -43,8 +44,15 @@ class Policy:
 
         for name, route in self._routes.items():
             route.adopt([*rules, *rules_of_tool_lists(self._settings.routes[name])])
+        wanting = [rule.label for rule in rules if rule.values.get("review", "never") != "never"]
+        if wanting and not self._has_reviews:
+            log.warning("reviews_off", rules=wanting, error="These rules do nothing until --review is given.")
         if idle := [rule.label for rule in rules if not any(map(rule.covers_route, self._routes))]:
             log.warning("rules_match_no_route", rules=idle, routes=list(self._routes))
+
+    def review_choices(self, call: Call) -> set[str]:
+        """The values of the action `review` that some call of this client can meet."""
+        return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
 
     def stage(self, inner: Handler) -> Handler:
         if not self._routes:

@@ -126,6 +126,14 @@ class RouteRules:
         """Whether any call of this client can meet the action."""
         return any(rule.covers_client(client) for rule in self._setting.get(action, ()))
 
+    def review_choices(self, client: str | None) -> set[str]:
+        """The values of `review` that some call of this client can meet."""
+        choices = {"if_unsupported"}
+        for rule in self.rules:
+            if "review" in rule.values and rule.covers_client(client):
+                choices = {rule.values["review"]} | (choices if rule.kind else set())
+        return choices
+
     def names(self, kind: str) -> bool:
         return any(rule.kind == kind for rule in self.rules)
 

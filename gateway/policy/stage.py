@@ -40,6 +40,9 @@ class RoutePolicy:
                     if feature in channel.lists:
                         channel.notify(notification, {})
 
+    def review_choices(self, call: Call) -> set[str]:
+        return self._rules.review_choices(client_name(call))
+
     def _current(self) -> RouteRules:
         return self._rules
 
@@ -96,7 +99,7 @@ class RoutePolicy:
 
 
 def _set_up(call: Call, verdict: Verdict, own: Json) -> None:
-    settings = {"park": "park_timeout", "silence": "silence_timeout", "era": "era"}
+    settings = {"park": "park_timeout", "silence": "silence_timeout", "review": "review", "era": "era"}
     if call.method == mcp.CALL_TOOL:
         settings |= {"replayable": "replayable", "promote_after": "promote_after"}
     for action, attribute in settings.items():

@@ -30,7 +30,9 @@ def declared_capabilities(client: Client, revision: str) -> codec.Json:
     if client.revision == revision:
         return client.capabilities
     translation = Translation(client.revision, revision, dumps=codec.dumps_text, fired=lambda rule: None)
-    return translation.client_capabilities(client.capabilities)
+    declared = translation.client_capabilities(client.capabilities)
+    # A review can show the modes that the client's revision does not have.
+    return declared | {"elicitation": client.capabilities["elicitation"]} if client.reviewed_modes else declared
 
 
 def _with_credentials(settings: RouteSettings) -> RouteSettings:

@@ -1,0 +1,80 @@
+"""Settings for reviews: approvals that reach a person by another way than the client."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from gateway.config.values import (
+    Address,
+    Count,
+    Duration,
+    DurationOrZero,
+    HostPort,
+    HttpUrl,
+    Section,
+    Words,
+    is_loopback,
+)
+
+Access = Literal["browser", "webhook", "sign_in", "link"]
+
+
+def _issuer(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
+        raise ValueError("whoever can change the provider's answers on their way can approve: use https://")
+    return url
+
+
+class ReviewSignInSettings(Section):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    issuer: Annotated[HttpUrl, AfterValidator(_issuer)] = Field(description="The OpenID provider's exact `iss`.")
+    client_id: str = Field(min_length=1, description="The gateway's client id at the provider.")
+    client_secret: str | None = Field(default=None, repr=False, description="Its secret. A public client has none.")
+    ca_file: Path | None = Field(default=None, description="A private certificate authority for the provider.")
+    approvers: Words = Field(
+        default=[], description="Subjects, or verified email addresses, that may answer any review."
+    )
+    allow_caller: bool = Field(
+        default=True, description="The caller's own subject may answer, if its token is from the same issuer."
+    )
+    max_age: DurationOrZero | None = Field(
+        default=None, description="The provider asks for credentials again if its last sign-in is older than this."
+    )
+
+
+class ReviewSettings(Section):
+    access: Access | None = Field(default=None, description="Turns reviews on, and says who can answer them.")
+    webhook: HttpUrl | None = Field(
+        default=None, repr=False, description="Gets each review's link. `webhook` needs it, and `sign_in` may have it."
+    )
+    webhook_secret: str | None = Field(
+        default=None, min_length=16, repr=False, description="Signs the webhook's requests, as Standard Webhooks does."
+    )
+    webhook_timeout: Duration = Field(default=30, description="How long a webhook that is down is tried again.")
+    sign_in: ReviewSignInSettings | None = Field(default=None, description="The OpenID provider for `sign_in`.")
+    app: bool = Field(default=True, description="A host with MCP Apps and no forms shows the form to its own user.")
+    listen: Address = Field(default=HostPort("127.0.0.1", 0), description="Where the `stdio` command serves the page.")
+    keep: Duration = Field(default=3600, description="How long an ended review and its result are kept.")
+    max_open: Count = Field(default=5_000, description="Open reviews in one process. As many ended ones are kept.")
+    max_open_per_caller: Count = Field(default=500, description="Open reviews of one caller.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_access(cls, value: Any) -> Any:
+        return {"access": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _access_has_its_settings(self) -> Self:
+        if self.access == "webhook" and self.webhook is None:
+            raise ValueError("the access webhook needs review.webhook, the URL that gets the links")
+        if self.access == "sign_in" and self.sign_in is None:
+            raise ValueError("the access sign_in needs review.sign_in.issuer and review.sign_in.client_id")
+        return self
+
+    @property
+    def agent_gets_link(self) -> bool:
+        return self.access in ("sign_in", "link")

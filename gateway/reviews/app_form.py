@@ -1,0 +1,43 @@
+"""The form as an MCP App, for hosts that have Apps and no forms. It is `builtin:approval` with one more script."""
+
+from pathlib import Path
+
+from gateway.exchange.call import Client
+from gateway.policy.apps import BUILT_IN_APPS, EXTENSION, MIME_TYPE, App
+from gateway.reviews.status import CaseStatus
+from gateway.reviews.wording import closing_words
+from gateway.wire import mcp
+from gateway.wire.codec import Json
+from gateway.wire.jsonrpc import object_at
+
+ANSWER_REVIEW = "answer_review"
+_META_KEY = "mcp-era-gateway/review"
+
+
+def load_app() -> App:
+    script = (Path(__file__).with_name("templates") / "app.js").read_text(encoding="utf-8")
+    html = BUILT_IN_APPS["approval"].read_text(encoding="utf-8")
+    return App.of("review", html.replace("</body>", f"<script>\n{script}</script>\n</body>"))
+
+
+def shows_apps(client: Client) -> bool:
+    types = object_at(object_at(client.capabilities, "extensions"), EXTENSION).get("mimeTypes")
+    return isinstance(types, list) and MIME_TYPE in types
+
+
+def with_apps_offered(description: Json) -> Json:
+    capabilities = object_at(description, "capabilities")
+    extensions: Json = {EXTENSION: {}} | object_at(capabilities, "extensions")
+    return description | {"capabilities": {"resources": {}} | capabilities | {"extensions": extensions}}
+
+
+def with_view(result: Json, status: CaseStatus, arguments: str, problems: dict[str, str] | None = None) -> Json:
+    """Hosts give `_meta` to the App and keep it from the model, so the right to answer travels only there."""
+    facts, asked = status.facts, status.for_person
+    view: Json = {"caseId": facts.id, "name": facts.name, "arguments": arguments}
+    if asked is None:
+        view["closed"] = " ".join(closing_words(status))
+        view["link"] = status.decision and status.decision.link
+    else:
+        view |= {"key": facts.app_key, "number": asked.number, "question": asked.params, "problems": problems or {}}
+    return mcp.with_meta(result, _META_KEY, view)

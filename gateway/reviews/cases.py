@@ -1,0 +1,217 @@
+"""The cases of this process, bounded in number, size and time."""
+
+import asyncio
+import hmac
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.auth.identity import digest, principal_of
+from gateway.config.settings import Settings
+from gateway.exchange.call import Call, Caller
+from gateway.exchange.clock import Clock, Timer
+from gateway.exchange.faults import Fault, shutting_down
+from gateway.exchange.log import log
+from gateway.exchange.outcome import Outcome
+from gateway.policy.access import client_name
+from gateway.reviews.case import Case
+from gateway.reviews.status import CaseFacts, CaseHolder, CaseState, CaseStatus, OtherReplicas
+from gateway.wire import codec
+from gateway.wire.codec import Json
+
+# The replica's name, and then 96 random bits.
+CASE_ID = re.compile(r"review_([A-Za-z0-9_-]{1,64})[A-Za-z0-9_-]{16}")
+# Starts the page's and the App's secrets, so that logs can leave them out wherever they stand.
+KEY_PREFIX = "megrk_"
+
+
+def is_key(given: object, key: str | None) -> bool:
+    return key is not None and isinstance(given, str) and given.isascii() and hmac.compare_digest(given, key)
+
+
+def session_digest(call: Call) -> str | None:
+    return None if call.session is None else digest(call.session.id)
+
+
+def call_key(call: Call, params: Json) -> str | None:
+    """What two requests share if they are the same call of one conversation. None for a stranger with no sign."""
+    sign = call.caller.conversation_sign
+    whose = call.caller.owner or session_digest(call) or sign
+    asked = {name: value for name, value in params.items() if name != "_meta" and value not in (None, {})}
+    return whose and digest(call.route, whose, sign, call.method, codec.digest(asked))
+
+
+@dataclass(slots=True)
+class _Entry:
+    case: Case
+    principal: str
+    key: str | None
+    on_change: Callable[[Case], None]
+    size: int = 0
+    removal: Timer | None = None
+
+
+class Cases:
+    def __init__(self, settings: Settings, clock: Clock, replica: str, others: OtherReplicas) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._replica = replica
+        self._others = others
+        self._entries: dict[str, _Entry] = {}
+        self._by_key: dict[str, list[str]] = {}
+        self._open_by_caller: Counter[str] = Counter()
+        # Each in the order in which its cases came to that state.
+        self._ended: dict[str, _Entry] = {}
+        self._collected: dict[str, _Entry] = {}
+        self._kept_bytes = 0
+        self._most_bytes = max(route.limits.max_kept_bytes for route in settings.routes.values())
+
+    @property
+    def open_count(self) -> int:
+        return len(self._entries) - len(self._ended) - len(self._collected)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a person may still answer, or a caller is probably about to fetch its result."""
+        latest = next((entry.case for entry in reversed(self._ended.values())), None)
+        if self.open_count or latest is None or latest.ending is None:
+            return self.open_count > 0
+        return self._clock.wall() - latest.ending.at < self._settings.routes[latest.facts.route].timeouts.repeat
+
+    def open(
+        self,
+        call: Call,
+        params: Json,
+        work: "asyncio.Task[Outcome]",
+        on_change: Callable[[Case], None],
+        *,
+        has_app: bool,
+    ) -> Case:
+        """`params` are the call's, as the client sent them. Raises a `Fault` if there is no room."""
+        principal = principal_of(call.caller.id if call.session is None else call.session.owner)
+        self._check_room(principal)
+        facts = CaseFacts(
+            id=f"review_{self._replica}{secrets.token_urlsafe(12)}",
+            route=call.route,
+            method=call.method,
+            name=str(params.get("name") or params.get("uri") or params.get("taskId")),
+            arguments=params.get("arguments"),
+            owner=call.caller.owner,
+            session=session_digest(call),
+            caller_name=call.caller.name,
+            client_name=client_name(call),
+            client_revision=call.client.revision,
+            needed_scopes=list(call.needed_scopes),
+            opened_at=self._clock.wall(),
+            page_key=KEY_PREFIX + secrets.token_urlsafe(24),
+            app_key=KEY_PREFIX + secrets.token_urlsafe(24) if has_app else None,
+        )
+        case = Case(facts, call, work, self._clock, self._settings.routes[call.route].timeouts, self._changed)
+        self._entries[facts.id] = entry = _Entry(case, principal, call_key(call, params), on_change)
+        self._open_by_caller[principal] += 1
+        if entry.key is not None:
+            self._by_key.setdefault(entry.key, []).append(facts.id)
+        # The case's id is left out: for an anonymous caller, it is the right to fetch the result.
+        log.info("review_opened", about=call, route=call.route, access=self._settings.review.access)
+        return case
+
+    def _check_room(self, principal: str) -> None:
+        review = self._settings.review
+        if self._open_by_caller[principal] >= review.max_open_per_caller:
+            cause = f"this caller has {review.max_open_per_caller} open reviews (review.max_open_per_caller)"
+        elif self.open_count >= review.max_open:
+            cause = f"the gateway has {review.max_open} open reviews (review.max_open)"
+        else:
+            return
+        raise Fault("review_limit", f"The call was cancelled without approval: {cause}. Try again later.")
+
+    def _changed(self, case: Case) -> None:
+        case_id = case.facts.id
+        if (entry := self._entries.get(case_id)) is None:
+            return
+        entry.on_change(case)
+        if case.state is CaseState.ENDED and case.ending is not None:
+            self._open_by_caller -= Counter([entry.principal])
+            entry.size = len(codec.dumps([case.ending.body, case.facts.arguments]))
+            entry.removal = self._clock.call_later(self._settings.review.keep, lambda: self._forget(case_id))
+            self._kept_bytes += entry.size
+            self._make_room()
+            self._ended[case_id] = entry
+        elif case.state is CaseState.COLLECTED:
+            self._collected[case_id] = self._ended.pop(case_id)
+
+    def _make_room(self) -> None:
+        """At a limit, the oldest case whose result was already fetched is dropped first."""
+        while (kept := self._collected or self._ended) and (
+            self._kept_bytes > self._most_bytes
+            or len(self._ended) + len(self._collected) >= self._settings.review.max_open
+        ):
+            self._forget(next(iter(kept)))
+
+    def _forget(self, case_id: str) -> None:
+        entry = self._entries.pop(case_id)
+        self._ended.pop(case_id, None)
+        self._collected.pop(case_id, None)
+        self._kept_bytes -= entry.size
+        if entry.removal is not None:
+            entry.removal.cancel()
+        if entry.key is not None:
+            self._by_key[entry.key].remove(case_id)
+            if not self._by_key[entry.key]:
+                del self._by_key[entry.key]
+
+    async def publish(self, case: Case) -> None:
+        if (entry := self._entries.get(case.facts.id)) is not None and entry.key is not None:
+            asked = case.status().for_person
+            left = 0.0 if asked is None else asked.expires_at - self._clock.wall()
+            await self._others.publish(entry.key, case.facts.id, left + self._settings.review.keep)
+
+    async def same_call(self, call: Call) -> CaseStatus | None:
+        """The case that this request repeats, if its caller still awaits the outcome."""
+        if (key := call_key(call, call.params)) is None:
+            return None
+        for case_id in self._by_key.get(key, ()):
+            if _can_join(status := self._entries[case_id].case.status(), call):
+                return status
+        if (elsewhere := await self._others.find(key)) is None:
+            return None
+        found = await self.holder_of(elsewhere).look(elsewhere)
+        return found if found is not None and _can_join(found, call) else None
+
+    def holder_of(self, case_id: str) -> CaseHolder:
+        match = CASE_ID.fullmatch(case_id)
+        return self if match is None or match[1] == self._replica else self._others.holder(match[1])
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        entry = self._entries.get(case_id)
+        return None if entry is None else entry.case.status()
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        if (entry := self._entries.get(case_id)) is None:
+            return None
+        await entry.case.wait(caller, seconds)
+        return entry.case.status()
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        if (entry := self._entries.get(case_id)) is None:
+            return None
+        await entry.case.answer(number, answer)
+        return entry.case.status()
+
+    def close(self) -> None:
+        for entry in list(self._entries.values()):
+            entry.case.interrupt(shutting_down())
+        for case_id in list(self._ended | self._collected):
+            self._forget(case_id)
+
+
+def _can_join(status: CaseStatus, call: Call) -> bool:
+    """Two sessions that are both open are two conversations. Some clients open a new session for each request."""
+    if status.session_is_open and status.facts.session != session_digest(call):
+        return False
+    if status.ending is None:
+        return True
+    # A call that nobody approved may simply start again.
+    return status.state is CaseState.ENDED and (status.ending.interruption is None or status.decision is not None)

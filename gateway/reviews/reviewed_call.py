@@ -1,0 +1,170 @@
+"""Runs one call of a client that may need a review. It is the call's channel, and opens a case at the first need."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from gateway.config.settings import Settings
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call
+from gateway.exchange.clock import resolve
+from gateway.exchange.faults import Fault
+from gateway.exchange.input_requests import ELICITATION_COMPLETE
+from gateway.exchange.outcome import BY_GATEWAY, Outcome
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel, Question
+from gateway.reviews import results
+from gateway.reviews.announcing import Announcer
+from gateway.reviews.case import Case
+from gateway.reviews.cases import Cases
+from gateway.reviews.hitl import prompt_of
+from gateway.reviews.lending import has_mode
+from gateway.reviews.links import Links
+from gateway.reviews.status import Asked, CaseState
+from gateway.wire import mcp
+from gateway.wire.codec import Json
+
+
+class ReviewedCall:
+    def __init__(
+        self,
+        call: Call,
+        channel: Channel,
+        settings: Settings,
+        cases: Cases,
+        links: Callable[[], Links],
+        announcer: Announcer,
+        *,
+        may_use_app: bool,
+        reviews_everything: bool,
+    ) -> None:
+        self._call = call
+        # As the client sent them, because the operator's rules replace the call's.
+        self._params = call.params
+        # None once the client's request has had its reply.
+        self._client: Channel | None = channel
+        self._settings = settings
+        self._cases = cases
+        self._links = links
+        self._announcer = announcer
+        self._may_use_app = may_use_app
+        self._reviews_everything = reviews_everything
+        self._work: asyncio.Task[Outcome] | None = None
+        self._case: Case | None = None
+        self._refusal: Fault | None = None
+        self._questions_at_client = 0
+        self._link_question: Question | None = None
+        self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, inner: Handler) -> Outcome:
+        """Returns the call's outcome, or the pending result as soon as the call waits for a person."""
+        work = self._work = asyncio.ensure_future(inner(self._call, self))
+        try:
+            await self._until_done_or_free(work)
+            if self._case is not None and self._case.ending is None:
+                await self._cases.publish(self._case)
+            while self._questions_at_client and not work.done():  # the reply would end the request that carries them
+                self._can_reply = asyncio.get_running_loop().create_future()
+                await self._until_done_or_free(work)
+        except asyncio.CancelledError:
+            work.cancel()
+            await asyncio.wait([work])
+            raise
+        if self._refusal is not None:
+            return results.failure(self._call, self._refusal.reason, self._refusal.message)
+        self._client = None
+        if (case := self._case) is None:
+            return work.result()
+        if case.ending is None and not work.done():
+            if case.facts.app_key is None:
+                case.mark_told()
+            return results.pending(self._call, case.status(), self._settings.review, self._links())
+        case.collect()
+        if case.ending is not None and case.ending.interruption is not None:
+            return results.final(self._call, case.status(), case.ending)
+        return work.result()
+
+    async def _until_done_or_free(self, work: "asyncio.Future[Any]") -> None:
+        await asyncio.wait([work, self._can_reply], return_when=asyncio.FIRST_COMPLETED)
+
+    def notify(self, method: str, params: Json) -> None:
+        is_about_review = method == ELICITATION_COMPLETE and self._reviews("url")
+        if self._client is not None and not is_about_review:
+            self._client.notify(method, params)
+
+    def _reviews(self, mode: str | None) -> bool:
+        is_always = self._reviews_everything or self._call.review == "always"
+        return mode is not None and (is_always or mode in self._call.client.reviewed_modes)
+
+    def ask(self, question: Question) -> None:
+        for_person = self._reviews(question.mode)
+        limit = self._settings.routes[self._call.route].limits.max_questions
+        if self._client is not None and not for_person:
+            self._questions_at_client += 1
+            question.when_settled(self._client_answered)
+            self._client.ask(question)
+        elif self._work is None or self._work.done():
+            question.refuse("The call that this question belongs to has ended.")
+        elif self._case is not None and self._case.open_questions >= limit:
+            question.refuse(f"More than {limit} questions are open (limits.max_questions).")
+        elif (case := self._case or self._open_case(self._work)) is not None:
+            case.add(question, for_person=for_person)
+            self._reply_if_free()
+
+    def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
+        # `always` asks for the page, so the host's own user must not answer in an App.
+        has_app = self._may_use_app and self._call.review != "always" and not self._sends_link_as_question
+        try:
+            self._case = self._cases.open(self._call, self._params, work, self._case_changed, has_app=has_app)
+        except Fault as fault:
+            self._refusal, self._call.interruption = fault, fault.reason
+            work.cancel()
+        return self._case
+
+    @property
+    def _sends_link_as_question(self) -> bool:
+        """A client with URL mode shows the link itself, and its request stays open until the real result."""
+        return self._settings.review.agent_gets_link and has_mode(self._call.client, "url")
+
+    def _client_answered(self, _answer: Outcome | None) -> None:
+        self._questions_at_client -= 1
+        self._reply_if_free()
+
+    def _reply_if_free(self) -> None:
+        if self._case is not None and not self._questions_at_client and not self._sends_link_as_question:
+            resolve(self._can_reply)
+
+    def _case_changed(self, case: Case) -> None:
+        asked = case.status().for_person
+        if case.state is CaseState.ASKING and asked is not None:
+            self._announcer.announce(case, asked, self._links())
+            if self._sends_link_as_question and self._client is not None and asked.number > case.shown:
+                self._send_link(case, asked, self._client)
+        elif (question := self._link_question) is not None:
+            self._link_question = None
+            if question.is_open:
+                question.withdraw()
+            elif "elicitationId" in question.params and self._client is not None:
+                self._client.notify(ELICITATION_COMPLETE, {"elicitationId": question.params["elicitationId"]})
+
+    def _send_link(self, case: Case, asked: Asked, client: Channel) -> None:
+        async def deliver(answer: Outcome) -> None:
+            """`accept` means only that the link was opened. The decision is made on the page."""
+            if answer.is_error or answer.body.get("action") not in ("accept", "decline", "cancel"):
+                spawn(_answer_all(case, Outcome({"action": "cancel"}, decided_by=BY_GATEWAY)))
+            elif answer.body["action"] != "accept":
+                spawn(_answer_all(case, Outcome({"action": answer.body["action"]}, decided_by=answer.decided_by)))
+
+        params = {"mode": "url", "message": prompt_of(asked), "url": self._links().for_agent(case.facts)}
+        if self._call.client.era == "legacy":
+            params["elicitationId"] = secrets.token_urlsafe(16)
+        self._link_question = Question(mcp.ELICIT, params, deliver)
+        client.ask(self._link_question)
+
+
+async def _answer_all(case: Case, answer: Outcome) -> None:
+    with contextlib.suppress(Fault):  # the question stays open until it expires
+        while (asked := case.status().for_person) is not None:
+            await case.answer(asked.number, answer)

@@ -1,0 +1,87 @@
+"""The rule action `review`, and reviews beside the other actions."""
+
+import pytest
+
+from tests.reviews.helpers import (
+    APPS_AND_NO_FORMS,
+    LEGACY,
+    VIEW,
+    Webhook,
+    answers,
+    await_review,
+    client_of,
+    decide,
+    hitl,
+    reviewed,
+)
+from tests.support.scripted_clients import EVERYTHING, META, accept
+from tests.support.scripted_server import MODERN
+
+every_pairing = pytest.mark.parametrize(
+    ("era", "revision"), [(era, revision) for era in (LEGACY, MODERN) for revision in (LEGACY, MODERN)]
+)
+
+
+@pytest.fixture
+def rules(tmp_path):
+    def write(*lines):
+        (path := tmp_path / "rules.yaml").write_text("rules:\n" + "".join(f"  - {line}\n" for line in lines))
+        return {"rules": str(path)}
+
+    return write
+
+
+@every_pairing
+async def test_always_takes_one_tools_forms_from_a_client_that_has_them(rig, rules, era, revision):
+    webhook = await Webhook().start(rig)
+    settings = rules("{match: {tool: deploy}, review: always}") | {"review.webhook": webhook.url}
+    await reviewed(rig, revision, "webhook", settings)
+    client = await client_of(rig, era, EVERYTHING)
+    assert (await client.request("tools/list")).result["tools"][-1]["name"] == "await_review"
+    case = hitl(await client.call("deploy", {"ask": ["form"]}))
+    await decide(rig, (await webhook.message())["review_url"], field0="yes")
+    assert answers(await await_review(client, case)) == [accept(answer="yes")]
+
+    native = await client.open("tools/call", {"name": "rollback", "arguments": {"ask": ["form"]}})
+    await native.next()
+    assert b'"requestedSchema"' in native.raw
+
+
+async def test_always_gives_the_hosts_user_no_app(rig, rules):
+    await reviewed(rig, settings=rules("{review: always}") | {"timeouts.hold": 7})
+    case = hitl(await (client := await client_of(rig, MODERN, APPS_AND_NO_FORMS)).call("deploy", {"ask": ["form"]}))
+    joined = await client.call("deploy", {"ask": ["form"]})
+    assert VIEW not in joined.result.get("_meta", {})
+    assert case["review_url"] in joined.text
+
+
+async def test_never_for_a_tool_fails_as_without_reviews(rig, rules):
+    await reviewed(rig, settings=rules("{match: {tool: deploy}, review: never}"))
+    client = await client_of(rig)
+    assert (await client.call("deploy", {"ask": ["form"]})).error["code"] == -32021
+    hitl(await client.call("rollback", {"ask": ["form"]}))
+
+
+async def test_never_for_a_client_tells_the_server_the_truth(rig, rules):
+    server = await reviewed(rig, MODERN, settings=rules("{match: {client: cron}, review: never}"))
+    client = await client_of(rig)
+    for name, tools, lent in (("cron", 2, {}), ("chat", 3, {"elicitation": {"form": {}, "url": {}}})):
+        listed = await client.request("tools/list", meta={f"{META}clientInfo": {"name": name, "version": "1"}})
+        assert len(listed.result["tools"]) == tools
+        assert server.got("tools/list")[-1].message["params"]["_meta"][f"{META}clientCapabilities"] == lent
+
+
+@every_pairing
+async def test_other_rules_come_first(rig, rules, era, revision):
+    lines = (
+        "{match: {tool: rollback}, decline: if_unsupported}",
+        "{roots: [/srv]}",
+        "{match: {tool: deploy}, rename: ship}",
+    )
+    await reviewed(rig, revision, settings=rules(*lines, "{match: {tool: deploy}, timeouts: {park: 2h}}"))
+    client = await client_of(rig, era)
+    assert answers(await client.call("rollback", {"ask": ["form"]})) == [{"action": "decline"}]
+    case = hitl(await client.call("ship", {"ask": ["form", "roots"]}))
+    await rig.clock.advance(1500)
+    assert "Tool ship" in (await decide(rig, case["review_url"], field0="yes")).text
+    assert answers(await await_review(client, case)) == [accept(answer="yes"), {"roots": [{"uri": "file:///srv"}]}]
