@@ -12,7 +12,7 @@ NODE_PEERS := tests/peers/node
 # .ci/install-tools puts Node 22, Helm and Kubernetes here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test lint docs dev peers pins
+.PHONY: help demo quick test lint docs dev peers pins
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -21,7 +21,10 @@ help: ## List the targets
 demo: $(VENV)/.runtime ## Show an approval crossing the gateway
 	@$(BIN)/mcp-era-gateway demo
 
-test: dev peers ## Run the tests
+quick: dev ## Run the unit and in-process tests, in under a minute
+	$(BIN)/python -m pytest tests --quick $(PYTEST_ARGS)
+
+test: dev peers ## Run all the tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: dev ## Check style, types and imports

@@ -11,6 +11,8 @@ from tests.auth.parts import tool_server
 from tests.support.scripted_clients import META, PATIENCE_SECONDS, until
 from tests.support.scripted_server import MODERN, text
 
+pytestmark = pytest.mark.slow
+
 HEAD = "POST /mcp HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 PING = b'{"jsonrpc":"2.0","id":1,"method":"ping"}'
 

@@ -171,6 +171,7 @@ async def test_an_answer_that_the_server_refuses_can_be_sent_again(rig):
 
 
 @pytest.mark.parametrize("keeps_talking", [False, True])
+@pytest.mark.slow
 async def test_a_retry_to_a_frozen_server_ends_when_the_server_has_been_silent_for_too_long(rig, keeps_talking):
     server, frozen, turns = await served(rig, settings={"timeouts.silence": 5}), asyncio.Event(), []
 
