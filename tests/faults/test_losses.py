@@ -123,7 +123,11 @@ async def test_a_reply_with_no_response_is_an_unknown_outcome(pair, broken):
     async def pay(turn):
         return BROKEN_REPLIES[broken]()
 
-    reply = await (await pair.start()).call("pay")
+    calling = asyncio.ensure_future((await pair.start()).call("pay"))
+    if broken == "202" and pair.server.era == "legacy":  # the response could still come on the GET stream
+        await pair.wait_for_timer(25)
+        await pair.rig.clock.advance(25)
+    reply = await calling
     assert (reply.status, reason(reply), pair.server.runs["pay"]) == (200, "outcome_unknown", 1)
 
 

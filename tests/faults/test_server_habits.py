@@ -188,3 +188,34 @@ def test_a_childs_last_words_are_logged_beside_its_failure(start_gateway):
     assert {line["text"] for line in gateway.log_records() if line["event"] == "server_exited"} == {
         "Error: address in use"
     }
+
+
+@across()
+async def test_a_progress_token_may_come_back_as_text(pair):
+    @pair.server.tool
+    async def report(turn):
+        token = str(turn.params["_meta"]["progressToken"])
+        await turn.notify("notifications/progress", {"progressToken": token, "progress": 1})
+        return text("done")
+
+    reply = await (await pair.start()).call("report", meta={"progressToken": 7})
+    assert reply.notified("notifications/progress") == [{"progressToken": 7, "progress": 1}]
+
+
+@across(["modern-http", "modern-stdio"], ["legacy"])
+@pytest.mark.parametrize(
+    ("second_round", "seen"),
+    [([1, 2, 3], [(4, 9), (5, 9), (6, 9)]), ([0, 0.5], [(3.5, 9)]), ([4, 5], [(4, 6), (5, 6)])],
+)
+async def test_progress_only_rises_over_the_rounds(pair, second_round, seen):
+    @pair.server.tool
+    async def count(turn):
+        is_second = "requestState" in turn.params
+        for step in second_round if is_second else [1, 2, 3]:
+            token = turn.params["_meta"]["progressToken"]
+            await turn.notify("notifications/progress", {"progressToken": token, "progress": step, "total": 6})
+        return text("done") if is_second else {"resultType": "input_required", "requestState": "again"}
+
+    reply = await (await pair.start()).call("count", meta={"progressToken": "p"})
+    steps = [(item["progress"], item["total"]) for item in reply.notified("notifications/progress")]
+    assert steps == [(1, 6), (2, 6), (3, 6), *seen]

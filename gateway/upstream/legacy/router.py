@@ -90,6 +90,9 @@ class MessageRouter:
     def _receive_notification(self, method: str, params: Json, stream: Recipient | None) -> None:
         client = self._session.client_session
         if method == mcp.PROGRESS:
+            token = params.get(mcp.PROGRESS_TOKEN)
+            if self._called(("progress", token)) is None and self._called(("progress", jsonrpc.as_number(token))):
+                params = params | {mcp.PROGRESS_TOKEN: jsonrpc.as_number(token)}
             name: tuple[str, object] | None = ("progress", params.get(mcp.PROGRESS_TOKEN))
         elif method == _ELICITATION_COMPLETE:
             name = ("elicitation", params.get("elicitationId"))

@@ -139,9 +139,9 @@ class Child(PooledSession):
             refusal = Outcome.error(jsonrpc.METHOD_NOT_FOUND, "A modern server sends no requests.")
             spawn(self._link.send(refusal.as_response(message["id"]), self))
         elif method == mcp.CANCELLED:  # the server may only use it to end a subscription
-            if jsonrpc.is_id(ended := params.get("requestId")) and ended not in self._talkers:
+            if jsonrpc.is_id(ended := jsonrpc.as_number(params.get("requestId"))) and ended not in self._talkers:
                 self._link.dispatch(jsonrpc.result(ended, {"resultType": "complete"}))
-        elif jsonrpc.is_id(owner := self._owner_of(method, params)) and owner in self._receivers:
+        elif jsonrpc.is_id(owner := jsonrpc.as_number(self._owner_of(method, params))) and owner in self._receivers:
             self._receivers[owner](message)
 
     def _owner_of(self, method: str, params: Json) -> object:

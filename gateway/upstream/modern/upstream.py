@@ -9,6 +9,7 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
 from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
+from gateway.upstream.modern.progress import RisingProgress
 from gateway.upstream.modern.revisions import nearest, revisions_offered
 from gateway.upstream.modern.rounds import Rounds
 from gateway.upstream.pooled import ALL_CALLERS, Use
@@ -61,6 +62,7 @@ class ModernConnection:
         self._call = call
         self._channel = channel
         self._token: object = None
+        self._progress = RisingProgress()
         self._has_acted = self._was_heard = False
 
     async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
@@ -90,6 +92,7 @@ class ModernConnection:
             meta[mcp.META_LOG_LEVEL] = call.log_level
         if meta.get(mcp.PROGRESS_TOKEN) is not None:
             self._token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
+            self._progress.start_round()
         message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._was_heard = False
@@ -117,8 +120,8 @@ class ModernConnection:
             return  # a modern server has no way to take an answer
         method, params = message["method"], message.get("params") or {}
         if method == mcp.PROGRESS:
-            if self._token is not None:
-                self._channel.notify(method, params | {mcp.PROGRESS_TOKEN: self._token})
+            if self._token is not None and (rising := self._progress.adjust(params)) is not None:
+                self._channel.notify(method, rising | {mcp.PROGRESS_TOKEN: self._token})
         elif method != mcp.CANCELLED:
             self._channel.notify(method, mcp.without_meta(params, mcp.META_SUBSCRIPTION))
 

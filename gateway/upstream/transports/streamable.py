@@ -28,6 +28,7 @@ _STREAM_ATTEMPTS = 2
 _GOODBYE_SECONDS = 2.0
 _MAX_RESUME_FAILURES = 6
 _MAX_RETRY_SECONDS = 60.0
+_FIRST_GET_RESPONSE_SECONDS = 25.0
 _POLL_SECONDS = 0.25
 _NOT_RESUMED = (
     "The server's GET stream dropped and was opened anew, so what it sent in between is lost. "
@@ -53,6 +54,7 @@ class StreamableLink(Link):
         self._is_listening = False
         self._stream_worked = False
         self._refusals = 0
+        self._answers_on_get_stream = False
         # For each open request, its response if that comes on the GET stream, or None if that stream ends first.
         self._on_get_stream: dict[object, asyncio.Future[Json | None]] = {}
 
@@ -81,10 +83,16 @@ class StreamableLink(Link):
             self.session_id = response.headers.get(names.SESSION) or self.session_id
         if response.status == 202 and self._is_listening and not _may_hold_message(response):
             response.release_at_end()
-            if (found := await self._on_get_stream[message["id"]]) is None:
-                raise UnknownOutcome("the server answered HTTP 202, and its GET stream ended without the response")
-            return found
+            return await self._wait_on_get_stream(self._on_get_stream[message["id"]])
         return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
+
+    async def _wait_on_get_stream(self, coming: "asyncio.Future[Json | None]") -> Json:
+        """Until the server has answered there once, a 202 more likely means that it lost the request."""
+        if not self._answers_on_get_stream and not coming.done():
+            await self._clock.wait(_FIRST_GET_RESPONSE_SECONDS, coming)
+        if not self._answers_on_get_stream or (found := await coming) is None:
+            raise UnknownOutcome("the server answered HTTP 202, and sent no response on its GET stream")
+        return found
 
     async def pick_up(
         self, request_id: int, last_id: str, sender: Sender, related: Receiver, on_open: Callable[[], object]
@@ -258,6 +266,7 @@ class StreamableLink(Link):
         """Some servers accept a request with 202, and answer it on the GET stream."""
         waiting = self._on_get_stream.get(jsonrpc.id_of(response))
         if waiting is not None and not waiting.done():
+            self._answers_on_get_stream = True
             waiting.set_result(response)
 
     async def close(self) -> None:
