@@ -33,6 +33,9 @@ class SessionSettings(Section):
         default=None,
         description="Upstream sessions in all: 10,000 over HTTP, 32 over stdio. 1 runs the server only once.",
     )
+    max_opening: Count = Field(
+        default=64, description="Handshakes at once. A call that would wait over half of `wait` for one is refused."
+    )
     wait: DurationOrZero = Field(default=5, description="How long a call waits for a session at a cap.")
     idle_timeout: Duration = Field(
         default=600,

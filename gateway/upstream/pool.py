@@ -1,8 +1,10 @@
 """A route's upstream sessions: how many there are, and when they close."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from gateway.auth.identity import principal_of
@@ -12,6 +14,7 @@ from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.conversation import LossCause
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault, LimitFault, NotDelivered
+from gateway.upstream.handshake_queue import HandshakeQueue
 from gateway.upstream.pooled import PooledSession, SessionGroup, Use
 
 S = TypeVar("S", bound=PooledSession)
@@ -19,8 +22,19 @@ S = TypeVar("S", bound=PooledSession)
 _DEFAULT_CAPS = {"http": (256, 10_000), "stdio": (16, 32)}
 
 
+@dataclass(slots=True, eq=False)
+class _SessionRequest:
+    key: Hashable
+    principal: str
+    use: Use
+    create: Callable[[], PooledSession]
+    # The idle session that is being closed to make room for it.
+    evicted: PooledSession | None = None
+    session: PooledSession | None = None
+
+
 class Pool:
-    """At a cap it evicts an idle session, else waits for one, else refuses."""
+    """At a cap it evicts an idle session, else calls wait for one in the order of their arrival, else it refuses."""
 
     def __init__(self, settings: RouteSettings, clock: Clock) -> None:
         per_caller, total = _DEFAULT_CAPS["http" if settings.upstream.url else "stdio"]
@@ -37,8 +51,10 @@ class Pool:
         self._idle_newcomers: dict[PooledSession, None] = {}
         self._expiry = Deadlines(self._settings.idle_timeout, clock, self._expire)
         self._conversation_expiry = Deadlines(self._settings.conversation_timeout, clock, self._expire)
-        self._closing: dict[PooledSession, asyncio.Task[None]] = {}
-        self._waiters: list[asyncio.Future[None]] = []
+        self._closing: dict[PooledSession | None, asyncio.Task[None]] = {}
+        self._queue: dict[_SessionRequest, asyncio.Future[None]] = {}
+        self._handshakes = HandshakeQueue(self._settings, clock)
+        self._emptied = asyncio.Event()
         self._closed = False
 
     def __len__(self) -> int:
@@ -60,46 +76,90 @@ class Pool:
 
     async def acquire(self, key: Hashable, owner: str, use: Use, create: Callable[[], S]) -> S:
         """Returns an open session, which the caller must release."""
-        group = self._groups.get(key)
-        session = (group and group.pick(use)) or await self._make_room(key, principal_of(owner), use, create)
-        session.users[use] += 1
-        session.user_count += 1
-        session.group.enter(session, use)
-        self._stop_idling(session)
-        assert session.opening is not None
+        if self._closed:
+            raise _shutting_down()
+        request = _SessionRequest(key, principal_of(owner), use, create)
         try:
+            if not self._place(request):
+                await self._wait_in_queue(request)
+            session = request.session
+            assert session is not None and session.opening is not None
             if not session.opening.done():
                 await asyncio.wait([session.opening])
             if session.opening.cancelled():
                 raise _shutting_down()
             session.opening.result()
         except BaseException:
-            self.release(session, use)
+            if request.session is not None:
+                self.release(request.session, use)
             raise
         return session  # type: ignore[return-value]  # a key has sessions of one kind
 
-    async def _make_room(self, key: Hashable, owner: str, use: Use, create: Callable[[], S]) -> PooledSession:
-        deadline = self._clock.now() + self._settings.wait
-        evicted: PooledSession | None = None
-        while True:
-            if self._closed:
-                raise _shutting_down()
-            if (group := self._groups.get(key)) and (session := group.pick(use)):
-                return session
-            caller_is_full = self._per_caller[owner] >= self._max_per_caller
-            if not caller_is_full and len(self._sessions) < self.max_total:
-                return self._add(key, create())
-            if evicted not in self._closing:
-                evicted = self._evict(owner if caller_is_full else None)
-            self._waiters.append(change := asyncio.get_running_loop().create_future())
-            try:
-                if evicted in self._closing or (self.max_total == 1 and self._closing):
-                    await change  # closing has a limit of its own
-                elif not await self._clock.wait(max(0, deadline - self._clock.now()), change):
-                    raise self._at_cap(caller_is_full)
-            finally:
-                if change in self._waiters:
-                    self._waiters.remove(change)
+    def _place(self, request: _SessionRequest) -> bool:
+        """Gives the request a session of its key, or a new one if the caps allow it."""
+        group = self._groups.get(request.key)
+        session = group.pick(request.use) if group else None
+        if session is None:
+            if self._is_full(request.principal) or len(self._sessions) >= self.max_total:
+                return False
+            self._handshakes.admit()
+            session = self._add(request.key, request.create())
+        session.users[request.use] += 1
+        session.user_count += 1
+        session.group.enter(session, request.use)
+        self._stop_idling(session)
+        request.session = session
+        return True
+
+    def _is_full(self, principal: str) -> bool:
+        return self._per_caller[principal] >= self._max_per_caller
+
+    async def _wait_in_queue(self, request: _SessionRequest) -> None:
+        served = self._queue[request] = asyncio.get_running_loop().create_future()
+        try:
+            self._evict_for(request)
+            if not await self._clock.wait(self._settings.wait, served):
+                # Closing has a limit of its own, and its place goes to the first in the queue.
+                closing = self._closing.values() if self.max_total == 1 else [self._closing.get(request.evicted)]
+                if tasks := [task for task in closing if task is not None]:
+                    await asyncio.wait(tasks)
+            if not served.done():
+                raise self._at_cap(self._is_full(request.principal))
+            served.result()
+        finally:
+            self._queue.pop(request, None)
+
+    def _serve_queue(self) -> None:
+        """One session has come free or closed. It goes to the first request that can use it, and nobody else wakes."""
+        tried: set[str | None] = set()
+        for request in self._queue:
+            if self._try_to_serve(request):
+                break
+            whose = request.principal if self._is_full(request.principal) else None
+            if whose not in tried and request.evicted not in self._closing:
+                tried.add(whose)
+                if self._evict_for(request):
+                    return
+        else:
+            return
+        del self._queue[request]
+        if request.use is not Use.EXCLUSIVE:  # the rest of its conversation runs beside it
+            for other in [other for other in self._queue if other.key == request.key]:
+                if self._try_to_serve(other):
+                    del self._queue[other]
+
+    def _try_to_serve(self, request: _SessionRequest) -> bool:
+        try:
+            if not self._place(request):
+                return False
+            self._queue[request].set_result(None)
+        except Fault as fault:
+            self._queue[request].set_exception(fault)
+        return True
+
+    def _evict_for(self, request: _SessionRequest) -> bool:
+        request.evicted = self._evict(request.principal if self._is_full(request.principal) else None)
+        return request.evicted is not None
 
     def _at_cap(self, caller_is_full: bool) -> Fault:
         if self.max_total == 1:
@@ -145,11 +205,15 @@ class Pool:
         self._sessions[session] = None
         self._per_caller[session.principal] += 1
         session.opening = spawn(self._open(session))
+        session.opening.add_done_callback(lambda _: self._handshakes.leave())
         return session
 
     async def _open(self, session: PooledSession) -> None:
         try:
-            await session.open()
+            async with self._handshakes.place():
+                if session.is_closing:  # its client left while it waited
+                    raise asyncio.CancelledError
+                await session.open()
         except BaseException:
             self.retire(session)
             raise
@@ -167,7 +231,8 @@ class Pool:
             session.group.leave(session, use)
         if not session.user_count and not session.stays_open:
             self._start_idling(session)
-        self._wake()
+        if self._queue and (not session.user_count or use in (Use.EXCLUSIVE, Use.MULTIPLEXED)):
+            self._serve_queue()
 
     def _start_idling(self, session: PooledSession) -> None:
         self._idle[session] = self._clock.now()
@@ -219,26 +284,22 @@ class Pool:
             self._per_caller[session.principal] -= 1
             if not self._per_caller[session.principal]:
                 del self._per_caller[session.principal]
-            self._wake()
-
-    def _wake(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            resolve(waiter)
+            self._serve_queue()
+            if self._closed and not self._sessions:
+                self._emptied.set()
 
     async def close(self, grace: float) -> None:
         """Cancelled calls get `grace` seconds to tell their server, and handshakes to finish."""
         self._closed = True
-        self._wake()
+        while self._queue:
+            self._queue.popitem()[1].set_exception(_shutting_down())
         self._expiry.close()
         self._conversation_expiry.close()
         for session in list(self._sessions):
             self.retire(session)
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + grace
-        while self._sessions and (left := deadline - loop.time()) > 0:
-            self._waiters.append(change := loop.create_future())
-            await asyncio.wait([change], timeout=left)
+        if self._sessions:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._emptied.wait(), grace)
         for session in list(self._sessions):
             assert session.opening is not None
             session.opening.cancel()

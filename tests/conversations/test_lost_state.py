@@ -132,7 +132,9 @@ async def test_the_only_session_goes_to_another_caller_once_it_has_been_idle(rig
 
 @pytest.mark.parametrize("era", ["legacy", "modern"])
 async def test_clients_that_hang_up_during_the_handshake_leave_no_session(rig, era):
-    server = await served(rig, settings={"sessions.anonymous": "isolated", "upstream.era": "legacy"})
+    server = await served(
+        rig, settings={"sessions.anonymous": "isolated", "upstream.era": "legacy", "sessions.max_opening": 100}
+    )
     answering = asyncio.Event()
 
     async def slowly(request, message):

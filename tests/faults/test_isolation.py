@@ -101,7 +101,7 @@ async def test_a_cancellation_names_the_upstream_id_and_spares_other_calls(pair)
 
 @across(LEGACY_UPSTREAMS, ["modern"])
 async def test_a_cancellation_passes_the_calls_that_wait_for_a_session(pair):
-    client = await pair.start({"sessions.max_per_caller": 1, "sessions.wait": 7})
+    client = await pair.start({"sessions.state": "none", "sessions.max_per_caller": 1, "sessions.wait": 7})
     reply, turn = await pair.stall(client)
     queued = asyncio.create_task(client.call("echo"))
     await pair.wait_for_timer(7)

@@ -76,9 +76,10 @@ async def test_calls_that_are_never_retried_give_everything_back(pair):
     assert rig.metric("mcp_gateway_parked_calls") == 5
     calls = [weakref.ref(running.call.client.capabilities.setdefault("mark", _Mark())) for running in _running(rig)]
     await rig.clock.advance(601)
-    await until(lambda: not pair.server.sessions and not rig.metric("mcp_gateway_upstream_sessions"))
+    await until(lambda: not rig.metric("mcp_gateway_upstream_sessions", state="busy"))
     assert (rig.metric("mcp_gateway_parked_calls"), rig.metric("mcp_gateway_calls_in_flight")) == (0, 0)
     await rig.clock.advance(3600)
+    await until(lambda: not pair.server.sessions and not rig.metric("mcp_gateway_upstream_sessions"))
     gc.collect()
     assert [call() for call in calls] == [None] * 5
 

@@ -161,7 +161,7 @@ async def test_old_sse_streams_of_one_caller(rig):
 
 @pytest.mark.parametrize(("limit", "status"), [("max_per_caller", 429), ("max_total", 503)])
 async def test_upstream_sessions(rig, limit, status):
-    await rig.serve(await tool_server(rig), {f"sessions.{limit}": 2, "sessions.wait": 0})
+    await rig.serve(await tool_server(rig), {"sessions.state": "none", f"sessions.{limit}": 2, "sessions.wait": 0})
     client = rig.modern()
     asked = [await client.call("deploy") for _ in range(2)]
     refused = await client.call("hello")

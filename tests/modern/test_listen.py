@@ -64,7 +64,7 @@ async def test_a_change_reaches_only_the_caller_whose_session_heard_it(rig):
 
 
 async def test_a_change_on_another_session_of_the_caller_reaches_the_stream(rig):
-    server = await served(rig)
+    server = await served(rig, settings={"sessions.state": "none"})
     reply = await listening(rig.modern(), toolsListChanged=True)
     await hanging(rig.modern())
     await hanging(rig.modern())

@@ -240,7 +240,7 @@ async def test_a_hang_up_during_a_retry_cancels_and_a_repeat_learns_that_the_out
 
 @pytest.mark.parametrize("ending", ["expiry", "shutdown"])
 async def test_a_call_that_nobody_answers_is_released_with_cancel_and_then_cancelled(rig, ending):
-    server = await served(rig)
+    server = await served(rig, settings={"sessions.state": "none"})
     await rig.modern().call("deploy")
     await rig.clock.advance(599)
     assert rig.metric("mcp_gateway_parked_calls") == 1
@@ -258,7 +258,7 @@ async def test_an_answer_after_expiry_is_refused(rig, delay):
     asked = await rig.modern().call("deploy")
     await rig.clock.advance(delay)
     assert refusal(await rig.modern().retry(asked, YES)) == (400, -32602, "expired")
-    await until(lambda: not server.sessions)
+    await until(lambda: server.got(CANCELLED))
     assert [said(answer.message) for answer in server.answers()] == ["cancel"]
 
 

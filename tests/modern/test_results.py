@@ -102,7 +102,8 @@ async def test_ids_and_progress_tokens_are_minted_for_the_server_and_restored_fo
     reply = await rig.modern().call("hang", request_id=own, meta={"progressToken": own})
     progress, response = reply.messages
     assert [repr(progress["params"]["progressToken"]), repr(response["id"])] == [repr(own)] * 2
-    assert [server.got(method)[0].message["id"] for method in ("initialize", "tools/call")] == [1, 2]
+    sent = server.got("tools/call")[0].message
+    assert sent["id"] == sent["params"]["_meta"]["progressToken"] != own
 
 
 async def test_progress_reaches_only_a_call_that_asked_for_it(rig):
@@ -139,8 +140,8 @@ async def test_each_request_chooses_its_own_log_level(rig):
     assert [item.message["params"]["level"] for item in server.got("logging/setLevel")] == ["warning", "debug"]
 
 
-async def test_a_hang_up_cancels_the_call_and_its_session_is_never_used_again(rig):
-    server = await served(rig)
+async def test_under_none_a_hang_up_cancels_the_call_and_its_session_is_never_used_again(rig):
+    server = await served(rig, settings={"sessions.state": "none"})
     (await hanging(rig.modern())).hang_up()
     await until(lambda: not server.sessions)
     assert server.got(CANCELLED)[0].message["params"]["requestId"] == server.got("tools/call")[0].message["id"]

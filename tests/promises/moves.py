@@ -89,8 +89,14 @@ class Moves:
     async def ask(self, story):
         questions = [self._new_question(story) for _ in range(self.rng.choice([1, 1, 2]))]
         requests = {q.name: {"method": "elicitation/create", "params": form(q.name) | EXTRA} for q in questions}
-        await self._put(story, requests, on_get=self.rng.random() < 0.4)
+        await self._put(story, requests, on_get=self.rng.random() < 0.4 and self._may_ask_loosely(story))
         self._owe(story, "the client is asked", lambda: story.round or all(q.handle is not None for q in questions))
+
+    def _may_ask_loosely(self, story):
+        """Beside another call of its conversation, such a question would rightly be held or refused."""
+        others = [other for other in self.world.stories.values() if other.user is story.user and other is not story]
+        is_exact = self.world.state == "none" or story.user.era == "legacy"
+        return is_exact or all(other.ending and not other.is_hurt for other in others)
 
     async def ask_undeclared(self, story):
         if "sampling" in story.user.client.capabilities or story.user.era == self.world.server.era:

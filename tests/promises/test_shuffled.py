@@ -32,12 +32,14 @@ async def step(moves, rng):
     print()
 
 
-@pytest.mark.parametrize("upstream", UPSTREAMS)
+# With one session for many calls, the moves suit only a server that can ask on a call's own stream.
+# tests/conversations/test_simulation.py covers the questions that name no call.
+@pytest.mark.parametrize(("upstream", "state"), [*((name, "none") for name in UPSTREAMS), ("legacy-http", "auto")])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROMISE_SEEDS", "3"))))
-async def test_the_promises_hold_after_every_step(rig, upstream, seed):
+async def test_the_promises_hold_after_every_step(rig, upstream, state, seed):
     rng = random.Random(f"{seed} {upstream}")
     with capture_logs() as logs:
-        world = await World(rig, logs).start(upstream)
+        world = await World(rig, logs).start(upstream, state)
         rig.stack.push_async_callback(world.stop)
         moves = Moves(world, rng)
         for _ in range(STEPS):

@@ -14,6 +14,7 @@ SETTINGS = {
     "sessions.client_idle_timeout": 10**7,
     "sessions.max_per_caller": 100,
     "sessions.max_total": 200,
+    "sessions.turn_wait": 0,
 }
 
 
@@ -28,11 +29,12 @@ class World:
         self.turns, self.tasks = [], []
         self._answers, self._looked_at = defaultdict(list), 0
 
-    async def start(self, upstream):
+    async def start(self, upstream, state):
+        self.state = state
         self.server = server = await start_server(upstream)
         self.rig.stack.push_async_callback(server.close)
         server.tools["act"] = self._act
-        await self.rig.serve(server.target, SETTINGS)
+        await self.rig.serve(server.target, SETTINGS | {"sessions.state": state})
         # Between two modern peers the gateway holds nothing, and a repeat is the server's own affair.
         for era in ("legacy", "modern") if server.era == "legacy" else ("legacy",):
             for name, capabilities in CAPABILITIES.items():

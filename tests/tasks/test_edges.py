@@ -121,7 +121,7 @@ async def test_under_a_cap_of_one_a_task_is_served_and_its_cancellation_frees_th
     tasks.jobs[0].ask("name", form())
     await poll(client, first, "input_required")
     await client.request("tasks/cancel", {"taskId": first})
-    await until(lambda: not tasks.server.sessions)
+    await until(lambda: rig.metric("mcp_gateway_upstream_sessions", state="idle"))
     second = (await client.call("required")).result["taskId"]
     tasks.jobs[1].end(text("done"))
     await poll(client, second, "completed")

@@ -74,12 +74,14 @@ async def test_a_tool_error_completes_and_a_protocol_error_fails(rig):
     assert "result" not in failed
 
 
-async def test_cancelling_reaches_the_server_and_closes_the_session(rig):
+async def test_cancelling_reaches_the_server_and_keeps_the_session(rig):
     tasks, client, task_id = await started(rig)
     for _ in range(2):
         assert (await client.request("tasks/cancel", {"taskId": task_id})).result["resultType"] == "complete"
     assert (await poll(client, task_id))["status"] == "cancelled"
-    await until(lambda: tasks.jobs[0].status == "cancelled" and not tasks.server.sessions)
+    await until(
+        lambda: tasks.jobs[0].status == "cancelled" and rig.metric("mcp_gateway_upstream_sessions", state="idle")
+    )
 
 
 async def test_a_task_that_the_server_cancels(rig):
@@ -97,7 +99,7 @@ async def test_a_question_waits_for_the_tasks_life_and_expiry_is_never_consent(r
     await rig.clock.advance(1)
     assert (await poll(client, task_id, "failed"))["error"]["data"]["reason"] == "expired"
     await update(client, task_id, {key: accept(answer="late")})
-    await until(lambda: not tasks.server.sessions)
+    await until(lambda: rig.metric("mcp_gateway_upstream_sessions", state="idle"))
     assert [answer.message["result"] for answer in tasks.server.answers()] == [{"action": "cancel"}]
     assert tasks.jobs[0].status == "cancelled"
     await rig.clock.advance(60)

@@ -113,6 +113,7 @@ class PipeLink(Link):
         if self._ended:
             return
         self._ended = True
+        self._cancelled.clear()
         for response in self._pending.values():
             if not response.done():
                 response.set_result(fault)
