@@ -27,7 +27,7 @@ CANCELLED_SECONDS = 3.0
 CANCELLED_SECONDS_ACROSS_GROUPS = 10.0
 
 
-class CallState(Enum):
+class Activity(Enum):
     RUNNING = auto()
     WAITING = auto()  # for an answer
     CANCELLED = auto()  # but perhaps still running on the server
@@ -45,7 +45,7 @@ class Ambiguity(Enum):
 @dataclass(slots=True)
 class _TrackedCall:
     group: Hashable
-    state: CallState
+    state: Activity
 
 
 @dataclass(slots=True, eq=False)
@@ -77,15 +77,15 @@ class Ownership(Generic[C, Q]):
 
     def running(self, call: C, group: Hashable) -> None:
         """The call's request, or an answer to it, is about to be sent."""
-        self._calls[call] = _TrackedCall(group, CallState.RUNNING)
+        self._calls[call] = _TrackedCall(group, Activity.RUNNING)
 
     def waiting(self, call: C, group: Hashable) -> None:
-        self._calls[call] = _TrackedCall(group, CallState.WAITING)
+        self._calls[call] = _TrackedCall(group, Activity.WAITING)
 
     def cancelled(self, call: C, group: Hashable) -> None:
         """The gateway has let go of the call, and the server has not ended it."""
         self._forget_old_cancellations()
-        self._calls[call] = _TrackedCall(group, CallState.CANCELLED)
+        self._calls[call] = _TrackedCall(group, Activity.CANCELLED)
         self._cancelled_at[call] = self._clock.now()
         for held in [held for held in self._held if call in held.candidates]:
             self._give_up(held, Ambiguity.CANCELLED)
@@ -102,16 +102,16 @@ class Ownership(Generic[C, Q]):
         """The calls that can have caused a message which arrives now."""
         self._forget_old_cancellations()
         recent = self._clock.now() - CANCELLED_SECONDS
-        active = {call for call, tracked in self._calls.items() if tracked.state is CallState.RUNNING}
+        active = {call for call, tracked in self._calls.items() if tracked.state is Activity.RUNNING}
         active |= {call for call, since in self._cancelled_at.items() if since > recent}
         # With nothing running, the assumption has just failed, and any call that waits may be the one.
-        active = active or {call for call, tracked in self._calls.items() if tracked.state is CallState.WAITING}
+        active = active or {call for call, tracked in self._calls.items() if tracked.state is Activity.WAITING}
         groups = {self._calls[call].group for call in active}
         return active and active | {call for call, tracked in self._calls.items() if groups != {tracked.group}}
 
     def ask(self, question: Q, can_have_asked: Callable[[C], bool] = lambda call: True) -> None:
         candidates = set(filter(can_have_asked, self.candidates()))
-        if any(self._calls[call].state is CallState.CANCELLED for call in candidates):
+        if any(self._calls[call].state is Activity.CANCELLED for call in candidates):
             # Such a call can end although it asked, so waiting would prove nothing.
             self._refuse(question, Ambiguity.CANCELLED, candidates)
             return
