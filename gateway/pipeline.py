@@ -13,6 +13,7 @@ from gateway.policy.policy import Policy
 from gateway.tasks.held import HeldTask
 from gateway.tasks.stage import Tasks
 from gateway.upstream.detection import DetectingUpstream
+from gateway.upstream.oauth.choice import allowing_for_sign_in
 from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
@@ -57,7 +58,9 @@ class Pipeline:
         settings = shared.settings.routes[route]
         self.upstream = DetectingUpstream(route, settings, shared.clock)
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
-        self.handler: Handler = Bridge(self.upstream, settings, shared.clock, fired)
+        self.handler: Handler = Bridge(
+            allowing_for_sign_in(self.upstream, self.upstream.target.tokens), settings, shared.clock, fired
+        )
 
         def conversations(handler: Handler) -> Handler:
             lost_states, known_era = self.upstream.target.lost_states, self.upstream.known_era

@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Protocol
 from urllib.parse import quote
 
 from gateway.auth.api_keys import ApiKeys
-from gateway.auth.challenges import token_in
+from gateway.auth.challenges import bearer_token, token_in
 from gateway.auth.identity import digest, variant_of
 from gateway.auth.resource import ENDPOINTS
 from gateway.auth.secret_sources import own_header_names
@@ -107,9 +108,25 @@ class Passing:
         await self._verifier.close()
 
 
+class KeepingToken:
+    """Lets a verified caller carry its token, so that it can be exchanged for one that is meant for the server."""
+
+    def __init__(self, verifier: Authenticator) -> None:
+        self._verifier = verifier
+
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
+        return replace(await self._verifier.identify(headers), subject_token=bearer_token(headers))
+
+    async def close(self) -> None:
+        await self._verifier.close()
+
+
 def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authenticator:
     own = settings.routes[route]
     auth, passage = own.auth, _Passage(own)
+    exchanges_tokens = own.upstream.oauth_grant == "token_exchange"
+    if exchanges_tokens and auth.mode != "jwt":
+        raise ConfigError(f"route {route}: the grant token_exchange trades a verified token, so set auth.mode to jwt")
     verifier: Authenticator
     if auth.mode == "keys":
         verifier = ApiKeys(auth, clock)
@@ -121,7 +138,9 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
         if not is_loopback(settings.listen.host) and not auth.allow_unauthenticated:
             _refuse_unchecked(settings, route, passage)
         return Forwarding(settings, route, passage)
-    return Passing(verifier, passage) if passage.crossing or passage.variables else verifier
+    if passage.crossing or passage.variables:
+        verifier = Passing(verifier, passage)
+    return KeepingToken(verifier) if exchanges_tokens else verifier
 
 
 def _own_audiences(settings: Settings, route: str) -> list[str]:

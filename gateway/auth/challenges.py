@@ -50,6 +50,17 @@ def metadata_url_in(header: str) -> str | None:
     return next((match[1] for match in matches if match), None)
 
 
+def bearer_parameters(header: str) -> dict[str, str]:
+    """Those of the Bearer challenges, by lower-case name and without their quotes."""
+    found: dict[str, str] = {}
+    for scheme, parameters in _challenges(header):
+        for parameter in parameters if scheme.lower() == "bearer" else ():
+            name, _, value = map(str.strip, parameter.partition("="))
+            is_quoted = len(value) > 1 and value[0] == value[-1] == '"'
+            found.setdefault(name.lower(), re.sub(r"\\(.)", r"\1", value[1:-1]) if is_quoted else value)
+    return found
+
+
 def renaming_scopes(header: str, rename: Callable[[list[str]], list[str]]) -> str:
     written = []
     for scheme, parameters in _challenges(header):

@@ -46,8 +46,9 @@ def own_header_names(upstream: UpstreamSettings) -> set[str]:
     """The headers in which the gateway's value replaces the client's."""
     if upstream.url is None:
         return set()
-    in_url = ["authorization"] if urlsplit(upstream.url).username is not None else []
-    return {name.lower() for name in (*upstream.headers, *upstream.credentials, *in_url)}
+    makes_authorization = urlsplit(upstream.url).username is not None or upstream.oauth_grant != "none"
+    made = ["authorization"] if makes_authorization else []
+    return {name.lower() for name in (*upstream.headers, *upstream.credentials, *made)}
 
 
 class OwnHeaders:

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.cli._options import only_route, settings_from, target_options
 from gateway.cli._process import run, stop_signal
+from gateway.cli._sign_in import with_sign_in
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, Duration
 from gateway.exchange.faults import Challenge, Fault
@@ -55,6 +56,7 @@ def quiet_settings(options: dict[str, Any], *, route_is_recorded: bool = False) 
     is_quiet = "level" not in settings.log.model_fields_set
     configure_logs(settings.log.model_copy(update={"level": "error"}) if is_quiet else settings.log)
     settings = only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
+    settings = with_sign_in(settings, (text.partition(":")[0].lower() for text in options.get("header", ())))
     [(name, route)] = settings.routes.items()
     if route.upstream.url is None or "probe" in route.timeouts.model_fields_set:
         return settings

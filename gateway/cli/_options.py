@@ -30,6 +30,8 @@ SETTING_OF_FLAG = {
     "rules": "rules",
     "store": "store.url",
     "record": "record.file",
+    "client_id": "upstream.oauth.client_id",
+    "redirect_url": "upstream.oauth.redirect_url",
     "review": "review.access",
 }
 
@@ -70,6 +72,15 @@ def review_option(command: F) -> F:
     choices = click.Choice(["browser", "webhook", "sign_in", "link"])
     text = "Takes approvals to a person when the client cannot show them. The value says who can answer."
     return click.option("--review", type=choices, help=text)(command)
+
+
+def remote_options(command: F) -> F:
+    """A server at a URL, for the commands that only sign in to it."""
+    return _all(
+        click.option("--upstream", metavar="URL", help="The server's address."),
+        click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
+        click.option("--route", metavar="NAME", help="The server, where the configuration has several."),
+    )(command)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:

@@ -8,6 +8,7 @@ import click
 from gateway.app import Gateway
 from gateway.cli._options import only_route, review_option, settings_from, target_options
 from gateway.cli._process import run, stop_signal
+from gateway.cli._sign_in import with_sign_in
 from gateway.config.child_environment import with_hosts_environment
 from gateway.config.cluster import StoreSettings
 from gateway.config.settings import Settings
@@ -25,7 +26,7 @@ def stdio(route: str | None, **options: Any) -> None:
     """Serve a client of either era on standard input and output."""
     settings = only_route(with_hosts_environment(settings_from(options), os.environ), route)
     configure_logs(settings.log)
-    run(_serve(settings, with_admin=options["admin_listen"] is not None))
+    run(_serve(with_sign_in(settings), with_admin=options["admin_listen"] is not None))
 
 
 async def _serve(settings: Settings, *, with_admin: bool) -> None:

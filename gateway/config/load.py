@@ -39,7 +39,10 @@ _TOP_LEVEL = Settings | RouteSettings
 # A section that is given as one value.
 _MAIN_MEMBERS = {"upstream": "url", "store": "url", "record": "file", "review": "access"}
 # What is dropped when a flag or a variable replaces the file's kind of target.
-_ONLY_WITH = {"command": ("command", "env", "cwd", "credentials"), "url": ("url", "headers", "credentials", "tls")}
+_ONLY_WITH = {
+    "command": ("command", "env", "cwd", "credentials"),
+    "url": ("url", "socket", "proxy", "headers", "credentials", "oauth", "tls"),
+}
 
 Tree = dict[str, Any]
 
@@ -232,7 +235,7 @@ def _share_of(target: Tree, name: str, route: Tree, route_count: int) -> Tree:
         return target if name == DEFAULT_ROUTE else {}
     if route_count == 1:
         return target
-    if secret := [member for member in ("headers", "credentials") if member in target]:
+    if secret := [member for member in ("headers", "credentials", "oauth") if member in target]:
         raise ConfigError(f"upstream.{secret[0]} would go to every server; set it for its route, in the file")
     kind = "url" if isinstance(upstream := route.get("upstream"), dict) and "command" in upstream else "command"
     return {member: value for member, value in target.items() if member not in _ONLY_WITH[kind]}

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from gateway.config.auth import HeaderName, VariableName
+from gateway.config.oauth import OAuthSettings
 from gateway.config.page_paths import PagePaths, check_page_paths
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
 from gateway.exchange.call import EraChoice
@@ -75,6 +77,7 @@ class UpstreamSettings(Section):
     pass_paths: PagePaths = Field(
         default=[], description="Path prefixes of the server's own pages, which anyone can then reach as plain HTTP."
     )
+    oauth: OAuthSettings | None = Field(default=None, description="How the gateway gets OAuth tokens for the url.")
     tls: UpstreamTlsSettings | None = Field(default=None, description="Certificates for an `https://` url.")
 
     @model_validator(mode="before")
@@ -88,6 +91,20 @@ class UpstreamSettings(Section):
         if not socket or values.get("socket") is not None:
             raise ValueError("name the socket once, as in unix:/run/server.sock")
         return values | {"socket": Path(socket).expanduser(), "url": f"http://localhost/{path if has_path else 'mcp'}"}
+
+    @property
+    def oauth_grant(self) -> str:
+        return "none" if self.oauth is None else self.oauth.grant
+
+    @model_validator(mode="after")
+    def _one_authorization(self) -> Self:
+        if self.oauth_grant == "none":
+            return self
+        if self.url is None:
+            raise ValueError("oauth is for a url, not for a command")
+        if "authorization" in map(str.lower, (*self.headers, *self.credentials)) or urlsplit(self.url).username:
+            raise ValueError("oauth makes the Authorization header, so give none in headers, credentials or the url")
+        return self
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:

@@ -33,6 +33,8 @@ class Caller:
     scopes: frozenset[str] = frozenset()
     # A verified caller's key name or subject, for people to read. It is the same after a restart.
     name: str | None = None
+    # The caller's own verified token, only where the route exchanges it. It never goes to the server.
+    subject_token: str | None = field(default=None, repr=False)
     # What tells this request's conversation from the caller's others: "connection", "header:…" or "cookie:…".
     conversation_sign: str | None = field(default=None, repr=False)
 

@@ -12,6 +12,7 @@ from gateway.exchange.call import Client
 from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import NotDelivered
+from gateway.upstream.oauth.choice import token_source_for
 from gateway.upstream.pool import Pool
 from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.launcher import Launcher
@@ -55,7 +56,10 @@ class Target:
         self.pool = Pool(settings, clock)
         self.lost_states = LostStates()
         tls = client_context("upstream.tls", settings.upstream.tls, clock)
-        self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls) if settings.upstream.url else None
+        self.tokens = token_source_for(settings, clock)
+        self.http = None
+        if settings.upstream.url:
+            self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls, self.tokens)
         self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
 
     async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:
@@ -75,5 +79,7 @@ class Target:
         await self.pool.close(CANCEL_SECONDS)
         if self.http is not None:
             await self.http.close()
+        if self.tokens is not None:
+            await self.tokens.close()
         if self.launcher is not None:
             await self.launcher.close()

@@ -37,6 +37,18 @@ async def test_a_call_keeps_retry_after_and_is_not_repeated(pair, status):
     assert reply.status == (429 if (status, pair.era) == (429, "modern") else 200)
 
 
+@across(ON_HTTP)
+@each_status
+async def test_a_first_handshake_keeps_retry_after_and_tries_no_other_era(pair, status):
+    refused = refuse(pair.server, status)
+    client = await pair.start()
+    reply = await client.call("echo") if pair.era == "modern" else client.greeting
+    assert (reply.status, reply.headers["Retry-After"]) == (status if pair.era == "modern" else 200, "7")
+    assert len(refused) == 1
+    pair.server.intercept = None
+    assert (await (await pair.client()).call("echo")).text == "hello"
+
+
 @across(["legacy-http", "legacy-sse"], ["modern"])
 @each_status
 @pytest.mark.parametrize("step", ["initialize", "notifications/initialized"])

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from gateway.admin.console.records import ACTIONS
+from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
 from gateway.config.record import SECRET_KEYS
 from gateway.config.settings import Settings
@@ -61,6 +62,7 @@ class PayloadFilter:
         """A server may echo what it was sent, with or without a scheme such as `Bearer`."""
         own = self._headers[call.route].current().values() if call.route in self._headers else ()
         values = [*self._fixed, *own, *call.caller.headers.values(), *call.caller.environment.values()]
+        values += issued_tokens(call.caller)
         spellings = {spelling for value in values for spelling in (value, value.rpartition(" ")[2])}
         spellings |= {json.dumps(spelling)[1:-1] for spelling in spellings}
         return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SECRET}

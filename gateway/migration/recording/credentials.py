@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.secret_sources import read_secret
 from gateway.config.settings import Settings
 from gateway.config.upstream import CredentialSettings
@@ -25,7 +26,7 @@ def spellings(credential: str) -> set[str]:
 
 
 def credentials_of(caller: Caller) -> Iterator[str]:
-    for value in (*caller.headers.values(), *caller.environment.values()):
+    for value in (*caller.headers.values(), *caller.environment.values(), *issued_tokens(caller)):
         yield from spellings(value)
 
 

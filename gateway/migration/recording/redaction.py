@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gateway.auth.issued_tokens import issued_tokens
 from gateway.config.record import RecordSettings
 from gateway.migration.paths import Paths, Place
 from gateway.migration.recording.conversation import REDACTED
@@ -66,7 +67,7 @@ class Redactor:
 
     def value(self, value: Any, place: Place, secrets: Iterable[str] = ()) -> Any:
         """`secrets` are those of the rest of its conversation."""
-        found = {*self._credentials, *secrets}
+        found = {*self._credentials, *secrets, *issued_tokens()}
         return self._scrub(self._hide(value, place, found), _longest_first(found))
 
     def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:

@@ -12,12 +12,14 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
 from gateway.exchange.log import log
+from gateway.upstream.oauth.source import TokenSource
 from gateway.upstream.transports.cookies import joined_cookies
 from gateway.upstream.transports.http_connector import (
     ReusedConnectionClosed,
@@ -30,6 +32,7 @@ from gateway.upstream.transports.http_errors import HttpError, reason_in
 from gateway.upstream.transports.http_response import Response
 from gateway.upstream.transports.link import with_own_id
 from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire import headers as names
 from gateway.wire.lines import TooLargeError
 
 _MAX_REDIRECTS = 3
@@ -52,7 +55,13 @@ _ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 class HttpClient:
     """A `path` here includes the query, and is sent exactly as it is written."""
 
-    def __init__(self, settings: RouteSettings, own_headers: OwnHeaders, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        settings: RouteSettings,
+        own_headers: OwnHeaders,
+        tls: ssl.SSLContext | None = None,
+        tokens: TokenSource | None = None,
+    ) -> None:
         upstream = settings.upstream
         assert upstream.url is not None
         self.url = url = URL(upstream.url)
@@ -61,7 +70,10 @@ class HttpClient:
         self._own_headers = own_headers
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
-        self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate)
+        self._tokens = tokens
+        # A person at a command may have given the wrong credentials, or none. That is not the operator's concern.
+        has_tokens = tokens is not None and not (upstream.oauth and upstream.oauth.open_browser)
+        self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate or has_tokens)
         self._origin = url.with_user(None).origin()
         self._socket = upstream.socket
         self._proxy = None if upstream.socket else proxy_for(url, upstream.proxy)
@@ -116,7 +128,7 @@ class HttpClient:
         headers = _merged({**caller.headers, **self._own_headers.current()}, headers)
         headers = {**self._default_headers, **headers}
         for _ in range(_MAX_REDIRECTS + 1):
-            response = await self.send(method, path, headers, body)
+            response = await self._send_with_token(method, path, caller, headers, body)
             if response.status < 300:
                 return response
             try:
@@ -124,6 +136,20 @@ class HttpClient:
             finally:
                 response.release()
         raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
+
+    async def _send_with_token(
+        self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None
+    ) -> Response:
+        if self._tokens is None:
+            return await self.send(method, path, headers, body)
+
+        async def attempt(token: str | None) -> Response:
+            bearer = {"authorization": f"Bearer {token}"} if token else {}
+            return await self.send(method, path, {**headers, **bearer}, body)
+
+        # Only the GET that opens an HTTP+SSE session names no revision, and a call waits for that one.
+        is_background = method != "POST" and names.VERSION in headers
+        return await self._tokens.send(attempt, caller, is_background=is_background)
 
     async def send(self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
         """One request with just these headers and none of the gateway's credentials. Any status is returned."""
@@ -178,7 +204,8 @@ class HttpClient:
             body = with_own_id(value) if isinstance(value := codec.loads(raw), dict) else None
         # The page of a 5xx may be a stack trace, which is not for clients.
         is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
-        reason = reason_in(raw, response.headers.get("Content-Type", ""), _secrets_in(path, sent))
+        secrets = [*_secrets_in(path, sent), *issued_tokens(caller)]
+        reason = reason_in(raw, response.headers.get("Content-Type", ""), secrets)
         if status in (401, 403):
             raise self._refused_credentials(response, caller, reason)
         raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "")
@@ -195,6 +222,8 @@ class HttpClient:
             )
         challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
         cause = f"The server refused the request with HTTP {response.status}" + (f" ({reason})." if reason else ".")
+        if response.status == 401 and "authorization" in caller.headers and "bearer" in challenge.lower():
+            cause += " If the token is current, check that the server accepts its audience, or set upstream.oauth."
         return Challenge(response.status, challenge, cause)
 
     async def read(self, response: Response, first: bytes = b"") -> bytes:
