@@ -17,7 +17,7 @@ from gateway.cli._sign_in import upstream_to_sign_in_to
 from gateway.config.upstream import UpstreamSettings
 from gateway.exchange.clock import Clock
 from gateway.migration.text import printable
-from gateway.upstream.oauth.account import Account
+from gateway.upstream.oauth.account import ServerAccount
 from gateway.upstream.oauth.token_file import StoredSignIn
 
 _PASTE_ADVICE = (
@@ -42,7 +42,7 @@ def login(**options: Any) -> None:
 
 
 async def _sign_in(upstream: UpstreamSettings, scopes: frozenset[str], *, opens_browser: bool) -> StoredSignIn:
-    account = Account(upstream, Clock())
+    account = ServerAccount(upstream, Clock())
     challenge = await account.endpoints.ask_server_for_challenge()
     found = await account.discover(challenge)
     return await account.sign_in(found, challenge, partial(_show, opens_browser=opens_browser), scopes)

@@ -8,14 +8,14 @@ from gateway.cli._migration import quiet_settings, run_to_end
 from gateway.cli._options import remote_options
 from gateway.cli._sign_in import upstream_to_sign_in_to
 from gateway.exchange.clock import Clock
-from gateway.upstream.oauth.account import Account
+from gateway.upstream.oauth.account import ServerAccount
 
 
 @click.command()
 @remote_options
 def logout(**options: Any) -> None:
     """Revoke and delete the tokens of a sign-in."""
-    account = Account(upstream_to_sign_in_to(quiet_settings(options)), Clock())
+    account = ServerAccount(upstream_to_sign_in_to(quiet_settings(options)), Clock())
     if not account.file.path.exists():
         click.echo("You were not signed in.")
     elif problem := run_to_end(account.sign_out()):

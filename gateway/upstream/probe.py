@@ -5,7 +5,7 @@ import asyncio
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Fault
-from gateway.upstream.modern.carriers import PROBE, HttpCarrier
+from gateway.upstream.modern.carriers import PROBE_PARAMS, HttpCarrier
 from gateway.upstream.modern.revisions import revisions_offered
 from gateway.upstream.target import GATEWAY_INFO, Target
 from gateway.upstream.transports.stdio import StdioLink
@@ -47,13 +47,13 @@ class Probe:
         return revisions
 
     async def _over_http(self, carrier: HttpCarrier) -> list[str]:
-        request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE)
+        request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE_PARAMS)
         return revisions_offered(await carrier.carry(request, self, self.receive, None), LATEST)
 
     async def _over_stdio(self) -> list[str]:
         assert self._target.launcher is not None
         link = await self._start()
-        discover = self._request(link, 1, mcp.DISCOVER, PROBE)
+        discover = self._request(link, 1, mcp.DISCOVER, PROBE_PARAMS)
         if await self._target.clock.wait(self._target.settings.timeouts.probe, discover):
             return _revisions_in(discover)
         # Silence is either a slow start or a legacy server that ignores the probe. Whatever answers first tells.

@@ -22,12 +22,14 @@ from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import LATEST
 
-PROBE = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
+PROBE_PARAMS = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
 _LATE_LOG_SECONDS = 60.0
 _MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
 
 
 class Carrier(Protocol):
+    """The way by which requests reach a modern server."""
+
     def next_id(self) -> int: ...
 
     async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
@@ -35,6 +37,8 @@ class Carrier(Protocol):
 
 
 class HttpCarrier:
+    """Sends each request as a POST of its own. Nothing is kept between them."""
+
     def __init__(self, client: HttpClient) -> None:
         self._client = client
         self._ids = itertools.count(1)
@@ -68,7 +72,7 @@ class HttpCarrier:
         return await ReplyReader(self._client, message["id"], receive).read(response)
 
 
-class Child(PooledSession):
+class ModernChild(PooledSession):
     """A modern stdio server, shared by all calls of one caller."""
 
     def __init__(self, target: Target, caller: Caller) -> None:
@@ -78,10 +82,10 @@ class Child(PooledSession):
         self._link: StdioLink | None = None
         self._ids = itertools.count(1)
         self._receivers: dict[jsonrpc.RequestId, Receiver] = {}
-        # The requests that could have caused a log line, and whether each asked for logs.
-        self._talkers: dict[jsonrpc.RequestId, bool] = {}
+        # Whether each open request asked for logs. Subscriptions are left out, because they cause no log lines.
+        self._wants_logs: dict[jsonrpc.RequestId, bool] = {}
         # A cancelled request may go on logging for a while, and nothing tells when it has stopped.
-        self._doubts_until = 0.0
+        self._logs_are_ambiguous_until = 0.0
 
     def next_id(self) -> int:
         return next(self._ids)
@@ -100,7 +104,9 @@ class Child(PooledSession):
         assert launcher is not None
         self._link = StdioLink(await launcher.start(self.caller.environment), self, self._target.settings.limits)
         try:
-            response = await self.carry(jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE), self, _ignore, None)
+            response = await self.carry(
+                jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE_PARAMS), self, _ignore, None
+            )
         except Fault as fault:
             raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
         if not revisions_offered(response, LATEST):
@@ -120,17 +126,17 @@ class Child(PooledSession):
         request_id = message["id"]
         self._receivers[request_id] = receive
         if message["method"] != mcp.LISTEN:
-            self._talkers[request_id] = mcp.META_LOG_LEVEL in message["params"]["_meta"]
+            self._wants_logs[request_id] = mcp.META_LOG_LEVEL in message["params"]["_meta"]
         try:
             return await self._link.request(message, sender, receive)
         except asyncio.CancelledError:
-            if self._talkers.get(request_id):
-                self._doubts_until = self._target.clock.now() + _LATE_LOG_SECONDS
+            if self._wants_logs.get(request_id):
+                self._logs_are_ambiguous_until = self._target.clock.now() + _LATE_LOG_SECONDS
             spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id}), sender))
             raise
         finally:
             del self._receivers[request_id]
-            self._talkers.pop(request_id, None)
+            self._wants_logs.pop(request_id, None)
 
     def receive(self, message: Json) -> None:
         assert self._link is not None
@@ -139,21 +145,22 @@ class Child(PooledSession):
             refusal = Outcome.error(jsonrpc.METHOD_NOT_FOUND, "A modern server sends no requests.")
             spawn(self._link.send(refusal.as_response(message["id"]), self))
         elif method == mcp.CANCELLED:  # the server may only use it to end a subscription
-            if jsonrpc.is_id(ended := jsonrpc.as_number(params.get("requestId"))) and ended not in self._talkers:
+            if jsonrpc.is_id(ended := jsonrpc.as_number(params.get("requestId"))) and ended not in self._wants_logs:
                 self._link.dispatch(jsonrpc.result(ended, {"resultType": "complete"}))
         elif jsonrpc.is_id(owner := jsonrpc.as_number(self._owner_of(method, params))) and owner in self._receivers:
             self._receivers[owner](message)
 
     def _owner_of(self, method: str, params: Json) -> object:
+        """The id of the request that a notification is about, or None if more than one could be meant."""
         if (subscription := jsonrpc.object_at(params, "_meta").get(mcp.META_SUBSCRIPTION)) is not None:
             return subscription
         if method == mcp.PROGRESS:
             return params.get(mcp.PROGRESS_TOKEN)  # the token is the request's id
-        if self._target.clock.now() < self._doubts_until:
+        if self._target.clock.now() < self._logs_are_ambiguous_until:
             return None
-        owners = [owner for owner, wants_logs in self._talkers.items() if wants_logs or method != mcp.LOG]
+        owners = [owner for owner, wants_logs in self._wants_logs.items() if wants_logs or method != mcp.LOG]
         return owners[0] if len(owners) == 1 else None
 
 
 def _ignore(message: Json) -> None:
-    """The handshake has no client to tell."""
+    """No client waits for the handshake, so its notifications are dropped."""

@@ -15,22 +15,23 @@ from gateway.wire import jsonrpc, tasks
 from gateway.wire.codec import Json
 
 
-class Rounds:
-    """`send` repeats the call with the given members added to its parameters."""
+class InputRounds:
+    """The input rounds of one call. `send` repeats the call with the given members added to its parameters."""
 
     def __init__(
         self, target: Target, call: Call, channel: Channel, send: Callable[[Json], Awaitable[Outcome]]
     ) -> None:
         self._clock = target.clock
         self._limits = target.settings.limits
-        self._patience = call.park_timeout or target.settings.timeouts.park
+        self._timeout = call.park_timeout or target.settings.timeouts.park
         self._inputs = InputRequests(call, channel)
         self._channel = channel
         self._send = send
 
     async def finish(self, outcome: Outcome) -> Outcome:
+        """Asks and retries until the server gives a final outcome. A round with nothing to ask is polled."""
         rounds = idle_rounds = 0
-        deadline = self._clock.now() + self._patience
+        deadline = self._clock.now() + self._timeout
         while outcome.needs_input:
             retry = {name: outcome.body[name] for name in ("requestState",) if outcome.body.get(name) is not None}
             requests = jsonrpc.object_at(outcome.body, "inputRequests")
@@ -44,11 +45,11 @@ class Rounds:
                 if (rounds := rounds + 1) > self._limits.max_rounds:
                     raise too_many_rounds(self._limits.max_rounds)
                 answers |= await self._ask({key: request for key, request in requests.items() if key not in answers})
-                idle_rounds, deadline = 0, self._clock.now() + self._patience
+                idle_rounds, deadline = 0, self._clock.now() + self._timeout
             elif not retry:
                 raise Fault("malformed_response", "The server wants input, but sent neither requests nor state.")
             elif self._clock.now() >= deadline:
-                raise Fault("expired", f"The server was still not ready after {self._patience:g} s (--park-timeout).")
+                raise Fault("expired", f"The server was still not ready after {self._timeout:g} s (--park-timeout).")
             else:
                 await asyncio.sleep(back_off(idle_rounds, first=0.05, most=2))
                 idle_rounds += 1

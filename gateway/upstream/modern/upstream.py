@@ -8,10 +8,10 @@ from gateway.exchange.faults import Stale, UnknownOutcome
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
-from gateway.upstream.modern.carriers import Carrier, Child, HttpCarrier
+from gateway.upstream.modern.carriers import Carrier, HttpCarrier, ModernChild
 from gateway.upstream.modern.progress import RisingProgress
 from gateway.upstream.modern.revisions import nearest, revisions_offered
-from gateway.upstream.modern.rounds import Rounds
+from gateway.upstream.modern.rounds import InputRounds
 from gateway.upstream.pooled import ALL_CALLERS, Use
 from gateway.upstream.target import Target, declared_capabilities
 from gateway.wire import jsonrpc, mcp, tasks
@@ -43,7 +43,9 @@ class ModernUpstream:
         key = caller.id
         if self.target.settings.sessions.state == "shared" and call.conversation is not None:
             key, caller = ALL_CALLERS, replace(caller, stranger=False)
-        child = await self.target.pool.acquire(key, caller.id, Use.BESIDE_OTHERS, lambda: Child(self.target, caller))
+        child = await self.target.pool.acquire(
+            key, caller.id, Use.BESIDE_OTHERS, lambda: ModernChild(self.target, caller)
+        )
         call.upstream_session = child.label
         return ModernConnection(self, child, call, channel)
 
@@ -61,9 +63,12 @@ class ModernConnection:
         self._carrier = carrier
         self._call = call
         self._channel = channel
-        self._token: object = None
+        self._progress_token: object = None
         self._progress = RisingProgress()
-        self._has_acted = self._was_heard = False
+        # An earlier request of this call may have changed something, so the call must not start again.
+        self._may_have_acted = False
+        # The server has sent a notification about the open request.
+        self._server_has_begun = False
 
     async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
         call = self._call
@@ -72,7 +77,7 @@ class ModernConnection:
         outcome = await self._send(method, params, headers)
         if not outcome.needs_input:
             return outcome
-        rounds = Rounds(
+        rounds = InputRounds(
             self._upstream.target, call, self._channel, lambda more: self._send(method, params | more, headers)
         )
         return await rounds.finish(outcome)
@@ -91,15 +96,15 @@ class ModernConnection:
         if call.log_level is not None:
             meta[mcp.META_LOG_LEVEL] = call.log_level
         if meta.get(mcp.PROGRESS_TOKEN) is not None:
-            self._token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
+            self._progress_token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
             self._progress.start_round()
         message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
-        has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
-        self._was_heard = False
+        had_acted, self._may_have_acted = self._may_have_acted, self._may_have_acted or method not in mcp.HARMLESS
+        self._server_has_begun = False
         try:
             response = await self._carrier.carry(message, call, self._receive, headers)
             outcome = Outcome.of_response(response)
-            if self._was_heard and outcome.code in _REFUSALS and method not in mcp.HARMLESS:
+            if self._server_has_begun and outcome.code in _REFUSALS and method not in mcp.HARMLESS:
                 # A tool may pass on the error of a server that it calls.
                 raise UnknownOutcome("the server refused the call after it had begun to work on it")
             if outcome.code == jsonrpc.UNSUPPORTED_VERSION:
@@ -107,21 +112,21 @@ class ModernConnection:
                 raise Stale("upstream_refused", f"The server does not speak {self.server.revision}.")
         except Stale:
             self._upstream.on_refusal()
-            if has_acted:
+            if had_acted:
                 raise UnknownOutcome("the server changed in the middle of the call") from None
             raise
         if not outcome.is_error and "resultType" not in outcome.body:
-            self._upstream.on_refusal()  # a lax legacy server runs whatever it is sent
+            self._upstream.on_refusal()  # the server is legacy, and ran the request without a handshake
         return outcome
 
     def _receive(self, message: Json) -> None:
-        self._was_heard = True
+        self._server_has_begun = True
         if "id" in message:
             return  # a modern server has no way to take an answer
         method, params = message["method"], message.get("params") or {}
         if method == mcp.PROGRESS:
-            if self._token is not None and (rising := self._progress.adjust(params)) is not None:
-                self._channel.notify(method, rising | {mcp.PROGRESS_TOKEN: self._token})
+            if self._progress_token is not None and (rising := self._progress.adjust(params)) is not None:
+                self._channel.notify(method, rising | {mcp.PROGRESS_TOKEN: self._progress_token})
         elif method != mcp.CANCELLED:
             self._channel.notify(method, mcp.without_meta(params, mcp.META_SUBSCRIPTION))
 
@@ -129,8 +134,8 @@ class ModernConnection:
         """The modern era has no notifications from clients but cancellation, which the carrier sends."""
 
     def abandon(self) -> None:
-        """Every message of a modern server names its call."""
+        """There is nothing to do, because a late message of a modern server cannot be taken for another call's."""
 
     def release(self) -> None:
-        if type(self._carrier) is Child:
+        if type(self._carrier) is ModernChild:
             self._upstream.target.pool.release(self._carrier, Use.BESIDE_OTHERS)

@@ -21,7 +21,9 @@ _FORGOTTEN_CLIENT = ("invalid_client", "unauthorized_client")
 _ENDED_SIGN_IN = ("invalid_grant", "invalid_token", "invalid_request", "invalid_scope", "unsupported_grant_type")
 
 
-class Account:
+class ServerAccount:
+    """Reads, refreshes, makes and ends the stored sign-in. It holds no tokens itself."""
+
     def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
         self.endpoints = AuthorizationEndpoints(upstream, clock)
         self.settings = self.endpoints.settings

@@ -27,6 +27,8 @@ _PAGE_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff
 
 
 class AuthorizationCodeFlow:
+    """One attempt. It listens on loopback until the browser comes back, or the time is up."""
+
     def __init__(self, endpoints: AuthorizationEndpoints, found: Discovery, clock: Clock) -> None:
         self._endpoints = endpoints
         self._settings = endpoints.settings

@@ -13,7 +13,7 @@ from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.log import log
-from gateway.upstream.oauth.account import Account
+from gateway.upstream.oauth.account import ServerAccount
 from gateway.upstream.oauth.discovery import NoAuthorizationServer
 from gateway.upstream.oauth.source import Attempt, Refusal, TokenUnavailable, refusal_in
 from gateway.upstream.oauth.token_file import StoredSignIn
@@ -28,8 +28,10 @@ _REFRESH_GRACE_SECONDS = 5.0
 
 
 class PersonalTokens:
+    """The token source of the grant `authorization_code`. All of the route's callers act as the one person."""
+
     def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
-        self._account = Account(upstream, clock)
+        self._account = ServerAccount(upstream, clock)
         self._clock = clock
         self._stored: StoredSignIn | None = None
         self._has_loaded = False

@@ -44,6 +44,8 @@ class StoredSignIn(BaseModel):
 
 
 class TokenFile:
+    """The file of one server. Its name comes from the server's URL, so a token can go to no other."""
+
     def __init__(self, upstream: UpstreamSettings) -> None:
         assert upstream.url is not None and upstream.oauth is not None
         url = URL(upstream.url).with_user(None).with_fragment(None)

@@ -25,7 +25,7 @@ from gateway.wire.codec import Json
 _STREAM_HEADERS_SECONDS = 2.0
 # The first refusal may only mean that the server wants `notifications/initialized` first.
 _STREAM_ATTEMPTS = 2
-_GOODBYE_SECONDS = 2.0
+_DELETE_SECONDS = 2.0
 _MAX_RESUME_FAILURES = 6
 _MAX_RETRY_SECONDS = 60.0
 _FIRST_GET_RESPONSE_SECONDS = 25.0
@@ -38,6 +38,8 @@ _NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not fou
 
 
 class StreamableLink(Link):
+    """Each message is a POST. What the server says outside any request comes on one GET stream."""
+
     def __init__(self, client: HttpClient, peer: Peer, clock: Clock, settings: SessionSettings) -> None:
         self.session_id: str | None = None
         self.cookies = Cookies()
@@ -49,11 +51,12 @@ class StreamableLink(Link):
         self._peer = peer
         self._clock = clock
         self._resumes_get_stream = settings.resume_get_stream
-        self._stream: asyncio.Task[None] | None = None
-        self._attempted: asyncio.Future[None] | None = None
+        self._get_stream: asyncio.Task[None] | None = None
+        # Done once the GET stream has opened, or has failed to.
+        self._first_attempt: asyncio.Future[None] | None = None
         self._is_listening = False
-        self._stream_worked = False
-        self._refusals = 0
+        self._get_stream_worked = False
+        self._get_refusals = 0
         self._answers_on_get_stream = False
         # For each open request, its response if that comes on the GET stream, or None if that stream ends first.
         self._on_get_stream: dict[object, asyncio.Future[Json | None]] = {}
@@ -86,11 +89,11 @@ class StreamableLink(Link):
             return await self._wait_on_get_stream(self._on_get_stream[message["id"]])
         return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
 
-    async def _wait_on_get_stream(self, coming: "asyncio.Future[Json | None]") -> Json:
+    async def _wait_on_get_stream(self, response: "asyncio.Future[Json | None]") -> Json:
         """Until the server has answered there once, a 202 more likely means that it lost the request."""
-        if not self._answers_on_get_stream and not coming.done():
-            await self._clock.wait(_FIRST_GET_RESPONSE_SECONDS, coming)
-        if not self._answers_on_get_stream or (found := await coming) is None:
+        if not self._answers_on_get_stream and not response.done():
+            await self._clock.wait(_FIRST_GET_RESPONSE_SECONDS, response)
+        if not self._answers_on_get_stream or (found := await response) is None:
             raise UnknownOutcome("the server answered HTTP 202, and sent no response on its GET stream")
         return found
 
@@ -121,7 +124,7 @@ class StreamableLink(Link):
             del self.readers[request_id]
 
     async def _resume(self, reader: ReplyReader, sender: Sender) -> Json:
-        """Picks a request's stream up after the last event that `reader` saw."""
+        """Resumes a request's stream after the last event that `reader` saw."""
         failures, reader.is_resumed = 0, True
         while failures < _MAX_RESUME_FAILURES:
             await self._pause(reader, failures)
@@ -163,7 +166,7 @@ class StreamableLink(Link):
                 response = await self._client.post(self._client.path, caller, headers, message)
         except HttpError as error:
             # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
-            if (method == "POST" or self._stream_worked) and self._is_gone(error):
+            if (method == "POST" or self._get_stream_worked) and self._is_session_gone(error):
                 fault = Stale("session_lost", f"The server no longer knows the session: {error.cause}.")
                 self._peer.lost(fault)
                 raise fault from None
@@ -171,7 +174,7 @@ class StreamableLink(Link):
         self.cookies.take(response)
         return response
 
-    def _is_gone(self, error: HttpError) -> bool:
+    def _is_session_gone(self, error: HttpError) -> bool:
         if self.revision is None:
             return False
         code = error.error.get("code")
@@ -189,38 +192,38 @@ class StreamableLink(Link):
         return await self._open("GET", caller, headers)
 
     async def listen(self) -> None:
-        if self._is_listening or self._refusals >= _STREAM_ATTEMPTS:
+        if self._is_listening or self._get_refusals >= _STREAM_ATTEMPTS:
             return
-        if self._attempted is None or self._attempted.done():
-            if self._stream is not None:
-                self._stream.cancel()  # it is backing off, and a call needs the stream now
-            self._attempted = asyncio.get_running_loop().create_future()
-            self._stream = spawn(self._keep_stream(self._attempted))
-        attempted = self._attempted
-        await asyncio.wait([attempted], timeout=_STREAM_HEADERS_SECONDS)
-        if not attempted.done():
+        if self._first_attempt is None or self._first_attempt.done():
+            if self._get_stream is not None:
+                self._get_stream.cancel()  # it is backing off, and a call needs the stream now
+            self._first_attempt = asyncio.get_running_loop().create_future()
+            self._get_stream = spawn(self._keep_get_stream_open(self._first_attempt))
+        first_attempt = self._first_attempt
+        await asyncio.wait([first_attempt], timeout=_STREAM_HEADERS_SECONDS)
+        if not first_attempt.done():
             self._is_listening = True
 
-    async def _keep_stream(self, attempted: "asyncio.Future[None]") -> None:
+    async def _keep_get_stream_open(self, first_attempt: "asyncio.Future[None]") -> None:
         reader = ReplyReader(self._client, None, self._peer.receive, self._take_response)
         failures = 0
         try:
             while True:
                 opened = self._clock.now()
                 with contextlib.suppress(UnknownOutcome):
-                    if not await self._follow_stream(reader, attempted):
+                    if not await self._read_get_stream(reader, first_attempt):
                         return
                 self._is_listening = False
-                resolve(attempted)
+                resolve(first_attempt)
                 failures = 0 if self._clock.now() - opened > 1 else failures + 1
                 await self._pause(reader, failures)
         finally:
-            if self._stream is asyncio.current_task():
+            if self._get_stream is asyncio.current_task():
                 self._is_listening = False
-            resolve(attempted)
+            resolve(first_attempt)
 
-    async def _follow_stream(self, reader: ReplyReader, attempted: "asyncio.Future[None]") -> bool:
-        """Whether it is worth opening the stream again without waiting for the next call."""
+    async def _read_get_stream(self, reader: ReplyReader, first_attempt: "asyncio.Future[None]") -> bool:
+        """Reads the stream to its end. Returns whether to open it again without waiting for the next call."""
         # Both official SDKs give the GET streams of all sessions one name, so a shared event store would replay
         # other callers' questions here, and nothing in a message tells whose it is.
         last_id = reader.last_id if self._resumes_get_stream else None
@@ -232,23 +235,23 @@ class StreamableLink(Link):
             return True
         except HttpError as error:
             if error.is_busy:  # that says nothing about the stream, so the next call tries again
-                return self._stream_worked
+                return self._get_stream_worked
             reader.last_id = None
-            if self._stream_worked:
+            if self._get_stream_worked:
                 if error.http_status == 405:  # another server has taken this one's place
                     self._peer.lost(Stale("session_lost", "The server no longer offers the session's stream."))
                 return error.http_status != 405
-            self._refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
+            self._get_refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
             return False
         if not is_stream(response):
             response.release()
-            self._refusals = _STREAM_ATTEMPTS
+            self._get_refusals = _STREAM_ATTEMPTS
             return False
         if reader.last_id != last_id:
             reader.last_id = None
             log.warning("get_stream_not_resumed", error=_NOT_RESUMED)
-        self._is_listening = self._stream_worked = True
-        resolve(attempted)
+        self._is_listening = self._get_stream_worked = True
+        resolve(first_attempt)
         try:
             await reader.read(response)
         except StreamCut:
@@ -270,20 +273,20 @@ class StreamableLink(Link):
             waiting.set_result(response)
 
     async def close(self) -> None:
-        self._refusals = _STREAM_ATTEMPTS
-        if self._stream is not None:
-            self._stream.cancel()
+        self._get_refusals = _STREAM_ATTEMPTS
+        if self._get_stream is not None:
+            self._get_stream.cancel()
         if self.has_session and not self.is_handed_over:
             await self._delete_session()
 
     async def _delete_session(self) -> None:
         try:
-            async with asyncio.timeout(_GOODBYE_SECONDS):
+            async with asyncio.timeout(_DELETE_SECONDS):
                 (await self._open("DELETE", self._peer.caller, {})).release()
         except Stale:
             pass  # the server has already forgotten it
         except TimeoutError:
-            log.warning("session_left_open", error=f"The server did not answer DELETE within {_GOODBYE_SECONDS:g} s.")
+            log.warning("session_left_open", error=f"The server did not answer DELETE within {_DELETE_SECONDS:g} s.")
         except Fault as fault:
             # With 405 a server says that it ends its sessions by itself.
             if not isinstance(fault, HttpError) or fault.http_status != 405:
