@@ -17,6 +17,7 @@ from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
 from gateway.policy.format import RuleFile
 from gateway.policy.loading import load_rules
+from gateway.reviews.checks import check_reviews
 
 _TARGET_VARIABLES = (CONFIG_VARIABLE, *(f"{VARIABLE_PREFIX}UPSTREAM{end}" for end in ("", "__URL", "__COMMAND")))
 
@@ -62,7 +63,7 @@ def validate(schema: str | None, **options: Any) -> None:
 
 
 async def _refusals_to_serve(settings: Settings) -> list[str]:
-    """The checks of authentication that `serve` makes, apart from those that need secrets, which may be elsewhere."""
+    """The checks that `serve` makes, apart from those that need secrets, which may be elsewhere."""
     refusals = []
     for name, route in settings.routes.items():
         auth = route.auth
@@ -72,6 +73,11 @@ async def _refusals_to_serve(settings: Settings) -> list[str]:
             continue
         try:
             await build_authenticator(settings, name, Clock()).close()
+        except ConfigError as error:
+            refusals.append(str(error))
+    if settings.review.access is not None:
+        try:
+            check_reviews(settings, settings.listen, settings.public_base)
         except ConfigError as error:
             refusals.append(str(error))
     return refusals

@@ -5,13 +5,13 @@ import base64
 import binascii
 import hmac
 import secrets
-import sys
 from collections.abc import Coroutine
 
 import aiohttp
 from yarl import URL
 
 from gateway import __version__
+from gateway.auth.browser import open_in_browser
 from gateway.auth.proxies import proxy_for
 from gateway.config.review import ReviewSettings
 from gateway.config.values import ConfigError
@@ -26,8 +26,6 @@ from gateway.reviews.status import Asked, CaseFacts, CaseState
 from gateway.wire import codec
 
 _REQUEST_SECONDS = 10.0
-# In a process of its own, because a browser would write to the standard output that carries the protocol.
-_OPEN_BROWSER = "import sys, webbrowser; sys.exit(not webbrowser.open(input()))"
 
 
 class Announcer:
@@ -57,19 +55,7 @@ class Announcer:
             case.interrupt(Fault("review_undelivered", f"The call was cancelled without approval: {cause}."))
 
     async def _open_browser(self, case: Case, link: str) -> None:
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-c", _OPEN_BROWSER),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.DEVNULL,
-                stderr=asyncio.subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._failed(case, f"no browser could be started ({error.strerror})")
-            return
-        await process.communicate(link.encode())
-        if process.returncode:
+        if not await open_in_browser(link):
             self._failed(case, "no browser could be opened on the gateway's machine; set BROWSER, or change --review")
 
     async def _post(self, case: Case, asked: Asked, link: str, url: str) -> None:

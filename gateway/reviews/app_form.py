@@ -5,7 +5,7 @@ from pathlib import Path
 from gateway.exchange.call import Client
 from gateway.policy.apps import BUILT_IN_APPS, EXTENSION, MIME_TYPE, App
 from gateway.reviews.status import CaseStatus
-from gateway.reviews.wording import closing_words
+from gateway.reviews.wording import argument_rows, closing_words
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway.wire.jsonrpc import object_at
@@ -31,13 +31,13 @@ def with_apps_offered(description: Json) -> Json:
     return description | {"capabilities": {"resources": {}} | capabilities | {"extensions": extensions}}
 
 
-def with_view(result: Json, status: CaseStatus, arguments: str, problems: dict[str, str] | None = None) -> Json:
+def with_view(result: Json, status: CaseStatus, problems: dict[str, str] | None = None) -> Json:
     """Hosts give `_meta` to the App and keep it from the model, so the right to answer travels only there."""
     facts, asked = status.facts, status.for_person
-    view: Json = {"caseId": facts.id, "name": facts.name, "arguments": arguments}
+    arguments = "\n".join(f"{name}: {value}" for name, value in argument_rows(facts))
+    view: Json = {"caseId": facts.id, "name": facts.name, "arguments": arguments, "link": status.link}
     if asked is None:
         view["closed"] = " ".join(closing_words(status))
-        view["link"] = status.decision and status.decision.link
     else:
         view |= {"key": facts.app_key, "number": asked.number, "question": asked.params, "problems": problems or {}}
     return mcp.with_meta(result, _META_KEY, view)

@@ -195,10 +195,10 @@ class Case:
         if self.ending is not None:
             self._step(CaseEvent.OUTCOME_FETCHED)
 
-    def interrupt(self, fault: Fault) -> None:
+    def interrupt(self, fault: Fault, why: str | None = None) -> None:
         """Cancels the call. The upstream then answers the server's open questions with `cancel`, never `accept`."""
         if self._call is not None and self._work is not None and self._work.cancel():
-            self._call.interruption = fault.reason
+            self._call.interruption = why or fault.reason
             self._end(Outcome(fault.as_error(), is_error=True), fault.reason)
 
     def _work_done(self, work: "asyncio.Task[Outcome]") -> None:

@@ -157,13 +157,14 @@ class ReviewPage:
         answer = Outcome(form.answer(action, content), decided_by=Decider("approver", approver, self._access))
         holder = self._cases.holder_of(facts.id)
         try:
-            await holder.answer(facts.id, asked.number, answer)
+            status = await holder.answer(facts.id, asked.number, answer) or status
         except Fault as fault:
             status = await holder.look(facts.id) or status
             if fault.reason == "review_closed":
                 return self._show_as_too_late(status, approver)
             return self._show(status, approver, 503, fault.message, entries if status.for_person == asked else None)
-        # So that reloading the page sends nothing again.
+        if status.ending is not None:  # an agent that has its result may stop the gateway before a redirect arrives
+            return self._show(status, approver)
         return web.Response(status=303, headers={"Location": self._links().for_person(facts)})
 
     def _show_as_too_late(self, status: CaseStatus, approver: str | None) -> web.Response:

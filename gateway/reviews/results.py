@@ -53,7 +53,7 @@ def pending(call: Call, status: CaseStatus, settings: ReviewSettings, links: Lin
         sentence = f"The call has not finished: a person must answer first. {next_step} It shows the user the form."
     else:
         where = _WHERE[str(settings.access)].format(link=links.for_agent(facts))
-        sentence = f"The call has not finished: a person must answer first. {where}\n{next_step}"
+        sentence = f"The call has not finished: a person must answer first. {where} {next_step}"
     details: Json = {"status": "human_input_required", "reason": "review_pending", "answered": asked is None}
     if (latest := asked or (status.decision.question if status.decision else None)) is not None:
         details["hitl"] = hitl_object(status, latest, links)

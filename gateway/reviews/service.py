@@ -5,10 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
-from yarl import URL
 
 from gateway.config.settings import Settings
-from gateway.config.values import ConfigError, HostPort, is_loopback
+from gateway.config.values import HostPort
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
@@ -17,6 +16,7 @@ from gateway.policy.policy import Policy
 from gateway.reviews.announcing import Announcer
 from gateway.reviews.app_form import ANSWER_REVIEW
 from gateway.reviews.cases import Cases
+from gateway.reviews.checks import check_reviews
 from gateway.reviews.links import PATH, SIGNED_IN, Links
 from gateway.reviews.page import ReviewPage
 from gateway.reviews.results import AWAIT_REVIEW
@@ -68,13 +68,8 @@ class Reviews:
     def start(self, scheme: str, address: HostPort, public_base: str | None) -> None:
         """Comes once the page's listener has its address."""
         review = self._settings.review
-        if public_base is None and not is_loopback(address.host):
-            raise ConfigError(f"reviews need --public-url, because people cannot open a link to {address}")
+        check_reviews(self._settings, address, public_base)
         base = public_base or f"{scheme}://{'localhost' if address.host == '::1' else address.host}:{address.port}"
-        if URL(base).scheme != "https" and not is_loopback(URL(base).host or ""):
-            raise ConfigError("reviews need a --public-url with https://, because whoever reads a link can answer it")
-        if review.access == "browser" and not is_loopback(address.host):
-            raise ConfigError("--review browser is for a gateway on a person's own machine: listen on loopback")
         self._links = Links(review, base)
         redirect = {"redirect_uri": self._links.signed_in} if review.access == "sign_in" else {}
         log.info("reviews_on", access=review.access, **redirect)

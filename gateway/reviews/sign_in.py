@@ -21,9 +21,9 @@ from gateway.config.auth import ALGORITHMS
 from gateway.config.review import ReviewSignInSettings
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamTlsSettings
-from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault
+from gateway.reviews.checks import routes_whose_callers_answer
 from gateway.reviews.links import Links
 from gateway.reviews.status import CaseFacts
 from gateway.wire import codec
@@ -34,7 +34,7 @@ _COOKIE_VERSION = 1
 _ACCOUNT_COOKIE = "mcp-review-account"
 _ATTEMPT_COOKIE = "mcp-review-attempt-"
 _ATTEMPT_SECONDS = 600
-_ACCOUNT_SECONDS = 900
+_ACCOUNT_SECONDS = 3600
 _METADATA_SECONDS = 300
 _REQUEST_SECONDS = 10
 _LEEWAY_SECONDS = 60
@@ -69,17 +69,7 @@ class SignIn:
         self._metadata: Json = {}
         self._fetched_at = 0.0
         self._emails = {approver.lower() for approver in own.approvers}
-        # A caller's name is a subject of this provider only on these routes.
-        self._routes_of_callers = {
-            name
-            for name, route in settings.routes.items()
-            if own.allow_caller and route.auth.mode != "keys" and route.auth.jwt and route.auth.jwt.issuer == own.issuer
-        }
-        if not own.approvers and (others := settings.routes.keys() - self._routes_of_callers):
-            raise ConfigError(
-                f"route {min(others)}: nobody could answer a review. List review.sign_in.approvers, or let callers "
-                "answer their own: set auth.jwt.issuer to the same issuer, and leave allow_caller on."
-            )
+        self._routes_of_callers = routes_whose_callers_answer(settings)
 
     def may_answer(self, account: Account, facts: CaseFacts) -> bool:
         is_listed = account.subject in self._own.approvers or (account.email or "").lower() in self._emails

@@ -60,11 +60,6 @@ class Decision:
     approver: str | None
     at: float
 
-    @property
-    def link(self) -> str | None:
-        """The server's own page, once a person has agreed to open it."""
-        return web_address(self.question) if self.action == "accept" else None
-
 
 def web_address(asked: Asked) -> str | None:
     """The URL of a URL elicitation, if it is safe to make a link of it."""
@@ -92,6 +87,13 @@ class CaseStatus:
     for_client: Asked | None
     decision: Decision | None
     ending: CaseEnding | None
+
+    @property
+    def link(self) -> str | None:
+        """The server's own page, if a person has just agreed to open it."""
+        if self.decision is None or self.decision.action != "accept" or (self.ending and self.ending.interruption):
+            return None
+        return web_address(self.decision.question)
 
 
 class CaseHolder(Protocol):

@@ -19,7 +19,6 @@ from gateway.reviews.forms import ACTIONS, Form
 from gateway.reviews.links import Links
 from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.status import Asked, CaseStatus
-from gateway.reviews.wording import argument_rows
 from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -103,7 +102,7 @@ class ReviewTools:
             if (asked := status.for_client) is None:
                 outcome = results.pending(call, status, self._settings.review, self._links())
                 has_app = call.name == AWAIT_REVIEW and status.facts.app_key is not None
-                return Outcome(with_view(outcome.body, status, _arguments(status))) if has_app else outcome
+                return Outcome(with_view(outcome.body, status)) if has_app else outcome
             await _ask_client(asked, channel, lambda number, answer: holder.answer(case_id, number, answer))
             deadline = self._clock.now() + self._settings.routes[call.route].timeouts.hold
         return results.failure(call, "review_unknown", _UNKNOWN)
@@ -124,7 +123,7 @@ class ReviewTools:
                 status = await self._cases.holder_of(facts.id).answer(facts.id, asked.number, answer) or status
                 said = ""
         result = {"content": [{"type": "text", "text": said or "The answer was passed on."}], "isError": bool(said)}
-        return Outcome(with_view(result, status, _arguments(status), problems))
+        return Outcome(with_view(result, status, problems))
 
 
 async def confirm_caller(call: Call, inner: Handler) -> None:
@@ -138,10 +137,6 @@ def _belongs_to(status: CaseStatus, call: Call) -> bool:
     facts = status.facts
     is_same_session = facts.session is not None and facts.session == session_digest(call)
     return facts.route == call.route and (facts.owner == call.caller.owner or is_same_session)
-
-
-def _arguments(status: CaseStatus) -> str:
-    return "\n".join(f"{name}: {value}" for name, value in argument_rows(status.facts))
 
 
 async def _ask_client(asked: Asked, channel: Channel, pass_on: Callable[[int, Outcome], Awaitable[object]]) -> None:

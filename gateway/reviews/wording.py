@@ -53,8 +53,8 @@ def closing_words(status: CaseStatus) -> tuple[str, str]:
     heading = _DECIDED[decision.action] + (f" by {decision.approver}." if decision.approver else ".")
     if interruption is not None:
         return heading, "The call was interrupted afterwards, so its outcome is unknown."
-    if ending is not None:
-        return heading, "This request is decided, and the call has ended. Its result goes to the agent."
-    if decision.link is not None:
+    if status.link is not None:
         return heading, "The rest happens on the server's own page."
-    return heading, "This question is decided, and the server has the answer."
+    if ending is not None:
+        return heading, "This request is already decided, and the call has ended. Its result goes to the agent."
+    return heading, "This question is already decided, and the server has the answer."

@@ -11,7 +11,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 import referencing
+from click.testing import CliRunner
 
+from gateway.cli.validate import validate
 from gateway.config.values import ConfigError
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
@@ -199,3 +201,12 @@ async def test_the_hitl_object_and_its_poll_url(rig):
 async def test_settings_that_cannot_work_stop_the_start(rig, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         await rig.serve(await rig.server(), settings)
+
+
+@pytest.mark.parametrize(("access", "cause"), [("link", "need --public-url"), ("browser", "listen on loopback")])
+def test_validate_names_an_address_that_people_cannot_open(tmp_path, access, cause):
+    (path := tmp_path / "gateway.yaml").write_text(
+        f"upstream: http://127.0.0.1:9/mcp\nlisten: 0.0.0.0:80\nreview: {access}"
+    )
+    done = CliRunner().invoke(validate, ["--config", str(path)])
+    assert (done.exit_code, cause in done.output) == (1, True)

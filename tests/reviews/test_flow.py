@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.reviews.helpers import LEGACY, Page, answers, await_review, client_of, decide, details, hitl, reviewed
 from tests.support.schemas import REVISIONS, validator
@@ -361,3 +362,49 @@ async def test_a_servers_own_await_review_is_a_clear_error(rig):
     server = await reviewed(rig)
     server.tools["await_review"] = server.tools["deploy"]
     assert "`rename` rule" in (await (await client_of(rig)).request("tools/list")).error["message"]
+
+
+async def test_another_conversation_of_the_same_caller_does_not_join(rig):
+    server = await reviewed(rig, settings={"sessions.conversation_header": "X-Chat"})
+    chats = [await client_of(rig, headers={"X-Chat": name}) for name in ("one", "two", "one")]
+    first, second, again = [hitl(await chat.call("deploy", {"ask": ["form"]}))["case_id"] for chat in chats]
+    assert (first != second, first == again, server.runs["deploy"]) == (True, True, 2)
+
+
+async def test_a_call_with_a_session_handle_is_awaited_without_one(rig):
+    await reviewed(rig, settings={"sessions.state": "handles"})
+    handle = (await (client := await client_of(rig)).call("open_session")).result["structuredContent"]
+    case = hitl(await client.call("deploy", {"ask": ["form"]} | handle))
+    await decide(rig, case["review_url"], field0="yes")
+    assert answers(await await_review(client, case)) == [accept(answer="yes")]
+
+
+async def test_a_result_is_not_served_to_credentials_that_the_server_now_refuses(rig):
+    server = await reviewed(rig, MODERN)
+    client = await client_of(rig, headers={"Authorization": "Bearer one"})
+    case = hitl(await client.call("deploy", {"ask": ["form"]}))
+    await decide(rig, case["review_url"], field0="yes")
+
+    async def refuse(request, message):
+        return web.Response(status=401)
+
+    server.intercept = refuse
+    assert (await await_review(client, case)).status == 401
+    assert (await client.call("deploy", {"ask": ["form"]})).status == 401
+    server.intercept = None
+    assert answers(await await_review(client, case)) == [accept(answer="yes")]
+
+
+async def test_an_answer_that_did_not_reach_the_server_can_be_given_again(rig):
+    server = await reviewed(rig)
+    case = hitl(await (client := await client_of(rig)).call("deploy", {"ask": ["form"]}))
+
+    async def refuse(request, message):
+        return web.Response(status=429)
+
+    server.intercept = refuse
+    refused = await (await Page.open(rig.http, case["review_url"])).press(field0="typed")
+    assert (refused.status, 'value="typed"' in refused.html) == (503, True)
+    server.intercept = None
+    await refused.press(field0="typed")
+    assert answers(await await_review(client, case)) == [accept(answer="typed")]

@@ -1,7 +1,10 @@
 """The rule action `review`, and reviews beside the other actions."""
 
+import asyncio
+
 import pytest
 
+from tests.auth.issuer import Issuer
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
     LEGACY,
@@ -85,3 +88,32 @@ async def test_other_rules_come_first(rig, rules, era, revision):
     await rig.clock.advance(1500)
     assert "Tool ship" in (await decide(rig, case["review_url"], field0="yes")).text
     assert answers(await await_review(client, case)) == [accept(answer="yes"), {"roots": [{"uri": "file:///srv"}]}]
+
+
+async def test_a_call_that_became_a_task_ends_in_the_pending_result(rig, rules):
+    server = await reviewed(rig, settings=rules("{promote_after: 0}"))
+    starts = asyncio.Event()
+
+    @server.tool
+    async def slow(turn):
+        await starts.wait()
+        return await server.tools["deploy"](turn)
+
+    client = await client_of(rig, MODERN, {"extensions": {"io.modelcontextprotocol/tasks": {}}})
+    task = {"taskId": (await client.call("slow", {"ask": ["form"]})).result["taskId"]}
+    starts.set()
+    while (found := (await client.request("tasks/get", task)).result)["status"] == "working":
+        pass
+    case = hitl(found["result"])
+    await decide(rig, case["review_url"], field0="yes")
+    assert answers(await await_review(client, case)) == [accept(answer="yes")]
+
+
+async def test_the_scopes_of_the_tool_are_needed_for_its_result(rig, rules):
+    async with Issuer(rig.clock) as issuer:
+        await reviewed(rig, settings=rules("{match: {tool: deploy}, scopes: ops}") | issuer.settings())
+        wide, narrow = [await client_of(rig, headers=issuer.headers(scope=scope)) for scope in ("ops", "read")]
+        case = hitl(await wide.call("deploy", {"ask": ["form"]}))
+        assert case["review_url"].startswith("https://mcp.example.com/reviews/")
+        assert (await await_review(narrow, case)).status == 403
+        assert (await narrow.call("deploy", {"ask": ["form"]})).status == 403
