@@ -8,11 +8,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 NODE_PEERS := tests/peers/node
+CHART := helm/mcp-era-gateway
+DIST := dist
+PACKAGE_VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' gateway/__init__.py)
+# The release workflow gives the tag's.
+VERSION := $(PACKAGE_VERSION)
 
 # .ci/install-tools puts Node 22, Helm and Kubernetes here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo quick test lint docs dev peers pins
+.PHONY: help demo quick test lint docs wheel dist same-version dev peers pins
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -36,10 +41,23 @@ lint: dev ## Check style, types and imports
 docs: dev ## Rewrite the settings reference
 	$(BIN)/python -m tests.docs.settings_reference > docs/settings.md
 
+wheel: dev ## Build the wheel and the source archive in dist/python
+	rm -rf $(DIST)/python
+	$(BIN)/python -m build --outdir $(DIST)/python
+
+dist: same-version wheel ## Build the wheel, the source archive and the chart of a release (needs helm)
+	rm -rf $(DIST)/chart
+	helm package $(CHART) --destination $(DIST)/chart
+
+same-version:
+	@test '$(PACKAGE_VERSION)' = '$(VERSION)' \
+	  && grep -qxF 'version: $(VERSION)' $(CHART)/Chart.yaml && grep -qxF 'appVersion: "$(VERSION)"' $(CHART)/Chart.yaml \
+	  || { echo 'The versions in gateway/__init__.py and $(CHART)/Chart.yaml must all be $(VERSION).' >&2; exit 1; }
+
 dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools in .venv
 
 peers: .peers/mcp1/.installed .peers/cao/.installed .peers/agents/.installed .peers/fastmcp/.installed ## Install the SDKs and servers that the tests talk to
-peers: .peers/word/.installed .peers/sqlite/.installed .peers/oidc/.installed
+peers: .peers/word/.installed .peers/sqlite/.installed .peers/installers/.installed .peers/oidc/.installed
 ifneq ($(shell PATH="$(PATH)"; command -v npm),)
 peers: $(NODE_PEERS)/node_modules/.installed
 endif

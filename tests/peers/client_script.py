@@ -4,6 +4,7 @@ tests/support/clients.py writes the one and reads the other. node/client_script.
 """
 
 import json
+import os
 import sys
 
 from mcp import StdioServerParameters, types
@@ -21,7 +22,8 @@ class Script:
 
     def stdio_parameters(self):
         command, *args = self.settings["command"]
-        return StdioServerParameters(command=command, args=args)
+        env = dict(os.environ) if self.settings["passesEnvironment"] else None
+        return StdioServerParameters(command=command, args=args, env=env)
 
     def callbacks(self):
         """Keyword arguments for a client of either SDK, which declares the capabilities that it has callbacks for."""

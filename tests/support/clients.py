@@ -77,10 +77,12 @@ def run_client(
     roots=("file:///project",),
     log_level=None,
     headers=None,
+    env=None,
 ):
     """Connects, sends the steps one after another, and returns a `Transcript`.
 
     `address` is a URL (HTTP+SSE if it ends in /sse, otherwise Streamable HTTP) or a command to run on stdio.
+    With `env`, a Python client gives the command its whole environment and these variables, instead of a minimal one.
     Every elicitation, form or URL, gets `action`; an accepted form gets those `answers` that it has fields for.
     Every sampling request gets the text `sample`. It blocks: from async code, use `asyncio.to_thread`.
     """
@@ -98,8 +100,9 @@ def run_client(
         "roots": list(roots),
         "logLevel": log_level,
         "headers": headers or {},
+        "passesEnvironment": env is not None,
     }
-    done = run(_driver(name), stdin=json.dumps(script))
+    done = run(_driver(name), stdin=json.dumps(script), env=env)
     sys.stderr.write(done.stderr)  # pytest shows it when the test fails; a stdio server's logs are in it
     return Transcript(**json.loads(done.stdout))
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SEARCH_PATH = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ.get("PATH", os.defpath), "/usr/sbin"])
 
 PACKAGES = {
+    "actionlint": "conda-forge's actionlint",
     "buildah": "Debian's buildah",
     "chromium": "Debian's chromium",
     "docker-compose": "conda-forge's docker-compose",
@@ -26,6 +27,7 @@ PACKAGES = {
     "node": "Node.js 22",
     "promtool": "Debian's prometheus",
     "redis-server": "Debian's redis-server",
+    "shellcheck": "conda-forge's shellcheck",
 }
 
 
