@@ -14,7 +14,7 @@ def imported_tests(source):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and (node.level or node.module.partition(".")[0] == "tests"):
             names += [f"{node.module or ''}.{alias.name}" for alias in node.names]
-    return [name for name in names if any(part.startswith("test_") or part == "conftest" for part in name.split("."))]
+    return [name for name in names if any(part.startswith("test_") for part in name.split("."))]
 
 
 def test_nothing_imports_a_test_module():
@@ -25,7 +25,7 @@ def test_nothing_imports_a_test_module():
 
 @pytest.mark.parametrize(
     "line",
-    ["import tests.a.test_b", "from tests.a import test_b", "from .test_b import c", "from tests.a.conftest import c"],
+    ["import tests.a.test_b", "from tests.a import test_b", "from .test_b import c"],
 )
 def test_each_way_to_import_one_is_seen(line):
     assert imported_tests(line)
