@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gateway.cluster import failover
 from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
@@ -18,6 +19,8 @@ from gateway.wire.sealing import Sealer
 _QUEUE_SECONDS = 60.0
 _POP_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
+# An out-of-date primary is safe: it only keeps a request from being taken back.
+_PRIMARY_SECONDS = 1.0
 _MAX_PEERS = 1024
 _MAX_UNSENT_BYTES = 128 * 2**20
 _FRAME_OVERHEAD_BYTES = 100
@@ -31,6 +34,7 @@ class FrameBatch:
     frames: list[Json] = field(default_factory=list)
     size: int = 0
     item: bytes | None = None
+    primary: Json | None = None
     retraction: asyncio.Task[bool] | None = None
 
 
@@ -38,6 +42,9 @@ class FrameBatch:
 class _PeerQueue:
     numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     received: int = 0
+    # The primary of its inbox, and when that was looked up.
+    primary: Json | None = None
+    primary_seen_at: float = 0
     filling: FrameBatch | None = None
     sender: asyncio.Task[None] | None = None
 
@@ -93,6 +100,10 @@ class Mailbox:
                 try:
                     if batch.size > _MAX_UNSENT_BYTES or not self._store.is_up:
                         raise StoreDown
+                    if queue.primary is None or time.monotonic() - queue.primary_seen_at > _PRIMARY_SECONDS:
+                        queue.primary = failover.mark_of(await self._store.primary(f"inbox:{peer}"))
+                        queue.primary_seen_at = time.monotonic()
+                    batch.primary = queue.primary
                     batch.item, batch.frames = seal_record(self._sealer, f"inbox:{peer}", contents), []
                     await self._store.push(f"inbox:{peer}", batch.item, _QUEUE_SECONDS)
                 except StoreDown:
@@ -103,11 +114,14 @@ class Mailbox:
 
     async def is_unread(self, batch: FrameBatch) -> bool:
         """Takes the batch back if it can. True proves that its replica will never see it."""
-        if batch.item is None:
+        if batch.item is None or batch.primary is None:
             return False
         if batch.retraction is None:  # only one can succeed, and it counts for every request in the batch
-            batch.retraction = spawn(self._store.retract(f"inbox:{batch.peer}", batch.item))
+            batch.retraction = spawn(self._retract(f"inbox:{batch.peer}", batch.item, batch.primary))
         return await asyncio.shield(batch.retraction)
+
+    async def _retract(self, inbox: str, item: bytes, primary: Json) -> bool:
+        return await self._store.retract(inbox, item) and await failover.confirm(self._store, inbox, primary)
 
     async def _receive(self) -> None:
         inbox, last = f"inbox:{self._replica}", time.monotonic()

@@ -33,7 +33,8 @@ class Membership:
         self._renewing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        with contextlib.suppress(StoreDown):
+        with contextlib.suppress(StoreDown):  # it is checked again when it is back
+            await self._store.check()
             await self.renew()
         self._is_first = False
         self._renewing = spawn(self._keep_renewing())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gateway.cluster import failover
 from gateway.cluster.earlier_answers import EarlierAnswers, question_digest
 from gateway.cluster.endpoint import modern_method
 from gateway.cluster.relay import RelayBroke
@@ -25,6 +26,9 @@ from gateway.wire.codec import Json
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5
+_FAILED_OVER = (
+    "the replica that held the call is gone, and the store has failed over since it asked"
+)
 
 
 class RetryDispatcher:
@@ -121,10 +125,15 @@ class RetryDispatcher:
         earlier = _earlier_answers(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
         self._check_expiry(state)
+        store, key, primary = services.records.store, call_key(state.call), record.get("primary")
+        if primary is not None and not failover.is_same(await store.primary(key), primary):
+            raise UnknownOutcome(_FAILED_OVER)
         claim = {"owner": services.replica, "round": state.round, "spent": True}
         claimed, claim_key = record | claim | {"is_takeover": True}, (state.call, state.round)
         ttl = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
-        found = await services.records.update(call_key(state.call), lambda now: claimed if now == record else None, ttl)
+        found = await services.records.update(key, lambda now: claimed if now == record else None, ttl)
+        if found == claimed and primary is not None and not await failover.confirm(store, key, primary):
+            raise UnknownOutcome(_FAILED_OVER)
         if found != claimed or claim_key in self._claims:
             return False
         self._claims[claim_key] = claim

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.cluster import failover
 from gateway.cluster.earlier_answers import question_digest
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import MAX_KEPT_BYTES, Records
@@ -37,11 +38,14 @@ def outcome_key(call_id: str, round_number: int) -> str:
     return f"outcome:{call_id}:{round_number}"
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True)
 class _SharedRound:
     call_id: str
     number: int
     expires_at: float
+    saved_at: float
+    # The store's primary when the round was saved.
+    primary: Json | None = None
 
 
 class SharedCall(CallSharing):
@@ -92,19 +96,22 @@ class SharedCall(CallSharing):
             point = None  # the gateway itself asked some of them
         if (point is None and self.answers_to_carry() is None) or not self._records.store.is_up:
             return None
-        self.open_round = _SharedRound(rounds.call_id, rounds.latest, rounds.expires_at)
+        self.open_round = _SharedRound(rounds.call_id, rounds.latest, rounds.expires_at, self._clock.now())
         self._let_go = weakref.WeakMethod(let_go)  # a cycle would keep the ended call in memory
         if point is not None:
             self._call.is_still_ours = self._is_still_ours
         record = {"owner": self._membership.replica, "round": rounds.latest, "spent": False}
         record |= {"questions": questions, "keys": sorted(rounds.used_keys), "resume": point}
-        return self._write_round(call_key(rounds.call_id), record)
+        return self._write_round(self.open_round, record)
 
-    async def _write_round(self, key: str, record: Json) -> None:
+    async def _write_round(self, round_: _SharedRound, record: Json) -> None:
+        key = call_key(round_.call_id)
+
         def change(current: Json | None) -> Json | None:
             return record if current is None or current["round"] < record["round"] else None
 
         with contextlib.suppress(Fault):  # the write may still have happened, so the round stays open to others
+            record["primary"] = round_.primary = failover.mark_of(await self._records.store.primary(key))
             await self._records.update(key, change, self._record_ttl)
 
     async def claim(self) -> bool:
@@ -125,11 +132,18 @@ class SharedCall(CallSharing):
             await self._membership.wait_for_rewrites()  # a replica that took the call over writes its claim again
             may_create = True
             found = await self._records.update(key, change, self._record_ttl)
-        if found is None or found["owner"] != replica:
+        if found is None or found["owner"] != replica or (not may_create and await self._may_be_stale(round_)):
             self.leave()
         elif self.open_round is round_:
             self.open_round = self._call.is_still_ours = None
         return not self._has_left
+
+    async def _may_be_stale(self, round_: _SharedRound) -> bool:
+        """Whether the store may have the round, yet have lost another replica's claim to it."""
+        if round_.primary is None:
+            return False
+        primary = await self._records.store.primary(call_key(round_.call_id))
+        return not failover.has_confirmed_writes(primary, round_.primary, self._clock.now() - round_.saved_at)
 
     async def _is_still_ours(self) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.exchange.clock import Clock
@@ -20,13 +21,33 @@ class StoreDown(Fault):
         )
 
 
+@dataclass(slots=True, frozen=True)
+class Primary:
+    """The server that now takes the writes to a key."""
+
+    # These two change at a restart or a failover.
+    process: str = ""
+    history: str = ""
+    uptime: float = 0
+    # How much it has written, and how much of that each of its copies has confirmed.
+    offset: int = 0
+    copies: list[int] = field(default_factory=list)
+    # The share of its memory limit that is in use.
+    fullness: float = 0
+
+
 class Store(Protocol):
-    """Times are in seconds. Any method may raise `StoreDown`, and none repeats an operation by itself."""
+    """Times are in seconds. Any method may raise `StoreDown`, and none takes effect twice."""
 
     # After a failure everything fails at once, until `ping` succeeds.
     is_up: bool
 
+    async def check(self) -> None:
+        """Raises a `ConfigError` if the store lacks something that replicas need."""
+
     async def ping(self) -> None: ...
+
+    async def primary(self, key: str) -> Primary: ...
 
     async def get(self, key: str, extend: float | None = None) -> bytes | None:
         """With `extend`, the value gets that time to live anew."""
@@ -63,6 +84,12 @@ class MemoryStore:
 
     async def ping(self) -> None:
         """It is always there."""
+
+    async def check(self) -> None:
+        """It has all that is needed."""
+
+    async def primary(self, key: str) -> Primary:
+        return Primary()
 
     def _value(self, key: str) -> bytes | None:
         now = self._clock.now()

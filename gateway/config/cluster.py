@@ -1,5 +1,6 @@
 """Settings for running several replicas, and for stopping one."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,16 +10,24 @@ from gateway.config.values import Duration, DurationOrZero, Section
 
 
 def _store_url(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://")):
-        raise ValueError("expected a URL that starts with redis:// or rediss://, which serve Valkey too")
+    if not re.match(r"rediss?(\+sentinel|\+cluster)?://", url):
+        raise ValueError(
+            "expected a URL that starts with redis://, redis+sentinel:// or redis+cluster://, which serve Valkey too, "
+            "or with rediss for TLS"
+        )
     return url
 
 
 class StoreSettings(Section):
     url: Annotated[str, AfterValidator(_store_url)] | None = Field(
-        default=None, repr=False, description="Redis or Valkey: `redis://[:PASSWORD@]HOST:PORT/DB`, or `rediss://`."
+        default=None,
+        repr=False,
+        description="Redis or Valkey: `redis://[:PASSWORD@]HOST:PORT/DB`, `redis+sentinel://HOST:PORT,…/NAME` or "
+        "`redis+cluster://HOST:PORT,…`. For TLS, write `rediss`.",
     )
     password: str | None = Field(default=None, repr=False, description="The store's password, if not in the URL.")
+    sentinel_password: str | None = Field(default=None, repr=False, description="The password of the Sentinels.")
+    allow_eviction: bool = Field(default=False, description="Accepts a store that drops keys when it is full.")
     ca_file: Path | None = Field(default=None, description="A private certificate authority for `rediss://`.")
     prefix: str = Field(default="mcp-era-gateway", description="Starts every key, so that gateways can share a store.")
     lease: Duration = Field(default=6, description="A replica that has not renewed its lease for this long is dead.")

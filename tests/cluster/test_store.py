@@ -8,16 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from gateway.cluster.records import Records, open_record, seal_record
+from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.redis_store import RedisStore
 from gateway.cluster.store import MemoryStore, StoreDown
 from gateway.config.cluster import StoreSettings
 from gateway.exchange.faults import Fault
-from gateway.wire.sealing import Sealer
+from tests.cluster.store_contract import CHECKS, SEALER
 from tests.support.processes import free_port
 from tests.support.tools import require
-
-SEALER = Sealer([b"k" * 32])
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -30,43 +28,9 @@ async def store(request):
     await store.close()
 
 
-async def test_values(store):
-    assert await store.get("k") is None
-    assert [await store.put("k", value, 60) for value in (b"1", b"\xff2")] == [False, True]
-    assert await store.get("k") == b"\xff2"
-    await store.delete("k")
-    assert await store.get("k") is None
-
-
-async def test_a_value_expires_and_reading_can_set_its_life(store):
-    await store.put("k", b"1", 60)
-    assert await store.get("k", 0.001) == b"1"
-    await asyncio.sleep(0.01)  # Redis has a clock of its own
-    assert await store.get("k") is None
-
-
-async def test_exactly_one_swap_wins(store):
-    for expected in (None, b"old"):
-        wins = await asyncio.gather(*(store.swap("k", expected, b"%d" % n, 60) for n in range(50)))
-        assert wins.count(True) == 1
-        assert await store.get("k") == b"%d" % wins.index(True)
-        await store.put("k", b"old", 60)
-
-
-async def test_queues_keep_order_and_give_back_only_what_nobody_took(store):
-    waiting = asyncio.create_task(store.pop("q", 30))
-    await store.push("q", b"1", 60)
-    assert await waiting == b"1"
-    for item in (b"2", b"3", b"4"):
-        await store.push("q", item, 60)
-    assert [await store.retract("q", item) for item in (b"1", b"3")] == [False, True]
-    assert [await store.pop("q", 0.01) for _ in range(3)] == [b"2", b"4", None]
-
-
-async def test_concurrent_updates_lose_nothing(store):
-    records = Records(store, SEALER)
-    await asyncio.gather(*(records.update("k", lambda now, n=n: (now or {}) | {str(n): n}, 60) for n in range(10)))
-    assert await records.read("k") == {str(n): n for n in range(10)}
+@pytest.mark.parametrize("check", CHECKS)
+async def test_what_every_store_must_do(store, check):
+    await check(store)
 
 
 async def test_redis_fails_at_once_while_down_and_recovers(start_redis):
