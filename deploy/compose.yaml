@@ -17,8 +17,8 @@ x-gateway: &gateway
   tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  # Longer than drain.grace, so that the drain is never cut short.
-  stop_grace_period: 35s
+  # Longer than timeouts.park and drain.grace together, so that a drain can wait for an answer.
+  stop_grace_period: 635s
   restart: unless-stopped
 
 services:

@@ -22,6 +22,9 @@ from gateway.wire import mcp
 if TYPE_CHECKING:
     from gateway.reviews.service import Reviews
 
+# A drain serves these. Clients send them after a tool's result, and would report a refusal as the tool's own.
+_READS = (mcp.HARMLESS | {mcp.READ_RESOURCE}) - {mcp.INITIALIZE, mcp.LISTEN}
+
 
 @dataclass(slots=True, frozen=True)
 class ReplicaLinks:
@@ -88,8 +91,7 @@ class Route:
     def _is_refused(self, call: Call) -> bool:
         if self._refuses == "none" or call.is_internal or call.is_notification:
             return False
-        # A host reads an App's view, and a client its task, on behalf of calls that are already under way.
-        if call.retry or call.method in mcp.TASK_METHODS or (call.name or "").startswith("ui://"):
+        if call.retry or call.method in mcp.TASK_METHODS or call.method in _READS:
             return False
         if self._reviews is not None and self._reviews.continues_a_call(call):
             return False
@@ -97,9 +99,19 @@ class Route:
         return self._refuses == "all" or (session is not None and not session.is_over_http)
 
     @property
-    def is_busy(self) -> bool:
+    def has_work(self) -> bool:
+        """Whether anything but a read or a listen is under way."""
+        has_calls = any(call.method not in _READS and call.method != mcp.LISTEN for call in self.endpoint.calls())
         has_reviews = self._reviews is not None and self._reviews.cases.is_busy
-        return self.endpoint.is_busy or self.pipeline.tasks.unfinished > 0 or has_reviews
+        return has_calls or self.pipeline.tasks.unfinished > 0 or has_reviews
+
+    @property
+    def is_busy(self) -> bool:
+        return self.has_work or any(self.endpoint.calls())
+
+    @property
+    def needs_answers(self) -> bool:
+        return self.endpoint.needs_answers or (self._reviews is not None and self._reviews.cases.needs_answers)
 
     async def close(self) -> None:
         self.endpoint.close()

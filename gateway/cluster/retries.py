@@ -26,9 +26,7 @@ from gateway.wire.codec import Json
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5
-_FAILED_OVER = (
-    "the replica that held the call is gone, and the store has failed over since it asked"
-)
+_FAILED_OVER = "the replica that held the call is gone, and the store has failed over since it asked"
 
 
 class RetryDispatcher:
@@ -158,7 +156,7 @@ class RetryDispatcher:
 
     def _open_to_takeover(self) -> list[ModernCall]:
         calls = self._calls.by_id.values()
-        return [call for call in calls if isinstance(call, ModernCall) and _shared(call).open_round is not None]
+        return [call for call in calls if isinstance(call, ModernCall) and call.sharing.can_be_taken_over]
 
     def hand_over(self) -> None:
         """At the end of a drain, what another replica can finish is left for it rather than cancelled."""

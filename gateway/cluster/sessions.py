@@ -10,6 +10,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import replace
 
 from gateway.cluster.endpoint import is_request
@@ -21,7 +22,7 @@ from gateway.cluster.session_message import Kind, SessionMessage, could_be_sessi
 from gateway.cluster.session_records import ENDED, SessionRecords
 from gateway.cluster.store import StoreDown
 from gateway.downstream.endpoint import is_modern
-from gateway.exchange.faults import Fault
+from gateway.exchange.faults import Fault, UnknownOutcome
 from gateway.exchange.reply import Incoming, Reply
 from gateway.listeners.outbox import Outbox
 from gateway.wire import headers, jsonrpc, mcp
@@ -81,6 +82,9 @@ class SessionDispatcher:
         if message.kind in (Kind.CANCELLATION, Kind.DELETE) and message.incoming.hops:
             self._stop_here(message, reply)
             return
+        if message.kind is Kind.ANSWER:
+            await self._route_answer(message, reply)
+            return
         if await self._try_issuer(message, reply):
             return
         message.drop_last_event()
@@ -88,7 +92,7 @@ class SessionDispatcher:
         if message.kind in (Kind.CANCELLATION, Kind.DELETE):
             await self._tell_holders(message, record)
             reply.finish(None, 200 if message.kind is Kind.DELETE else 202)
-        elif message.kind in (Kind.ANSWER, Kind.INITIALIZED):  # no living replica asked that question
+        elif message.kind is Kind.INITIALIZED:
             reply.finish(None, 202)
         else:
             if message.kind is Kind.BATCH and not message.incoming.hops:
@@ -98,6 +102,24 @@ class SessionDispatcher:
                     return
                 record = await self.records.find(message.session_id, message.incoming.caller)
             raise StoreDown
+
+    async def _route_answer(self, message: SessionMessage, reply: Reply) -> None:
+        """A client does not send an answer again, so this waits a while for an issuer that may only be frozen."""
+        services = self._services
+        give_up_at = time.monotonic() + 2 * services.membership.lease
+        while True:
+            with contextlib.suppress(RelayBroke):  # relaying it again is safe, because a question takes one answer
+                if await self._try_issuer(message, reply):
+                    return
+            await self.records.find(message.session_id, message.incoming.caller)
+            if message.issuer in (None, services.replica) or message.incoming.hops:  # its question is not open
+                reply.finish(None, 202)
+                return
+            if time.monotonic() > give_up_at:
+                fault = UnknownOutcome("the replica that asked the question is gone, and did not confirm the answer")
+                fault.status = 502  # an answer has no response, so only the status tells its client
+                raise fault
+            await asyncio.sleep(services.membership.lease / 20)
 
     async def _try_issuer(self, message: SessionMessage, reply: Reply) -> bool:
         issuer, is_own_stream = message.issuer, message.kind is Kind.OWN_STREAM
@@ -172,7 +194,7 @@ class SessionDispatcher:
             if jsonrpc.problem(item) is None:
                 member = SessionMessage(replace(batch, message=item), route.context.sealer)
                 if member.kind is Kind.ANSWER:
-                    await self._try_issuer(member, Outbox(0))
+                    await self._route_answer(member, Outbox(0))
                 elif member.kind is Kind.CANCELLATION:
                     await self._tell_holders(member, record)
 

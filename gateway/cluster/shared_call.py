@@ -76,6 +76,10 @@ class SharedCall(CallSharing):
     def _record_ttl(self) -> float:
         return (self._call.park_timeout or self._timeouts.park) + self._timeouts.repeat
 
+    @property
+    def can_be_taken_over(self) -> bool:
+        return self.open_round is not None
+
     def note_question(self, question: Question) -> None:
         if self._call.replayable:
             answers, digest = self._answers, question_digest(question.method, question.params)

@@ -44,3 +44,6 @@ class DrainSettings(Section):
         default=0, description="How long an unready replica still takes new calls, while load balancers catch up."
     )
     grace: DurationOrZero = Field(default=25, description="How long running and parked calls get to finish.")
+    wait_for_answers: bool = Field(
+        default=True, description="With a store, the grace period starts only when no call here waits for an answer."
+    )

@@ -1,10 +1,11 @@
 """One endpoint for both eras: tells from each message which it belongs to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.downstream import LegacyDownstream
 from gateway.downstream.modern.downstream import ModernDownstream
+from gateway.downstream.modern.machine import CallState
 from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.call import Call
 from gateway.exchange.faults import as_fault, invalid_request
@@ -37,10 +38,18 @@ class DualEndpoint:
             self._context.on_refusal(fault)
             refuse(reply, jsonrpc.id_of(message), fault)
 
+    def calls(self) -> Iterator[Call]:
+        """Those that are running or parked."""
+        yield from (running.call for running in self.modern.calls.running)
+        yield from (running.call for session in self.legacy.sessions.values() for running in session.calls)
+
     @property
-    def is_busy(self) -> bool:
-        """Whether some call is running or parked."""
-        return bool(self.modern.calls.running) or any(session.calls for session in self.legacy.sessions.values())
+    def needs_answers(self) -> bool:
+        """Whether some call waits for an answer, and no other replica could take it over."""
+        parked = (running for running in self.modern.calls.running if running.state is CallState.PARKED)
+        if any(not running.sharing.can_be_taken_over for running in parked):
+            return True
+        return any(session.questions and session.calls for session in self.legacy.sessions.values())
 
     def end_streams(self) -> None:
         """Ends the streams that only wait for news, which their clients can open again elsewhere."""

@@ -73,6 +73,10 @@ class Cases:
         return len(self._entries) - len(self._ended) - len(self._collected)
 
     @property
+    def needs_answers(self) -> bool:
+        return any(entry.case.open_questions for entry in self._entries.values())
+
+    @property
     def is_busy(self) -> bool:
         """Whether a person may still answer, or a caller is probably about to fetch its result."""
         latest = next((entry.case for entry in reversed(self._ended.values())), None)

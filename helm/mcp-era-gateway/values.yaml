@@ -77,6 +77,8 @@ valkey:
 drain:
   # A pod that is leaving still takes new calls for this long, while endpoints catch up.
   delay: 5
+  # With valkey.enabled or store.url, it then waits for open questions. Keep this at timeouts.park, or 0 for no wait.
+  answers: 600
   # Then its running and parked calls get this long to finish.
   grace: 60
 

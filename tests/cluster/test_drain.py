@@ -34,6 +34,48 @@ async def test_alone_it_refuses_new_calls_ends_listens_and_finishes_parked_calls
     assert (server.sessions, server.runs) == ({}, {"approve": 1})
 
 
+async def test_it_serves_the_list_that_a_client_asks_for_after_the_last_result(rig):
+    server = await legacy_server(rig)
+    server.fields = ["first"]
+    gateway, client = await rig.serve(server), rig.modern()
+    asked = await client.call("approve")
+    draining = asyncio.create_task(gateway.drain())
+    await until(lambda: gateway.admin.is_draining)
+    assert (await client.call("echo")).status == 503
+    assert "tools" in (await client.request("tools/list")).result
+    assert (await client.retry(asked, FIRST)).text == "a"
+    await asyncio.sleep(0.3)  # longer than a drain needs to see that nothing is under way
+    assert "tools" in (await client.request("tools/list")).result
+    await draining
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+@pytest.mark.parametrize(
+    ("minutes", "waits", "action"), [(9, True, "accept"), (11, True, "cancel"), (1, False, "cancel")]
+)
+async def test_with_a_store_it_waits_for_an_answer_as_long_as_the_call_may(rig, replicas, era, minutes, waits, action):
+    server = await legacy_server(rig)
+    server.fields = ["first"]
+    a, b = await replicas.start(server, settings={"drain.wait_for_answers": waits})
+    if era == "modern":
+        asked = await rig.modern(url=a.url).call("approve")
+    else:
+        client = await rig.legacy(url=a.url)
+        question = await (asked := await client.open("tools/call", {"name": "approve"})).next()
+    draining = asyncio.create_task(a.drain())
+    await until(lambda: a._servers[0]._listener is None)
+    await rig.clock.advance(minutes * 60)
+    if action == "accept":
+        await asyncio.sleep(0.2)  # several turns of the drain
+        if era == "modern":
+            assert (await rig.modern(url=b.url).retry(asked, FIRST)).text == "a"
+        else:
+            await at(client, b).answer(question, FIRST["first"])
+            assert (await asked.end()).text == "a"
+    await draining
+    assert [answer.message["result"]["action"] for answer in server.answers()] == [action]
+
+
 async def test_it_takes_new_calls_during_the_delay(rig):
     gateway = await rig.serve(await legacy_server(rig), {"drain.delay": 7})
     draining = asyncio.create_task(gateway.drain())

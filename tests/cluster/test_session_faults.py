@@ -189,3 +189,20 @@ async def test_a_relay_changes_no_digit_and_no_character(rig, replicas):
     body = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo",%s}}' % odd
     assert (await (await at(await rig.legacy(url=a.url), b).post(body)).end()).text == "echo"
     assert odd in server.got("tools/call")[0].raw
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+async def test_an_answer_for_a_replica_that_seems_dead_is_delivered_or_refused(rig, replicas, comes_back):
+    server = await legacy_server(rig)
+    server.fields = ["first"]
+    a, b = await replicas.start(server, settings={"store.lease": 6 if comes_back else 0.3})
+    client = await rig.legacy(url=a.url)
+    question = await (reply := await client.open("tools/call", {"name": "approve"})).next()
+    await replicas.cut_off(a)
+    answering = asyncio.create_task(at(client, b).answer(question, accept(first="a")))
+    if comes_back:
+        await until(lambda: replicas.wires[b].operations.count(("get", f"replica:{a.shared.replica}")) > 1)
+        await replicas.reconnect(a)
+        assert ((await answering).status, (await reply.end()).text) == (202, "a")
+    else:
+        assert ((await answering).status, server.answers()) == (502, [])

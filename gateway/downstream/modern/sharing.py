@@ -13,6 +13,10 @@ from gateway.wire.codec import Json
 class CallSharing:
     """This form does nothing, for a gateway with no store. With a store, each call gets a `SharedCall` instead."""
 
+    @property
+    def can_be_taken_over(self) -> bool:
+        return False
+
     def note_question(self, question: Question) -> None:
         """Sees each question before the client does."""
 

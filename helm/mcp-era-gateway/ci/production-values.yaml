@@ -23,6 +23,7 @@ rules:
 valkey:
   enabled: true
 drain:
+  answers: 0
   grace: 300
 autoscaling:
   enabled: true

@@ -6,6 +6,11 @@
 {{- end }}
 {{- end }}
 
+{{/* How long a leaving pod waits for answers. Without a store, none could reach it. */}}
+{{- define "mcp-era-gateway.answerSeconds" -}}
+{{- if or .Values.valkey.enabled .Values.store.url }}{{ int .Values.drain.answers }}{{ else }}0{{ end }}
+{{- end }}
+
 {{/* The gateway's configuration file: what the values imply, with `config` merged over it. */}}
 {{- define "mcp-era-gateway.config" -}}
 {{- $values := .Values }}
@@ -31,7 +36,8 @@
 {{- if or $values.rules.inline $values.rules.existingConfigMap }}
 {{- $_ := set $config "rules" (printf "/etc/mcp-era-gateway/rules/%s" $values.rules.key) }}
 {{- end }}
-{{- $_ := set $config "drain" $values.drain }}
+{{- $waits := ne (include "mcp-era-gateway.answerSeconds" .) "0" }}
+{{- $_ := set $config "drain" (dict "delay" $values.drain.delay "grace" $values.drain.grace "wait_for_answers" $waits) }}
 {{- mergeOverwrite $config (default dict $values.config | deepCopy) | toYaml }}
 {{- end }}
 

@@ -119,5 +119,5 @@ checksum/mcp-era-gateway: {{ include "mcp-era-gateway.config" . | sha256sum | qu
 {{/* Service links are off because a Service named mcp-gateway-store would set MCP_GATEWAY_STORE_PORT and the like. */}}
 {{- define "mcp-era-gateway.podSettings" -}}
 enableServiceLinks: false
-terminationGracePeriodSeconds: {{ add .Values.drain.delay .Values.drain.grace 10 }}
+terminationGracePeriodSeconds: {{ add .Values.drain.delay (include "mcp-era-gateway.answerSeconds" .) .Values.drain.grace 10 }}
 {{- end }}
