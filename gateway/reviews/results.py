@@ -6,14 +6,14 @@ from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.reviews.hitl import hitl_object, timestamp
 from gateway.reviews.links import Links
-from gateway.reviews.status import CaseEnding, CaseStatus
+from gateway.reviews.status import Asked, CaseEnding, CaseStatus
 from gateway.wire import codec, mcp, tasks
 from gateway.wire.codec import Json
 from gateway_rules import Translation
 
 AWAIT_REVIEW = "await_review"
 # The methods whose result is a tool's. Others cannot carry a pending result, so they get an error.
-_TOOL_METHODS = (mcp.CALL_TOOL, tasks.RESULT)
+TOOL_METHODS = (mcp.CALL_TOOL, tasks.RESULT)
 _WHERE = {
     "browser": "A page has been opened in the user's browser. Ask the user to answer there.",
     "webhook": "The request is being sent to the people who can answer it.",
@@ -28,7 +28,7 @@ def _text(text: str) -> Json:
 
 def _not_a_success(call: Call, sentence: str, details: Json) -> Outcome:
     """`isError` also frees the result from the tool's `outputSchema`."""
-    if call.method not in _TOOL_METHODS:
+    if call.method not in TOOL_METHODS:
         raise Fault(details["reason"], sentence, data=details)
     result = {"content": [_text(sentence), _text(codec.dumps_text(details))], "isError": True}
     if call.method == tasks.RESULT:
@@ -43,21 +43,21 @@ def failure(call: Call, reason: str, sentence: str) -> Outcome:
 
 def pending(call: Call, status: CaseStatus, settings: ReviewSettings, links: Links) -> Outcome:
     facts, asked = status.facts, status.for_person
-    if call.method in _TOOL_METHODS:
+    if call.method in TOOL_METHODS:
         next_step = f'Call the tool {AWAIT_REVIEW} with case_id "{facts.id}" to wait for the result.'
     else:
         next_step = "Send the same request again to get the result."
     if asked is None:
-        sentence = f"The question was answered, and the call has not finished yet. {next_step}"
+        sentence = f"No answer is needed now, and the call has not finished yet. {next_step}"
     elif facts.app_key is not None:
         sentence = f"The call has not finished: a person must answer first. {next_step} It shows the user the form."
     else:
         where = _WHERE[str(settings.access)].format(link=links.for_agent(facts))
         sentence = f"The call has not finished: a person must answer first. {where} {next_step}"
     details: Json = {"status": "human_input_required", "reason": "review_pending", "answered": asked is None}
-    if (latest := asked or (status.decision.question if status.decision else None)) is not None:
-        details["hitl"] = hitl_object(status, latest, links)
-    return _not_a_success(call, sentence, details)
+    withdrawn = Asked(0, mcp.ELICIT, {"message": "The server withdrew its question."}, facts.opened_at)
+    latest = asked or (status.decision.question if status.decision else withdrawn)
+    return _not_a_success(call, sentence, details | {"hitl": hitl_object(status, latest, links)})
 
 
 def final(call: Call, status: CaseStatus, ending: CaseEnding) -> Outcome:

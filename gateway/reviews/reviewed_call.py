@@ -11,7 +11,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import resolve
 from gateway.exchange.faults import Fault
-from gateway.exchange.input_requests import ELICITATION_COMPLETE
+from gateway.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
 from gateway.exchange.outcome import BY_GATEWAY, Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
@@ -54,6 +54,7 @@ class ReviewedCall:
         self._work: asyncio.Task[Outcome] | None = None
         self._case: Case | None = None
         self._refusal: Fault | None = None
+        self._rounds = 0
         self._questions_at_client = 0
         self._link_question: Question | None = None
         self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -139,6 +140,10 @@ class ReviewedCall:
     def _case_changed(self, case: Case) -> None:
         asked = case.status().for_person
         if case.state is CaseState.ASKING and asked is not None:
+            self._rounds += 1
+            if self._rounds > (limit := self._settings.routes[self._call.route].limits.max_rounds):
+                case.interrupt(too_many_rounds(limit))  # each round may open a tab or post a message
+                return
             self._announcer.announce(case, asked, self._links())
             if self._sends_link_as_question and self._client is not None and asked.number > case.shown:
                 self._send_link(case, asked, self._client)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from gateway.config.review import ReviewSettings
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
@@ -51,7 +52,7 @@ class ReviewStage:
         self._gates = gates
         self._inner = inner
         self._tools = ReviewTools(settings, clock, cases, links, inner)
-        self._app = load_app() if settings.review.app else None
+        self._app = load_app() if _allows_app(settings.review) else None
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
         choices = self._policy.review_choices(call)
@@ -114,6 +115,12 @@ class _NoReviewChannel:
             question.refuse("This question needs a review, and the gateway cannot tell which call it belongs to.")
         else:
             self._channel.ask(question)
+
+
+def _allows_app(review: ReviewSettings) -> bool:
+    """In an App, the caller's own user answers."""
+    is_barred = review.access == "sign_in" and review.sign_in is not None and not review.sign_in.allow_caller
+    return review.app and not is_barred
 
 
 def _with_tools(call: Call, outcome: Outcome, own: list[Json]) -> Outcome:

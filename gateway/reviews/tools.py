@@ -74,6 +74,9 @@ class ReviewTools:
         if status is None or not _belongs_to(status, call):
             return results.failure(call, "review_unknown", _UNKNOWN)
         await self._check_caller(call, status)
+        if status.facts.method not in results.TOOL_METHODS:
+            sentence = f"This review is not of a tool. Send the same {status.facts.method} request again."
+            return results.failure(call, "invalid_params", sentence)
         if call.name == ANSWER_REVIEW:
             return await self._answer(call, status, arguments)
         return await self._wait(call, channel, case_id, self._settings.routes[call.route].timeouts.hold)

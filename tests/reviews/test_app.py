@@ -9,6 +9,8 @@ from tests.support.peers import NODE_PEERS, node_program
 from tests.support.processes import run
 from tests.support.scripted_server import MODERN
 
+ONLY_ADA = {"issuer": "http://127.0.0.1:9", "client_id": "gateway", "approvers": "ada", "allow_caller": False}
+
 
 @pytest.fixture(scope="module")
 def host_script():
@@ -92,7 +94,12 @@ async def test_the_key_answers_only_its_own_case(rig):
     assert server.answers() == []
 
 
-async def test_the_app_can_be_turned_off(rig):
-    await reviewed(rig, settings={"review.app": False})
+@pytest.mark.parametrize(
+    "settings",
+    [{"review.app": False}, {"review.access": "sign_in", "review.sign_in": ONLY_ADA}],
+    ids=["app", "sign_in"],
+)
+async def test_the_app_can_be_turned_off(rig, settings):
+    await reviewed(rig, settings=settings)
     listed = await (await client_of(rig, MODERN, APPS_AND_NO_FORMS)).request("tools/list")
     assert (b"ui://" in listed.raw, b"answer_review" in listed.raw) == (False, False)

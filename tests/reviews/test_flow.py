@@ -318,6 +318,7 @@ async def test_a_prompt_is_told_by_an_error_and_is_fetched_by_asking_again(rig):
     error = (await (client := await client_of(rig)).request("prompts/get", {"name": "plan"})).error
     assert error["data"]["hitl"]["review_url"] in error["message"]
     await decide(rig, error["data"]["hitl"]["review_url"], field0="yes")
+    assert "Send the same prompts/get" in (await await_review(client, error["data"]["hitl"])).text
     assert (await client.request("prompts/get", {"name": "plan"})).result["messages"][0]["content"]["text"] == "yes"
     assert len(server.got("prompts/get")) == 1
 
@@ -356,6 +357,15 @@ async def test_cases_are_bounded_in_number_and_time(rig):
     assert [(await Page.open(rig.http, case["review_url"])).status for case in cases] == [200, 404, 200]
     await rig.clock.advance(3600)
     assert "This review is unknown." in (await Page.open(rig.http, cases[0]["review_url"])).text
+
+
+async def test_a_server_that_keeps_asking_is_stopped(rig):
+    server = await reviewed(rig, settings={"limits.max_rounds": 1})
+    case = hitl(await (client := await client_of(rig)).call("deploy", {"ask": ["form", "form"]}))
+    await decide(rig, case["review_url"], field0="yes")
+    assert details(await await_review(client, case))["reason"] == "round_limit"
+    await until(lambda: len(server.answers()) == 2)
+    assert server.answers()[1].message["result"] == {"action": "cancel"}
 
 
 async def test_a_servers_own_await_review_is_a_clear_error(rig):
