@@ -66,7 +66,6 @@ class Cases:
         self._ended: dict[str, _Entry] = {}
         self._collected: dict[str, _Entry] = {}
         self._kept_bytes = 0
-        self._most_bytes = max(route.limits.max_kept_bytes for route in settings.routes.values())
 
     @property
     def open_count(self) -> int:
@@ -148,9 +147,9 @@ class Cases:
 
     def _make_room(self) -> None:
         """At a limit, the oldest case whose result was already fetched is dropped first."""
+        most_bytes = max(route.limits.max_kept_bytes for route in self._settings.routes.values())
         while (kept := self._collected or self._ended) and (
-            self._kept_bytes > self._most_bytes
-            or len(self._ended) + len(self._collected) >= self._settings.review.max_open
+            self._kept_bytes > most_bytes or len(self._ended) + len(self._collected) >= self._settings.review.max_open
         ):
             self._forget(next(iter(kept)))
 
@@ -206,7 +205,7 @@ class Cases:
 
     def close(self) -> None:
         for entry in list(self._entries.values()):
-            entry.case.interrupt(shutting_down())
+            entry.case.interrupt(shutting_down(), "shutdown")
         for case_id in list(self._ended | self._collected):
             self._forget(case_id)
 

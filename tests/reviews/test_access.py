@@ -14,6 +14,7 @@ import referencing
 from click.testing import CliRunner
 
 from gateway.cli.validate import validate
+from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
@@ -31,6 +32,7 @@ from tests.reviews.helpers import (
 )
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, form
+from tests.support.tools import ROOT
 
 KEY = b"0123456789abcdef01234567"
 
@@ -210,3 +212,12 @@ def test_validate_names_an_address_that_people_cannot_open(tmp_path, access, cau
     )
     done = CliRunner().invoke(validate, ["--config", str(path)])
     assert (done.exit_code, cause in done.output) == (1, True)
+
+
+def test_the_manuals_examples_load(tmp_path):
+    examples = re.findall(r"```yaml\n(upstream.*?)```", (ROOT / "docs" / "reviews.md").read_text(), re.DOTALL)
+    for example, access in zip(examples, ["webhook", "sign_in"], strict=True):
+        (path := tmp_path / "gateway.yaml").write_text(example)
+        variables = {"MCP_GATEWAY_REVIEW__WEBHOOK_SECRET": "0123456789abcdef"}
+        review = load_settings({}, variables, path).review
+        assert (review.access, review.webhook_secret) == (access, "0123456789abcdef")
