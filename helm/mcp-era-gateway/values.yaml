@@ -48,6 +48,13 @@ rules:
   existingConfigMap: ""
   key: rules.yaml
 
+# Approvals for clients that cannot show a form. The other settings go under config.review.
+review:
+  # webhook, sign_in or link. It needs a publicUrl with https://, or an Ingress with TLS.
+  access: ""
+  # A Secret with any of the keys webhook (its URL), webhook-secret and client-secret.
+  existingSecret: ""
+
 stateKeys:
   # Without it the chart makes a key once, and finds it again at each upgrade.
   # `helm template` and Argo CD cannot look it up, so give them a Secret.

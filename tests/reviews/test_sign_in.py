@@ -127,7 +127,9 @@ async def test_an_id_token_is_checked(rig, provider, person, claims, status):
     assert provider.authorizations[0]["max_age"] == "300"
 
 
-async def test_a_sign_in_ends_only_in_the_browser_that_began_it_and_on_any_replica(rig, start_replicas, provider, person):
+async def test_a_sign_in_ends_only_in_the_browser_that_began_it_and_on_any_replica(
+    rig, start_replicas, provider, person
+):
     first, second = await start_replicas(await asking_server(rig), 2, provider.review(approvers="alice"))
     address = hitl(await (await client_of(rig, url=first.url)).call("deploy", {"ask": ["form"]}))["review_url"]
     provider.is_down = True

@@ -37,6 +37,9 @@
 {{- $_ := set $config "rules" (printf "/etc/mcp-era-gateway/rules/%s" $values.rules.key) }}
 {{- end }}
 {{- $waits := ne (include "mcp-era-gateway.answerSeconds" .) "0" }}
+{{- with (default dict $values.review).access }}
+{{- $_ := set $config "review" (dict "access" .) }}
+{{- end }}
 {{- $_ := set $config "drain" (dict "delay" $values.drain.delay "grace" $values.drain.grace "wait_for_answers" $waits) }}
 {{- mergeOverwrite $config (default dict $values.config | deepCopy) | toYaml }}
 {{- end }}

@@ -31,6 +31,18 @@ env:
         name: {{ quote . }}
         key: {{ $values.store.passwordKey | quote }}
   {{- end }}
+  {{- with $secret := (default dict $values.review).existingSecret }}
+  {{- $keys := dict "webhook" "WEBHOOK" "webhook-secret" "WEBHOOK_SECRET" }}
+  {{- if eq $values.review.access "sign_in" }}{{ $_ := set $keys "client-secret" "SIGN_IN__CLIENT_SECRET" }}{{ end }}
+  {{- range $key, $name := $keys }}
+  - name: MCP_GATEWAY_REVIEW__{{ $name }}
+    valueFrom:
+      secretKeyRef:
+        name: {{ quote $secret }}
+        key: {{ $key }}
+        optional: true
+  {{- end }}
+  {{- end }}
   {{- with $values.env }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
