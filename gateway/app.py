@@ -78,7 +78,7 @@ class Gateway:
         """`store` stands in for the one that `settings.store` names."""
         self._with_admin = with_admin
         self.settings = settings
-        self.shared = shared = Shared(settings, clock)
+        self.shared = shared = Shared(settings, clock, is_serving=True)
         self.clock = shared.clock
         self.metrics = Metrics()
         self.cluster = self._open_cluster(store)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
 
 from gateway.bridge.bridge import Bridge
 from gateway.config.settings import Settings, decode_state_key
@@ -17,21 +18,32 @@ from gateway.upstream.oauth.choice import allowing_for_sign_in
 from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
+if TYPE_CHECKING:
+    from gateway.telemetry.audit.stage import Audit
+
 Stage = Callable[[Handler], Handler]
 
 
 class Shared:
     """What all routes of one process have in common."""
 
-    def __init__(self, settings: Settings, clock: Clock | None = None) -> None:
+    def __init__(self, settings: Settings, clock: Clock | None = None, *, is_serving: bool = False) -> None:
+        """Only a gateway that `is_serving` clients keeps an audit log. Commands such as `replay` do not."""
         self.settings = settings
         self.clock = clock or Clock()
         self.replica = secrets.token_urlsafe(9)
         self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
         self.policy = Policy(settings, self.clock)
+        self.audit: Audit | None = None
+        if is_serving and settings.audit.is_on:
+            from gateway.telemetry.audit import stage  # a gateway without it never loads it
+
+            self.audit = stage.Audit(settings, self.clock, self.sealer)
 
     def close(self) -> None:
         self.policy.close()
+        if self.audit is not None:
+            self.audit.close()
 
 
 class Pipeline:
@@ -39,8 +51,8 @@ class Pipeline:
 
     Outermost first: tasks and `reviews`, so that a call which outlives its request still passes all the rest; the
     `gates`, which count and bound every request, those about held tasks and reviews too; the `outer` stages, which see
-    what the client sees; conversations; the operator's rules; the `inner` stages, which see the server's names; the
-    bridge.
+    what the client sees; conversations; the operator's rules, then the audit log and the rules' confirmations; the
+    `inner` stages, which see the server's names; the bridge.
     """
 
     def __init__(
@@ -67,7 +79,8 @@ class Pipeline:
             return ConversationStage(handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped)
 
         outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
-        for stage in reversed([*outermost, *gates, *outer, conversations, shared.policy.stage, *inner]):
+        rules = [shared.policy.stage, *([shared.audit.stage] if shared.audit else []), shared.policy.confirming_stage]
+        for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
             self.handler = stage(self.handler)
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """Serves health, metrics and the drain hooks. Probes come by pod address, so these check no Host."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
@@ -13,7 +14,21 @@ from gateway.wire import codec
 
 Page = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-_NOT_LOCAL = ("Origin", "Forwarded", "X-Forwarded-For")
+# A mesh's proxy connects from another loopback address, such as 127.0.0.6, on behalf of any pod.
+_LOCAL_SOURCES = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+# A browser always names its origin in a POST, and proxies add the others.
+_NOT_LOCAL = ("origin", "forwarded", "via", "x-forwarded-", "x-envoy-", "l5d-")
+_HOST = re.compile(r"(?:\[(?P<address>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]{1,5})?")
+
+
+def names_loopback(request: web.BaseRequest) -> bool:
+    match = _HOST.fullmatch(request.headers.get("Host", ""))
+    return match is not None and is_loopback(match["address"] or match["name"])
+
+
+def _is_plainly_local(request: web.BaseRequest) -> bool:
+    is_passed_on = any(name.lower().startswith(_NOT_LOCAL) for name in request.headers)
+    return request.remote in _LOCAL_SOURCES and names_loopback(request) and not is_passed_on
 
 
 class AdminFront:
@@ -48,9 +63,8 @@ class AdminFront:
         return web.Response(status=200 if is_ready else 503, body=codec.dumps(body), content_type="application/json")
 
     async def _drain(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Only for a program in the same pod or on the same machine: a browser always names its origin in a POST."""
-        is_local = is_loopback(request.remote or "") and not any(name in request.headers for name in _NOT_LOCAL)
-        if request.method != "POST" or not is_local:
+        """It is only for a program in the same pod or on the same machine."""
+        if request.method != "POST" or not _is_plainly_local(request):
             return web.Response(status=403, text="A drain is started with `mcp-era-gateway drain`, on this machine.\n")
         resolve(self.drain_requested)
         return await self._drained(request)

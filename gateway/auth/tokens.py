@@ -15,7 +15,7 @@ from gateway.auth.jwks import KeySet
 from gateway.config.auth import JwtSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Challenge
+from gateway.exchange.faults import Challenge, ExpiredToken
 
 MAX_REMEMBERED = 10_000
 
@@ -87,7 +87,8 @@ class TokenVerifier:
         if expires is None or starts is None:
             raise self._invalid("its exp is missing, or its times are not numbers")
         if now >= expires + leeway:
-            raise self._invalid("it has expired")
+            refusal = self._invalid("it has expired")
+            raise ExpiredToken(refusal.status, (refusal.headers or {}).get("WWW-Authenticate"), refusal.message)
         if now < starts - leeway:
             raise self._invalid("it is not valid yet")
         return expires + leeway

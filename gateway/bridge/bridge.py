@@ -20,11 +20,11 @@ from gateway.exchange.clock import Clock
 from gateway.exchange.faults import (
     Fault,
     HandshakeRefused,
+    MissingCapability,
     Stale,
     UnknownOutcome,
     for_harmless_request,
     foreign_state,
-    missing_capability,
 )
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
@@ -115,7 +115,7 @@ class Bridge:
             raise Fault("untranslatable", f"The message cannot cross between the revisions: {error}") from None
         except Fault as fault:
             if fault.reason == "question_refused" and relay.lacking:
-                raise missing_capability(relay.lacking) from None
+                raise MissingCapability(relay.lacking) from None
             raise
         finally:
             connection.release()
@@ -137,8 +137,8 @@ class Bridge:
         if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED and _can_visit_urls(call, connection):
             waiting = UrlRequired(call, relay, self._settings, self._clock)
             outcome = await waiting.finish(outcome, lambda: self._send(call, connection, relay, params))
-        if relay.lacking and outcome.failed:
-            raise missing_capability(relay.lacking)
+        if relay.lacking and outcome.failed and not self._settings.keep_tool_errors:
+            raise outcome.for_want_of(relay.lacking)
         if outcome.failed and method in mcp.ASKING:
             outcome = with_fix_named(call, connection.server, outcome)
         if outcome.is_error:

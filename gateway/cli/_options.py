@@ -30,6 +30,7 @@ SETTING_OF_FLAG = {
     "rules": "rules",
     "store": "store.url",
     "record": "record.file",
+    "audit": "audit.file",
     "client_id": "upstream.oauth.client_id",
     "redirect_url": "upstream.oauth.redirect_url",
     "review": "review.access",

@@ -18,7 +18,7 @@ def drain(admin_listen: str | None) -> None:
         address = TypeAdapter(Address).validate_python(given)
     except ValidationError:
         raise ConfigError("--admin-listen: expected HOST:PORT, such as 127.0.0.1:9464") from None
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+    host = "127.0.0.1" if address.host in ("0.0.0.0", "::") else address.host
     connection = http.client.HTTPConnection(host, address.port)
     try:
         connection.request("POST", "/drain")

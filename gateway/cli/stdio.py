@@ -20,6 +20,7 @@ from gateway.telemetry.logs import configure_logs
 @target_options
 @review_option
 @click.option("--route", metavar="NAME", help="The server to serve, if the configuration has several.")
+@click.option("--audit", metavar="FILE", help="Appends a line of JSON for each approval, refusal and expiry.")
 @click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
 def stdio(route: str | None, **options: Any) -> None:

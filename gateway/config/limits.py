@@ -1,11 +1,39 @@
 """Bounds on what clients and servers can make the gateway hold."""
 
-from pydantic import Field
+import functools
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from gateway.config.values import Count, Section, Size
 
+# Control groups of version 2, and of version 1, which spells "no limit" as a huge number.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_NO_LIMIT_FROM = 2**60
+
+
+def _memory(value: object) -> object:
+    if value is False or (isinstance(value, str) and value.strip().lower() in ("auto", "off")):
+        return value.strip().lower() if value else "off"
+    return TypeAdapter(Size).validate_python(value)
+
+
+@functools.cache
+def container_memory(files: tuple[Path, ...] = _CONTAINER_LIMITS) -> int | None:
+    for file in files:
+        try:
+            limit = int(file.read_text())
+        except (OSError, ValueError):
+            continue
+        return limit if limit < _NO_LIMIT_FROM else None
+    return None
+
 
 class LimitSettings(Section):
+    memory: Annotated[Literal["auto", "off"] | Size, BeforeValidator(_memory)] = Field(
+        default="auto", description="What the whole process may use. `auto` is the container's limit; `off` is none."
+    )
     max_message_bytes: Size = Field(
         default=32 * 2**20, description="One message in either direction, after decompression."
     )
@@ -38,3 +66,14 @@ class LimitSettings(Section):
     )
     max_tasks: Count = Field(default=10_000, description="Tasks that a route holds, finished ones included.")
     max_tasks_per_caller: Count = Field(default=1_000, description="The same, for one caller.")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        if isinstance(self.memory, int):
+            return self.memory
+        return container_memory() if self.memory == "auto" else None
+
+    @property
+    def kept_bytes(self) -> int:
+        """What is only kept must leave room for calls."""
+        return self.max_kept_bytes if self.memory_bytes is None else min(self.max_kept_bytes, self.memory_bytes // 8)

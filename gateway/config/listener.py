@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from gateway.config.values import Duration, Section, Words
+from gateway.config.values import Count, Duration, Section, Words
 
 
 class ListenerTlsSettings(Section):
@@ -35,5 +35,11 @@ class HttpSettings(Section):
         default=650,
         description="A connection on which no request's headers are completed for this long is closed. "
         "Keep it above the load balancer's own.",
+    )
+    max_connections: Count = Field(
+        default=50_000, description="Clients' connections. Beyond it idle ones are closed, and new work is refused."
+    )
+    failed_sign_ins_per_minute: Count = Field(
+        default=600, description="Wrong credentials from one address. Further ones get 429; right ones always pass."
     )
     tls: ListenerTlsSettings | None = Field(default=None, description="Serves HTTPS instead of HTTP.")

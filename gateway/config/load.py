@@ -31,13 +31,14 @@ SHORT_VARIABLES = {
     "LOG_FORMAT": "log.format",
     "STORE": "store.url",
     "RECORD": "record.file",
+    "AUDIT": "audit.file",
     "REVIEW": "review.access",
 }
 _SHARED_SECTIONS = [name for name in RouteSettings.model_fields if name not in ("prefix", "upstream")]
 # The top level of a file has the settings of the process, and those of a route.
 _TOP_LEVEL = Settings | RouteSettings
 # A section that is given as one value.
-_MAIN_MEMBERS = {"upstream": "url", "store": "url", "record": "file", "review": "access"}
+_MAIN_MEMBERS = {"upstream": "url", "store": "url", "record": "file", "audit": "file", "review": "access"}
 # What is dropped when a flag or a variable replaces the file's kind of target.
 _ONLY_WITH = {
     "command": ("command", "env", "cwd", "credentials"),

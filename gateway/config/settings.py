@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from gateway.config.audit import AuditSettings
 from gateway.config.auth import AuthSettings
 from gateway.config.cluster import DrainSettings, StoreSettings
 from gateway.config.console import ConsoleSettings
@@ -60,6 +61,9 @@ class RouteSettings(Section):
     upstream: UpstreamSettings
     hidden_tools: Words = Field(default=[], description="Globs of tools to hide, whatever the rules say.")
     only_tools: Words | None = Field(default=None, description="Globs of tools. If given, all others are hidden.")
+    keep_tool_errors: bool = Field(
+        default=False, description="A tool that fails because its client cannot be asked keeps its error, not -32021."
+    )
     sessions: SessionSettings = SessionSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
     limits: LimitSettings = LimitSettings()
@@ -96,6 +100,7 @@ class Settings(Section):
     store: StoreSettings = StoreSettings()
     drain: DrainSettings = DrainSettings()
     record: RecordSettings = RecordSettings()
+    audit: AuditSettings = AuditSettings()
     console: ConsoleSettings = ConsoleSettings()
     tracing: TracingSettings = TracingSettings()
     http: HttpSettings = HttpSettings()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gateway.exchange.conversation import Conversation, StateLoss
-from gateway.exchange.question import Channel
+from gateway.exchange.question import Channel, Confirmation
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway_rules import Rule
@@ -42,6 +42,17 @@ class Caller:
     def owner(self) -> str:
         """What sealed state is bound to. A stranger's state belongs to whoever holds it."""
         return "" if self.stranger else self.id
+
+    @property
+    def label(self) -> str:
+        """How the console and the audit log name any caller. It is the same after a restart."""
+        if self.name is not None:
+            return self.name
+        if self.stranger:
+            return "anonymous"
+        kind, _, digest = self.id.partition("/")[0].partition(":")
+        # A few digits tell callers apart, and are too few to confirm a guess at the credentials.
+        return f"unverified {digest[:4]}" if digest else kind
 
     @property
     def hidden_from_server(self) -> bool:
@@ -177,6 +188,7 @@ class Call:
     silence_timeout: float | None = None
     era: EraChoice | None = None
     replayable: bool = False
+    confirmation: Confirmation | None = None
     promote_after: float | None = None
     review: Literal["if_unsupported", "always", "never"] = "if_unsupported"
     # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.

@@ -65,6 +65,25 @@ class StateFault(ClientFault):
     """A retry whose `requestState` cannot be honoured."""
 
 
+class MissingCapability(ClientFault):
+    """Error -32021. The client also gets what the tool said, which `message` leaves out because it is logged."""
+
+    def __init__(
+        self, required: Json, *, message: str = "", tool_text: str = "", tool_data: Json | None = None
+    ) -> None:
+        super().__init__(
+            "missing_capability",
+            message or f"The server needs a capability that the client did not declare: {', '.join(required)}.",
+            code=jsonrpc.MISSING_CAPABILITY,
+            data={"requiredCapabilities": required} | (tool_data or {}),
+        )
+        self.tool_text = tool_text
+
+    def as_error(self) -> Json:
+        said = f" The server said: {self.tool_text}" if self.tool_text else ""
+        return super().as_error() | {"message": self.message + said}
+
+
 class LimitFault(Fault):
     """Nothing was sent, and the same request may succeed later."""
 
@@ -91,6 +110,10 @@ class Challenge(NotDelivered):
 
 class ServerBusy(NotDelivered):
     """The server asked to be tried later, with 429 or 503. That says nothing about its era or its transport."""
+
+
+class ExpiredToken(Challenge):
+    """The token was a good one, so this is no guess at credentials."""
 
 
 class Stale(NotDelivered):
@@ -136,15 +159,6 @@ def invalid_request(message: str, *, status: int = 400, reason: str = "invalid_r
 
 def header_mismatch(cause: str) -> ClientFault:
     return ClientFault("header_mismatch", f"Header mismatch: {cause}.", code=jsonrpc.HEADER_MISMATCH)
-
-
-def missing_capability(required: Json) -> ClientFault:
-    return ClientFault(
-        "missing_capability",
-        f"The server needs a capability that the client did not declare: {', '.join(required)}.",
-        code=jsonrpc.MISSING_CAPABILITY,
-        data={"requiredCapabilities": required},
-    )
 
 
 def foreign_state() -> StateFault:

@@ -3,17 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from gateway.exchange.faults import Fault
+from gateway.exchange.faults import Fault, MissingCapability
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
+
+_LONGEST_QUOTE = 10_000
 
 
 @dataclass(slots=True, frozen=True)
 class Decider:
     """Who or what gave the answer to a question."""
 
-    # An `approver` answered a review. `gateway` is a refusal of its own, as at a limit or at shutdown.
-    kind: Literal["client", "approver", "rule", "expiry", "gateway"]
+    # An `approver` answered a review. The `gateway` refuses, as at a limit, and the `server` withdraws its question.
+    kind: Literal["client", "approver", "rule", "expiry", "gateway", "server"]
     # A signed-in approver's name, or a rule's label.
     name: str | None = None
     # How an approver got to the review: `browser`, `webhook`, `sign_in`, `link` or `app`.
@@ -68,6 +70,11 @@ class Outcome:
         content = self.body.get("content")
         blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
         return "\n".join(block["text"] for block in blocks if isinstance(block.get("text"), str))
+
+    def for_want_of(self, capabilities: Json) -> MissingCapability:
+        """The error that replaces this failure, where it followed a question that the client could not be asked."""
+        data = {"error" if self.is_error else "result": self.body}
+        return MissingCapability(capabilities, tool_text=self.failure_text[:_LONGEST_QUOTE], tool_data=data)
 
     @property
     def needs_input(self) -> bool:

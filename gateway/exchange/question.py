@@ -1,7 +1,7 @@
 """A server's question on its way to a client, and the answer's way back."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Protocol
 
@@ -143,6 +143,26 @@ class Question:
         self._offer_observers, self._before_delivery, self.translation = [], [], None
         for observer in observers:
             observer(answer)
+
+
+@dataclass(slots=True, frozen=True)
+class Confirmation:
+    """What a `confirm` rule asks about one call."""
+
+    rule: str
+    message: str = field(repr=False)
+    # The message without its list of all arguments, which may hold secrets.
+    summary: str = field(repr=False)
+
+
+class ConfirmationQuestion(Question):
+    """The gateway's own question, before the server has heard of the call. Its form fits every revision with forms."""
+
+    def __init__(self, confirmation: Confirmation, deliver: Callable[[Outcome], Awaitable[None]]) -> None:
+        params = {"message": confirmation.message, "requestedSchema": {"type": "object", "properties": {}}}
+        super().__init__(mcp.ELICIT, params, deliver)
+        self.confirmation = confirmation
+        self.translation = AnswerTranslation(mcp.ELICIT, params, lambda answer: answer)
 
 
 @dataclass(slots=True, frozen=True)

@@ -29,13 +29,11 @@ def requests_in(result: Json) -> dict[str, Json]:
 @dataclass(slots=True, eq=False)
 class OpenRound(Generic[T]):
     key: str
-    # When the gateway stops expecting its retry.
-    deadline: float
     details: T
 
 
 class OpenRounds(Generic[T]):
-    """The rounds whose retry has not come, oldest first."""
+    """Rounds that may still get a retry, oldest first."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

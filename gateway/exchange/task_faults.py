@@ -1,7 +1,7 @@
 """What a client is told when its request about a task cannot be served."""
 
 from gateway.exchange.call import Call
-from gateway.exchange.faults import ClientFault, Fault, LimitFault, missing_capability
+from gateway.exchange.faults import ClientFault, Fault, LimitFault, MissingCapability
 from gateway.wire import tasks
 
 CANCELLED_REASON = "task_cancelled"
@@ -10,7 +10,7 @@ _MAKE_ROOM = "Fetch their results or cancel some, and try again."
 
 def require_extension(call: Call) -> None:
     if call.client.era == "modern" and not tasks.has_extension(call.client.capabilities):
-        raise missing_capability({"extensions": {tasks.EXTENSION: {}}})
+        raise MissingCapability({"extensions": {tasks.EXTENSION: {}}})
 
 
 def unknown_task() -> ClientFault:

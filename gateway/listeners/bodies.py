@@ -1,4 +1,4 @@
-"""Reads the message in a request's body, within the limits of size and time."""
+"""Reads the message in a request's body, within the limits of size, time and memory."""
 
 from typing import Any
 
@@ -8,8 +8,12 @@ from aiohttp.http import HttpProcessingError
 from gateway.config.limits import LimitSettings
 from gateway.exchange.clock import Clock
 from gateway.exchange.deadlines import Deadlines
-from gateway.exchange.faults import invalid_request
+from gateway.exchange.faults import LimitFault, invalid_request
+from gateway.listeners.http_io import IS_IN_RESERVE
 from gateway.listeners.messages import parse, too_large
+from gateway.resources.descriptors import NO_CONNECTION_LEFT
+from gateway.resources.memory import LARGE_BYTES, MemoryTurn, budget_for
+from gateway.wire import mcp
 
 
 class BodyReader:
@@ -24,7 +28,16 @@ class BodyReader:
         kind = request.headers.get("Content-Type", "")
         if kind != "application/json" and kind.partition(";")[0].strip().lower() != "application/json":
             raise invalid_request("The Content-Type must be application/json.", status=415)
-        return parse(await self.read_bytes(request, limits), limits)
+        data, budget = await self.read_bytes(request, limits), budget_for(limits)
+        if budget is not None:
+            budget.check_parsing(data)
+        message = parse(data, limits)
+        if (budget is not None or request.get(IS_IN_RESERVE)) and mcp.is_new_work(message):
+            if request.get(IS_IN_RESERVE):
+                raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
+            if budget is not None:
+                budget.check_new_work()
+        return message
 
     async def read_bytes(self, request: web.BaseRequest, limits: LimitSettings) -> bytes:
         headers, limit = request.headers, limits.max_message_bytes
@@ -33,17 +46,22 @@ class BodyReader:
             raise too_large(limits)
         if "Expect" in headers and request.version == HttpVersion11 and request.transport is not None:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        turn = MemoryTurn(budget_for(limits))
         try:
             # aiohttp decompresses a piece at a time, so a small body that unpacks to a huge one stops at the limit.
             while not content.at_eof():
                 chunks.append(chunk := content.read_nowait() or await self._wait_for_more(content))
                 if (size := size + len(chunk)) > limit:
                     raise too_large(limits)
+                if size > LARGE_BYTES:
+                    await turn.wait_for_room(size)
         except (HttpProcessingError, web.RequestPayloadError):
             raise invalid_request("The request's body is cut short, or its encoding is broken.") from None
         except TimeoutError:
             cause = f"Nothing more of the request's body came for {self._timeout:g} s (http.read_timeout)."
             raise invalid_request(cause, status=408, reason="request_timeout") from None
+        finally:
+            turn.end()
         return b"".join(chunks)
 
     async def _wait_for_more(self, content: StreamReader) -> bytes:

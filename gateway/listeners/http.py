@@ -15,17 +15,18 @@ from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault, as_fault, invalid_request
+from gateway.exchange.faults import Challenge, Fault, LimitFault, as_fault, invalid_request
 from gateway.listeners import cors
 from gateway.listeners.bodies import BodyReader
-from gateway.listeners.http_io import fault_response, json_response
+from gateway.listeners.http_io import IS_IN_RESERVE, fault_response, json_response
 from gateway.listeners.messages import refusal
 from gateway.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.listeners.origins import OriginGuard
-from gateway.listeners.rate import RateLimited
+from gateway.listeners.rate import FailedSignIns, RateLimited
 from gateway.listeners.server_pages.proxy import ServerPages, ServerPagesFront
 from gateway.listeners.site import Site
 from gateway.listeners.streamable import StreamableListener
+from gateway.resources.descriptors import NO_CONNECTION_LEFT
 from gateway.wire import codec, jsonrpc
 
 _AUTHORITY = re.compile(r"[\w.:\[\]-]{1,260}", re.ASCII)
@@ -59,6 +60,7 @@ class HttpFront:
         self._settings = settings
         self._guard = OriginGuard(settings)
         self._bodies = BodyReader(settings.http.read_timeout, clock)
+        self._sign_ins = FailedSignIns(settings.http.failed_sign_ins_per_minute, clock)
         self._pages: dict[str, _Page] = {}
         self._old_streams: list[OldSseStreams] = []
         self._routes = [(site, Resource(settings, site.name, clock)) for site in sites]
@@ -101,7 +103,7 @@ class HttpFront:
                 where = "/mcp" if "/mcp" in self._pages else "/NAME/mcp, where NAME is the route"
                 raise invalid_request(f"Nothing is served at this path. The endpoint is {where}.", status=404)
             if page.listener is not None and request.method in page.listener.methods:
-                response = await page.listener.serve(request, await page.site.authenticator.identify(headers), shared)
+                response = await page.listener.serve(request, await self._identify(request, page.site), shared)
             else:
                 response = await self._serve_without_caller(request, page, origin)
         except Exception as error:
@@ -114,6 +116,16 @@ class HttpFront:
         if shared is not None and not response.prepared:
             response.headers.update(shared)
         return response
+
+    async def _identify(self, request: web.BaseRequest, site: Site) -> Caller:
+        try:
+            caller = await site.authenticator.identify(request.headers)
+        except Challenge as refusal:
+            raise self._sign_ins.limited(refusal, request.remote or "") from None
+        # A stream would hold its connection for good, unless it resumes a call.
+        if request.method == "GET" and request.get(IS_IN_RESERVE) and "Last-Event-ID" not in request.headers:
+            raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
+        return caller
 
     async def _serve_server_page(self, request: web.BaseRequest, pages: ServerPages, path: str) -> web.StreamResponse:
         """The server judges `Origin` itself: identity providers post to callbacks, and pages fetch tokens."""

@@ -10,8 +10,10 @@ from gateway.listeners.messages import refusal
 from gateway.listeners.outbox import Outbox
 from gateway.wire import sse
 
-# Marks a request after which its connection closes, because the gateway is draining.
+# Marks a request after which its connection closes, as during a drain.
 IS_LAST = web.RequestKey("is_last", bool)
+# Marks a request whose connection is one of the last, which serve only work that is under way.
+IS_IN_RESERVE = web.RequestKey("is_in_reserve", bool)
 
 _JSON = {"Content-Type": "application/json"}
 _STREAM = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
@@ -25,7 +27,7 @@ def json_response(body: bytes | None, status: int, headers: Mapping[str, str] | 
 
 def fault_response(fault: Fault) -> web.Response:
     response = json_response(refusal(fault), fault.status, fault.headers)
-    if fault.status == 408:
+    if fault.status == 408 or fault.reason == "sign_in_limit":
         response.force_close()
     return response
 

@@ -9,7 +9,7 @@ from typing import Any
 from gateway.auth.identity import principal_of
 from gateway.config.limits import LimitSettings
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault
+from gateway.exchange.faults import Challenge, ExpiredToken, Fault
 from gateway.exchange.reply import Endpoint, Incoming, Reply
 from gateway.listeners.outbox import Outbox
 from gateway.wire import codec, jsonrpc, mcp
@@ -38,6 +38,21 @@ class Buckets:
         if len(self._levels) > _MAX_CALLERS:
             self._levels.popitem(last=False)
         return max(0, 1 - level) / self._rate
+
+
+class FailedSignIns:
+    """Limits wrong credentials by address. Many clients may share one, so right ones are never held against it."""
+
+    def __init__(self, per_minute: int, clock: Clock) -> None:
+        self._buckets = Buckets(per_minute / 60, per_minute, clock)
+
+    def limited(self, refusal: Challenge, address: str) -> Fault:
+        """A client with no token or an expired one must still get the 401 that makes it fetch one."""
+        is_wrong = "invalid_token" in (refusal.headers or {}).get("WWW-Authenticate", "")
+        if not is_wrong or isinstance(refusal, ExpiredToken) or not (wait := self._buckets.take(address, 1)):
+            return refusal
+        cause = "The credentials are wrong, as too many from this address have been (http.failed_sign_ins_per_minute)."
+        return Fault("sign_in_limit", cause, status=429, headers={"Retry-After": str(math.ceil(wait))})
 
 
 class RateLimited:

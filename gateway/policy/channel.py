@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gateway.exchange.call import Call
 from gateway.exchange.question import Channel, Question
 from gateway.policy.access import client_name, holds_scopes
+from gateway.policy.annotations import ToolAnnotations
 from gateway.policy.questions import answer_by_rule
 from gateway.policy.ruleset import RouteRules, Verdict
 from gateway.wire import jsonrpc, mcp
@@ -18,10 +19,16 @@ class RuledChannel:
     Without a `verdict` it is a session's own channel, which outlives its call and follows the current rules.
     """
 
-    __slots__ = ("_call", "_channel", "_current", "_own", "_verdict", "lacking", "lists")
+    __slots__ = ("_annotations", "_call", "_channel", "_current", "_own", "_verdict", "lacking", "lists")
 
     def __init__(
-        self, call: Call, channel: Channel, current: Callable[[], RouteRules], verdict: Verdict | None, own: Json
+        self,
+        call: Call,
+        channel: Channel,
+        current: Callable[[], RouteRules],
+        verdict: Verdict | None,
+        own: Json,
+        annotations: ToolAnnotations,
     ) -> None:
         # Capabilities that the gateway declared for the client, and that a question then needed from the client.
         self.lacking: Json = {}
@@ -32,6 +39,7 @@ class RuledChannel:
         self._current = current
         self._verdict = verdict
         self._own = own
+        self._annotations = annotations
 
     def notify(self, method: str, params: Json) -> None:
         if method == mcp.ACKNOWLEDGED:
@@ -41,6 +49,8 @@ class RuledChannel:
             call, verdict = self._call, self._current().verdict("resource", uri)
             if verdict.get("hide") or not holds_scopes((call.session or call).caller, verdict):
                 return
+        elif method == mcp.LIST_CHANGES["toolsListChanged"][1]:
+            self._annotations.forget()
         self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:

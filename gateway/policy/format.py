@@ -17,6 +17,7 @@ from pydantic import (
 
 from gateway.config.values import SWITCH_WORDS, Duration, DurationOrZero, Section
 from gateway.exchange.call import EraChoice
+from gateway.policy.confirm_text import check_template
 
 BUILT_IN = "builtin:"
 NAMED_KINDS = ("tool", "prompt", "resource")
@@ -46,6 +47,14 @@ def _decline(value: object) -> object:
 def _switch(value: object) -> object:
     """YAML 1.1 taught people these, and YAML 1.2 reads them as text."""
     return SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _confirm(value: object) -> object:
+    if isinstance(value := _switch(value), bool):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError('expected true, false or a question in quotes, such as "Deploy {service}?"')
+    return check_template(value)
 
 
 def _number(value: object) -> object:
@@ -94,10 +103,16 @@ class Match(_Part):
     resource: Globs | None = Field(default=None, description="Resource URIs and URI templates.")
     list: ListNames | None = Field(default=None, description="Lists, for `ttlMs` and `cacheScope`.")
     client: Globs | None = Field(default=None, description="The name that a client gives for itself. Not verified.")
+    destructiveHint: Switch | None = Field(
+        default=None,
+        description="Tools by their annotations. One is destructive unless it says that it is not, or only reads.",
+    )
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        return tuple(kind for kind in (*NAMED_KINDS, "list") if getattr(self, kind) is not None)
+        given = {kind for kind in (*NAMED_KINDS, "list") if getattr(self, kind) is not None}
+        given |= set() if self.destructiveHint is None else {"tool"}
+        return tuple(kind for kind in (*NAMED_KINDS, "list") if kind in given)
 
     @field_validator("route", "tool", "resource")
     @classmethod
@@ -178,6 +193,10 @@ class OperatorRule(_Part):
         default=None,
         description="With `--review`, which questions go to a review: `if_unsupported`, `always` or `never`.",
     )
+    confirm: Annotated[StrictBool | str, BeforeValidator(_confirm)] | None = Field(
+        default=None,
+        description='A person confirms each call first: `true`, or a question such as "Deploy {service}?".',
+    )
     scopes: Scopes | None = Field(default=None, description="A verified caller must hold all of these scopes.")
 
     @property
@@ -199,10 +218,13 @@ SUBJECTS: dict[str, tuple[str | None, ...]] = {
     "roots": (None,),
     "decline": (*NAMED_KINDS, None),
     "review": (*NAMED_KINDS, None),
+    "confirm": ("tool", None),
     "scopes": (*NAMED_KINDS, None),
 }
 # A client can give any name, so that name must not decide what it may see or do.
-NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope")
+NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope", "confirm")
+# Annotations are looked up only when a tool is called, and these act on lists too.
+NOT_BY_ANNOTATION = ("hide", "rename")
 
 
 def _version(value: object) -> object:

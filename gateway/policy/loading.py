@@ -12,7 +12,7 @@ from gateway.config.files import Document, Location, read_document, read_text
 from gateway.config.problems import describe_problem, location_of
 from gateway.config.values import ConfigError
 from gateway.policy.apps import BUILT_IN_APPS, App
-from gateway.policy.format import BUILT_IN, NOT_BY_CLIENT, SUBJECTS, Match, OperatorRule, RuleFile
+from gateway.policy.format import BUILT_IN, NOT_BY_ANNOTATION, NOT_BY_CLIENT, SUBJECTS, Match, OperatorRule, RuleFile
 from gateway.policy.ruleset import LoadedRule
 
 Mistake = tuple[Location, str]
@@ -90,7 +90,10 @@ def _mistakes_in(rule: OperatorRule, earlier: list[OperatorRule]) -> Iterator[Mi
             )
         elif rule.match.client and action in NOT_BY_CLIENT:
             yield (action,), "this cannot depend on `client`, because a client can give any name"
-    if rule.rename is not None and kind in SUBJECTS["rename"] and (cause := _rename_problem(rule, kind, earlier)):
+        elif rule.match.destructiveHint is not None and action in NOT_BY_ANNOTATION:
+            yield (action,), "this cannot depend on `destructiveHint`; match tools by name"
+    is_named = kind in SUBJECTS["rename"] and rule.match.destructiveHint is None
+    if rule.rename is not None and is_named and (cause := _rename_problem(rule, kind, earlier)):
         yield ("rename",), cause
 
 

@@ -1,6 +1,6 @@
 """The operator's rules for one process."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
@@ -33,7 +33,7 @@ class Policy:
             from gateway.policy import stage
             from gateway.policy.reload import RuleWatcher
 
-            self._routes = {name: stage.RoutePolicy(name) for name in settings.routes}
+            self._routes = {name: stage.RoutePolicy(name, route, clock) for name, route in settings.routes.items()}
             if settings.rules is None:
                 self._adopt([])
             else:
@@ -62,6 +62,18 @@ class Policy:
             return await self._routes[call.route].run(call, channel, inner)
 
         return apply_rules
+
+    def confirming_stage(self, inner: Handler) -> Handler:
+        """Asks what the rules have put in `call.confirmation`. It is a stage of its own, so that the audit sees it."""
+        if not self._routes:
+            return inner
+
+        def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
+            if call.confirmation is None:
+                return inner(call, channel)
+            return self._routes[call.route].confirm(call, call.confirmation, channel, inner)
+
+        return confirm_first
 
     def close(self) -> None:
         if self._watcher is not None:

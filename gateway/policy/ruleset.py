@@ -23,7 +23,7 @@ class LoadedRule:
         self.label = label
         self.app = app
         self.kind = match.kinds[0] if match.kinds else None
-        self.globs: list[str] = getattr(match, self.kind) if self.kind else []
+        self.globs: list[str] = (getattr(match, self.kind) or ["*"]) if self.kind else []
         self.values: dict[str, Any] = {action: getattr(rule, action) for action in rule.actions}
         if timeouts := self.values.pop("timeouts", None):
             self.values |= timeouts.model_dump(exclude_none=True)
@@ -104,23 +104,32 @@ class RouteRules:
             for action, value in rule.values.items():
                 if value != "never":
                     self._setting.setdefault(action, []).append(rule)
+        self._by_annotation = [rule for rule in self.rules if rule.source.match.destructiveHint is not None]
         self._unreported = {(rule.kind, _folded(glob)): rule for rule in self.rules for glob in rule.globs}
         self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
 
-    def verdict(self, kind: str | None, name: str = "", client: str | None = None) -> Verdict:
-        """`name` is the server's own. Treat the verdict as read-only."""
-        is_short = len(name) + len(client or "") <= _LONGEST_REMEMBERED_NAME
-        return (self._remembered if is_short else self._decide)(kind, name, client)
+    def verdict(
+        self, kind: str | None, name: str = "", client: str | None = None, is_destructive: bool | None = None
+    ) -> Verdict:
+        """`name` is the server's own. Without `is_destructive`, rules that match on it are passed over.
 
-    def _decide(self, kind: str | None, name: str, client: str | None) -> Verdict:
+        Treat the verdict as read-only.
+        """
+        is_short = len(name) + len(client or "") <= _LONGEST_REMEMBERED_NAME
+        return (self._remembered if is_short else self._decide)(kind, name, client, is_destructive)
+
+    def _decide(self, kind: str | None, name: str, client: str | None, is_destructive: bool | None) -> Verdict:
         verdict, subject = Verdict(), Uri(name) if kind == "resource" else name
         for rule in self.rules:
-            if rule.covers_client(client):
+            if rule.covers_client(client) and rule.source.match.destructiveHint in (None, is_destructive):
                 actions = rule.actions_on(kind, subject)
                 verdict.rules |= dict.fromkeys(actions, rule)
                 if "scopes" in actions:
                     verdict.scope_rules.append(rule)
         return verdict
+
+    def needs_annotations(self, tool: str) -> bool:
+        return any(rule.actions_on("tool", tool) for rule in self._by_annotation)
 
     def has(self, action: str, client: str | None = None) -> bool:
         """Whether any call of this client can meet the action."""

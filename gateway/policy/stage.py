@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
+from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
-from gateway.exchange.faults import Fault, foreign_state, missing_capability
+from gateway.exchange.clock import Clock
+from gateway.exchange.faults import Fault, MissingCapability, foreign_state
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, NoChannel
+from gateway.exchange.question import Channel, Confirmation, NoChannel
 from gateway.policy.access import admit, client_name, note, require_scopes
+from gateway.policy.annotations import ToolAnnotations
 from gateway.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
 from gateway.policy.channel import RuledChannel
+from gateway.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
 from gateway.policy.questions import lend_capabilities
 from gateway.policy.results import LISTS, shape_result
 from gateway.policy.ruleset import LoadedRule, RouteRules, Verdict
@@ -24,8 +28,10 @@ _FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
 class RoutePolicy:
     """The rules stage of one route. A call keeps the rules that were in force when it began."""
 
-    def __init__(self, route: str) -> None:
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
         self._route = route
+        self._keeps_tool_errors = settings.keep_tool_errors
+        self._annotations = ToolAnnotations(clock)
         self._rules = RouteRules([], route)
         self._apps: dict[str, App] = {}
         self._listening: set[RuledChannel] = set()
@@ -54,18 +60,28 @@ class RoutePolicy:
             call.params = as_sent  # the stages outside know only the client's names
 
     async def _run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
-        rules = self._rules
+        rules, shown_name = self._rules, call.name or ""
         own = lend_capabilities(call, rules)
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
             require_scopes(call, rules.verdict(None))
             return await _serve_app(call, app, inner)
         if isinstance(verdict := admit(call, rules), Outcome):
             return verdict
+        if call.method == mcp.CALL_TOOL:
+            verdict = await self._with_annotations(call, rules, verdict, inner)
+            # A call that was taken over from another replica was confirmed there, and is already running.
+            if verdict.get("confirm") and call.resume_from is None:
+                note(call, verdict.rules["confirm"])
+                call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
+        elif call.method == mcp.LIST_TOOLS:
+            self._annotations.forget()  # the rules must not know less than the client does
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
             call.promotes_tasks = True
         elif call.method in mcp.ASKING:
             _set_up(call, verdict, own)
-        ruled = RuledChannel(call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own)
+        ruled = RuledChannel(
+            call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own, self._annotations
+        )
         outcome = await self._forward(call, ruled, inner)
         if not outcome.is_error and not outcome.needs_input:
             outcome = Outcome(shape_result(call, rules, verdict, outcome.body))
@@ -75,6 +91,23 @@ class RoutePolicy:
             return _for_app_host(call, verdict, outcome)
         return outcome
 
+    async def _with_annotations(self, call: Call, rules: RouteRules, verdict: Verdict, inner: Handler) -> Verdict:
+        if not rules.needs_annotations(tool := call.name or ""):
+            return verdict
+        verdict = rules.verdict("tool", tool, client_name(call), await self._annotations.is_destructive(call, inner))
+        require_scopes(call, verdict)
+        return verdict
+
+    async def confirm(self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler) -> Outcome:
+        if not can_be_asked(call):
+            return cannot_ask(as_tool_error=self._keeps_tool_errors)
+        # Nobody is asked on behalf of a caller whom the server would turn away.
+        return (
+            await _refusal_by_server(call, inner)
+            or await ask_to_confirm(confirmation, channel)
+            or await inner(call, channel)
+        )
+
     async def _forward(self, call: Call, channel: RuledChannel, inner: Handler) -> Outcome:
         if call.method == mcp.LISTEN:
             self._listening.add(channel)
@@ -82,12 +115,12 @@ class RoutePolicy:
             outcome = await inner(call, channel)
         except Fault as fault:
             if fault.reason == "question_refused" and channel.lacking:
-                raise missing_capability(channel.lacking) from None
+                raise MissingCapability(channel.lacking) from None
             raise
         finally:
             self._listening.discard(channel)
-        if channel.lacking and outcome.failed and call.client.era == "modern":
-            raise missing_capability(channel.lacking)
+        if channel.lacking and outcome.failed and call.client.era == "modern" and not self._keeps_tool_errors:
+            raise outcome.for_want_of(channel.lacking)
         return outcome
 
     def _follow_session(self, call: Call, channel: RuledChannel, description: Json) -> None:
@@ -106,8 +139,10 @@ def _set_up(call: Call, verdict: Verdict, own: Json) -> None:
         if action in verdict.rules:
             note(call, verdict.rules[action])
             setattr(call, attribute, verdict.get(action))
+    if needs_confirming := bool(verdict.get("confirm")) and call.method == mcp.CALL_TOOL:
+        call.replayable = False  # an approval is good for one run
     answers_by_rule = "roots" in verdict.rules or verdict.get("decline") == "always"
-    if call.relays_rounds and (answers_by_rule or call.client.capabilities is not own):
+    if call.relays_rounds and (needs_confirming or answers_by_rule or call.client.capabilities is not own):
         # The gateway must see the questions, and the client must not answer them past it.
         if call.retry and "requestState" in call.retry:
             raise foreign_state()
@@ -128,8 +163,12 @@ def _for_app_host(call: Call, verdict: Verdict, outcome: Outcome) -> Outcome:
 
 
 async def _serve_app(call: Call, app: App, inner: Handler) -> Outcome:
-    if not call.caller.hidden_from_server:  # only the server can tell whether this caller is let in
-        check = call.aside(mcp.DISCOVER, {})
-        if (outcome := await inner(check, NoChannel())).is_error:
-            return outcome
-    return Outcome(app.as_result())
+    return await _refusal_by_server(call, inner) or Outcome(app.as_result())
+
+
+async def _refusal_by_server(call: Call, inner: Handler) -> Outcome | None:
+    """Unless the gateway checks credentials, only the server can tell whether this caller is let in."""
+    if call.caller.hidden_from_server:
+        return None
+    outcome = await inner(call.aside(mcp.DISCOVER, {}), NoChannel())
+    return outcome if outcome.is_error else None

@@ -84,7 +84,7 @@ class Registry:
             return
         self._finished[task.id] = task
         self._kept_bytes += task.size
-        while self._kept_bytes > self._limits.max_kept_bytes and len(self._finished) > 1:
+        while self._kept_bytes > self._limits.kept_bytes and len(self._finished) > 1:
             collected = (kept for kept in self._finished.values() if kept.is_collected)
             self.forget(next(collected, None) or next(iter(self._finished.values())))
 

@@ -1,8 +1,7 @@
 """Logs on standard error: JSON, or readable text on a terminal."""
 
-import asyncio
 import atexit
-import contextlib
+import functools
 import logging
 import sys
 from datetime import UTC, datetime
@@ -11,53 +10,45 @@ from typing import Any
 import structlog
 
 from gateway.config.settings import LogSettings
+from gateway.exchange.log import log
+from gateway.telemetry.log_writer import LogWriter
 from gateway.wire import codec
 
-# Lines are written together, because a system call for each would cost as much as making it.
-_FLUSH_SECONDS = 0.02
+_STANDARD_ERROR = 2
 
 
-class _JsonLines:
-    """Turns structlog's events into lines of JSON, and writes them. Warnings and errors are written at once."""
+class _LineLogger:
+    """What structlog hands each rendered line to."""
 
     def __init__(self) -> None:
-        self._lines: list[bytes] = []
-        self._flushes_in: asyncio.AbstractEventLoop | None = None
-        atexit.register(self._flush)
+        # If the process began with no standard error, its number may belong to a socket by now.
+        descriptor = None if sys.__stderr__ is None else _STANDARD_ERROR
+        self._writer = LogWriter(descriptor, lambda count: log.warning("log_lines_dropped", count=count))
+        atexit.register(self._writer.close)
 
-    def render(self, logger: Any, level: str, event: Any) -> bytes:
-        if "exc_info" in event:
-            event = structlog.processors.format_exc_info(logger, level, event)
-        event["level"] = level
-        event["timestamp"] = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        try:
-            return codec.dumps(event)
-        except TypeError:
-            return codec.dumps({name: repr(value) for name, value in event.items()})
+    def info(self, line: bytes | str) -> None:
+        self._writer.append(line if isinstance(line, bytes) else line.encode(errors="backslashreplace"))
 
-    def info(self, line: bytes) -> None:
-        self._lines.append(line)
-        if self._flushes_in is None or self._flushes_in.is_closed():
-            try:
-                self._flushes_in = asyncio.get_running_loop()
-            except RuntimeError:
-                self._flush()
-            else:
-                self._flushes_in.call_later(_FLUSH_SECONDS, self._flush)
+    debug = warning = error = critical = info
 
-    def error(self, line: bytes) -> None:
-        self._lines.append(line)
-        self._flush()
 
-    debug = info
-    warning = critical = error
+class _LibraryLogs(logging.Handler):
+    """Takes what asyncio and other libraries would write to standard error themselves, and so could block on."""
 
-    def _flush(self) -> None:
-        lines, self._lines, self._flushes_in = self._lines, [], None
-        if lines:
-            with contextlib.suppress(OSError, ValueError):  # a closed log must not end a call
-                sys.stderr.buffer.write(b"\n".join(lines) + b"\n")
-                sys.stderr.buffer.flush()
+    def emit(self, record: logging.LogRecord) -> None:
+        write = log.error if record.levelno >= logging.ERROR else log.warning
+        write("library_message", library=record.name, text=self.format(record))
+
+
+def _as_json(logger: Any, level: str, event: Any) -> bytes:
+    if "exc_info" in event:
+        event = structlog.processors.format_exc_info(logger, level, event)
+    event["level"] = level
+    event["timestamp"] = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    try:
+        return codec.dumps(event)
+    except TypeError:
+        return codec.dumps({name: repr(value) for name, value in event.items()})
 
 
 def _escaped(logger: Any, level: str, event: Any) -> Any:
@@ -68,20 +59,27 @@ def _escaped(logger: Any, level: str, event: Any) -> Any:
     return event
 
 
+@functools.cache
+def _line_logger() -> _LineLogger:
+    return _LineLogger()
+
+
 def configure_logs(settings: LogSettings) -> None:
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    processors: list[Any] = [_as_json]
+    if settings.format == "text" or (settings.format == "auto" and is_terminal):
+        processors = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+            structlog.processors.format_exc_info,
+            _escaped,
+            structlog.dev.ConsoleRenderer(colors=is_terminal, sort_keys=False, pad_event_to=0),
+        ]
+    lines = _line_logger()
     structlog.configure(
+        processors=processors,
+        logger_factory=lambda *names: lines,
         wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[settings.level.upper()]),
         cache_logger_on_first_use=True,
     )
-    if settings.format == "json" or (settings.format == "auto" and not sys.stderr.isatty()):
-        lines = _JsonLines()
-        structlog.configure(processors=[lines.render], logger_factory=lambda *names: lines)
-        return
-    processors: list[Any] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-        structlog.processors.format_exc_info,
-        _escaped,
-        structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False, pad_event_to=0),
-    ]
-    structlog.configure(processors=processors, logger_factory=structlog.WriteLoggerFactory(sys.stderr))
+    logging.lastResort = _LibraryLogs(logging.WARNING)

@@ -1,11 +1,15 @@
 """The metrics. Every label that a client chooses is bounded."""
 
 import asyncio
+from collections.abc import Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from gateway import __version__
+from gateway.telemetry.log_writer import LogWriter
 
 _CALL_BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _WAIT_BUCKETS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
@@ -14,6 +18,12 @@ _CALL_LABELS = ("route", "mcp_method_name", "client_era", "server_era", "outcome
 
 def _count_tasks(loop: asyncio.AbstractEventLoop) -> int:
     return len(asyncio.all_tasks(loop))
+
+
+class _DroppedLogLines(Collector):
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "Log lines that standard error did not take."
+        yield CounterMetricFamily("mcp_gateway_dropped_log_lines", meaning, LogWriter.dropped_lines)
 
 
 class Metrics:
@@ -35,6 +45,7 @@ class Metrics:
             "mcp_gateway_asyncio_tasks", "Tasks in the event loop. Growth at rest is a leak.", registry=registry
         )
         tasks.set_function(partial(_count_tasks, asyncio.get_running_loop()))
+        registry.register(_DroppedLogLines())
         self.calls = counter("calls", "Calls that ended.", *_CALL_LABELS[1:], "client_revision")
         self.duration = Histogram(
             "mcp_server_operation_duration_seconds",

@@ -13,12 +13,12 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
 from gateway.telemetry.metrics import Metrics
-from gateway.wire import mcp
+from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import Rule
 
 _LONGEST_NAME = 200
-_ACTIONS = ("accept", "decline", "cancel")
+_MAX_ACTIONS = 20
 
 
 class Observer:
@@ -37,7 +37,7 @@ class Observer:
         async def observe(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            name, started, watched = call.name, self.clock.now(), _CountingChannel(self, channel)
+            name, started, watched = call.name, self.clock.now(), _CountingChannel(self, call, channel)
             label, fault = "internal_error", None
             self.in_flight += 1
             try:
@@ -58,11 +58,13 @@ class Observer:
                 raise fault.of_call(call.id) from None
             finally:
                 self.in_flight -= 1
-                self._ended(call, name, label, fault, self.clock.now() - started, watched.questions)
+                self._ended(call, name, label, fault, self.clock.now() - started, watched)
 
         return observe
 
-    def _ended(self, call: Call, name: str | None, label: str, fault: Fault | None, seconds: float, asked: int) -> None:
+    def _ended(
+        self, call: Call, name: str | None, label: str, fault: Fault | None, seconds: float, watched: "_CountingChannel"
+    ) -> None:
         client, server = call.client, call.server
         method = call.method if call.method in mcp.KNOWN_METHODS else "_OTHER"
         key = (self.route, method, client.era, server.era if server else "unknown", label, client.revision)
@@ -83,8 +85,10 @@ class Observer:
         line["server_revision"] = server and server.revision
         if client.info is not None and isinstance(client_name := client.info.get("name"), str):
             line["client"] = client_name[:_LONGEST_NAME]
-        if asked:
-            line["questions"] = asked
+        if watched.questions:
+            line["questions"] = watched.questions
+        if watched.actions:
+            line["actions"] = watched.actions
         if fault is None:
             log.info("call", about=call, **line)
         else:
@@ -117,10 +121,14 @@ class Observer:
 
 
 class _CountingChannel:
-    """Counts a call's questions, and times each."""
+    """Counts a call's questions, times each, and notes how each elicitation was answered."""
 
-    def __init__(self, observer: Observer, channel: Channel) -> None:
+    def __init__(self, observer: Observer, call: Call, channel: Channel) -> None:
         self.questions = 0
+        self.actions: list[str] = []
+        if call.retry:
+            for answer in jsonrpc.object_at(call.retry, "inputResponses").values():
+                self._note_action(answer)
         self._observer = observer
         self._channel = channel
 
@@ -130,7 +138,15 @@ class _CountingChannel:
     def ask(self, question: Question) -> None:
         self.questions += 1
         question.when_settled(partial(self._observer.settled, question, self._observer.clock.now()))
+        question.before_delivery(self._note_answer)  # the server's result may come before its receipt for the answer
         self._channel.ask(question)
+
+    async def _note_answer(self, answer: Outcome) -> None:
+        self._note_action(answer.body)
+
+    def _note_action(self, answer: object) -> None:
+        if isinstance(answer, dict) and answer.get("action") in mcp.ELICIT_ACTIONS and len(self.actions) < _MAX_ACTIONS:
+            self.actions.append(answer["action"])
 
 
 def loggable_name(method: str, name: str) -> str:
@@ -148,7 +164,7 @@ def action_of(question: Question, answer: Outcome | None) -> str:
     if answer.is_error:
         return "error"
     action = answer.body.get("action") if question.method == mcp.ELICIT else None
-    return str(action) if action in _ACTIONS else "answered"
+    return str(action) if action in mcp.ELICIT_ACTIONS else "answered"
 
 
 def _label_of(outcome: Outcome) -> str:

@@ -155,7 +155,8 @@ def dumps_text(value: object) -> str:
     return dumps(value).decode()
 
 
-def _canonical(value: object) -> bytes:
+def canonical(value: object) -> bytes:
+    """JSON with sorted keys and no spaces."""
     try:
         return orjson.dumps(value, default=_fragment, option=orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError:
@@ -164,13 +165,13 @@ def _canonical(value: object) -> bytes:
 
 def digest(value: object) -> str:
     """A hash that does not depend on the order of members."""
-    return hashlib.blake2b(_canonical(value), digest_size=16).hexdigest()
+    return hashlib.blake2b(canonical(value), digest_size=16).hexdigest()
 
 
 def key_of(value: object) -> str:
     """Like `digest`, for use within the process: a short value is quicker to keep than to hash."""
-    canonical = _canonical(value)
-    return canonical.decode() if len(canonical) <= _LONGEST_KEY else digest(value)
+    text = canonical(value)
+    return text.decode() if len(text) <= _LONGEST_KEY else digest(value)
 
 
 def _spell(root: object, *, sort: bool) -> bytes:

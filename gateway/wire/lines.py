@@ -16,6 +16,11 @@ class LineSplitter:
         self._parts: list[bytes] = []
         self._size = 0
 
+    @property
+    def unfinished_bytes(self) -> int:
+        """A line that is over the limit is not held."""
+        return self._size if self._size <= self._limit else 0
+
     def feed(self, chunk: bytes) -> list[bytes | None]:
         lines: list[bytes | None] = []
         *endings, rest = chunk.split(b"\n")
@@ -27,6 +32,10 @@ class LineSplitter:
         if rest:
             self._add(rest, lines)
         return lines
+
+    def drop_line(self) -> None:
+        """Passes over the rest of the unfinished line."""
+        self._parts, self._size = [], self._limit + 1
 
     def flush(self) -> list[bytes | None]:
         """The last line of a stream that ended without a line feed."""

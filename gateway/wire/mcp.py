@@ -52,6 +52,7 @@ KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COM
 # Running one of these twice changes nothing.
 HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
+ELICIT_ACTIONS = ("accept", "decline", "cancel")
 QUESTION_KINDS = {ELICIT: "elicitation", SAMPLE: "sampling", LIST_ROOTS: "roots"}
 
 # The parameter that names what a request acts on.
@@ -101,3 +102,16 @@ def without_meta(value: Json, key: str) -> Json:
 def progress_token(params: Json) -> object:
     meta = params.get("_meta")
     return meta.get(PROGRESS_TOKEN) if isinstance(meta, dict) else None
+
+
+def is_new_work(message: object) -> bool:
+    """Answers, notifications, retries and requests about tasks carry on work that is under way. So may a batch."""
+    if isinstance(message, list):
+        return all(map(is_new_work, message))
+    if not isinstance(message, dict) or "id" not in message or not isinstance(method := message.get("method"), str):
+        return False
+    params = message.get("params")
+    is_retry = (
+        method in ASKING and isinstance(params, dict) and ("requestState" in params or "inputResponses" in params)
+    )
+    return not is_retry and not method.startswith("tasks/")

@@ -39,6 +39,10 @@ class Parser:
         self._after_cr = False
         self._first = True
 
+    @property
+    def unfinished_bytes(self) -> int:
+        return self._size
+
     def feed(self, chunk: bytes) -> list[Event]:
         if not chunk:
             return []

@@ -192,6 +192,25 @@ async def test_a_call_that_became_a_task_asks_through_the_task(rig, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("action", ["accept", "decline"])
+async def test_a_confirmation_comes_before_the_server_hears_anything(rig, tmp_path, action):
+    (tmp_path / "rules.yaml").write_text("rules:\n  - {id: careful, confirm: true}\n")
+    await asking_server(rig, settings={"rules": str(tmp_path / "rules.yaml")})
+    client = rig.modern()
+    asked = await client.call("echo")
+    await client.retry(asked, {key: {"action": action} for key in asked.result["inputRequests"]})
+    assert await ladder(rig) == [
+        "from-client tools/call echo",
+        "note A rule asks for confirmation",
+        PARKED[1],
+        "note Parked",
+        f"from-client tools/call retry with inputResponses: {action}",
+        *(["to-server tools/call echo", *RESULT] if action == "accept" else ["to-client result isError"]),
+    ]
+    assert "careful" in await rules(rig) and "question-as-input-required" not in await rules(rig)
+    assert ("confirmation was declined" in (await page(rig)).text) is (action == "decline")
+
+
 async def test_what_the_gateway_answers_itself_has_no_arrow_to_the_server(rig, tmp_path):
     (tmp_path / "rules.yaml").write_text("version: 1\nrules:\n  - {id: no-echo, match: {tool: echo}, hide: true}\n")
     server = await asking_server(rig, MODERN, {"rules": str(tmp_path / "rules.yaml")})

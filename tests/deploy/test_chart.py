@@ -47,6 +47,7 @@ def test_lint(helm, name):
         (UPSTREAM | {"config": {"drain": {"grace": 900}}}, "Set the value drain"),
         ({"server": {"image": "orders:1", "port": 8080}}, "Move listen.port"),
         ({"embedded": True, "valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "Unset autoscaling"),
+        (SIDECAR | {"valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "container.resources.requests.cpu"),
         (UPSTREAM | {"replicas": 2}, "replicas"),
         ({"upstream": {"url": "orders:8000"}}, "does not match pattern"),
     ],

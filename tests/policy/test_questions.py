@@ -96,7 +96,7 @@ async def test_a_lent_capability_never_brings_a_client_a_form(rig, tmp_path, era
     reply, questions = await converse(await connect(rig, era, {}), "rollback", ["form"])
     assert questions == []
     if era == "modern" or revision == MODERN:
-        assert (reply.error["code"], reply.error["data"]) == (-32021, {"requiredCapabilities": FORMS})
+        assert (reply.error["code"], reply.error["data"]["requiredCapabilities"]) == (-32021, FORMS)
     else:
         assert "did not declare" in answers_in(reply)[0]["message"]
 

@@ -3,13 +3,11 @@
 import base64
 import hashlib
 import hmac
-import re
 
 from aiohttp import web
 
-from gateway.config.values import is_loopback
+from gateway.admin.front import names_loopback
 
-_HOST = re.compile(r"(?:\[(?P<address>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]{1,5})?")
 _PROXIED = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host")
 
 
@@ -20,7 +18,7 @@ class ConsoleAccess:
 
     def refusal(self, request: web.BaseRequest) -> web.Response | None:
         # A web page can point its own name at 127.0.0.1, but cannot change the Host that its browser sends.
-        if self._is_local and not _names_loopback(request.headers.get("Host", "")):
+        if self._is_local and not names_loopback(request):
             return web.Response(status=403, text="The console answers only to localhost or a loopback address.\n")
         if self._digest is None:
             if any(name in request.headers for name in _PROXIED):
@@ -34,11 +32,6 @@ class ConsoleAccess:
         if request.method not in ("GET", "HEAD"):
             return web.Response(status=405, text="The console is read-only.\n", headers={"Allow": "GET, HEAD"})
         return None
-
-
-def _names_loopback(host: str) -> bool:
-    match = _HOST.fullmatch(host)
-    return match is not None and is_loopback(match["address"] or match["name"])
 
 
 def _presented(authorization: str) -> bytes:

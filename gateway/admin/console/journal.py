@@ -5,14 +5,14 @@ import itertools
 from collections import deque
 from typing import TYPE_CHECKING, Literal
 
-from gateway.admin.console.records import ACTIONS, LONGEST_NAME, OK, CallEnding, CallRecord, caller_label
+from gateway.admin.console.records import LONGEST_NAME, OK, CallEnding, CallRecord
 from gateway.admin.console.relayed import RelayedApprovals
 from gateway.admin.console.tap import ConsoleTap
 from gateway.admin.console.traffic import Traffic
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault, LimitFault, NotDelivered, StateFault
+from gateway.exchange.faults import Fault, LimitFault, MissingCapability, NotDelivered, StateFault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel
@@ -64,9 +64,11 @@ class Journal:
             try:
                 outcome = await inner(call, tap)
                 ending = _ending_of(outcome)
+                if ending.kind == "tool_error" and call.server is None:  # the words are the gateway's own
+                    ending = ending._replace(message=outcome.failure_text[:_LONGEST_MESSAGE], quotes_server=False)
                 if tap.payloads is not None:
                     tap.record.ending_payload = tap.payloads.of_server(outcome.body)
-                    tap.record.error_text = tap.payloads.error_text(outcome)
+                    tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
             except asyncio.CancelledError:
                 ending = CallEnding("interrupted", call.interruption or "cancelled")
                 raise
@@ -96,7 +98,7 @@ class Journal:
             method=call.method[:LONGEST_NAME],
             name=None if name is None else loggable_name(call.method, name),
             client=self.traffic.count(call.route, call.client, now),
-            caller=caller_label(call.caller),
+            caller=call.caller.label[:LONGEST_NAME],
             client_revision=call.client.revision,
             started=now,
             retry_actions=_actions_of_retry(call) if call.retry else None,
@@ -127,7 +129,7 @@ class Journal:
 def _actions_of_retry(call: Call) -> str:
     answers = list(jsonrpc.object_at(call.retry, "inputResponses").values())[:20]
     actions = (answer.get("action") if isinstance(answer, dict) else None for answer in answers)
-    return ", ".join(action if action in ACTIONS else "answered" for action in actions)
+    return ", ".join(action if action in mcp.ELICIT_ACTIONS else "answered" for action in actions)
 
 
 def _ending_of(outcome: Outcome) -> CallEnding:
@@ -148,4 +150,5 @@ def _ending_of_fault(fault: Fault) -> CallEnding:
         return CallEnding(kind, fault.reason, quotes_server=True)
     if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind
         return CallEnding(kind, fault.reason, "A question got an error in place of an answer.")
-    return CallEnding(kind, fault.reason, fault.message[:_LONGEST_MESSAGE])
+    quotes_tool = isinstance(fault, MissingCapability) and bool(fault.tool_text)
+    return CallEnding(kind, fault.reason, fault.message[:_LONGEST_MESSAGE], quotes_tool)

@@ -41,10 +41,10 @@ def steps_of(record: CallRecord) -> list[LadderStep]:
 def rules_of(record: CallRecord) -> list[Rule]:
     """With the rule for questions across eras, which the gateway carries out itself and so never reports."""
     carried = []
-    if record.has_asked and record.server_revision is not None:
+    asked = [event for event in record.events if isinstance(event, QuestionAsked)]
+    if (asked := [q for q in asked if q.by != "rule" and not q.is_reviewed]) and record.server_revision is not None:
         eras = (is_modern(record.client_revision), is_modern(record.server_revision))
         if eras == (True, False):
-            asked = (event for event in record.events if isinstance(event, QuestionAsked))
             carried = [
                 _RULES["url-elicitation-required" if q.by == "error" else "question-as-input-required"] for q in asked
             ]
@@ -88,6 +88,8 @@ class _Ladder:
             self._end(record.ending)
             if record.awaits_retry:
                 self._note("Waiting for the client")
+        elif any(asked.is_reviewed for asked in self._open):
+            self._note("Waiting for the review")
         else:
             self._note("Waiting for the client" if self._open else "Still running")
 
@@ -102,6 +104,8 @@ class _Ladder:
         retry = name if record.retry_actions is None else f"{name} · retry: {record.retry_actions or 'no answer'}"
         self._add("from-client", "request", method, retry, record.request_payload)
         is_unsent = record.ending is not None and record.ending.kind == "unsent" and not record.events
+        if any(isinstance(event, QuestionAsked) and event.by == "rule" for event in record.events):
+            return  # it is sent once it is confirmed
         if record.server_revision is None or is_unsent:
             if record.ending is not None:
                 self._note("The server did not run it" if is_unsent else "Answered by the gateway")
@@ -119,7 +123,9 @@ class _Ladder:
     def _asked(self, asked: QuestionAsked, following: QuestionAsked | None) -> None:
         is_first = not self._open
         self._open.append(asked)
-        if asked.by == "error":
+        if asked.by == "rule":
+            self._note("A rule asks for confirmation")
+        elif asked.by == "error":
             label = f"error {jsonrpc.URL_ELICITATION_REQUIRED}"
             if is_first:
                 self._add("from-server", "question", label, "URL elicitation required", asked.payload)
@@ -132,7 +138,9 @@ class _Ladder:
             self._add("from-server", "question", label, asked.method, asked.payload)
         else:
             self._extend_last("from-server", asked)
-        if not self._modern_client:
+        if asked.is_reviewed:
+            self._note("Put to a person in a review")
+        elif not self._modern_client:
             self._add("to-client", "question", asked.method, _mode(asked))
         elif not self._is_parked and not (following is not None and following.joins_round):
             self._park()
@@ -155,12 +163,18 @@ class _Ladder:
 
     @property
     def _has_no_open_request(self) -> bool:
-        """While questions are open, a modern server has already ended its response. So has one that sent -32042."""
-        return any(self._modern_server or asked.by == "error" for asked in self._open)
+        """While questions are open, a modern server has already ended its response. So has one that sent -32042.
+
+        Before a confirmation, no server has a request at all.
+        """
+        return any(self._modern_server or asked.by in ("error", "rule") for asked in self._open)
 
     def _answered(self, answers: list[GivenAnswer]) -> None:
         record, actions = self._record, ", ".join(answer.action for answer in answers)
-        if not self._modern_client:
+        if is_reviewed := any(answer.asked.is_reviewed for answer in answers):
+            approver = next((f" by {answer.approver}" for answer in answers if answer.approver), "")
+            self._note(f"Answered in the review{approver}: {actions}")
+        elif not self._modern_client:
             self._add("from-client", _kind_of(actions), "response", actions)
         elif self._is_task:
             self._add("from-client", "answer", "tasks/update", actions)
@@ -172,15 +186,22 @@ class _Ladder:
                 self._deliver(answer, answer.delivered)
         if all(answer.delivered is not None for answer in answers):
             self._is_parked = False
-            if self._modern_client and self._open:
+            if self._modern_client and self._open and not is_reviewed:
                 self._park()
         elif any(answer.asked.question is not None and not answer.asked.question.is_open for answer in answers):
             self._note("Delivering the answer")
+        elif is_reviewed:
+            self._note("The answer was not delivered")
         else:
             self._add("to-client", "error", "error", "the answer was not delivered")
 
     def _deliver(self, answer: GivenAnswer, action: str) -> None:
         method, by = self._record.method, answer.asked.by
+        if by == "rule":
+            self._server_was_called = action == "accept" and self._record.server_revision is not None
+            if self._server_was_called:
+                self._add("to-server", "request", method, self._record.name or "")
+            return
         if not self._modern_server and by != "error":
             self._add("to-server", _kind_of(action), "response", action)
             return
@@ -202,13 +223,13 @@ class _Ladder:
         if event.asked not in self._open:
             return
         self._open.remove(event.asked)
-        if self._modern_server or event.asked.by == "error":
+        if self._modern_server or event.asked.by in ("error", "rule"):
             self._note("The question was given up")
         elif event.is_refused:
             self._add("to-server", "error", "response", "error: refused by the gateway")
         else:
             self._note("The server no longer waits for the answer")
-        if not self._modern_client:
+        if not self._modern_client and not event.asked.is_reviewed:
             self._add("to-client", "notification", mcp.CANCELLED, event.asked.method)
 
     def _notified(self, event: NotificationRun) -> None:
@@ -252,7 +273,8 @@ class _Ladder:
             self._add("to-server", "error", "cancellation" if self._modern_server else mcp.CANCELLED)
         if not self._modern_client:
             for asked in self._open:
-                self._add("to-client", "notification", mcp.CANCELLED, asked.method)
+                if not asked.is_reviewed:
+                    self._add("to-client", "notification", mcp.CANCELLED, asked.method)
         if not by_client and not self._is_parked and not self._is_task:
             self._add("to-client", "error", "error", why)
 

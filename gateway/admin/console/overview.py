@@ -94,6 +94,7 @@ def _waiting(journal: Journal) -> Iterator[WaitingRow]:
     for tap in (*journal.running, *journal.sessions):
         if questions := tap.open_questions.values():
             held_as = "task" if tap.is_task else "parked" if tap.call.session is None else "open request"
+            held_as = "review" if any(asked.is_reviewed for asked in questions) else held_as
             since = min(asked.at for asked in questions)
             yield WaitingRow(since, held_as, [asked.method for asked in questions], tap.record)
         elif tap.at_url_since is not None:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from gateway.admin.console.records import ACTIONS
 from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
 from gateway.config.record import SECRET_KEYS
@@ -20,6 +19,7 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.outcome import Outcome
+from gateway.telemetry.echoes import values_in
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
 
@@ -29,7 +29,6 @@ _CUT = "… [cut: console.max_payload_bytes]"
 _ALWAYS_HIDDEN = ("requestState", "inputResponses", "taskId")
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_SECRET = 6
-_SHORTEST_ANSWER = 4
 _LONGEST_ERROR = 2000
 _DEEPEST = 32
 _IN_TEXT = (
@@ -113,7 +112,7 @@ class CallPayloads:
         """Why the call failed, in the server's words. None if it did not, or if the words may not be kept."""
         if not outcome.failed or (self._is_answered and not self._payloads.keeps_error_text):
             return None
-        hidden = {*self._credentials, *self._payloads.credentials(self._call), *_values_in(self._answers)}
+        hidden = {*self._credentials, *self._payloads.credentials(self._call), *values_in(self._answers)}
         return self._payloads.scrub(outcome.failure_text, sorted(hidden, key=len, reverse=True), _LONGEST_ERROR)
 
     def _text(self, value: Json) -> str | None:
@@ -153,16 +152,6 @@ class CallPayloads:
             else:
                 members.append((shown, self._cleared(item, depth + 1, is_schema=name == "properties")))
         return dict(members) if isinstance(value, dict) else [item for _, item in members]
-
-
-def _values_in(answer: object, depth: int = 0) -> Iterator[str]:
-    if isinstance(answer, dict):
-        answer = [value for name, value in answer.items() if name != "action" or value not in ACTIONS]
-    if isinstance(answer, list):
-        for item in answer if depth < _DEEPEST else ():
-            yield from _values_in(item, depth + 1)
-    elif answer is not None and not isinstance(answer, bool) and len(text := str(answer)) >= _SHORTEST_ANSWER:
-        yield from (text, json.dumps(text)[1:-1])
 
 
 def _is_plain_field(value: object) -> bool:

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gateway.auth.identity import principal_of
-from gateway.exchange.call import Caller
 from gateway.exchange.question import Question
 from gateway_rules import Rule
 
 LONGEST_NAME = 200
-ACTIONS = ("accept", "decline", "cancel")
 
 
 @dataclass(slots=True, eq=False)
@@ -20,8 +17,10 @@ class QuestionAsked:
     is_url: bool
     # It is set only while the question is unsettled and its call runs.
     question: Question | None
-    # How the server put it, if not in the usual way of its era.
-    by: Literal["error", "task"] | None = None
+    # How the server put it, if not in the usual way of its era. `rule` is the gateway's own confirmation.
+    by: Literal["error", "task", "rule"] | None = None
+    # It went to a review, and not to the client.
+    is_reviewed: bool = False
     payload: str | None = None
     # It came so soon after the one before that a modern client gets both in one result.
     joins_round: bool = False
@@ -33,6 +32,7 @@ class GivenAnswer:
     action: str
     # What the server was sent: the action, or `error` in place of a malformed answer. None if nothing.
     delivered: str | None = None
+    approver: str | None = None
 
 
 @dataclass(slots=True)
@@ -131,13 +131,3 @@ class CallRecord:
     def involves_questions(self) -> bool:
         is_round = self.retry_actions is not None or (self.ending is not None and self.ending.kind == "input_required")
         return self.has_asked or is_round
-
-
-def caller_label(caller: Caller) -> str:
-    if caller.name is not None:
-        return caller.name[:LONGEST_NAME]
-    if caller.stranger:
-        return "anonymous"
-    kind, _, digest = principal_of(caller.id).partition(":")
-    # A few digits tell callers apart, and are too few to test a guessed credential against.
-    return f"unverified {digest[:4]}" if digest else kind

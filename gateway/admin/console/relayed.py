@@ -18,6 +18,8 @@ class AwaitedRetry:
     # The method of each question, by the server's key.
     questions: dict[str, str]
     since: float
+    # When the console stops expecting it.
+    deadline: float
 
 
 class RelayedApprovals:
@@ -44,7 +46,7 @@ class RelayedApprovals:
         since, answered = record.ended, jsonrpc.object_at(call.retry, "inputResponses").keys()
         if earlier is not None and (not questions or (questions.keys() & earlier.details.questions) - answered):
             since = earlier.details.since  # the client has had one of these questions since then
-        self.reopen(OpenRound(round_key(call, result), record.ended + timeout, AwaitedRetry(record, questions, since)))
+        self.reopen(OpenRound(round_key(call, result), AwaitedRetry(record, questions, since, record.ended + timeout)))
 
     def reopen(self, round_: OpenRound[AwaitedRetry]) -> None:
         round_.details.record.awaits_retry = True
@@ -53,7 +55,7 @@ class RelayedApprovals:
 
     def waiting(self, now: float) -> list[AwaitedRetry]:
         for round_ in self._open.all():
-            if round_.deadline <= now:
+            if round_.details.deadline <= now:
                 self._open.remove(round_)
                 round_.details.record.awaits_retry = False
         return [round_.details for round_ in self._open.all()]

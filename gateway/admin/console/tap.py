@@ -20,7 +20,7 @@ from gateway.admin.console.records import (
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Channel, Question
+from gateway.exchange.question import Channel, ConfirmationQuestion, Question
 from gateway.telemetry.observer import action_of
 from gateway.wire import mcp
 from gateway.wire.codec import Json
@@ -76,13 +76,20 @@ class ConsoleTap:
     def ask(self, question: Question) -> None:
         asked = QuestionAsked(self._clock.now(), question.method[:LONGEST_NAME], question.opens_url, question)
         self.open_questions[question] = asked
+        mode = "url" if question.opens_url else "form"
+        asked.is_reviewed = question.method == mcp.ELICIT and (
+            self.call.review == "always" or mode in self.call.client.reviewed_modes
+        )
         question.when_settled(lambda _: self.open_questions.pop(question, None))
         if self._has_ended:  # it belongs to the session, and is only listed as waiting
             self._channel.ask(question)
             return
-        asked.payload = None if self.payloads is None else self.payloads.of_server(question.params)
-        asks_by = self.call.server_asks_by
-        asked.by = None if asks_by == "error" and not question.opens_url else asks_by
+        if isinstance(question, ConfirmationQuestion):  # its text repeats the arguments, which are shown already
+            asked.by = "rule"
+        else:
+            asked.payload = None if self.payloads is None else self.payloads.of_server(question.params)
+            asks_by = self.call.server_asks_by
+            asked.by = None if asks_by == "error" and not question.opens_url else asks_by
         moment = time.monotonic()  # the downstream gathers questions in real time
         asked.joins_round = moment - self._last_asked <= self._question_window
         self._last_asked, self.at_url_since = moment, None
@@ -119,14 +126,14 @@ class ConsoleTap:
         def arrived(answer: Json) -> None:
             nonlocal given
             given = self._answered(asked, action_of(question, Outcome(answer)))
-            if self.payloads is not None:
+            if self.payloads is not None and asked.by != "rule":  # a confirmation's answer never reaches the server
                 self.payloads.note_answer(answer)
 
         def settled(answer: Outcome | None) -> None:
             asked.question = None
             is_legacy = self.call.session is not None
             if answer is not None and given is not None and (is_legacy or not answer.is_error):
-                given.delivered = action_of(question, answer)
+                given.delivered, given.approver = action_of(question, answer), answer.decided_by.name
                 if asked.is_url and given.delivered == "accept":
                     self.at_url_since = asked.at
             elif answer is not None and is_legacy:  # only a legacy client can answer with an error

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.auth import scopes
 from gateway.downstream.context import RouteContext
@@ -12,7 +12,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller
 from gateway.exchange.clock import Timer
 from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
+from gateway.exchange.outcome import BY_EXPIRY, BY_GATEWAY, Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
@@ -65,7 +65,8 @@ class OpenQuestions:
             if on_expiry():
                 return
             self._cancel(request_id, asked)
-            spawn(question.answer(no_answer(question.method, "The client did not answer in time.")))
+            release = no_answer(question.method, "The client did not answer in time.")
+            spawn(question.answer(replace(release, decided_by=BY_EXPIRY)))
 
         request_id = next(self.ids)
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
@@ -139,7 +140,9 @@ class OpenQuestions:
             prepared = asked.question.prepare(Outcome.of_response(message))
         except Fault as fault:
             # This client cannot try again, so the server must hear that no answer is coming.
-            prepared = asked.question.prepare(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
+            prepared = asked.question.prepare(
+                replace(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message), decided_by=BY_GATEWAY)
+            )
         await self._answer_timeout.send(prepared, asked.call)
 
     def close(self) -> None:

@@ -70,7 +70,7 @@ class ParkedCalls:
             self._kept[call_id] = (size, None)
             self._expiry.start(call_id)
         self._kept_bytes += size
-        while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.max_kept_bytes:
+        while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.kept_bytes:
             self.forget(next(iter(self._kept)))
 
     def forget(self, call_id: str) -> None:

@@ -16,7 +16,7 @@ from gateway.migration.recording.credentials import spellings
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
-_PAYLOADS = ("params", "questions", "result", "error")
+_PAYLOADS = ("params", "questions", "notifications", "result", "error")
 _TASK_PARTS = (("result", "result"), ("result", "error"))
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_SECRET = 6

@@ -19,6 +19,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
 from gateway.exchange.log import log
+from gateway.resources.memory import budget_for
 from gateway.upstream.oauth.source import TokenSource
 from gateway.upstream.transports.cookies import joined_cookies
 from gateway.upstream.transports.http_connector import (
@@ -27,6 +28,7 @@ from gateway.upstream.transports.http_connector import (
     TcpServerConnector,
     UnixServerConnector,
     refuse_while_closing,
+    sends_new_work,
 )
 from gateway.upstream.transports.http_errors import HttpError, reason_in
 from gateway.upstream.transports.http_response import Response
@@ -67,6 +69,7 @@ class HttpClient:
         self.url = url = URL(upstream.url)
         self.path = _path_of(upstream.url)
         self.max_bytes = settings.limits.max_message_bytes
+        self._limits = settings.limits
         self._own_headers = own_headers
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
@@ -110,6 +113,7 @@ class HttpClient:
         """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
         body = codec.dumps(message)
         is_harmless = message.get("method") in mcp.HARMLESS or message.get("method") == mcp.INITIALIZED
+        token = sends_new_work.set(mcp.is_new_work(message))
         try:
             try:
                 return await self.open("POST", path, caller, headers, body)
@@ -120,6 +124,8 @@ class HttpClient:
         except HttpError as error:
             request_id = jsonrpc.id_of(message) if "method" in message else None
             raise error.as_busy(request_id, is_harmless=is_harmless) or error from None
+        finally:
+            sends_new_work.reset(token)
 
     async def open(
         self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
@@ -158,7 +164,8 @@ class HttpClient:
         if self._session.closed:
             raise refuse_while_closing()
         url = URL(f"{self._origin}{path}", encoded=True)
-        response = Response(await self._session.request(method, url, headers=headers, data=body, allow_redirects=False))
+        sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
+        response = Response(await sent, budget_for(self._limits))
         if response.status < 200:
             response.release()
             raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
@@ -228,7 +235,7 @@ class HttpClient:
 
     async def read(self, response: Response, first: bytes = b"") -> bytes:
         chunks, size = [first], len(first)
-        while size <= self.max_bytes and (chunk := await response.read()):
+        while size <= self.max_bytes and (chunk := await response.read(size)):
             chunks.append(chunk)
             size += len(chunk)
         if size > self.max_bytes:

@@ -1,12 +1,14 @@
 """aiohttp's connection pools, made to say whether a failed request may have reached the server."""
 
 import contextlib
+import errno
 import os
 import re
 import select
 import socket
 import ssl
 import time
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -16,11 +18,14 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from gateway.exchange.faults import NotDelivered, UnknownOutcome
+from gateway.resources.descriptors import NO_CONNECTION_LEFT, descriptor_limits
 
 # A parked call's streams are silent for minutes. These probes notice a vanished server within a minute, and keep
 # NAT gateways from forgetting the connection. macOS has another name for the first option.
 _KEEP_ALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _ANNOUNCED_IDLE_TIMEOUT = re.compile(r"\btimeout\s*=\s*([0-9]{1,9})", re.IGNORECASE)
+# aiohttp tells the factory of sockets nothing about the request that a socket is for.
+sends_new_work: ContextVar[bool] = ContextVar("sends_new_work", default=False)
 
 
 class ReusedConnectionClosed(UnknownOutcome):
@@ -110,6 +115,8 @@ class ServerConnector(aiohttp.BaseConnector):
 
     def _unreachable(self, error: Exception) -> NotDelivered:
         """aiohttp's own messages are not used, because some quote the URL with its secrets."""
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            return NotDelivered("connection_limit", NO_CONNECTION_LEFT, status=503, headers={"Retry-After": "1"})
         advice = "Check that it is running."
         if isinstance(error, aiohttp.ClientHttpProxyError):
             cause, advice = f"the proxy answered HTTP {error.status}", "Check upstream.proxy and the proxy variables."
@@ -141,6 +148,9 @@ def refuse_while_closing() -> NotDelivered:
 
 def _socket_with_keep_alive(address: aiohttp.AddrInfoType) -> socket.socket:
     opened = socket.socket(*address[:3])
+    if sends_new_work.get() and opened.fileno() >= descriptor_limits().new_work:
+        opened.close()
+        raise OSError(errno.EMFILE, "The descriptors that are left are for answers")
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEP_ALIVE_OPTIONS.items():
         with contextlib.suppress(AttributeError, OSError):

@@ -78,7 +78,7 @@ class ReplyReader:
             for name, data in events:
                 if name == b"message" and (found := self._take(data, tolerate_noise=True)) is not None:
                     return found
-            chunk = await response.read()
+            chunk = await response.read(parser.unfinished_bytes)
         raise StreamCut
 
     def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:

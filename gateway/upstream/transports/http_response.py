@@ -6,7 +6,8 @@ import contextlib
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from gateway.exchange.faults import UnknownOutcome
+from gateway.exchange.faults import LimitFault, UnknownOutcome
+from gateway.resources.memory import LARGE_BYTES, MemoryBudget, MemoryTurn
 
 # A body usually ends just after the part that was wanted.
 _LINGER_SECONDS = 1.0
@@ -20,7 +21,8 @@ class StreamCut(UnknownOutcome):
 class Response:
     """`release` or `release_at_end` must be called."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, budget: MemoryBudget | None) -> None:
+        self._turn = MemoryTurn(budget)
         self.status = response.status
         self.headers = response.headers
         self._response = response
@@ -43,8 +45,13 @@ class Response:
         assert self._disconnected is not None
         self._disconnected.remove_done_callback(self._end_unfinished_body)
 
-    async def read(self) -> bytes:
-        """The next part of the body. It is empty at the end."""
+    async def read(self, held: int = 0) -> bytes:
+        """The next part of the body. It is empty at the end. `held` is the size of the caller's unfinished message."""
+        try:
+            if held > LARGE_BYTES or self._turn.size:
+                await self._turn.wait_for_room(held)
+        except LimitFault:
+            raise UnknownOutcome("the gateway had no memory for the server's message (limits.memory)") from None
         if not self._is_cut:
             with contextlib.suppress(aiohttp.ClientError, HttpProcessingError, OSError):
                 return await self._body.readany()
@@ -63,9 +70,11 @@ class Response:
     def release(self) -> None:
         """Hangs up, unless the whole body has arrived."""
         self._is_cut = True
+        self._turn.end()
         self._response.close()
 
     def release_at_end(self, seconds: float = _LINGER_SECONDS) -> None:
         """Waiting a moment for the end of a body that nobody needs lets its connection be used again."""
+        self._turn.end()
         if not self._body.is_eof():
             self._body.on_eof(asyncio.get_running_loop().call_later(seconds, self.release).cancel)

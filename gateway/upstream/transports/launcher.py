@@ -9,6 +9,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock, back_off
 from gateway.exchange.faults import LimitFault, NotDelivered
+from gateway.resources.memory import budget_for
 from gateway.upstream.transports.process import Process
 
 # A process that lived this long did not crash on start.
@@ -102,7 +103,9 @@ class Launcher:
             raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Process(self._route, self._settings.limits.max_message_bytes),
+                lambda: Process(
+                    self._route, self._settings.limits.max_message_bytes, budget_for(self._settings.limits)
+                ),
                 *self._command,
                 env=self._environment | dict(environment),
                 cwd=self._settings.upstream.cwd,

@@ -62,7 +62,7 @@ class OldSseLink(PipeLink):
         fault: Fault = UnknownOutcome("the server's event stream ended")
         try:
             with contextlib.suppress(Fault):
-                while chunk := await response.read():
+                while chunk := await response.read(parser.unfinished_bytes):
                     for name, data in parser.feed(chunk):
                         self._take(name, data)
         except TooLargeError:

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import cast
 
 from gateway.exchange.clock import resolve
+from gateway.exchange.faults import LimitFault
 from gateway.exchange.log import log
+from gateway.resources.memory import LARGE_BYTES, POLL_SECONDS, MemoryBudget, MemoryTurn
 from gateway.wire.lines import LineSplitter
 
 _MAX_LOGGED_BYTES = 4096
@@ -24,7 +26,7 @@ _STDIN, _STDOUT = 0, 1
 class Process(asyncio.SubprocessProtocol):
     """`on_line` gets each line of standard output, or None for one over the limit."""
 
-    def __init__(self, route: str, max_line_bytes: int) -> None:
+    def __init__(self, route: str, max_line_bytes: int, budget: MemoryBudget | None) -> None:
         loop = asyncio.get_running_loop()
         self.on_line: Callable[[bytes | None], None] = lambda line: None
         # No more output will come.
@@ -35,6 +37,7 @@ class Process(asyncio.SubprocessProtocol):
         self.is_probe = False
         self._route = route
         self._stdout = LineSplitter(max_line_bytes)
+        self._turn = MemoryTurn(budget)
         self._stdout_closed = False
         self._stderr = b""
         self._last_lines: deque[bytes] = deque(maxlen=_LAST_LINES)
@@ -73,6 +76,7 @@ class Process(asyncio.SubprocessProtocol):
         if fd == _STDOUT:
             for line in self._stdout.feed(data):
                 self.on_line(line)
+            self._read_on_if_room()
             return
         *lines, self._stderr = (self._stderr + data).split(b"\n")
         if len(self._stderr) > _MAX_LOGGED_BYTES:
@@ -80,6 +84,29 @@ class Process(asyncio.SubprocessProtocol):
         for text in lines:
             self._last_lines.append(text[:_MAX_LOGGED_BYTES])
             self.log_output("server_stderr", text)
+
+    def _read_on_if_room(self) -> None:
+        """While memory is short, the rest of a large message stays in the pipe."""
+        if not self._turn.size and self._stdout.unfinished_bytes <= LARGE_BYTES:
+            return
+        pipe = cast(asyncio.ReadTransport | None, self._transport.get_pipe_transport(_STDOUT))
+        if pipe is None or pipe.is_closing():
+            self._turn.end()
+            return
+        try:
+            # A process that has exited has left no more than the pipe holds.
+            has_room = self.exited.done() or self._turn.may_read_on(self._stdout.unfinished_bytes)
+        except LimitFault as fault:
+            log.warning("message_dropped", route=self._route, pid=self.pid, error=fault.message)
+            self._stdout.drop_line()
+            self._turn.end()
+            self.on_line(None)
+            has_room = True
+        if has_room:
+            pipe.resume_reading()
+        else:
+            pipe.pause_reading()
+            asyncio.get_running_loop().call_later(POLL_SECONDS, self._read_on_if_room)
 
     def log_output(self, event: str, line: bytes) -> None:
         if text := line[:_MAX_LOGGED_BYTES].decode(errors="replace").rstrip():
@@ -90,6 +117,7 @@ class Process(asyncio.SubprocessProtocol):
             for line in self._stdout.flush():
                 self.on_line(line)
             self._stdout_closed = True
+            self._turn.end()
             self._settle()
         elif fd != _STDIN:
             self.log_output("server_stderr", self._stderr)

@@ -26,6 +26,15 @@
 {{- if and $values.autoscaling.enabled $values.embedded }}
 {{- fail "With embedded, the Deployment is your chart's, and so is its autoscaler. Unset autoscaling.enabled." }}
 {{- end }}
+{{- if $values.autoscaling.enabled }}
+{{- $sized := dict "resources" $values.resources }}
+{{- if $values.server.image }}{{ $_ := set $sized "server.container.resources" (default dict $values.server.container).resources }}{{ end }}
+{{- range $name, $resources := $sized }}
+{{- if not (or (($resources).requests).cpu (($resources).limits).cpu) }}
+{{- fail (printf "The autoscaler acts only if every container has a processor request. Set %s.requests.cpu." $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- $ports := list (int $values.listen.port) (int $values.listen.adminPort) }}
 {{- if or $values.server.image $values.embedded }}{{ $ports = append $ports (int $values.server.port) }}{{ end }}
 {{- if ne (len $ports) (len (uniq $ports)) }}

@@ -1,0 +1,1 @@
+"""What all routes of a process compete for: memory and file descriptors."""

@@ -1,0 +1,87 @@
+"""What a line of the audit log holds. The members are a stored format: add to them, but change none. No I/O."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from gateway.exchange.call import Call
+from gateway.exchange.outcome import Decider, Outcome
+from gateway.telemetry.observer import loggable_name
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+
+VERSION = 1
+# Roots are not a decision.
+AUDITED_METHODS = (mcp.ELICIT, mcp.SAMPLE)
+_LONGEST_NAME = 200
+_LONGEST_MESSAGE = 4000
+_HIDDEN = "[hidden]"
+
+
+@dataclass(slots=True, frozen=True)
+class AuditedCall:
+    """The call that a question belongs to."""
+
+    call_id: str
+    method: str
+    name: str | None
+    arguments_digest: str | None
+
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        name = call.name and loggable_name(call.method, call.name)
+        digest = None
+        if call.method in (mcp.CALL_TOOL, mcp.GET_PROMPT):
+            digest = "sha256:" + hashlib.sha256(codec.canonical(call.params.get("arguments") or {})).hexdigest()
+        return cls(call.id, call.method[:_LONGEST_NAME], name, digest)
+
+
+def describe_question(method: str, params: Json, secrets: Collection[str]) -> Json:
+    """A sampling request's messages are left out, because they hold whatever the server is working on."""
+    if method == mcp.SAMPLE:
+        return {"kind": "sampling"}
+    described: Json = {"kind": "url" if params.get("mode") == "url" else "form"}
+    if isinstance(message := params.get("message"), str):
+        for secret in sorted(secrets, key=len, reverse=True):
+            message = message.replace(secret, _HIDDEN)
+        described["message"] = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "…"
+    if isinstance(url := params.get("url"), str):
+        described["url"] = loggable_name(mcp.READ_RESOURCE, url)
+    return described
+
+
+def action_of_answer(answer: Outcome | None) -> str:
+    if answer is None or answer.decided_by.kind == "expiry":
+        return "unanswered"
+    if answer.is_error:  # which is the only way to decline sampling
+        return "decline" if answer.decided_by.kind == "rule" else "error"
+    action = answer.body.get("action")
+    return str(action) if action in mcp.ELICIT_ACTIONS else "answered"
+
+
+def entry_of(call: Call, about: AuditedCall, question: Json | None, action: str, decider: Decider) -> Json:
+    """`call` brought the answer. It is not the one that asked where each round is a call of its own."""
+    client = (call.client.info or {}).get("name")
+    decided_by = {"kind": decider.kind, "name": decider.name, "via": decider.via}
+    return {
+        "call_id": about.call_id,
+        "route": call.route,
+        "caller": call.caller.label,
+        "caller_verified": call.caller.verified,
+        "client": client[:_LONGEST_NAME] if isinstance(client, str) else None,
+        "method": about.method,
+        "name": about.name,
+        "arguments_digest": about.arguments_digest,
+        "question": question,
+        "action": action,
+        "decided_by": {name: value for name, value in decided_by.items() if value is not None},
+    }
+
+
+def line_of(entry: Json, wall_time: float, answer: Outcome | None, fields: Collection[str]) -> bytes:
+    time = datetime.fromtimestamp(wall_time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    content = {} if answer is None else jsonrpc.object_at(answer.body, "content")
+    listed = {name: content[name] for name in fields if name in content}
+    return codec.dumps({"version": VERSION, "time": time, **entry} | ({"fields": listed} if listed else {}))

@@ -1,0 +1,40 @@
+"""The stage that feeds the audit log. It sits just inside the operator's rules, so it sees what they answer too."""
+
+from gateway.config.settings import Settings
+from gateway.exchange.call import Call
+from gateway.exchange.clock import Clock
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel
+from gateway.telemetry.audit.channel import AuditedChannel
+from gateway.telemetry.audit.relayed import RelayedDecisions
+from gateway.telemetry.audit.trail import AuditTrail
+from gateway.wire.sealing import Sealer
+
+
+class Audit:
+    """A file that cannot be written raises `ConfigError`."""
+
+    def __init__(self, settings: Settings, clock: Clock, sealer: Sealer) -> None:
+        self._routes = settings.routes
+        self._trail = AuditTrail(settings.audit, clock)
+        self._relayed = RelayedDecisions(self._trail, clock, sealer if settings.state_keys else None)
+
+    def stage(self, inner: Handler) -> Handler:
+        async def audit(call: Call, channel: Channel) -> Outcome:
+            first = await self._relayed.record_answers(call)
+            audited = AuditedChannel(self._trail, call, channel)
+            try:
+                outcome = await inner(call, audited)
+            finally:
+                audited.end()
+            if outcome.is_error or not call.relays_rounds:
+                return outcome
+            timeout = call.park_timeout or self._routes[call.route].timeouts.park
+            return Outcome(self._relayed.note_questions(call, first, outcome.body, timeout))
+
+        return audit
+
+    def close(self) -> None:
+        self._relayed.close()
+        self._trail.close()

@@ -1,0 +1,25 @@
+"""Finds the values of an answer, so that they can be hidden where a server repeats them."""
+
+import json
+from collections.abc import Collection, Iterator
+
+from gateway.wire import mcp
+
+# Shorter values would be found by chance in unrelated text.
+_SHORTEST_VALUE = 4
+_DEEPEST = 32
+
+
+def values_in(answer: object, but: Collection[str] = (), depth: int = 0) -> Iterator[str]:
+    """Yields each value as plain text and as JSON spells it. The members named in `but` are passed over."""
+    if isinstance(answer, dict):
+        answer = [
+            value
+            for name, value in answer.items()
+            if name not in but and not (name == "action" and value in mcp.ELICIT_ACTIONS)
+        ]
+    if isinstance(answer, list):
+        for item in answer if depth < _DEEPEST else ():
+            yield from values_in(item, but, depth + 1)
+    elif answer is not None and not isinstance(answer, bool) and len(text := str(answer)) >= _SHORTEST_VALUE:
+        yield from (text, json.dumps(text)[1:-1])
