@@ -103,6 +103,15 @@ def test_a_waiting_call_of_another_group_stays_a_candidate(session):
     assert session.verdicts == {"q": "b"}
 
 
+def test_once_the_other_group_has_dropped_out_so_do_the_waiting_calls(session):
+    session.waiting("a", "alice")
+    session.run("b")
+    session.run("c", "bob")
+    session.ask("q")
+    session.ended("c")
+    assert session.verdicts == {"q": "b"}
+
+
 @pytest.mark.parametrize(("group", "seconds"), [("alice", 3), ("bob", 10)])
 async def test_a_cancelled_call_may_have_asked_for_a_few_seconds(session, group, seconds):
     session.cancelled("a", "alice")

@@ -52,6 +52,8 @@ class _TrackedCall:
 class _HeldQuestion(Generic[C, Q]):
     question: Q
     candidates: set[C]
+    # The candidates that were waiting for an answer when it came.
+    waiting: set[C]
     arrived: float
     timer: Timer | None = None
     is_deadlocked: bool = False
@@ -96,6 +98,8 @@ class Ownership(Generic[C, Q]):
         self._cancelled_at.pop(call, None)
         for held in self._held:
             held.candidates.discard(call)
+            if held.candidates - held.waiting and self._is_one_group(held.candidates):
+                held.candidates -= held.waiting
         self._decide()
 
     def candidates(self) -> set[C]:
@@ -115,7 +119,8 @@ class Ownership(Generic[C, Q]):
             # Such a call can end although it asked, so waiting would prove nothing.
             self._refuse(question, Ambiguity.CANCELLED, candidates)
             return
-        self._held.append(held := _HeldQuestion(question, candidates, self._clock.now()))
+        waiting = {call for call in candidates if self._calls[call].state is Activity.WAITING}
+        self._held.append(held := _HeldQuestion(question, candidates, waiting, self._clock.now()))
         if len(candidates) > 1:
             self._refuse_after(HOLD_SECONDS, held, Ambiguity.TIMEOUT)
         self._decide()
@@ -141,11 +146,12 @@ class Ownership(Generic[C, Q]):
 
     def _rule_out(self, owner: C, waiting_since: float) -> None:
         """A call whose question was held has been waiting ever since, so the later questions are not its own."""
-        group = self._calls[owner].group
         for held in self._held:
-            is_one_group = all(self._calls[call].group == group for call in held.candidates)
-            if held.arrived > waiting_since and len(held.candidates) > 1 and is_one_group:
+            if held.arrived > waiting_since and len(held.candidates) > 1 and self._is_one_group(held.candidates):
                 held.candidates.discard(owner)
+
+    def _is_one_group(self, calls: set[C]) -> bool:
+        return len({self._calls[call].group for call in calls}) == 1
 
     def _refuse_after(self, seconds: float, held: _HeldQuestion[C, Q], why: Ambiguity) -> None:
         if held.timer is not None:

@@ -34,7 +34,8 @@ class Participation:
         self._session = session
         self._ownership, self._turns = session.router.ownership, session.router.turns
         self._has_open_question = has_open_question
-        self._group = (call.conversation if session.is_for_all_callers else None, call.caller.owner, call.needed_scopes)
+        # Only one session has calls of several callers. A conversation stays one caller's when its token changes.
+        self._group = ((call.conversation, call.caller.id) if session.is_for_all_callers else None, call.needed_scopes)
         # Under `none` a call is a candidate for as long as it lasts, so nothing is assumed.
         self._is_exact = settings.state == "none"
         self._takes_turns = (

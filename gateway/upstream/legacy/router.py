@@ -132,7 +132,10 @@ class MessageRouter:
 
     def route_loose_question(self, message: Json) -> None:
         session, client = self._session, self._session.client_session
-        if client is not None and not any(needs_own_questions(other.call) for other in self.recipients):
+        needs_owner = message["method"] != mcp.LIST_ROOTS and any(
+            other.can_be_asked and needs_own_questions(other.call) for other in self.recipients
+        )
+        if client is not None and not needs_owner:
             # Whichever call asked, the question is for this client.
             if (recipient := self._only_askable()) is not None:
                 recipient.take_question(message)
@@ -256,7 +259,7 @@ class MessageRouter:
 
 def needs_own_questions(call: Call) -> bool:
     """Whether a question must come through the call itself, and not just reach the client somehow."""
-    return call.session is None or call.client.own_capabilities is not None
+    return call.session is None or bool(call.client.reviewed_modes)
 
 
 def _task_named_in(params: Json) -> tuple[str, object] | None:
