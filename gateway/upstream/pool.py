@@ -14,6 +14,7 @@ from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.conversation import LossCause
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault, LimitFault, NotDelivered
+from gateway.resources.descriptors import descriptor_limits
 from gateway.upstream.handshake_queue import HandshakeQueue
 from gateway.upstream.pooled import PooledSession, SessionGroup, Use
 
@@ -38,7 +39,8 @@ class Pool:
 
     def __init__(self, settings: RouteSettings, clock: Clock) -> None:
         per_caller, total = _DEFAULT_CAPS["http" if settings.upstream.url else "stdio"]
-        self.max_total = settings.sessions.max_total or total
+        # Each idle session keeps a stream open. They must give way before they take every descriptor.
+        self.max_total = settings.sessions.max_total or min(total, descriptor_limits().new_work // 2)
         self._max_per_caller = settings.sessions.max_per_caller or per_caller
         self._settings = settings.sessions
         self._clock = clock

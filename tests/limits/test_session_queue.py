@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gateway.resources.descriptors import DescriptorLimits
 from tests.bridging.helpers import YES, refusal, served
 from tests.support.scripted_clients import until
 
@@ -59,3 +60,12 @@ async def test_more_handshakes_than_the_server_can_finish_in_time_are_refused_at
     answering.set()
     assert len({reply.text for reply in await asyncio.gather(*waiting)}) == 8
     assert (await rig.modern().call("where")).text == "s9"
+
+
+async def test_idle_sessions_give_way_before_they_take_half_of_the_descriptors(rig, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("gateway.upstream.pool.descriptor_limits", lambda: DescriptorLimits(new_work=6, clients=8))
+        server = await served(rig)
+    for number in range(5):
+        await rig.modern(headers={"Authorization": f"Bearer {number}"}).call("where")
+    assert list(server.sessions) == ["s3", "s4", "s5"]
