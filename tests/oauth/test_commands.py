@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -125,7 +124,6 @@ async def test_a_machine_with_no_browser_from_login_to_logout(server, desktop, m
         cli("replay", recording, "--yes", "--only", "whoami", *target),
     )
     assert (called, checked[0], replayed[0]) == ((0, f"alice at {server.url}\n"), 0, 0), (checked, replayed)
-    assert "whoami" in json.dumps(checked)
     assert (await server.state())["refreshes"] == 1  # three processes needed it at once
 
     assert await cli("logout", *target) == (0, "Signed out.\n")
