@@ -20,3 +20,8 @@ def test_the_secret_and_the_config_meet_in_the_settings(helm, tmp_path):
     review = load_settings({}, variables, path).review
     assert (review.access, review.sign_in.approvers) == ("sign_in", ["ada"])
     assert [review.webhook, review.webhook_secret, review.sign_in.client_secret] == list(secret.values())
+
+
+def test_reviews_need_an_https_address(helm):
+    values = UPSTREAM | {"review": {"access": "link"}, "ingress": {"enabled": True, "host": "mcp.example.com"}}
+    assert "ingress.tlsSecret" in helm.template(values=values, check=False).stderr

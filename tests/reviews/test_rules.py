@@ -117,3 +117,16 @@ async def test_the_scopes_of_the_tool_are_needed_for_its_result(rig, rules):
         assert case["review_url"].startswith("https://mcp.example.com/reviews/")
         assert (await await_review(narrow, case)).status == 403
         assert (await narrow.call("deploy", {"ask": ["form"]})).status == 403
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+async def test_a_confirmation_whose_session_has_ended_runs_only_on_a_modern_server(rig, rules, revision):
+    server = await reviewed(rig, revision, settings=rules("{match: {tool: deploy}, confirm: true}"))
+    case = hitl(await (first := await client_of(rig, LEGACY)).call("deploy"))
+    await first.delete()
+    await decide(rig, case["review_url"])
+    reply = await await_review(await client_of(rig, LEGACY), case)
+    if revision == MODERN:
+        assert (reply.text, server.runs["deploy"]) == ("deploy", 1)
+    else:
+        assert (reply.error["data"]["reason"], server.runs["deploy"]) == ("session_closed", 0)

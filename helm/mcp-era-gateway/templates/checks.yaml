@@ -46,6 +46,9 @@
 {{- if and $values.ingress.enabled (not $values.ingress.host) }}
 {{- fail "ingress.enabled needs ingress.host." }}
 {{- end }}
+{{- if and (default dict $values.review).access (not (regexMatch "^(https://|http://(localhost|127[.]0[.]0[.]1)([:/]|$))" (default "" $config.public_url))) }}
+{{- fail "review.access needs an https:// address at which people open the review page. Set publicUrl, or ingress.tlsSecret." }}
+{{- end }}
 {{- range $setting, $value := dict "listen" "listen" "admin_listen" "listen.adminPort" "drain" "drain" "state_keys" "stateKeys.existingSecret" }}
 {{- if hasKey (default dict $values.config) $setting }}
 {{- fail (printf "The chart has to know about config.%s. Set the value %s instead." $setting $value) }}
