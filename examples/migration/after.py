@@ -1,40 +1,42 @@
-"""before.py, ported to the SDK 2.x. The approval is now a parameter that the SDK resolves before the tool runs."""
+"""before.py, ported to the SDK 2.x. `refund` returns its question, and is called again with the answer."""
 
-from datetime import UTC, datetime
-from typing import Annotated
+import os
 
-from mcp.server.mcpserver import Elicit, ElicitationResult, MCPServer, Resolve
-from pydantic import BaseModel, Field
+import billing
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.request_state import RequestStateSecurity
+from mcp_types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult, ToolAnnotations
 
-server = MCPServer("releases", log_level="WARNING")
-
-
-class Approval(BaseModel):
-    approved: bool = Field(description="Whether to go ahead")
-
-
-class Status(BaseModel):
-    version: str
-    replicas: int
-    checked_at: str
+# The answer may reach another process than the one that asked, so all of them need the same key.
+security = RequestStateSecurity(keys=[os.environ.get("BILLING_STATE_KEY", "only for this example, and not a secret")])
+server = MCPServer("billing", log_level="ERROR", request_state_security=security)
 
 
 @server.tool()
-def status(service: str) -> Status:
-    """Says what a service runs."""
-    return Status(version=f"{service}-1.4.0", replicas=3, checked_at=datetime.now(UTC).isoformat())
+def create_invoice(customer: str, amount: int) -> billing.Invoice:
+    """Bills a customer."""
+    return billing.create(customer, amount)
 
 
-def ask_approval(service: str, version: str) -> Elicit[Approval]:
-    return Elicit(f"Deploy {service} {version} to production?", Approval)
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def get_invoice(invoice_id: str) -> billing.Invoice:
+    """Shows an invoice."""
+    return billing.find(invoice_id)
 
 
 @server.tool()
-def deploy(service: str, version: str, answer: Annotated[ElicitationResult[Approval], Resolve(ask_approval)]) -> str:
-    """Deploys a version, once the user approves."""
-    if answer.action != "accept" or not answer.data.approved:
-        return "Nothing was deployed."
-    return f"Deployed {service} {version}."
+def refund(invoice_id: str, amount: int, ctx: Context) -> str | InputRequiredResult:
+    """Pays money back, once the user approves."""
+    if ctx.request_state is None:
+        billing.open_refund_request(invoice_id)
+    answer = (ctx.input_responses or {}).get("approval")
+    if ctx.request_state is None or answer is None:
+        message, schema = f"Refund {amount} EUR of {invoice_id}?", billing.Approval.model_json_schema()
+        question = ElicitRequest(params=ElicitRequestFormParams(message=message, requested_schema=schema))
+        return InputRequiredResult(input_requests={"approval": question}, request_state="asked")
+    if answer.action != "accept" or not (answer.content or {}).get("approved"):
+        return "Nothing was refunded."
+    return billing.pay_back(invoice_id, amount)
 
 
 server.run()

@@ -1,36 +1,32 @@
-"""A release server on the official Python SDK 1.x. It asks in the middle of a call, as the legacy era does."""
+"""A billing server on the official Python SDK 1.x. It asks in the middle of a call, as the legacy era does."""
 
-from datetime import UTC, datetime
-
+import billing
 from mcp.server.fastmcp import Context, FastMCP
-from pydantic import BaseModel, Field
+from mcp.types import ToolAnnotations
 
-server = FastMCP("releases", log_level="WARNING")
-
-
-class Approval(BaseModel):
-    approved: bool = Field(description="Whether to go ahead")
-
-
-class Status(BaseModel):
-    version: str
-    replicas: int
-    checked_at: str
+server = FastMCP("billing", log_level="WARNING")
 
 
 @server.tool()
-def status(service: str) -> Status:
-    """Says what a service runs."""
-    return Status(version=f"{service}-1.4.0", replicas=3, checked_at=datetime.now(UTC).isoformat())
+def create_invoice(customer: str, amount: int) -> billing.Invoice:
+    """Bills a customer."""
+    return billing.create(customer, amount)
+
+
+@server.tool(annotations=ToolAnnotations(readOnlyHint=True))
+def get_invoice(invoice_id: str) -> billing.Invoice:
+    """Shows an invoice."""
+    return billing.find(invoice_id)
 
 
 @server.tool()
-async def deploy(service: str, version: str, ctx: Context) -> str:
-    """Deploys a version, once the user approves."""
-    answer = await ctx.elicit(f"Deploy {service} {version} to production?", Approval)
+async def refund(invoice_id: str, amount: int, ctx: Context) -> str:
+    """Pays money back, once the user approves."""
+    billing.open_refund_request(invoice_id)
+    answer = await ctx.elicit(f"Refund {amount} EUR of {invoice_id}?", billing.Approval)
     if answer.action != "accept" or not answer.data.approved:
-        return "Nothing was deployed."
-    return f"Deployed {service} {version}."
+        return "Nothing was refunded."
+    return billing.pay_back(invoice_id, amount)
 
 
 server.run()

@@ -5,10 +5,8 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from gateway.config.settings import Settings
-from gateway.config.upstream import UpstreamSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller, Client, ClientSession
 from gateway.exchange.clock import Clock
@@ -29,14 +27,6 @@ MAX_PAGES = 1000
 def client_of(revision: str, capabilities: Json, name: str | None = None) -> Client:
     info = GATEWAY_INFO if name is None else GATEWAY_INFO | {"name": name}
     return Client("modern" if is_modern(revision) else "legacy", revision, capabilities, info)
-
-
-def address_of(upstream: UpstreamSettings) -> str:
-    """The server's address without what may hold credentials: a URL's user and query, or a command's arguments."""
-    if upstream.command is not None:
-        return upstream.command[0].rpartition("/")[2]
-    url = urlsplit(upstream.url or "")
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
 async def pages(request: Callable[[Json], Awaitable[Outcome]]) -> AsyncIterator[Outcome]:

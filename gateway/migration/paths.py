@@ -8,7 +8,7 @@ from gateway.config.values import ConfigError
 
 Place = tuple[str, ...]
 
-_ROOTS = ("client", "params", "questions", "result", "error")
+_ROOTS = ("client", "params", "questions", "result", "error", "notifications")
 _ANY_DEPTH = "**"
 
 
@@ -28,6 +28,11 @@ class Paths:
 def spell(place: Place) -> str:
     """The pattern for exactly this place."""
     return ".".join(step.replace(".", r"\.") for step in place)
+
+
+def any_index(place: Place) -> Place:
+    """The same place in every item of each list on the way."""
+    return tuple("*" if step.isdigit() or not step else step for step in place)
 
 
 def _parse(pattern: str) -> Place:

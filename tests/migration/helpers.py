@@ -10,9 +10,11 @@ from gateway.migration.check.inspection import inspect
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor
-from gateway.migration.replay.diff import Differ
+from gateway.migration.replay.baseline import load_baseline, save_baseline
+from gateway.migration.replay.criteria import Criteria
+from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.results import Results
-from gateway.migration.replay.runner import Replay, with_few_sessions
+from gateway.migration.replay.runner import Replay, ReplayPlan
 from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import report
 from tests.support.gateways import gateway_command
@@ -109,15 +111,24 @@ class Replayed:
         return [(item["kind"], item["path"]) for call in self.json["calls"] for item in call.get("differences", ())]
 
 
-async def replay(path, target, *, ignore=(), ignore_text=(), timeout=PATIENCE_SECONDS, clock=None):
-    settings = with_few_sessions(settings_for(target))
-    recording = Recording(path, None, "default")
-    differ = Differ(ignore, map(re.compile, ignore_text))
-    with Results(path.name, "the server", recording.notes) as results:
-        async with Driver(settings, clock=clock) as driver:
-            await Replay(driver, differ, Redactor(settings.record), timeout).run(
-                Selection(recording), results, lambda: 0
-            )
+def plan_for(
+    path, target, *, ignore=(), ignore_text=(), in_questions=False, baseline=None, learn=False, flags=None, **more
+):
+    settings = settings_for(target, flags)
+    ignores = Ignores(ignore, map(re.compile, ignore_text), in_questions=in_questions)
+    loaded = load_baseline(baseline) if baseline and baseline.exists() else None
+    criteria = Criteria(Redactor(settings.record), ignores, loaded, is_learning=learn)
+    more = {"timeout": PATIENCE_SECONDS} | more
+    return ReplayPlan(settings, Selection(Recording(path, None, "default")), criteria, **more)
+
+
+async def replay(path, target, **options):
+    """With `learn=True`, it writes the file `baseline`."""
+    plan = plan_for(path, target, **options)
+    with Results(path.name, "the server", plan.selection.recording.notes) as results:
+        await Replay(plan, results).run()
+        if results.learned is not None:
+            save_baseline(options["baseline"], results.learned, results.listed)
         forms = ("text", "json", "junit", "html")
         return Replayed(results.exit_status, {name: "".join(report(results, name)) for name in forms})
 

@@ -10,14 +10,9 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
-from gateway.migration.driver import Driver
-from gateway.migration.recording.reader import Recording
-from gateway.migration.recording.redaction import Redactor
-from gateway.migration.replay.diff import Differ
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Replay
-from gateway.migration.replay.selection import Selection
-from tests.migration.helpers import ELICIT, LEGACY, asked, asking, cli, line, replay, returning, settings_for, write
+from tests.migration.helpers import ELICIT, LEGACY, asked, asking, cli, line, plan_for, replay, returning, write
 from tests.support.gateways import gateway_command
 from tests.support.processes import environment, free_port
 from tests.support.scripted_clients import until
@@ -60,7 +55,10 @@ async def test_an_approval_never_goes_to_a_changed_question(rig, path, revision)
     assert replayed.differences[0] == ("question_changed", "questions.0.params.message")
     assert replayed.json["calls"][0]["differences"][1]["replayed"] == "cancel"
     assert not any(b"accept" in request.raw for request in server.received)
-    assert (await replay(path, server, ignore_text=[r"\d+ files"])).status == 0
+    for ignores in ({"ignore_text": [r"\d+ files"]}, {"ignore": ["message"]}):
+        assert (await replay(path, server, **ignores)).differences[0][0] == "question_changed"
+    assert not any(b"accept" in request.raw for request in server.received)
+    assert (await replay(path, server, ignore_text=[r"\d+ files"], in_questions=True)).status == 0
 
 
 @both_eras
@@ -144,9 +142,11 @@ async def test_ignored_paths_reach_into_json_text(rig, path):
     assert (await replay(path, server)).verdicts == ["different", "different"]
     replayed = await replay(path, server, ignore=["id"])
     assert replayed.verdicts == ["same", "different"]
-    assert [place for _, place in replayed.differences] == [
-        "result.content.0.text.total",
-        "result.structuredContent.total",
+    assert replayed.differences == [("outcome_changed", "result.structuredContent.total")]
+    server.tools["order"] = returning(text(json.dumps({"id": "new", "total": 2})))
+    write(path, line("order", text(json.dumps({"id": "old", "total": 1}))))
+    assert (await replay(path, server, ignore=["id"])).differences == [
+        ("outcome_changed", "result.content.0.text.total")
     ]
 
 
@@ -165,7 +165,11 @@ async def test_a_changed_list_names_the_tool_and_follows_the_new_cursors(rig, pa
         line("", page("a", "old"), method="tools/list", params={}),
         line("", page("b", description="old"), method="tools/list", params={"cursor": "old"}),
     )
-    assert (await replay(path, server)).differences == [("outcome_changed", "result.tools.b.description")]
+    replayed = await replay(path, server)
+    assert [(item["grade"], item["path"]) for item in replayed.json["definitions"]] == [
+        ("safe", "result.tools.b.description")
+    ]
+    assert replayed.status == 0
 
 
 async def test_calls_that_shared_a_session_share_one_again(rig, path):
@@ -208,7 +212,7 @@ async def test_a_report_hides_a_new_secret_wherever_the_result_repeats_it(rig, p
 async def test_a_replay_that_compares_nothing_does_not_pass(rig, path):
     server = await rig.server()
     page = line("", {"tools": []}, method="tools/list")
-    write(path, page | {"params": {"cursor": "second"}})
+    write(path, page | {"incomplete": "cancelled"})
     replayed = await replay(path, server)
     assert (replayed.status, replayed.verdicts) == (2, ["skipped"])
     write(path, page | {"params": {}}, line("login", text("ok"), arguments={"password": "[redacted]"}))
@@ -247,7 +251,7 @@ async def test_memory_does_not_grow_with_the_recording(rig, path):
     write(
         path, *(line("t", text("old" * 500), questions=[asked()], session=str(n), caller=str(n)) for n in range(1200))
     )
-    settings, done, held = settings_for(server, {"sessions.max_total": 32}), [0], {}
+    plan, done, held = plan_for(path, server, flags={"sessions.max_total": 32}), [0], {}
 
     def measure():
         done[0] += 1
@@ -258,9 +262,7 @@ async def test_memory_does_not_grow_with_the_recording(rig, path):
     tracemalloc.start()
     try:
         with Results("", "", []) as results:
-            async with Driver(settings) as driver:
-                runner = Replay(driver, Differ(), Redactor(settings.record), 60)
-                await runner.run(Selection(Recording(path, None, "default")), results, measure)
+            await Replay(plan, results, measure).run()
     finally:
         tracemalloc.stop()
     assert results.totals["different"] == 1200

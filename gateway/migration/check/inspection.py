@@ -1,10 +1,11 @@
 """Runs every check."""
 
+from gateway.migration.addresses import address_of
 from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Findings
 from gateway.migration.check.live import KIND_OF_LIST, LiveChecks, items_of
 from gateway.migration.check.survey import LINGER_SECONDS, Surveyor
 from gateway.migration.check.traffic import TrafficChecks
-from gateway.migration.driver import Driver, address_of
+from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
 from gateway.wire import jsonrpc, mcp
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from gateway.exchange.outcome import Outcome
-from gateway.wire import jsonrpc, mcp
+from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import REVISIONS
 
@@ -13,6 +13,9 @@ T = TypeVar("T")
 VERSION = 1
 REDACTED = "[redacted]"
 URL_REQUIRED = -32042
+LIST_CHANGED = frozenset(method for _, method in mcp.LIST_CHANGES.values())
+MAX_LOGS = 100
+_LONGEST_LOG_BYTES = 16 * 2**10
 
 _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false", int: "an integer"}
 _ERA_MEMBERS = ("resultType", "ttlMs", "cacheScope", "requestState", "inputResponses", "elicitationId")
@@ -62,6 +65,42 @@ class RecordedQuestion:
 
 
 @dataclass(slots=True, eq=False)
+class Notifications:
+    """What a server said during one call: its first log lines, its last progress, and which lists changed."""
+
+    logs: list[Json] = field(default_factory=list)
+    progress: Json | None = None
+    list_changes: list[str] = field(default_factory=list)
+    # Log lines that were too many or too long, or may have been another call's.
+    omitted: int = 0
+    most_logs: int = MAX_LOGS
+
+    def add(self, method: str, params: Json) -> None:
+        bare = {name: value for name, value in params.items() if name not in ("_meta", mcp.PROGRESS_TOKEN)}
+        if method == mcp.LOG:
+            if len(self.logs) < self.most_logs and len(codec.dumps(bare)) <= _LONGEST_LOG_BYTES:
+                self.logs.append(bare)
+            else:
+                self.omitted += 1
+        elif method == mcp.PROGRESS:
+            self.progress = bare
+        elif method in LIST_CHANGED and method not in self.list_changes:
+            self.list_changes.append(method)
+
+    def as_json(self) -> Json:
+        return {
+            name: value for name in ("logs", "progress", "list_changes", "omitted") if (value := getattr(self, name))
+        }
+
+    @classmethod
+    def from_json(cls, entry: Json) -> Self:
+        logs, changes = _optional(entry, "logs", list) or [], _optional(entry, "list_changes", list) or []
+        if not all(type(log) is dict for log in logs) or not all(type(method) is str for method in changes):
+            raise NotAConversation("'logs' must hold objects, and 'list_changes' strings")
+        return cls(logs, _optional(entry, "progress", dict), changes, _optional(entry, "omitted", int) or 0)
+
+
+@dataclass(slots=True, eq=False)
 class Conversation:
     """One recorded call, with its questions and its outcome, in the client's revision."""
 
@@ -78,6 +117,7 @@ class Conversation:
     # What a legacy client answered to `roots/list` outside any call.
     roots: list[Any] | None = None
     questions: list[RecordedQuestion] = field(default_factory=list)
+    notifications: Notifications = field(default_factory=Notifications)
     outcome: Outcome | None = None
     # Why the line lacks the outcome or some rounds.
     incomplete: str | None = None
@@ -108,6 +148,7 @@ class Conversation:
             "method": self.method,
             "params": without_envelope(self.params),
             "questions": [asked.as_json() for asked in self.questions],
+            "notifications": self.notifications.as_json() or None,
         }
         if (outcome := self.outcome) is not None:
             line |= {"error": outcome.body} if outcome.is_error else {"result": without_envelope(outcome.body)}
@@ -132,6 +173,7 @@ class Conversation:
             session=_optional(line, "session", str),
             roots=_optional(client, "roots", list),
             questions=[RecordedQuestion.from_json(entry) for entry in _optional(line, "questions", list) or ()],
+            notifications=Notifications.from_json(_optional(line, "notifications", dict) or {}),
             outcome=_outcome(line, "result"),
             incomplete=_optional(line, "incomplete", str),
             rules=[rule for rule in _optional(line, "rules", list) or () if isinstance(rule, str)],

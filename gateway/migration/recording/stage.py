@@ -20,13 +20,14 @@ from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
 from gateway.migration.recording.conversation import Conversation, RecordedQuestion
 from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
+from gateway.migration.recording.notifications import NotificationSorter
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.recording.rounds import Draft, WaitingDrafts
 from gateway.migration.recording.writer import Writer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 
-_PLUMBING = frozenset({mcp.INITIALIZE, mcp.DISCOVER, mcp.LISTEN, mcp.PING})
+_PLUMBING = frozenset({mcp.DISCOVER, mcp.PING})
 
 
 class RecordingStage:
@@ -38,12 +39,15 @@ class RecordingStage:
         self._writer = Writer(file)
         self._clock = clock
         self._waiting = WaitingDrafts(clock, lambda draft: self._write(draft, "abandoned"))
+        self._notifications = NotificationSorter(clock)
         self._label_key = secrets.token_bytes(16)
         self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
     async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
         if call.method == mcp.INITIALIZE and call.session is not None:
-            return await inner(call, _RootsWatcher(call.session, channel, self._roots))
+            channel = _RootsWatcher(call.session, channel, self._roots)
+        if call.method in (mcp.INITIALIZE, mcp.LISTEN):
+            return await inner(call, _FeedWatcher(call, channel, self._notifications))
         if call.is_internal or call.is_notification or call.method in _PLUMBING:
             return await inner(call, channel)
         # The stages inside may replace these.
@@ -51,10 +55,11 @@ class RecordingStage:
         resumed = None
         with _contained():
             resumed = self._resume(call, params, retry) if retry else None
-        tap = _QuestionWatcher(resumed or self._begin(call), channel)
+        tap = _CallWatcher(resumed or self._begin(call), channel)
         ending: Outcome | BaseException
         try:
-            ending = await inner(call, tap)
+            with self._notifications.running(call, tap.draft.conversation):
+                ending = await inner(call, tap)
             return ending
         except BaseException as error:
             ending = error
@@ -113,6 +118,7 @@ class RecordingStage:
             self._waiting.put(_round_key(call, params, ending.body), draft)
         else:
             conversation.outcome = ending
+            self._notifications.add_changes_to(conversation)
             self._write(draft, "task" if _is_task(params, ending) else None)
 
     def _write(self, draft: Draft, incomplete: str | None) -> None:
@@ -148,8 +154,8 @@ def _is_task(params: Json, outcome: Outcome) -> bool:
     return outcome.body.get("resultType") == "task" or ("task" in params and "task" in outcome.body)
 
 
-class _QuestionWatcher:
-    """Notes each question of a call, and its answer."""
+class _CallWatcher:
+    """Notes a call's notifications, and each of its questions with the answer."""
 
     def __init__(self, draft: Draft, channel: Channel) -> None:
         self.draft = draft
@@ -157,6 +163,8 @@ class _QuestionWatcher:
         self._unsettled: dict[Question, RecordedQuestion] = {}
 
     def notify(self, method: str, params: Json) -> None:
+        with _contained():
+            self.draft.conversation.notifications.add(method, params)
         self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:
@@ -179,6 +187,23 @@ class _QuestionWatcher:
         for question, asked in self._unsettled.items():
             if question.is_open:  # whatever was offered never reached the server
                 asked.answer = None
+
+
+class _FeedWatcher:
+    """Notes what a server says on a session's own stream, or on a listen stream."""
+
+    def __init__(self, opener: Call, channel: Channel, sorter: NotificationSorter) -> None:
+        self._opener = opener
+        self._channel = channel
+        self._sorter = sorter
+
+    def notify(self, method: str, params: Json) -> None:
+        with _contained():
+            self._sorter.outside_a_call(self._opener, method, params)
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        self._channel.ask(question)
 
 
 class _RootsWatcher:

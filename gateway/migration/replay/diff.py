@@ -1,60 +1,255 @@
-"""The differences between two JSON values."""
+"""The differences between two JSON values, less those that are allowed."""
 
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from gateway.migration.paths import Paths, Place
+from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import REDACTED
+from gateway.migration.replay.baseline import Variation, VariationKind
+from gateway.migration.replay.ids import CallIds, IdMap
+from gateway.migration.replay.ignores import Ignores
+from gateway.migration.replay.words import Word, as_json, is_number, is_time, looks_generated, split, whole_word
 from gateway.wire import codec
 
 ABSENT: Any = object()
+# Beyond this, the items of an unordered list that are not equal are paired in their order.
+_MOST_ITEMS_TO_PAIR = 100
 
 
 @dataclass(slots=True, frozen=True)
 class Change:
-    """One place at which two JSON values differ."""
-
     place: Place
     recorded: Any
     replayed: Any
 
+    @property
+    def is_of_shape(self) -> bool:
+        """A value came, went, or has another type."""
+        return _type_of(self.recorded) is not _type_of(self.replayed)
 
+
+@dataclass(slots=True, frozen=True)
+class Noise:
+    """A value that differs in a way that a baseline can allow."""
+
+    place: Place
+    kind: VariationKind
+    after: str | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class FreshId:
+    recorded: Word
+    replayed: str
+    # One that is not allowed is still followed, so that one difference does not spoil the later calls.
+    is_allowed: bool
+
+
+@dataclass(slots=True, frozen=True)
+class IgnoredChange:
+    path: str
+    change: Change
+
+
+Event = Change | Noise | FreshId | IgnoredChange
+
+
+@dataclass(slots=True)
 class Differ:
-    """Lists the changes between two JSON values, apart from those that are ignored."""
+    """Compares the values of one call."""
 
-    def __init__(self, paths: Iterable[str] = (), patterns: Iterable[re.Pattern[str]] = ()) -> None:
-        self._ignored = Paths(paths)
-        self._patterns = list(patterns)
+    ids: CallIds = field(default_factory=lambda: CallIds(IdMap(), ""))
+    ignores: Ignores = field(default_factory=Ignores)
+    # None without a baseline. Then an id that a later call uses is taken to be fresh.
+    variations: Sequence[Variation] | None = None
+    # While learning, all noise is allowed, and is gathered here.
+    learned: set[Noise] | None = None
+    # False where nothing may differ but the ids that are already followed.
+    takes_fresh_ids: bool = True
+    # True for an outcome that is only looked at: its ids must not stand in for the recorded ones.
+    is_trial: bool = False
 
-    def changes(self, recorded: Any, replayed: Any, place: Place) -> Iterator[Change]:
-        if self._ignored and self._ignored.match(place):
+    def changes(self, recorded: Any, replayed: Any, place: Place) -> list[Change]:
+        """Also follows the fresh ids."""
+        events = list(self._events(recorded, replayed, place))
+        if self.is_trial:
+            return [event for event in events if isinstance(event, Change)]
+        if self.learned is not None:
+            self.learned.update(event for event in events if isinstance(event, Noise))
+        if fresh := [event for event in events if isinstance(event, FreshId) and event.is_allowed]:
+            for event in fresh:
+                self.ids.follow(event.recorded, event.replayed)
+            events = list(self._events(recorded, replayed, place))  # the same ids may stand in other places too
+        for other in events:
+            if isinstance(other, FreshId):
+                self.ids.follow(other.recorded, other.replayed)
+            elif isinstance(other, IgnoredChange) and other.change.is_of_shape:
+                self.ignores.note_hidden(other.path, "a value that came, went or changed its type", other.change.place)
+        return [event for event in events if isinstance(event, Change)]
+
+    def is_same(self, recorded: Any, replayed: Any, place: Place) -> bool:
+        """Follows no id, and learns nothing."""
+        return not any(isinstance(event, Change) for event in self._events(recorded, replayed, place))
+
+    def _events(self, recorded: Any, replayed: Any, place: Place) -> Iterator[Event]:
+        if (path := self.ignores.path_at(place)) is not None:
+            for event in replace(self, ignores=Ignores(), learned=set())._events(recorded, replayed, place):
+                if isinstance(event, Change):
+                    yield IgnoredChange(path, event)
+                elif isinstance(event, FreshId):
+                    yield event
+        elif recorded == REDACTED and replayed is not ABSENT:
             return
-        if isinstance(recorded, dict) and isinstance(replayed, dict):
-            for key in recorded | replayed:
-                yield from self.changes(recorded.get(key, ABSENT), replayed.get(key, ABSENT), (*place, key))
-        elif isinstance(recorded, list) and isinstance(replayed, list):
-            for index in range(max(len(recorded), len(replayed))):
-                yield from self.changes(_item(recorded, index), _item(replayed, index), (*place, str(index)))
-        elif isinstance(recorded, str) and isinstance(replayed, str):
+        elif _type_of(recorded) is not _type_of(replayed):
+            yield from self._of_another_type(recorded, replayed, place)
+        elif isinstance(recorded, dict | list) and self._is_listed(place, "value"):
+            return
+        elif isinstance(recorded, dict):
+            renamed = {name if name in replayed else self.ids.key(name): name for name in recorded}
+            for name in renamed | replayed:
+                old = recorded[renamed[name]] if name in renamed else ABSENT
+                step = name if renamed.get(name, name) == name else "*"
+                yield from self._events(old, replayed.get(name, ABSENT), (*place, step))
+        elif isinstance(recorded, list):
+            yield from self._in_list(recorded, replayed, place)
+        elif isinstance(recorded, str):
             yield from self._in_text(recorded, replayed, place)
-        elif not (recorded == REDACTED and replayed is not ABSENT) and not _same_scalar(recorded, replayed):
-            yield Change(place, recorded, replayed)
+        elif not _same_scalar(recorded, replayed):
+            events = self._in_word(Word(codec.dumps_text(recorded), place), codec.dumps_text(replayed))
+            yield from _or_whole(list(events), Change(place, recorded, replayed))
 
-    def _in_text(self, recorded: str, replayed: str, place: Place) -> Iterator[Change]:
+    def _of_another_type(self, recorded: Any, replayed: Any, place: Place) -> Iterator[Event]:
+        yield Change(place, recorded, replayed)
+        old, new = whole_word(recorded, place), whole_word(replayed, place)
+        if old and new and self.takes_fresh_ids and self.ids.is_source(old):
+            yield FreshId(old, new.text, is_allowed=False)
+
+    def _in_list(self, recorded: list[Any], replayed: list[Any], place: Place) -> Iterator[Event]:
+        if self._is_listed(place, "order"):
+            yield from self._in_any_order(recorded, replayed, place)
+            return
+        in_order = [
+            event
+            for index in range(max(len(recorded), len(replayed)))
+            for event in self._events(_item(recorded, index), _item(replayed, index), (*place, str(index)))
+        ]
+        if self.learned is not None and len(recorded) > 1 and any(_cost(in_order)):
+            shuffled = list(self._in_any_order(recorded, replayed, place))
+            if _cost(shuffled) < _cost(in_order):
+                in_order = [Noise(any_index(place), "order"), *shuffled]
+        yield from in_order
+
+    def _in_any_order(self, recorded: list[Any], replayed: list[Any], place: Place) -> Iterator[Event]:
+        unpaired: defaultdict[str, deque[int]] = defaultdict(deque)
+        for index, item in enumerate(replayed):
+            unpaired[codec.digest(item)].append(index)
+        old = []
+        for index, item in enumerate(recorded):
+            if equal := unpaired.get(codec.digest(self.ids.replaced(item, (*place, str(index))))):
+                equal.popleft()
+            else:
+                old.append(index)
+        new = sorted(index for indexes in unpaired.values() for index in indexes)
+
+        def events(first: int, second: int) -> list[Event]:
+            return list(self._events(recorded[first], replayed[second], (*place, str(first))))
+
+        pairs = list(zip(old, new, strict=False))
+        if max(len(old), len(new)) <= _MOST_ITEMS_TO_PAIR:
+            pairs = sorted(((a, b) for a in old for b in new), key=lambda pair: _cost(events(*pair)))
+        old_left, new_left = set(old), set(new)
+        for first, second in pairs:
+            if first in old_left and second in new_left:
+                old_left.remove(first)
+                new_left.remove(second)
+                yield from events(first, second)
+        for index in sorted(old_left):
+            yield from self._events(recorded[index], ABSENT, (*place, str(index)))
+        for index in sorted(new_left):
+            yield from self._events(ABSENT, replayed[index], (*place, str(index)))
+
+    def _in_text(self, recorded: str, replayed: str, place: Place) -> Iterator[Event]:
+        old, new = self.ignores.masked(recorded), self.ignores.masked(replayed)
         if recorded == replayed:
             return
-        if (old := _as_json(recorded)) is not None and (new := _as_json(replayed)) is not None:
-            yield from self.changes(old, new, place)
-        elif not _fits(self._masked(recorded), self._masked(replayed)):
-            yield Change(place, recorded, replayed)
+        if (old_json := as_json(recorded)) is not None and (new_json := as_json(replayed)) is not None:
+            yield from self._events(old_json, new_json, place)
+            return
+        if _fits(old, new) or _fits(self.ids.with_sent_ids(old), new):
+            return
+        whole = Change(place, recorded, replayed)
+        if (word := whole_word(old, place)) is not None and whole_word(new, place) is not None:
+            yield from _or_whole(list(self._in_word(word, new)), whole)
+            return
+        events = self._in_sentences(old, new, place)
+        if any(_cost(events)) and "\n" in old and self._allows(place, "order"):
+            lines = [sorted(text.split("\n")) for text in (self.ids.replaced(old, place), new)]
+            shuffled = self._in_sentences("\n".join(lines[0]), "\n".join(lines[1]), place)
+            if _cost(shuffled) < _cost(events):
+                events = [Noise(any_index(place), "order"), *shuffled]
+        if _cost(events)[0] and self._allows(place, "value"):
+            events = [Noise(any_index(place), "value"), *(event for event in events if isinstance(event, FreshId))]
+        yield from _or_whole(events, whole)
 
-    def _masked(self, text: str) -> str:
-        for pattern in self._patterns:
-            text = pattern.sub("\0", text)
-        return text
+    def _in_sentences(self, recorded: str, replayed: str, place: Place) -> list[Event]:
+        (old_gaps, old_words), (new_gaps, new_words) = split(recorded, place), split(replayed, place)
+        if old_gaps != new_gaps:
+            return [Change(place, recorded, replayed)]
+        pairs = zip(old_words, new_words, strict=True)
+        return [event for old, new in pairs if old.text != new.text for event in self._in_word(old, new.text)]
+
+    def _in_word(self, recorded: Word, replayed: str) -> Iterator[Event]:
+        if self.ids.stands_for(recorded, replayed):
+            return
+        kind, place = self._kind(recorded, replayed), recorded.place
+        is_allowed = self._allows(place, kind, recorded.after)
+        if kind == "id" and (is_allowed or self.ids.is_source(recorded)):
+            is_allowed = is_allowed or self.variations is None
+            yield FreshId(recorded, replayed, is_allowed)
+        yield Noise(any_index(place), kind, recorded.after) if is_allowed else Change(place, recorded.text, replayed)
+
+    def _kind(self, recorded: Word, replayed: str) -> VariationKind:
+        if is_time(recorded.text) and is_time(replayed):
+            return "time"
+        is_generated = looks_generated(recorded.text) or looks_generated(replayed)
+        is_id = recorded.is_called_id or self.ids.is_source(recorded) or (is_generated and _is_opaque(replayed))
+        if is_id and self.takes_fresh_ids and self.ids.is_fresh(recorded, replayed):
+            return "id"
+        return "number" if is_number(recorded.text) and is_number(replayed) else "value"
+
+    def _allows(self, place: Place, kind: VariationKind, after: str | None = None) -> bool:
+        return self.learned is not None or self._is_listed(place, kind, after)
+
+    def _is_listed(self, place: Place, kind: VariationKind, after: str | None = None) -> bool:
+        return any(variation.allows(place, kind, after) for variation in self.variations or ())
+
+
+def _is_opaque(text: str) -> bool:
+    """A word such as `unknown` is no id."""
+    return looks_generated(text) or not text.isalpha()
+
+
+def _or_whole(events: list[Event], whole: Change) -> Iterator[Event]:
+    """A changed word is reported as a change of the value that holds it."""
+    yield from (event for event in events if not isinstance(event, Change))
+    if any(isinstance(event, Change) for event in events):
+        yield whole
+
+
+def _cost(events: list[Event]) -> tuple[int, int, int]:
+    """How much it takes to call two values the same. Times and fresh ids differ in any pairing, so they count least."""
+    noise = [event.kind for event in events if isinstance(event, Noise)]
+    arbitrary = sum(kind in ("value", "number") for kind in noise)
+    return sum(isinstance(event, Change) for event in events), arbitrary, len(noise)
+
+
+def _type_of(value: Any) -> type:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float
+    return type(value)
 
 
 def _item(items: list[Any], index: int) -> Any:
@@ -62,24 +257,13 @@ def _item(items: list[Any], index: int) -> Any:
 
 
 def _same_scalar(first: Any, second: Any) -> bool:
-    if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in (first, second)):
+    if _type_of(first) is not float:
         return first is second
     spelt = [codec.dumps_text(value) for value in (first, second)]
     try:
         return Decimal(spelt[0]) == Decimal(spelt[1])
     except InvalidOperation:  # an exponent beyond any limit
         return spelt[0] == spelt[1]
-
-
-def _as_json(text: str) -> Any:
-    """Tools return JSON as text, and its layout is the SDK's choice."""
-    if not text.lstrip().startswith(("{", "[")):
-        return None
-    try:
-        value = codec.loads(text.encode(errors="replace"))
-    except codec.InvalidJsonError:
-        return None
-    return None if codec.nests_deeper_than(50, value) else value
 
 
 def _fits(recorded: str, replayed: str) -> bool:

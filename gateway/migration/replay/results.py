@@ -1,30 +1,62 @@
-"""What a replay found. Only counts stay in memory; the calls go to a temporary file."""
+"""What a replay found. Only counts of the calls stay in memory; the calls go to a temporary file."""
 
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Literal, Self, get_args
 
 from gateway.migration.recording.conversation import Conversation
+from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.selection import bounded_subject
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
 Verdict = Literal["same", "different", "skipped"]
+# Each says more than those before it.
+ProbeStatus = Literal["unknown", "passed", "accepted", "failed"]
+PROBE_STATUSES: tuple[ProbeStatus, ...] = get_args(ProbeStatus)
+
+
+@dataclass(slots=True, frozen=True)
+class ProbeResult:
+    name: str
+    line: int
+    kind: ProbeKind
+    status: ProbeStatus
+    # What was seen, or why the probe could not tell.
+    summary: str
+
+    @property
+    def is_finding(self) -> bool:
+        return self.status in ("accepted", "failed")
 
 
 class Results:
-    """Collects the verdict of each replayed call, for the reports."""
+    """What one replay has found so far."""
 
     def __init__(self, recording: str, address: str, notes: list[str]) -> None:
         self.recording = recording
         self.address = address
-        self.notes = notes
+        self.notes = list(notes)
+        self.warnings: list[str] = []
         self.totals: Counter[str] = Counter(same=0, different=0, skipped=0)
         self.by_subject: dict[str, Counter[str]] = {}
         self.skip_reasons: Counter[str] = Counter()
         # The revisions in which the server was spoken to.
         self.revisions: set[str] = set()
+        # Each changed definition, by its path and its summary. Its `grade` is `breaking`, `safe` or `accepted`.
+        self.definitions: dict[tuple[str, str], Json] = {}
+        # Where the old server's lists came from. Empty if they are not known.
+        self.definition_sources: set[str] = set()
+        # The list changes that the recorded server announced, and this one did not.
+        self.missing_announcements: list[Json] = []
+        # The most telling result of each probe, for each tool.
+        self.probes: dict[tuple[str, ProbeKind], ProbeResult] = {}
+        self.accepted = self.followed_ids = 0
+        # What `--learn` added to the baseline, and the lists that it keeps there.
+        self.learned: list[Variation] | None = None
+        self.listed: dict[str, list[Json]] = {}
         # Why the replay ended before the recording did.
         self.stopped: str | None = None
         self._calls = tempfile.TemporaryFile()  # noqa: SIM115
@@ -36,17 +68,37 @@ class Results:
         self._calls.close()
 
     @property
+    def breaking(self) -> list[Json]:
+        return [entry for entry in self.definitions.values() if entry["grade"] == "breaking"]
+
+    @property
+    def failed_probes(self) -> list[ProbeResult]:
+        return [probe for probe in self.probes.values() if probe.status == "failed"]
+
+    @property
     def exit_status(self) -> int:
-        return 2 if self.stopped else 1 if self.totals["different"] else 0
+        has_failed = self.totals["different"] or self.breaking or self.missing_announcements or self.failed_probes
+        return 2 if self.stopped else 1 if has_failed else 0
 
     def add(self, line: int, conversation: Conversation, verdict: Verdict, details: Json) -> None:
         self.totals[verdict] += 1
+        self.accepted += details.get("accepted", 0)
         subject = bounded_subject(conversation.subject, self.by_subject)
         self.by_subject.setdefault(subject, Counter())[verdict] += 1
         if verdict == "skipped":
             self.skip_reasons[bounded_subject(details["reason"], self.skip_reasons)] += 1
         call = {"line": line, "method": conversation.method, "name": conversation.subject, "verdict": verdict}
         self._calls.write(codec.dumps(call | details) + b"\n")
+
+    def add_definitions(self, entries: list[Json], source: str) -> None:
+        self.definition_sources.add(source)
+        for entry in entries:
+            self.definitions.setdefault((entry["path"], entry["summary"]), entry)
+
+    def add_probe(self, probe: ProbeResult) -> None:
+        earlier = self.probes.setdefault((probe.name, probe.kind), probe)
+        if PROBE_STATUSES.index(probe.status) > PROBE_STATUSES.index(earlier.status):
+            self.probes[probe.name, probe.kind] = probe
 
     def calls(self, verdict: Verdict | None = None) -> Iterator[Json]:
         self._calls.seek(0)

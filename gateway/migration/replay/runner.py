@@ -1,170 +1,214 @@
-"""Sends the recorded calls one after another, each as the kind of client that made it."""
+"""Runs a whole replay: the lists, the calls on each path that is to be tested, and the probes."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+import asyncio
+import contextlib
+import copy
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from gateway.config.settings import Settings
-from gateway.exchange.call import Call, Caller, Client, ClientSession
+from gateway.exchange.call import EraChoice
+from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, NotDelivered
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question, no_answer
-from gateway.migration.driver import Answering, Driver, client_of
+from gateway.migration.check.survey import PROFILES
+from gateway.migration.driver import Driver
 from gateway.migration.recording.conversation import Conversation
-from gateway.migration.recording.redaction import Redactor
-from gateway.migration.replay.comparison import Comparison
-from gateway.migration.replay.diff import Differ
+from gateway.migration.replay.calls import CallReplayer, graded_entries
+from gateway.migration.replay.clients import RecordedClients
+from gateway.migration.replay.criteria import Criteria
+from gateway.migration.replay.definitions import Definitions
+from gateway.migration.replay.ids import IdMap
+from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.replay.results import Results
-from gateway.migration.replay.selection import Selection, reason_to_skip
+from gateway.migration.replay.selection import Selection
 from gateway.migration.text import quoted
-from gateway.wire import codec, mcp
-from gateway.wire.codec import Json
-from gateway_rules.edit import without, without_inside
+from gateway_rules import LATEST_LEGACY, is_modern
 
-_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 _SESSIONS_OVER_HTTP = 256
-_MOST_CURSORS = 1000
 # Fewer may be the server refusing particular calls.
 _UNDELIVERED_IN_A_ROW = 5
-
-
-def with_few_sessions(settings: Settings) -> Settings:
-    """A long recording has many callers, and the default cap would keep a session for thousands of them."""
-    [(name, route)] = settings.routes.items()
-    if route.upstream.url is None or route.sessions.max_total is not None:
-        return settings
-    sessions = route.sessions.model_copy(update={"max_total": _SESSIONS_OVER_HTTP})
-    return settings.model_copy(update={"routes": {name: route.model_copy(update={"sessions": sessions})}})
+_LATE_ANNOUNCEMENT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class _RecordedClient:
-    """One recorded client, so that calls which shared a session's state share it again."""
+class ReplayPlan:
+    settings: Settings
+    selection: Selection
+    criteria: Criteria
+    timeout: float
+    headers: Mapping[str, str] = field(default_factory=dict)
+    both_eras: bool = False
+    probes: bool = False
+    # The old server, for its lists; and another instance of the new one, for the probes.
+    old: Settings | None = None
+    second: Settings | None = None
+    clock: Clock | None = None
 
-    client: Client
-    caller: Caller
-    session: ClientSession | None = None
-    roots: list[Any] | None = None
+    @property
+    def steps(self) -> int:
+        return self.selection.total * (1 + self.both_eras + self.probes)
 
-    async def answer(self, question: Question) -> Outcome:
-        """Answers a question that comes outside any call."""
-        if question.method == mcp.LIST_ROOTS and self.roots is not None:
-            return Outcome({"roots": self.roots})
-        return no_answer(question.method, "The recording holds no answer to this question.")
+    @contextlib.asynccontextmanager
+    async def clients_of(self, settings: Settings, era: EraChoice | None = None) -> AsyncIterator[RecordedClients]:
+        """Each use starts a stdio server anew."""
+        [(name, route)] = settings.routes.items()
+        if era is not None:
+            route = route.model_copy(update={"upstream": route.upstream.model_copy(update={"era": era})})
+        if route.upstream.url is not None and route.sessions.max_total is None:
+            # A long recording has many callers, and the default cap would keep a session for thousands of them.
+            sessions = route.sessions.model_copy(update={"max_total": _SESSIONS_OVER_HTTP})
+            route = route.model_copy(update={"sessions": sessions})
+        headers = self.headers if settings is not self.old else {}  # the credentials are the new server's
+        async with Driver(settings.model_copy(update={"routes": {name: route}}), headers, self.clock) as driver:
+            clients = RecordedClients(driver, self.timeout, listens=self.selection.has_notifications)
+            with contextlib.closing(clients):
+                yield clients
+
+    @property
+    def eras(self) -> list[EraChoice | None]:
+        """One for each pass. None keeps the setting."""
+        [route] = self.settings.routes.values()
+        if self.both_eras:
+            return ["modern", "legacy"]
+        # The port's clients will meet its modern path, whichever the recorded ones took. The old server's did not.
+        is_chosen = "era" in route.upstream.model_fields_set or self.criteria.is_learning
+        return [None if is_chosen else "prefer-modern"]
 
 
 class Replay:
-    """One run of a recording against a server."""
+    def __init__(self, plan: ReplayPlan, results: Results, on_progress: Callable[[], object] = lambda: None) -> None:
+        self._plan = plan
+        self._criteria = plan.criteria
+        self._results = results
+        self._on_progress = on_progress
 
-    def __init__(self, driver: Driver, differ: Differ, redactor: Redactor, timeout: float) -> None:
-        self._driver = driver
-        self._differ = differ
-        self._redactor = redactor
-        self._timeout = timeout
-        self._clients: OrderedDict[Hashable, _RecordedClient] = OrderedDict()
-        self._most_clients = max(1, driver.pipeline.upstream.target.pool.max_total // 2)
-        # The new server's cursor for each recorded one.
-        self._cursors: OrderedDict[str, object] = OrderedDict()
-        self._undelivered = 0
-        self._has_delivered = False
+    async def run(self) -> None:
+        plan, results = self._plan, self._results
+        old_lists = await self._old_lists()
+        for era in plan.eras:
+            async with plan.clients_of(plan.settings, era) as clients:
+                try:
+                    await self._compare_lists(clients, old_lists)
+                    if not results.stopped:
+                        await self._replay_calls(clients, {"era": era} if plan.both_eras else {})
+                finally:
+                    results.revisions |= clients.revisions
+            if results.stopped:
+                if plan.both_eras:
+                    results.stopped += f" That was on the {era} path, and --both-eras needs both."
+                return
+        if not results.totals["same"] + results.totals["different"]:
+            results.stopped = "Every call was skipped, so nothing was compared."
+            return
+        if plan.probes:
+            await self._probe()
+        if self._criteria.is_learning:
+            results.learned = list(self._criteria.new_variations())
+        results.warnings += self._criteria.warnings(has_probed=plan.probes)
 
-    async def run(self, selection: Selection, results: Results, on_progress: Callable[[], object]) -> None:
+    async def _old_lists(self) -> Definitions:
+        plan, baseline = self._plan, self._criteria.baseline
+        if plan.old is None:
+            return {str(method): items for method, items in ((baseline and baseline.definitions) or {}).items()}
+        async with plan.clients_of(plan.old) as clients:
+            try:
+                return await self._read_lists(clients, "old server")
+            except NotDelivered as fault:
+                raise Fault(fault.reason, f"--old: {fault.message}") from None
+
+    async def _read_lists(self, clients: RecordedClients, whose: str) -> Definitions:
+        """As a client with every capability, which is shown the most."""
+        reader = Conversation("", "", {}, LATEST_LEGACY, PROFILES["every capability"])
+        played = clients.of(reader)
+        lists: Definitions = {}
+        for method in LIST_ITEMS:
+            listed = await clients.read_list(played, method)
+            if isinstance(listed, NotDelivered) and not lists:
+                raise listed
+            if isinstance(listed, list):
+                lists[method] = self._criteria.redactor.value(listed, ("result", LIST_ITEMS[method][0]))
+            else:
+                cause = self._criteria.redactor.value(
+                    listed.message if isinstance(listed, Fault) else listed.failure_text, ("error", "message")
+                )
+                self._results.warnings.append(f"The {whose}'s {method} failed: {quoted(cause)}")
+                if whose == "server":
+                    lists[method] = []  # its clients are shown nothing
+        played.disconnect()
+        return lists
+
+    async def _compare_lists(self, clients: RecordedClients, old_lists: Definitions) -> None:
+        """Before any call, because calls may change the lists."""
+        if not old_lists and not self._criteria.is_learning:
+            return
         try:
-            for line, conversation in selection:
-                await self._replay(line, conversation, results)
-                if results.stopped:
+            lists = await self._read_lists(clients, "server")
+        except NotDelivered as fault:
+            self._results.stopped = f"Stopped before the first call: {fault.message}"
+            return
+        if self._criteria.is_learning:
+            self._results.listed = lists
+            return
+        for method, old in old_lists.items():
+            entries = list(graded_entries(method, old, lists[method], self._criteria))
+            self._results.add_definitions(entries, "the baseline" if self._plan.old is None else "the old server")
+
+    async def _replay_calls(self, clients: RecordedClients, about: Mapping[str, object]) -> None:
+        selection, results = self._plan.selection, self._results
+        replayer = CallReplayer(clients, self._criteria, IdMap(selection.id_sources))
+        undelivered, has_delivered = 0, False
+        for line, recorded in selection:
+            replayed = await replayer.replay(recorded)
+            if replayed.verdict != "skipped":
+                fault = replayed.fault if isinstance(replayed.fault, NotDelivered) else None
+                undelivered = undelivered + 1 if fault else 0
+                is_hopeless = not has_delivered or undelivered >= _UNDELIVERED_IN_A_ROW
+                if fault and fault.reason != "forbidden" and is_hopeless:
+                    results.stopped = f"Stopped at line {line}: {fault.message}"
                     return
-                on_progress()
-            if not results.totals["same"] + results.totals["different"]:
-                results.stopped = "Every call was skipped, so nothing was compared."
-        finally:
-            while self._clients:
-                self._close_oldest()
+                has_delivered = True
+            results.add(line, recorded, replayed.verdict, {**about, **replayed.details})
+            if replayed.definitions is not None:
+                results.add_definitions(replayed.definitions, "the recording")
+            self._on_progress()
+        results.followed_ids += replayer.ids.followed
+        await self._compare_announcements(clients)
 
-    async def _replay(self, line: int, recorded: Conversation, results: Results) -> None:
-        params = without(recorded.params, "task")
-        reason = reason_to_skip(recorded)
-        if reason is None and recorded.method in mcp.LISTS and (cursor := params.get("cursor")) is not None:
-            params = params | {"cursor": self._cursors.get(codec.digest([recorded.method, cursor]))}
-            reason = "the page before it was not replayed" if params["cursor"] is None else None
-        if reason is not None:
-            results.add(line, recorded, "skipped", {"reason": reason})
+    async def _compare_announcements(self, clients: RecordedClients) -> None:
+        """A list change names no call and may come late, so it only has to come at some time."""
+        recorded = self._plan.selection.list_changes
+        if recorded.keys() - clients.list_changes:
+            await asyncio.sleep(_LATE_ANNOUNCEMENT_SECONDS)
+        for method in sorted(recorded.keys() - clients.list_changes):
+            place = ("notifications", "list_changes", method.split("/")[1])
+            entry = {
+                "kind": "notification_changed",
+                "summary": f"The server never sent {method}, which the recording has at line {recorded[method]}",
+                "path": ".".join(place),
+            }
+            is_allowed = self._criteria.ignores.path_around(place) or self._criteria.accepts("*", entry["kind"], place)
+            if not is_allowed and entry not in self._results.missing_announcements:
+                self._results.missing_announcements.append(entry)
+
+    async def _probe(self) -> None:
+        from gateway.migration.probes.run import probe_approvals
+
+        plan, results = self._plan, self._results
+        if not any(map(is_modern, results.revisions)):
+            results.stopped = "--probe needs the server's modern path, and it was spoken to only in the legacy era."
             return
-        sender = self._client_of(recorded)
-        comparison = Comparison(recorded, sender.roots, self._differ, self._redactor)
-        ending = await self._send(sender, recorded.method, params, comparison, results)
-        self._undelivered = self._undelivered + 1 if isinstance(ending, NotDelivered) else 0
-        is_hopeless = not self._has_delivered or self._undelivered >= _UNDELIVERED_IN_A_ROW
-        if isinstance(ending, NotDelivered) and ending.reason != "forbidden" and is_hopeless:
-            results.stopped = f"Stopped at line {line}: {ending.message}"
+        if not plan.selection.approvals:
+            results.warnings.append("Nothing was probed: the recording has no form that was accepted.")
             return
-        self._has_delivered = True
-        self._note_cursor(recorded, ending)
-        if differences := comparison.differences(ending):
-            arguments = self._redactor.value(recorded.params.get("arguments") or {}, ("params", "arguments"))
-            results.add(line, recorded, "different", {"arguments": quoted(arguments), "differences": differences})
-        else:
-            results.add(line, recorded, "same", {})
-
-    async def _send(
-        self, sender: _RecordedClient, method: str, params: Json, comparison: Comparison, results: Results
-    ) -> Outcome | Fault:
-        driver = self._driver
-        call = Call(driver.route, method, params, sender.caller, sender.client)
-        try:
-            if sender.client.era == "legacy" and sender.session is None:
-                sender.session = await driver.open_session(sender.client, sender.caller, Answering(sender.answer))
-            call.session = sender.session
-            return await driver.run(call, Answering(comparison.answer), self._timeout)
-        except Fault as fault:
-            if fault.reason == "timeout" and sender.session is not None:
-                sender.session.close()  # the call may still ask, and its question must not get the next call's answer
-                sender.session = None
-            return Outcome(fault.as_error(), is_error=True) if fault.reason == "missing_capability" else fault
-        finally:
-            if call.server is not None:
-                results.revisions.add(call.server.revision)
-
-    def _client_of(self, recorded: Conversation) -> _RecordedClient:
-        key = (
-            recorded.caller,
-            recorded.session,
-            recorded.client_revision,
-            recorded.client_name,
-            codec.digest(recorded.capabilities),
-        )
-        if (sender := self._clients.get(key)) is None:
-            if len(self._clients) >= self._most_clients:
-                self._close_oldest()
-            # Without the extension, a call that becomes a task still ends in its outcome.
-            capabilities = without_inside(recorded.capabilities, "extensions", _TASKS_EXTENSION)
-            client = client_of(recorded.client_revision, capabilities, recorded.client_name)
-            runs_once = self._driver.settings.sessions.max_total == 1
-            caller = self._driver.caller() if runs_once or not recorded.caller else self._driver.caller(recorded.caller)
-            sender = self._clients[key] = _RecordedClient(client, caller)
-        self._clients.move_to_end(key)
-        for roots in (
-            recorded.roots,
-            *(_roots_in(asked.answer) for asked in recorded.questions if asked.method == mcp.LIST_ROOTS),
-        ):
-            if roots is not None:
-                sender.roots = roots
-        return sender
-
-    def _close_oldest(self) -> None:
-        _, sender = self._clients.popitem(last=False)
-        if sender.session is not None:
-            sender.session.close()
-
-    def _note_cursor(self, recorded: Conversation, ending: Outcome | Fault) -> None:
-        cursor = recorded.outcome and recorded.outcome.body.get("nextCursor")
-        if cursor is not None and recorded.method in mcp.LISTS and isinstance(ending, Outcome):
-            self._cursors[codec.digest([recorded.method, cursor])] = ending.body.get("nextCursor")
-            if len(self._cursors) > _MOST_CURSORS:
-                self._cursors.popitem(last=False)
-
-
-def _roots_in(answer: Outcome | None) -> list[Any] | None:
-    roots = None if answer is None else answer.body.get("roots")
-    return roots if isinstance(roots, list) else None
+        [route] = plan.settings.routes.values()
+        can_start_another = route.upstream.command is not None and route.sessions.max_total != 1
+        second_settings = plan.second or (plan.settings if can_start_another else None)
+        async with contextlib.AsyncExitStack() as stack:
+            clients = await stack.enter_async_context(plan.clients_of(plan.settings, "modern"))
+            second = None
+            if second_settings is not None:
+                second = await stack.enter_async_context(plan.clients_of(second_settings, "modern"))
+            # The warnings of the ignores are about the first pass alone.
+            criteria = replace(self._criteria, ignores=copy.deepcopy(self._criteria.ignores))
+            replayer = CallReplayer(clients, criteria, IdMap(plan.selection.id_sources))
+            await probe_approvals(plan.selection, replayer, second, results, self._on_progress)

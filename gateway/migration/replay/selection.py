@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from gateway.migration.recording.conversation import REDACTED, Conversation
+from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, Conversation, RecordedQuestion
 from gateway.migration.recording.reader import Recording
+from gateway.migration.replay.ids import IdSources
 from gateway.wire import codec, mcp
 
 MAX_SUBJECTS = 1000
@@ -37,6 +38,14 @@ def reason_to_skip(conversation: Conversation) -> str | None:
     return None
 
 
+def approvals_in(conversation: Conversation) -> list[RecordedQuestion]:
+    """The forms that were accepted, in a call that then succeeded."""
+    if conversation.outcome is None or conversation.outcome.failed:
+        return []
+    forms = (asked for asked in conversation.questions if asked.method == mcp.ELICIT and "url" not in asked.params)
+    return [asked for asked in forms if asked.answer is not None and asked.answer.body.get("action") == "accept"]
+
+
 def bounded_subject(subject: str, known: "Counter[str] | dict[str, Counter[str]]") -> str:
     """Resources can have any number of URIs."""
     return subject if subject in known or len(known) < MAX_SUBJECTS else OTHERS
@@ -52,15 +61,26 @@ class Selection:
         self.total = self.to_send = self.skipped_tool_calls = 0
         self.tools: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
-        for _, conversation in self:
+        # The list changes that the server announced, each with the first line that has it.
+        self.list_changes: dict[str, int] = {}
+        self.has_notifications = False
+        self.approvals = 0
+        sources = IdSources()
+        for line, conversation in self:
             self.total += 1
+            sources.read(conversation)
             if (reason := reason_to_skip(conversation)) is not None:
                 self.skipped[bounded_subject(reason, self.skipped)] += 1
                 self.skipped_tool_calls += conversation.method == mcp.CALL_TOOL
                 continue
             self.to_send += 1
+            self.approvals += len(approvals_in(conversation))
+            self.has_notifications |= bool(conversation.notifications.as_json())
+            for method in LIST_CHANGED.intersection(conversation.notifications.list_changes):
+                self.list_changes.setdefault(method, line)
             if conversation.method == mcp.CALL_TOOL:
                 self.tools[bounded_subject(conversation.subject, self.tools)] += 1
+        self.id_sources = sources.found
 
     def __iter__(self) -> Iterator[tuple[int, Conversation]]:
         for number, conversation in self.recording:

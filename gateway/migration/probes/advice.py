@@ -1,0 +1,23 @@
+"""What each probe checks, and how to fix what it finds."""
+
+from gateway.migration.replay.baseline import ProbeKind
+
+CHECKS: dict[ProbeKind, str] = {
+    "refusal_ignored": "a decline or a cancel stops the call",
+    "work_repeated": "the work before the question is done once",
+    "altered_state_accepted": "an altered requestState is rejected",
+    "state_not_bound": "a requestState is rejected with other arguments",
+    "state_in_one_process": "another process can take the answer",
+}
+FIXES: dict[ProbeKind, str] = {
+    "refusal_ignored": "Go on only if the answer's `action` is `accept`. An answer, or its content, is no consent.",
+    "work_repeated": "The handler starts from the top in every round. Move the work behind the question, or note in "
+    "`requestState` that it is done.",
+    "altered_state_accepted": "Sign or encrypt `requestState`, and reject one that fails the check. The Python SDK's "
+    "MCPServer does so by default. If altering it can do no harm, accept this in the baseline.",
+    "state_not_bound": "Put the tool's name and a digest of its arguments in `requestState`, and compare them in each "
+    "round. Otherwise the approval of one call serves for another.",
+    "state_in_one_process": "Keep the call's progress in `requestState` or in a shared store, and give every process "
+    "the same key: in the Python SDK, `RequestStateSecurity(keys=[...])`. If only one process ever runs, accept this "
+    "in the baseline.",
+}

@@ -1,0 +1,48 @@
+"""Goes through the recording once more, and probes each approval where it stands, after the calls that it needs."""
+
+from collections.abc import Callable
+
+from gateway.migration.probes.advice import CHECKS
+from gateway.migration.probes.approval import ApprovalProbes
+from gateway.migration.probes.witnesses import Witnesses
+from gateway.migration.recording.conversation import Conversation
+from gateway.migration.replay.calls import CallReplayer
+from gateway.migration.replay.clients import RecordedClients
+from gateway.migration.replay.results import ProbeResult, Results
+from gateway.migration.replay.selection import Selection, approvals_in, reason_to_skip
+from gateway.wire import jsonrpc, mcp
+from gateway.wire.codec import Json
+
+
+async def probe_approvals(
+    selection: Selection,
+    replayer: CallReplayer,
+    second: RecordedClients | None,
+    results: Results,
+    on_progress: Callable[[], object],
+) -> None:
+    witnesses = Witnesses(selection, await _read_only_tools(replayer.clients, next(iter(selection))[1]), replayer)
+    latest_arguments: dict[str, Json] = {}
+    remaining = selection.approvals
+    for line, recorded in selection:
+        name, approvals = recorded.subject, [] if reason_to_skip(recorded) else approvals_in(recorded)
+        if remaining and not approvals:
+            await replayer.replay(recorded)
+        for approval in approvals:
+            # A probe that has failed runs the action each time, which would spoil the others.
+            failed = {kind for (of, kind), probe in results.probes.items() if of == name and probe.is_finding}
+            probes = ApprovalProbes(replayer, second, witnesses, recorded, approval, latest_arguments.get(name))
+            for kind, status, summary in await probes.run(CHECKS.keys() - failed):
+                if status == "failed" and replayer.criteria.accepts(name, kind):
+                    status = "accepted"
+                results.add_probe(ProbeResult(name, line, kind, status, summary))
+            remaining -= 1
+        if approvals:
+            latest_arguments[name] = jsonrpc.object_at(recorded.params, "arguments")
+        on_progress()
+
+
+async def _read_only_tools(clients: RecordedClients, recorded: Conversation) -> set[str]:
+    tools = await clients.read_list(clients.of(recorded), mcp.LIST_TOOLS)
+    listed = tools if isinstance(tools, list) else []
+    return {tool["name"] for tool in listed if jsonrpc.object_at(tool, "annotations").get("readOnlyHint") is True}

@@ -1,0 +1,179 @@
+"""Plays the clients of a recording, so that calls which shared a session share one again."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from gateway.exchange.background import spawn
+from gateway.exchange.call import Call, Caller, Client, ClientSession
+from gateway.exchange.clock import resolve
+from gateway.exchange.faults import Fault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import Question, no_answer
+from gateway.migration.driver import Answering, Driver, client_of, pages
+from gateway.migration.recording.conversation import LIST_CHANGED, Conversation
+from gateway.migration.replay.definitions import items_in
+from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire.codec import Json
+from gateway_rules.edit import without_inside
+
+NO_ANSWER = "The recording holds no answer to this question."
+_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+_LISTEN_SECONDS = 5.0
+
+
+class CallListener(Protocol):
+    async def answer(self, question: Question) -> Outcome: ...
+
+    def notify(self, method: str, params: Json) -> None: ...
+
+
+@dataclass(slots=True)
+class RecordedClient:
+    client: Client
+    caller: Caller
+    session: ClientSession | None = None
+    roots: list[Any] | None = None
+    is_connected: bool = False
+    # A modern client's listen stream.
+    listening: "asyncio.Task[Outcome] | None" = None
+    # Hears the log lines that come outside any call's own stream.
+    latest_call: CallListener | None = None
+
+    async def answer(self, question: Question) -> Outcome:
+        """Outside any call."""
+        if question.method == mcp.LIST_ROOTS and self.roots is not None:
+            return Outcome({"roots": self.roots})
+        return no_answer(question.method, NO_ANSWER)
+
+    def notify(self, method: str, params: Json) -> None:
+        """What a list's request says is not compared."""
+
+    def disconnect(self) -> None:
+        if self.session is not None:
+            self.session.close()
+        if self.listening is not None:
+            self.listening.cancel()
+        self.session = self.listening = None
+        self.is_connected = False
+
+
+class RecordedClients:
+    def __init__(self, driver: Driver, timeout: float, *, listens: bool = False) -> None:
+        """With `listens`, each client also keeps the stream open on which a server speaks outside calls."""
+        self.driver = driver
+        # The revisions in which the server was spoken to, and the list changes that it announced.
+        self.revisions: set[str] = set()
+        self.list_changes: set[str] = set()
+        self._timeout = timeout
+        self._listens = listens
+        self._clients: OrderedDict[Hashable, RecordedClient] = OrderedDict()
+        self._most_clients = max(1, driver.pipeline.upstream.target.pool.max_total // 2)
+
+    def of(self, recorded: Conversation) -> RecordedClient:
+        key = (
+            recorded.caller,
+            recorded.session,
+            recorded.client_revision,
+            recorded.client_name,
+            codec.digest(recorded.capabilities),
+        )
+        if (played := self._clients.get(key)) is None:
+            if len(self._clients) >= self._most_clients:
+                self._clients.popitem(last=False)[1].disconnect()
+            # Without the extension, a call that becomes a task still ends in its outcome.
+            capabilities = without_inside(recorded.capabilities, "extensions", _TASKS_EXTENSION)
+            client = client_of(recorded.client_revision, capabilities, recorded.client_name)
+            runs_once = self.driver.settings.sessions.max_total == 1
+            caller = self.driver.caller() if runs_once or not recorded.caller else self.driver.caller(recorded.caller)
+            played = self._clients[key] = RecordedClient(client, caller)
+        self._clients.move_to_end(key)
+        answers = (asked.answer for asked in recorded.questions if asked.method == mcp.LIST_ROOTS)
+        for roots in (recorded.roots, *(answer and answer.body.get("roots") for answer in answers)):
+            if isinstance(roots, list):
+                played.roots = roots
+        return played
+
+    def close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].disconnect()
+
+    async def send(
+        self,
+        played: RecordedClient,
+        method: str,
+        params: Json,
+        listener: CallListener,
+        log_level: str | None = None,
+        retry: Json | None = None,
+    ) -> Outcome | Fault:
+        """With `retry`, even an empty one, this is a single round of a modern client's call."""
+        call = Call(self.driver.route, method, params, played.caller, played.client, log_level=log_level)
+        call.relays_rounds, call.retry = retry is not None, retry or None
+        try:
+            if not played.is_connected:
+                await self._connect(played)
+            call.session = session = played.session
+            if session is not None and log_level is not None and session.log_level != log_level:
+                await self.send(played, mcp.SET_LEVEL, {"level": log_level}, played)
+            played.latest_call = listener
+            channel = Answering(listener.answer, partial(self._hear, listener.notify))
+            return await self.driver.run(call, channel, self._timeout)
+        except Fault as fault:
+            if fault.reason == "timeout":
+                played.disconnect()  # the call may still ask, and its question must not get the next call's answer
+            return Outcome(fault.as_error(), is_error=True) if fault.reason == "missing_capability" else fault
+        finally:
+            if call.server is not None:
+                self.revisions.add(call.server.revision)
+
+    async def read_list(self, played: RecordedClient, method: str) -> list[Json] | Outcome | Fault:
+        """The items of every page, or what went wrong. A server without the method lists nothing."""
+
+        async def request(params: Json) -> Outcome:
+            if isinstance(ending := await self.send(played, method, params, played), Fault):
+                raise ending
+            return ending
+
+        items: list[Json] = []
+        try:
+            async for page in pages(request):
+                if page.is_error and page.code != jsonrpc.METHOD_NOT_FOUND:
+                    return page
+                items += items_in(method, page)
+        except Fault as fault:
+            return fault
+        return items
+
+    def _hear(self, passed_to: Callable[[str, Json], object], method: str, params: Json) -> None:
+        if method in LIST_CHANGED:
+            self.list_changes.add(method)
+        passed_to(method, params)
+
+    async def _connect(self, played: RecordedClient) -> None:
+        acknowledged = asyncio.get_running_loop().create_future()
+
+        def outside_a_call(method: str, params: Json) -> None:
+            if method == mcp.ACKNOWLEDGED:
+                resolve(acknowledged)
+            elif method == mcp.LOG and played.latest_call is not None:
+                played.latest_call.notify(method, params)
+
+        driver, feed = self.driver, Answering(played.answer, partial(self._hear, outside_a_call))
+        if played.client.era == "legacy":
+            played.session = await driver.open_session(played.client, played.caller, feed)
+        played.is_connected = True
+        if not self._listens:
+            return
+        wanted = {"notifications": dict.fromkeys(mcp.LIST_CHANGES, True)}
+        call = Call(driver.route, mcp.LISTEN, wanted, played.caller, played.client, played.session, is_internal=True)
+        if played.session is not None:
+            with contextlib.suppress(Fault):  # the notifications that are then missing are reported
+                await driver.run(call, feed, _LISTEN_SECONDS)
+        else:
+            played.listening = spawn(driver.run(call, feed))
+            await asyncio.wait([acknowledged, played.listening], timeout=_LISTEN_SECONDS, return_when="FIRST_COMPLETED")

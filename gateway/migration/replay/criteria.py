@@ -1,0 +1,54 @@
+"""What a replay lets differ, and what it learns."""
+
+import glob
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gateway.migration.paths import Place, spell
+from gateway.migration.recording.redaction import Redactor
+from gateway.migration.replay.baseline import Acceptance, Baseline, Variation
+from gateway.migration.replay.diff import Differ, Noise
+from gateway.migration.replay.ids import CallIds
+from gateway.migration.replay.ignores import Ignores
+
+
+@dataclass(slots=True)
+class Criteria:
+    redactor: Redactor
+    ignores: Ignores = field(default_factory=Ignores)
+    baseline: Baseline | None = None
+    is_learning: bool = False
+    # The noise of each call's name, which is a glob.
+    _learned: dict[str, set[Noise]] = field(default_factory=dict)
+    _used: set[Acceptance] = field(default_factory=set)
+
+    def differ(self, name: str, ids: CallIds) -> Differ:
+        variations = None if self.baseline is None else self.baseline.variations_of(name)
+        return Differ(ids, self.ignores, variations, set() if self.is_learning else None)
+
+    def learn_from(self, name: str, differ: Differ) -> None:
+        if differ.learned:
+            self._learned.setdefault(differ.ids.as_glob(glob.escape(name)), set()).update(differ.learned)
+
+    def new_variations(self) -> Iterator[Variation]:
+        """What was learned, and is not in the baseline yet."""
+        for name, noises in sorted(self._learned.items()):
+            known = self.baseline.variations_of(name) if self.baseline else []
+            for noise in sorted(noises, key=lambda noise: (noise.place, noise.kind, noise.after or "")):
+                is_implied = noise != (anything := Noise(noise.place, "value")) and anything in noises
+                if not is_implied and not any(entry.allows(noise.place, noise.kind, noise.after) for entry in known):
+                    entry = {"call": name, "path": spell(noise.place), "as": noise.kind, "after": noise.after}
+                    yield Variation.model_validate(entry)
+
+    def accepts(self, name: str, kind: str, place: Place = ()) -> bool:
+        accepted = self.baseline.accepted if self.baseline and not self.is_learning else ()
+        covering = [entry for entry in accepted if entry.covers(name, kind, place)]
+        self._used.update(covering)
+        return bool(covering)
+
+    def warnings(self, *, has_probed: bool) -> Iterator[str]:
+        yield from self.ignores.warnings()
+        for entry in self.baseline.accepted if self.baseline and not self.is_learning else ():
+            if entry not in self._used and (has_probed or not entry.is_about_a_probe):
+                what = " ".join(filter(None, [entry.kind, entry.path]))
+                yield f"The baseline accepts a difference that was not found: {what} of {entry.call}."

@@ -1,0 +1,231 @@
+"""Follows the ids that a server makes up, so that later calls name the things which this replay created."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.migration.paths import Place, any_index
+from gateway.migration.recording.conversation import Conversation
+from gateway.migration.replay.words import (
+    Word,
+    as_json,
+    is_distinctive,
+    looks_generated,
+    nouns_in,
+    possible_ids,
+    split,
+    whole_word,
+)
+from gateway.wire import codec, mcp
+from gateway.wire.codec import Json
+
+# Each table forgets its oldest entry beyond this.
+MAX_IDS = 100_000
+_MOST_NAMESAKES = 20
+
+# Where in the results of which tool, and under what name.
+Source = tuple[str, Place, str]
+
+
+def _source(subject: str, word: Word) -> Source:
+    return subject, any_index(word.place), word.label
+
+
+def _kinds(subject: str, word: Word) -> frozenset[str]:
+    """What sort of thing an id names, such as `invoice`, as far as the names around it tell."""
+    return nouns_in(word.label) or nouns_in(subject, *word.place)
+
+
+def _can_name(subject: str, word: Word, kinds: frozenset[str]) -> bool:
+    """Whether a short word such as 7 stands for a thing of these kinds, and is not an amount."""
+    if word.after is None and not word.is_called_id:
+        return False
+    if own := nouns_in(word.label):
+        return not own.isdisjoint(kinds)
+    return word.is_called_id and (word.place[0] == "params" or not kinds.isdisjoint(_kinds(subject, word)))
+
+
+def _keep(table: OrderedDict[str, Any], key: str, value: Any) -> None:
+    table[key] = value
+    if len(table) > MAX_IDS:
+        table.popitem(last=False)
+
+
+class IdSources:
+    """The places in a recording's results from which its clients took an id for a later call."""
+
+    def __init__(self) -> None:
+        self.found: set[Source] = set()
+        # Where each word first appeared. A word that the client brought itself has no such place.
+        self._origins: OrderedDict[str, list[tuple[str, Word]]] = OrderedDict()
+
+    def read(self, conversation: Conversation) -> None:
+        subject = conversation.subject
+        answers = [asked.answer.body for asked in conversation.questions if asked.answer is not None]
+        for used in possible_ids([_inputs(conversation.params), answers], ("params",)):
+            if is_distinctive(used.text) and used.text not in self._origins:
+                _keep(self._origins, used.text, [])
+            for origin, given in self._origins.get(used.text, ()):
+                if self._is_same_thing(origin, given, subject, used) and len(self.found) < MAX_IDS:
+                    self.found.add(_source(origin, given))
+        if conversation.outcome is not None and conversation.method not in mcp.LISTS:
+            new: dict[str, list[tuple[str, Word]]] = {}
+            for word in possible_ids(conversation.outcome.body, ("result",)):
+                if not (is_distinctive(word.text) and word.text in self._origins):
+                    new.setdefault(word.text, []).append((subject, word))
+            for text, places in new.items():
+                _keep(self._origins, text, [*self._origins.get(text, ()), *places][:_MOST_NAMESAKES])
+
+    @staticmethod
+    def _is_same_thing(origin: str, given: Word, subject: str, used: Word) -> bool:
+        if is_distinctive(used.text):
+            return looks_generated(used.text) or given.is_called_id or used.is_called_id
+        is_named = given.is_called_id or not nouns_in(given.label).isdisjoint(_kinds(subject, used))
+        return is_named and _can_name(subject, used, _kinds(origin, given))
+
+
+def _inputs(params: Json) -> Json:
+    return {name: value for name, value in params.items() if name not in ("name", "_meta")}
+
+
+@dataclass(slots=True, frozen=True)
+class FollowedId:
+    # None if the call that should have made it failed.
+    replayed: str | None
+    kinds: frozenset[str]
+
+
+class IdMap:
+    """The replayed id for each recorded one. No two recorded ids share one."""
+
+    def __init__(self, sources: set[Source] | None = None) -> None:
+        self.sources = sources or set()
+        self.followed = 0
+        # Counters of different kinds of thing give the same numbers, so a word can have several entries.
+        self.by_recorded: OrderedDict[str, list[FollowedId]] = OrderedDict()
+        self.by_replayed: OrderedDict[str, list[FollowedId]] = OrderedDict()
+
+
+class CallIds:
+    """The map as one call sees it."""
+
+    def __init__(self, ids: IdMap, subject: str) -> None:
+        self._map = ids
+        self._subject = subject
+        # The ids that were replaced in what this call sent.
+        self._sent: dict[str, str] = {}
+        self.lacks_an_id = False
+
+    def is_source(self, word: Word) -> bool:
+        return _source(self._subject, word) in self._map.sources
+
+    def _entries(self, word: Word) -> list[FollowedId]:
+        entries = self._map.by_recorded.get(word.text, [])
+        if is_distinctive(word.text):
+            return entries
+        fitting = [entry for entry in entries if _can_name(self._subject, word, entry.kinds)]
+        own = _kinds(self._subject, word)
+        return [entry for entry in fitting if not entry.kinds.isdisjoint(own)] or fitting
+
+    def stands_for(self, recorded: Word, replayed: str) -> bool:
+        if any(entry.replayed == replayed for entry in self._entries(recorded)):
+            return True
+        could_be_id = recorded.is_called_id if recorded.after is None else not recorded.counts_something
+        return could_be_id and self._sent.get(recorded.text) == replayed
+
+    def is_fresh(self, recorded: Word, replayed: str) -> bool:
+        """Neither id has been seen before."""
+        kinds = _kinds(self._subject, recorded)
+        return not any(
+            is_distinctive(text) or entry.kinds == kinds
+            for table, text in ((self._map.by_recorded, recorded.text), (self._map.by_replayed, replayed))
+            for entry in table.get(text, ())
+        )
+
+    def follow(self, recorded: Word, replayed: str | None) -> None:
+        if not self.is_fresh(recorded, replayed or ""):
+            return
+        entry, ids = FollowedId(replayed, _kinds(self._subject, recorded)), self._map
+        _keep(ids.by_recorded, recorded.text, [*ids.by_recorded.get(recorded.text, ()), entry])
+        if replayed is not None:
+            _keep(ids.by_replayed, replayed, [*ids.by_replayed.get(replayed, ()), entry])
+            ids.followed += replayed != recorded.text
+
+    def follow_the_rest(self, recorded: Json, replayed: Json | None) -> None:
+        """Settles the ids that later calls need and that no comparison paired, as in a reworded sentence.
+
+        `replayed` is None if the call failed.
+        """
+        if not self._map.sources:
+            return
+        old = list(possible_ids(recorded, ("result",)))
+        needed = {word.text: word for word in old if self.is_source(word) and self.is_fresh(word, "")}
+        if not needed:
+            return
+        new = {word.text for word in possible_ids(replayed, ("result",))}
+        for text, word in needed.items():
+            if replayed is None or text in new:
+                self.follow(word, None if replayed is None else text)
+            elif looks_generated(text):
+                rivals = [other for other in needed.keys() - new if _is_alike(text, other)]
+                unseen = new - {word.text for word in old}
+                alike = [other for other in unseen if _is_alike(text, other) and self.is_fresh(word, other)]
+                if len(rivals) == len(alike) == 1:
+                    self.follow(word, alike[0])
+
+    def for_sending(self, params: Json) -> Json:
+        inputs: Json = self.replaced(_inputs(params), ("params",), is_sent=True)
+        return params | inputs
+
+    def replaced(self, value: Any, place: Place, *, is_sent: bool = False) -> Any:
+        """The value with the replayed id in place of each recorded one."""
+        if not self._map.by_recorded:
+            return value
+        if isinstance(value, dict):
+            return {
+                self.key(name): self.replaced(member, (*place, name), is_sent=is_sent) for name, member in value.items()
+            }
+        if isinstance(value, list):
+            return [self.replaced(item, (*place, str(at)), is_sent=is_sent) for at, item in enumerate(value)]
+        if (word := whole_word(value, place)) is not None and (text := self._replacement(word, is_sent)) != word.text:
+            return int(text) if type(value) is int and text.isdecimal() else text
+        if not isinstance(value, str):
+            return value
+        if (parsed := as_json(value)) is not None:
+            changed = self.replaced(parsed, place, is_sent=is_sent)
+            return value if changed == parsed else codec.dumps_text(changed)
+        gaps, words = split(value, place)
+        texts = [*(self._replacement(word, is_sent) for word in words), ""]
+        return "".join(gap + text for gap, text in zip(gaps, texts, strict=True))
+
+    def key(self, name: str) -> str:
+        """An object may have ids for the names of its members."""
+        return self._replacement(Word(name, ("",)), False) if is_distinctive(name) else name
+
+    def _replacement(self, word: Word, is_sent: bool) -> str:
+        options = {entry.replayed for entry in self._entries(word)}
+        if len(options) != 1:  # where it is not clear which thing is meant, nothing is replaced
+            return word.text
+        if (replayed := options.pop()) is None:
+            self.lacks_an_id |= is_sent
+            return word.text
+        if is_sent:
+            self._sent[word.text] = replayed
+        return replayed
+
+    def with_sent_ids(self, text: str) -> str:
+        """Also finds an id that is only a part of a word, as in a file's name."""
+        for recorded, replayed in self._sent.items():
+            if looks_generated(recorded):
+                text = text.replace(recorded, replayed)
+        return text
+
+    def as_glob(self, name: str) -> str:
+        """A pattern for a resource's URI, whichever ids it holds."""
+        gaps, words = split(name, ("params", "uri"))
+        texts = [*("*" if word.text in self._sent else word.text for word in words), ""]
+        return "".join(gap + text for gap, text in zip(gaps, texts, strict=True))
+
+
+def _is_alike(first: str, second: str) -> bool:
+    return len(first) == len(second) and first.rpartition("_")[0] == second.rpartition("_")[0]

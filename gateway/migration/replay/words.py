@@ -1,0 +1,125 @@
+"""Finds the times, numbers and ids in a result, also inside its sentences."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.migration.paths import Place
+from gateway.wire import codec
+
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?"
+_ZONE = r"(?: ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d))?"
+_DAY = "(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
+_TIME = re.compile(
+    rf"\d{{4}}-\d\d-\d\d(?:[T ](?:{_CLOCK}|\d\d:\d\d){_ZONE})?"
+    rf"|{_DAY}, \d\d? \w{{3}} \d{{4}} {_CLOCK}{_ZONE}"
+    rf"|{_DAY} \w{{3}} [ \d]?\d {_CLOCK}{_ZONE} \d{{4}}{_ZONE}"
+    rf"|{_CLOCK}{_ZONE}"
+)
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
+_WORD = re.compile(rf"((?:{_TIME.pattern}|{_NUMBER.pattern})(?![\w-])|\d+\.\d+|[\w-]+)")
+_GENERATED = re.compile(r"[0-9a-f]{8}|(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{8}")
+_NAME_PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ID_NAMES = frozenset({"id", "uid", "uuid", "guid", "oid", "sha", "hash", "number", "cursor", "token", "handle"})
+# These say nothing about what kind of thing an id names.
+_EMPTY_NAMES = _ID_NAMES | {"result", "structured", "content", "text", "param", "argument", "get", "create", "list"}
+_LONGEST_TEXT = 200_000
+_LONGEST_ID = 2000
+
+
+@dataclass(slots=True, frozen=True)
+class Word:
+    """A whole value, or one word of a sentence."""
+
+    text: str
+    place: Place
+    # In a sentence, the nearest plain word before it, which may be "". None for a whole value.
+    after: str | None = None
+    # A word follows, as in "3 files".
+    counts_something: bool = False
+
+    @property
+    def label(self) -> str:
+        """What it is called: the name of its member, or the word before it."""
+        return self.after if self.after is not None else next((s for s in self.place[::-1] if not s.isdigit()), "")
+
+    @property
+    def is_called_id(self) -> bool:
+        return self.label == "#" or not _ID_NAMES.isdisjoint(name_parts(self.label)[-1:])
+
+
+def is_time(text: str) -> bool:
+    return _TIME.fullmatch(text) is not None
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def looks_generated(text: str) -> bool:
+    return len(text) <= _LONGEST_ID and not is_number(text) and not is_time(text) and bool(_GENERATED.search(text))
+
+
+def is_distinctive(text: str) -> bool:
+    """Whether it means the same thing wherever it stands. A counter's 7 does not."""
+    return len(text) >= 8 if is_number(text) else len(text) >= 5 and not text.isalpha()
+
+
+def name_parts(name: str) -> list[str]:
+    """`invoiceIds` and `invoice_id` both give `invoice` and `id`."""
+    return [part.lower().removesuffix("s") for part in _NAME_PART.findall(name[:200])]
+
+
+def nouns_in(*names: str) -> frozenset[str]:
+    return frozenset(part for name in names for part in name_parts(name)) - _EMPTY_NAMES
+
+
+def split(text: str, place: Place) -> tuple[list[str], list[Word]]:
+    """What stands between the words, and the words. The first list is longer by one."""
+    parts = _WORD.split(text)
+    gaps, words, after = parts[::2], [], ""
+    for index, word in enumerate(parts[1::2]):
+        is_followed = gaps[index + 1] == " " and index + 2 < len(gaps)
+        words.append(Word(word, place, "#" if gaps[index].endswith("#") else after, is_followed))
+        if word.replace("_", "").isalpha() and not looks_generated(word):
+            after = word
+    return gaps, words
+
+
+def as_json(text: str) -> Any:
+    """Tools return JSON as text, and its layout is the SDK's choice. None for any other text."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    try:
+        value = codec.loads(text.encode(errors="replace"))
+    except codec.InvalidJsonError:
+        return None
+    return None if codec.nests_deeper_than(50, value) else value
+
+
+def whole_word(value: Any, place: Place) -> Word | None:
+    """The value, if all of it could be one id."""
+    if type(value) is int:
+        return Word(str(value), place)
+    if isinstance(value, str) and 0 < len(value) <= _LONGEST_ID:
+        word = Word(value, place)
+        if _WORD.fullmatch(value) or (word.is_called_id and " " not in value):
+            return word
+    return None
+
+
+def possible_ids(value: Any, place: Place) -> Iterator[Word]:
+    if isinstance(value, str) and (parsed := as_json(value)) is not None:
+        value = parsed
+    if isinstance(value, dict):
+        for name, member in value.items():
+            yield from possible_ids(member, (*place, name))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from possible_ids(item, (*place, str(index)))
+    elif (word := whole_word(value, place)) is not None:
+        if (word.is_called_id or is_distinctive(word.text)) and not is_time(word.text):
+            yield word
+    elif isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        yield from (word for word in split(value, place)[1] if not word.text.isalpha() and not is_time(word.text))
