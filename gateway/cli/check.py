@@ -1,6 +1,10 @@
 """`mcp-era-gateway check`."""
 
+import math
+import os
 import sys
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +19,7 @@ from gateway.cli._migration import (
     seconds,
     server_options,
 )
+from gateway.config.settings import DEFAULT_ROUTE
 from gateway.config.values import ConfigError
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
     from gateway.migration.check.findings import CheckResult
 
 _FILE = click.Path(path_type=Path)
+_SERVER_VARIABLES = ("MCP_GATEWAY_CONFIG", "MCP_GATEWAY_UPSTREAM")
 
 
 @click.command()
@@ -31,6 +37,8 @@ _FILE = click.Path(path_type=Path)
     "--target", type=click.Choice(REVISIONS), default=LATEST, show_default=True, help="The client's revision."
 )
 @click.option("--recording", type=_FILE, metavar="FILE", help="Adds what only recorded calls show.")
+@click.option("--fail-on-legacy", is_flag=True, help="Exits 1 while the recording has a legacy client.")
+@click.option("--since", callback=seconds, metavar="DURATION", help="With that, only one seen this recently, as in 7d.")
 @click.option("--skip-damaged", is_flag=True, help="Goes on without the recording's damaged lines.")
 @click.option("--suggest-rules", type=_FILE, metavar="FILE", help="Writes a rule file to start from.")
 @click.option(
@@ -41,28 +49,43 @@ _FILE = click.Path(path_type=Path)
 def check(**options: Any) -> None:
     """Report what would break for a client of another revision. Calls no tool.
 
-    Exits 1 if something would break without the gateway.
+    With --recording, the server may be left out. Exits 1 if something would break without the gateway.
     """
-    from gateway.migration.check.inspection import inspect
+    from gateway.migration.check.inspection import inspect, inspect_recording
     from gateway.migration.reports.check import report
 
     path, rule_file = options["recording"], options["suggest_rules"]
-    settings = quiet_settings(options, route_is_recorded=path is not None)
-    headers, [route] = headers_from(options, settings), settings.routes
+    if options["fail_on_legacy"] and path is None:
+        raise ConfigError("--fail-on-legacy needs --recording, which shows the clients")
+    if options["since"] is not None and not options["fail_on_legacy"]:
+        raise ConfigError("--since is for --fail-on-legacy")
+    settings = (
+        quiet_settings(options, route_is_recorded=path is not None) if not path or _names_server(options) else None
+    )
+    headers, [route] = (headers_from(options, settings), settings.routes) if settings else ({}, [DEFAULT_ROUTE])
     if rule_file is not None and rule_file.exists():
         raise ConfigError(f"--suggest-rules {rule_file}: the file exists, and is not overwritten")
     recording = path and Recording(path, options["route"], route, skip_damaged=options["skip_damaged"])
 
     async def work() -> "CheckResult":
+        if settings is None:
+            return inspect_recording(recording, options["target"])
         async with Driver(settings, headers) as driver:
             return await inspect(driver, options["target"], recording, options["timeout"])
 
     with report_writer(options["output"], path) as write:
         result = run_to_end(work())
+        if options["fail_on_legacy"]:
+            result.legacy_deadline = datetime.fromtimestamp(max(0, time.time() - (options["since"] or math.inf)), UTC)
         write(report(result, options["form"]))
     if rule_file is not None:
         _suggest(rule_file, result)
     sys.exit(result.exit_status)
+
+
+def _names_server(options: dict[str, Any]) -> bool:
+    in_environment = any(value and name.startswith(_SERVER_VARIABLES) for name, value in os.environ.items())
+    return in_environment or any(options[flag] for flag in ("upstream", "command", "config"))
 
 
 def _suggest(path: Path, result: "CheckResult") -> None:

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
+from gateway.migration.check.state import StateAssessment
 from gateway.migration.text import shorten
+from gateway.wire import mcp
 from gateway.wire.codec import Json
-from gateway_rules import RULES, Rule
+from gateway_rules import RULES, Rule, is_modern
 from gateway_rules.model import SPECIFICATION
 
 Severity = Literal["error", "warning", "info"]
@@ -109,7 +112,47 @@ INVALID_HEADER = _check(
     "2026-07-28/server/tools#x-mcp-header",
     "Give `x-mcp-header` a unique header name, on a string, integer or boolean that `properties` alone reach.",
 )
+MODERN_PATH_UNTESTED = _check(
+    "modern-path-untested",
+    "warning",
+    True,
+    "2026-07-28/basic/patterns/mrtr",
+    "`replay` the recording, which tests the modern path. If the tool fails there, give it the rule `era: legacy`.",
+)
+NEEDS_LEGACY_ERA = _check(
+    "needs-legacy-era",
+    "error",
+    True,
+    "2026-07-28/basic/patterns/mrtr",
+    "Return `input_required` instead of sending a request. Until then, give it the rule `era: legacy`.",
+)
+NEEDS_MODERN_ERA = _check(
+    "needs-modern-era",
+    "warning",
+    True,
+    "2026-07-28/basic/patterns/mrtr",
+    "Give it the rule `era: modern`, so that legacy clients reach it too.",
+)
+_DEPRECATIONS = "2026-07-28/deprecated"
+DEPRECATED_LOGGING = _check(
+    "deprecated-logging", "info", False, _DEPRECATIONS, "Write logs to standard error, or send them with OpenTelemetry."
+)
+DEPRECATED_CONTEXT = _check(
+    "deprecated-include-context", "info", False, _DEPRECATIONS, "Leave `includeContext` out of sampling requests."
+)
+DEPRECATED_QUESTIONS = {
+    mcp.LIST_ROOTS: _check(
+        "deprecated-roots", "info", False, _DEPRECATIONS, "Take folders and files as arguments, or from configuration."
+    ),
+    mcp.SAMPLE: _check("deprecated-sampling", "info", False, _DEPRECATIONS, "Call a model provider's API yourself."),
+}
 CHECKS = (
+    MODERN_PATH_UNTESTED,
+    NEEDS_LEGACY_ERA,
+    NEEDS_MODERN_ERA,
+    DEPRECATED_LOGGING,
+    DEPRECATED_CONTEXT,
+    *DEPRECATED_QUESTIONS.values(),
     LIST_VARIES,
     REVISION_NOT_SPOKEN,
     OLD_TRANSPORT,
@@ -206,16 +249,31 @@ class CheckResult:
 
     address: str
     target: str
-    server: str | None
-    revisions: list[str]
-    transports: list[str]
     # The revision in which the server's messages were examined.
     inspected: str
-    listed: dict[str, int]
     findings: list[Finding]
-    # Recorded calls for each client's name and revision.
+    # False if there was only a recording, whose path is then the address.
+    is_live: bool = True
+    server: str | None = None
+    revisions: list[str] = field(default_factory=list)
+    transports: list[str] = field(default_factory=list)
+    listed: dict[str, int] = field(default_factory=dict)
+    state: StateAssessment | None = None
+    # For each client's name and revision, its recorded calls and the time of the latest.
     clients: Counter[tuple[str, str]] = field(default_factory=Counter)
+    last_seen: dict[tuple[str, str], datetime] = field(default_factory=dict)
+    # With `--fail-on-legacy`: a legacy client that was seen at this time or later fails the check.
+    legacy_deadline: datetime | None = None
     notes: list[str] = field(default_factory=list)
+    not_seen: list[str] = field(default_factory=list)
+
+    @property
+    def remaining_legacy_clients(self) -> list[tuple[str, str]]:
+        """One whose calls have no time counts as remaining."""
+        if (deadline := self.legacy_deadline) is None:
+            return []
+        legacy = (client for client in self.clients if not is_modern(client[1]))
+        return [client for client in legacy if self.last_seen.get(client, deadline) >= deadline]
 
     def count(self, severity: Severity) -> int:
         return sum(finding.check.severity == severity for finding in self.findings)
@@ -226,4 +284,4 @@ class CheckResult:
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.count("error") else 0
+        return 1 if self.count("error") or self.remaining_legacy_clients else 0

@@ -1,41 +1,71 @@
 """Runs every check."""
 
+from gateway.exchange.call import Server
 from gateway.migration.addresses import address_of
 from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Findings
-from gateway.migration.check.live import KIND_OF_LIST, LiveChecks, items_of
+from gateway.migration.check.live import LiveChecks, items_of
+from gateway.migration.check.state import assess_state, signs_in_tools
 from gateway.migration.check.survey import LINGER_SECONDS, Surveyor
 from gateway.migration.check.traffic import TrafficChecks
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
+from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway.wire import jsonrpc, mcp
+from gateway_rules import LATEST, is_modern
 
 
 async def inspect(
     driver: Driver, target: str, recording: Recording | None, timeout: float, linger: float = LINGER_SECONDS
 ) -> CheckResult:
     survey = await Surveyor(driver, target, timeout, linger).survey()
-    server, findings = survey.fullest.server, Findings()
+    server, findings, upstream = survey.fullest.server, Findings(), driver.pipeline.upstream
     LiveChecks(survey, target, findings).run()
-    traffic = TrafficChecks(server, target, findings)
+    has_both_eras = bool(survey.modern and survey.negotiated)
+    traffic = TrafficChecks(server, target, findings, has_both_eras=has_both_eras)
     if recording is not None:
         traffic.run(recording)
-    notes = traffic.notes
-    if (era := driver.pipeline.upstream.pinned) is not None:
-        notes.append(f"The era is pinned to {era}, so the other one was not tried.")
-    if recording is None and server.revision != target:
-        notes.append("No tool was called. Add --recording to see which tools ask questions, and what they return.")
-    if findings.overflowed:
-        notes.append(f"Only the first {MAX_FINDINGS:,} findings are kept.")
     info = server.info or jsonrpc.object_at(jsonrpc.object_at(server.description, "_meta"), mcp.META_SERVER_INFO)
-    return CheckResult(
-        address=address_of(driver.settings.upstream),
-        target=target,
-        server=" ".join(str(info[name])[:200] for name in ("name", "version") if info.get(name)) or None,
-        revisions=survey.revisions,
-        transports=survey.transports,
-        inspected=server.revision,
-        listed={kind: sum(1 for _ in items_of(survey.fullest, method)) for method, kind in KIND_OF_LIST.items()},
-        findings=findings.in_order(),
-        clients=traffic.clients,
-        notes=notes,
-    )
+    result = _result(address_of(driver.settings.upstream), target, server, findings, traffic)
+    result.server = " ".join(str(info[name])[:200] for name in ("name", "version") if info.get(name)) or None
+    result.revisions, result.transports = survey.revisions, survey.transports
+    result.listed = {kind: sum(1 for _ in items_of(survey.fullest, method)) for method, kind in KIND_OF_LIST.items()}
+    if survey.negotiated and is_modern(target):
+        signs = [*traffic.state.signs.values(), *signs_in_tools(items_of(survey.fullest, mcp.LIST_TOOLS))]
+        runs_once = upstream.target.launcher is not None and upstream.target.launcher.runs_once
+        result.state = assess_state(signs, runs_once=runs_once, has_modern_path=has_both_eras)
+    if upstream.pinned is not None:
+        result.not_seen.append(f"The era is pinned to {upstream.pinned}, so the other one was not tried.")
+    if has_both_eras and is_modern(target) and result.listed["tool"]:
+        result.not_seen.append(
+            "No tool was called. A tool that sends its question as a request, as `ctx.elicit` does, works on this "
+            "server's legacy path and fails on its modern one. To find out, record some calls and `replay` them."
+        )
+    elif recording is None and result.listed["tool"]:
+        result.not_seen.append(
+            "No tool was called. Add --recording to see which tools ask questions, and what they return."
+        )
+    return result
+
+
+def inspect_recording(recording: Recording, target: str) -> CheckResult:
+    """With no server. It is taken to speak the revision of its latest recorded call."""
+    revisions = {recorded.server_revision: line for line, recorded in recording if recorded.server_revision}
+    revision = max(revisions, key=lambda spoken: revisions[spoken], default=LATEST)
+    server, findings = Server("modern" if is_modern(revision) else "legacy", revision), Findings()
+    has_both_eras = len(set(map(is_modern, revisions))) > 1
+    traffic = TrafficChecks(server, target, findings, has_both_eras=has_both_eras)
+    traffic.run(recording)
+    result = _result(str(recording.path), target, server, findings, traffic)
+    result.revisions, result.is_live = sorted(revisions), False
+    if traffic.state.signs:
+        result.state = assess_state([*traffic.state.signs.values()], runs_once=False, has_modern_path=has_both_eras)
+    result.not_seen.append("No server was given, so its handshake and its lists were not checked.")
+    return result
+
+
+def _result(address: str, target: str, server: Server, findings: Findings, traffic: TrafficChecks) -> CheckResult:
+    result = CheckResult(address, target, server.revision, findings.in_order())
+    result.clients, result.last_seen, result.notes = traffic.clients, traffic.last_seen, traffic.notes
+    if findings.overflowed:
+        result.notes.append(f"Only the first {MAX_FINDINGS:,} findings are kept.")
+    return result

@@ -11,18 +11,13 @@ from gateway.migration.check.findings import SERVER, Findings, Subject, of_rule
 from gateway.migration.check.messages import MessageChecker
 from gateway.migration.check.schemas import SCHEMA_MEMBERS, header_faults, other_dialect, schema_faults
 from gateway.migration.check.survey import MISSING_URI, Survey, View
+from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.text import count, quoted
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 from gateway_rules import REVISIONS, is_modern
 
-KIND_OF_LIST = {
-    mcp.LIST_TOOLS: "tool",
-    "prompts/list": "prompt",
-    "resources/list": "resource",
-    "resources/templates/list": "template",
-}
 # What each rule that fires on a list says about the server.
 _EVIDENCE = {
     "result-type-added": "Results have no `resultType`.",
@@ -63,6 +58,7 @@ class LiveChecks:
             if is_modern(self._target):
                 self._variation(method)
         self._dialects()
+        self._deprecations()
         if self._leaves_legacy:
             self._removed_features()
             self._stray_questions()
@@ -177,6 +173,15 @@ class LiveChecks:
         for dialect, number in uses.items():
             message = f"The dialect {quoted(dialect)}, which clients need not support, is in {count(number, 'tool')}."
             self._add(kinds.OTHER_DIALECT, SERVER, message, aspect=dialect)
+
+    def _deprecations(self) -> None:
+        if not is_modern(self._target):
+            return
+        if "logging" in self._server.capabilities:
+            self._add(kinds.DEPRECATED_LOGGING, SERVER, "The server declares `logging`.")
+        for method in self._survey.stray_questions:
+            if method in kinds.DEPRECATED_QUESTIONS:
+                self._add(kinds.DEPRECATED_QUESTIONS[method], SERVER, f"The server sends `{method}`.")
 
     def _removed_features(self) -> None:
         capabilities, target = self._server.capabilities, self._target

@@ -8,6 +8,7 @@ from gateway.migration.text import printable
 
 # A template is matched by its text, like a resource.
 _MATCHED_BY = {"tool": "tool", "prompt": "prompt", "resource": "resource", "template": "resource"}
+_ERA_RULES = {"needs-legacy-era": "legacy", "modern-path-untested": "legacy", "needs-modern-era": "modern"}
 
 
 def suggested_rules(result: CheckResult) -> str:
@@ -16,6 +17,10 @@ def suggested_rules(result: CheckResult) -> str:
         "version: 1",
         "rules:",
     ]
+    if result.state is not None and result.state.setting != "auto":
+        lines.insert(
+            1, f"# The server seems to keep state. That needs a setting: --session-state {result.state.setting}"
+        )
     suggested = set()
     for finding in result.findings:
         for rule in _rules_for(finding):
@@ -38,7 +43,11 @@ def _rules_for(finding: Finding) -> Iterator[tuple[str, ...]]:
         "*" not in name and "?" not in name and name.isprintable() and max(name, default="\U00010000") <= "\uffff"
     )
     start, more = ("  - ", "    ") if is_exact else ("  # - ", "  #   ")
-    if check.severity == "error" and not check.covered:
+    if check.id in _ERA_RULES:
+        # An untested tool may work in both eras.
+        start, more = ("  # - ", "  #   ") if check.id == "modern-path-untested" else (start, more)
+        yield (start + match, more + f"era: {_ERA_RULES[check.id]}")
+    elif check.severity == "error" and not check.covered:
         # One bad definition makes clients reject the whole list, whereas a bad result fails only its own call.
         start, more = (start, more) if finding.source == "live" else ("  # - ", "  #   ")
         yield (start + match, more + "hide: true")

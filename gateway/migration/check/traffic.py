@@ -1,11 +1,16 @@
 """The findings that only recorded calls show."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
 
 from gateway.exchange.call import Server
+from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, Subject, of_rule
 from gateway.migration.check.messages import CheckedMessage, MessageChecker
+from gateway.migration.check.state import RecordedState
 from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, Conversation, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.text import count
@@ -29,9 +34,12 @@ Seen = tuple[Check, str, str]
 class TrafficChecks:
     """Turns recorded conversations into findings."""
 
-    def __init__(self, server: Server, target: str, findings: Findings) -> None:
+    def __init__(self, server: Server, target: str, findings: Findings, *, has_both_eras: bool) -> None:
         self.clients: Counter[tuple[str, str]] = Counter()
+        self.last_seen: dict[tuple[str, str], datetime] = {}
+        self.state = RecordedState()
         self.notes: list[str] = []
+        self._has_both_eras = has_both_eras
         self._server = server
         self._target = target
         self._findings = findings
@@ -45,23 +53,64 @@ class TrafficChecks:
     def run(self, recording: Recording) -> None:
         of_other_era = 0
         for _, conversation in recording:
-            client = ((conversation.client_name or "(unnamed)")[:100], conversation.client_revision)
-            is_known = client in self.clients or len(self.clients) < _MOST_CLIENTS
-            self.clients[client if is_known else ("(others)", client[1])] += 1
+            self._count_client(conversation)
             if conversation.server_revision is None:
                 continue
-            if is_modern(conversation.server_revision) != (self._server.era == "modern"):
+            was_modern = is_modern(conversation.server_revision)
+            if not was_modern:
+                self.state.read(conversation)
+            seen = list(self._eras(conversation, was_modern)) if self._has_both_eras else []
+            if was_modern == (self._server.era == "modern"):
+                seen += [*self._examine(conversation), *self._deprecations(conversation)]
+            else:
                 of_other_era += 1
-                continue
             subject: Subject = (_KINDS[conversation.method], conversation.name) if conversation.name else SERVER
-            for check, message, aspect in dict.fromkeys(self._examine(conversation)):
+            for check, message, aspect in dict.fromkeys(seen):
                 self._findings.add(check, subject, message, aspect=aspect, calls=1)
         self.notes += recording.notes
         if of_other_era:
             self.notes.append(
                 f"{count(of_other_era, 'recorded call')} went to the server in another era than "
-                f"{self._server.revision}, and so gave no findings. Use `replay` to compare them."
+                f"{self._server.revision}, and so say little about it. Use `replay` to compare them."
             )
+
+    def _count_client(self, conversation: Conversation) -> None:
+        client = ((conversation.client_name or "(unnamed)")[:100], conversation.client_revision)
+        if client not in self.clients and len(self.clients) >= _MOST_CLIENTS:
+            client = ("(others)", client[1])
+        self.clients[client] += 1
+        with contextlib.suppress(ValueError, OverflowError):
+            time = datetime.fromisoformat(conversation.time or "").astimezone(UTC)
+            self.last_seen[client] = max(time, self.last_seen.get(client, time))
+
+    def _eras(self, conversation: Conversation, was_modern: bool) -> Iterator[Seen]:
+        """Of a server that has both, where a tool may work in only one."""
+        outcome = conversation.outcome
+        said = outcome.failure_text if outcome is not None and outcome.failed else ""
+        # The gateway adds these words to a failure that it recognises.
+        if was_modern and "gateway rule `era: legacy`" in said:
+            check = kinds.NEEDS_LEGACY_ERA
+            message = "On the modern path it failed, because it sends its question as a request."
+            yield check if is_modern(self._target) else replace(check, severity="warning"), message, ""
+        elif not was_modern and "gateway rule `era: modern`" in said:
+            yield kinds.NEEDS_MODERN_ERA, "On the legacy path it failed, probably by returning `input_required`.", ""
+        elif not was_modern and conversation.questions and is_modern(self._target):
+            yield (
+                kinds.MODERN_PATH_UNTESTED,
+                "It asked a question on the legacy path, which may not work on the other.",
+                "",
+            )
+
+    def _deprecations(self, conversation: Conversation) -> Iterator[Seen]:
+        if not is_modern(self._target):
+            return
+        if conversation.notifications.logs:
+            yield kinds.DEPRECATED_LOGGING, "It sends log lines to the client.", ""
+        for asked in conversation.questions:
+            if asked.method in kinds.DEPRECATED_QUESTIONS:
+                yield kinds.DEPRECATED_QUESTIONS[asked.method], f"It asks for {_ASKS_FOR[asked.method]}.", ""
+            if asked.params.get("includeContext") in ("thisServer", "allServers"):
+                yield kinds.DEPRECATED_CONTEXT, "It asks the client to add context to its sampling.", ""
 
     def _examine(self, conversation: Conversation) -> Iterator[Seen]:
         method, outcome = conversation.method, conversation.outcome

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from click import style
 
 from gateway.migration.check.findings import SEVERITIES, Check, CheckResult, Finding
+from gateway.migration.check.state import StateAssessment
 from gateway.migration.reports.markup import render
 from gateway.migration.text import count, printable
 from gateway_rules import is_modern
 
+_MOST_SIGNS = 5
 _COLOURS = {"error": "red", "warning": "yellow", "info": "blue"}
 
 
@@ -26,6 +28,7 @@ def report(result: CheckResult, form: str) -> Iterator[str]:
         verdict=_verdict(result),
         facts=_facts(result),
         coverage=_coverage,
+        state_heading=_state_heading,
         clients=_clients(result),
     )
 
@@ -38,6 +41,8 @@ def _groups(result: CheckResult) -> dict[Check, list[Finding]]:
 
 
 def _facts(result: CheckResult) -> dict[str, str]:
+    if not result.is_live:
+        return {"File": result.address, "Spoke": ", ".join(result.revisions) or "nothing", "Target": result.target}
     return {
         "Server": f"{result.server} ({result.address})" if result.server else result.address,
         "Speaks": f"{', '.join(result.revisions)} over {', '.join(result.transports)}",
@@ -47,22 +52,42 @@ def _facts(result: CheckResult) -> dict[str, str]:
 
 
 def _coverage(check: Check) -> str:
+    if check.id.startswith("deprecated-"):
+        return "It is deprecated. It still works, and may go in a revision after July 2027."
     if not check.covered:
         return "The gateway does not cover this."
     return "The gateway covers this." + (f" Lost: {check.loses}" if check.loses else "")
 
 
 def _verdict(result: CheckResult) -> str:
+    if result.legacy_deadline is None:
+        return _verdict_on_server(result)
+    remaining = len(result.remaining_legacy_clients)
+    return f"{_verdict_on_server(result)} Legacy clients that remain: {remaining or 'none'}."
+
+
+def _verdict_on_server(result: CheckResult) -> str:
     errors, warnings = result.count("error"), count(result.count("warning"), "warning")
     if not errors:
-        return f"Nothing was found that breaks a {result.target} client ({warnings})."
+        caveat = " See above for what was not tested." if result.not_seen else ""
+        return f"Nothing was found that breaks a {result.target} client ({warnings}).{caveat}"
     covered = f"{errors - result.uncovered} of the errors" if result.uncovered else "every error"
     return f"{count(errors, 'error')} and {warnings} for a {result.target} client. The gateway covers {covered}."
 
 
+def _state_heading(state: StateAssessment) -> str:
+    return "The server seems to keep session state" if state.signs else "No sign of session state was seen"
+
+
 def _clients(result: CheckResult) -> list[dict[str, object]]:
     return [
-        {"name": name, "revision": revision, "era": "modern" if is_modern(revision) else "legacy", "calls": calls}
+        {
+            "name": name,
+            "revision": revision,
+            "era": "modern" if is_modern(revision) else "legacy",
+            "calls": calls,
+            "last_seen": (time := result.last_seen.get((name, revision))) and time.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        }
         for (name, revision), calls in result.clients.most_common()
     ]
 
@@ -82,7 +107,8 @@ def _as_json(result: CheckResult) -> dict[str, object]:
         "summary": {severity: result.count(severity) for severity in SEVERITIES} | {"uncovered": result.uncovered},
         "findings": [finding.as_json() for finding in result.findings],
         "clients": _clients(result),
-        "notes": result.notes,
+        "state": result.state and result.state.as_json(),
+        "notes": [*result.notes, *result.not_seen],
     }
 
 
@@ -98,10 +124,17 @@ def _as_text(result: CheckResult) -> Iterator[str]:
         yield f"  Change: {check.advice}"
         yield style(f"  {_coverage(check)}", fg="green" if check.covered else None)
         yield style(f"  {check.spec}", dim=True)
+    if (state := result.state) is not None:
+        yield style(f"\n{_state_heading(state)}", bold=True)
+        yield from (printable(f"  {sign}") for sign in state.signs[:_MOST_SIGNS])
+        if len(state.signs) > _MOST_SIGNS:
+            yield f"  … and {count(len(state.signs) - _MOST_SIGNS, 'more sign')}"
+        yield f"  {state.advice}"
     if result.clients:
-        yield style("\nClients in the recording", bold=True)
+        yield style(f"\n{'calls':>9}  revision    era     {'last seen':<22}client", bold=True)
         for client in _clients(result):
-            yield printable("  {calls:>7,}  {revision}  {era}  {name}".format_map(client))
+            row = "  {calls:>7,}  {revision}  {era}  {last_seen!s:<22}{name}"
+            yield printable(row.format_map(client | {"last_seen": client["last_seen"] or "unknown"}))
     yield ""
-    yield from map(printable, result.notes)
+    yield from map(printable, [*result.notes, *result.not_seen])
     yield style(_verdict(result), bold=True)

@@ -1,6 +1,7 @@
 <?xml version="1.0" encoding="UTF-8"?>
+{% set remaining = result.remaining_legacy_clients %}
 <testsuites>
-<testsuite name="check {{ result.target }}" tests="{{ result.findings|length or 1 }}" failures="{{ result.count('error') }}" errors="0" skipped="0">
+<testsuite name="check {{ result.target }}" tests="{{ (result.findings|length or 1) + remaining|length }}" failures="{{ result.count('error') + remaining|length }}" errors="0" skipped="0">
 {% for finding in result.findings %}
 {% set check = finding.check %}
 {% set tag = "failure" if check.severity == "error" else "system-out" %}
@@ -12,6 +13,9 @@ Change: {{ check.advice }}
 </testcase>
 {% else %}
 <testcase classname="check" name="{{ verdict }}"/>
+{% endfor %}
+{% for name, revision in remaining %}
+<testcase classname="legacy-client" name="{{ name }} ({{ revision }})"><failure type="legacy-client" message="This client still speaks {{ revision }}."/></testcase>
 {% endfor %}
 </testsuite>
 </testsuites>
