@@ -15,9 +15,9 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, NoChannel, Question, no_answer
 from gateway.pipeline import Pipeline, Shared
 from gateway.upstream.target import GATEWAY_INFO
-from gateway.wire import mcp
+from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
-from gateway_rules import Rule, is_modern
+from gateway_rules import LATEST_LEGACY, Rule, Translation, is_modern
 
 Answerer = Callable[[Question], Awaitable[Outcome]]
 
@@ -27,6 +27,14 @@ MAX_PAGES = 1000
 def client_of(revision: str, capabilities: Json, name: str | None = None) -> Client:
     info = GATEWAY_INFO if name is None else GATEWAY_INFO | {"name": name}
     return Client("modern" if is_modern(revision) else "legacy", revision, capabilities, info)
+
+
+def client_with(revision: str, capabilities: Json) -> Client:
+    """A client that declares those of these capabilities that its revision has."""
+    if revision != LATEST_LEGACY:
+        translation = Translation(LATEST_LEGACY, revision, dumps=codec.dumps_text, fired=lambda rule: None)
+        capabilities = translation.client_capabilities(capabilities)
+    return client_of(revision, capabilities)
 
 
 async def pages(request: Callable[[Json], Awaitable[Outcome]]) -> AsyncIterator[Outcome]:

@@ -6,8 +6,10 @@ import re
 from dataclasses import dataclass
 
 from gateway.config.load import load_settings
+from gateway.exchange.call import Call
+from gateway.exchange.outcome import Outcome
 from gateway.migration.check.inspection import inspect
-from gateway.migration.driver import Driver
+from gateway.migration.driver import Answering, Driver, client_of
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.baseline import load_baseline, save_baseline
@@ -17,6 +19,7 @@ from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Replay, ReplayPlan
 from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import report
+from gateway.wire import codec
 from tests.support.gateways import gateway_command
 from tests.support.processes import PATIENCE_SECONDS, run
 from tests.support.scripted_clients import EVERYTHING, until
@@ -141,3 +144,31 @@ async def check(target, revision=MODERN, *, recording=None, linger=0.01, flags=N
 
 def found(result):
     return {(finding.check.id, finding.subject[1], finding.check.severity) for finding in result.findings}
+
+
+async def record(rig, server, path, work, *, revision=LEGACY):
+    """Records what `work(call)` does as one client. `call(tool, **arguments)` approves every form."""
+    gateway = await rig.serve(server.url, {"record.file": str(path)})
+    made = 0
+
+    async def approve(question):
+        return Outcome({"action": "accept", "content": {"answer": "yes"}})
+
+    async with Driver(settings_for(gateway.url_of("default"))) as driver:
+        client, caller = client_of(revision, EVERYTHING), driver.caller()
+        session = None if revision == MODERN else await driver.open_session(client, caller)
+
+        async def call(tool, **arguments):
+            nonlocal made
+            made += 1
+            params = {"name": tool, "arguments": arguments, "_meta": {"progressToken": made}}
+            outcome = await driver.run(
+                Call(driver.route, "tools/call", params, caller, client, session, "debug"), Answering(approve)
+            )
+            return json.loads(codec.dumps(outcome.body))
+
+        await work(call)
+        if session is not None:
+            session.close()
+    await until(lambda: path.read_bytes().count(b'"method":"tools/call"') >= made)
+    return [entry for entry in await lines_of(path, made) if entry["method"] == "tools/call"]

@@ -24,7 +24,7 @@ IN_ALL = {
     ("subscriptions", None, "warning"),
     ("schema-dialect", None, "info"),
 }
-ASKS_FOR_ROOTS = ("question-without-carrier", None, "error")
+ASKS_FOR_ROOTS = {("question-without-carrier", None, "error"), ("deprecated-roots", None, "info")}
 SUBSCRIBES = ("subscriptions", None, "error")
 CONDITIONAL_TOOLS = (
     "get-roots-list",
@@ -37,14 +37,15 @@ CONDITIONAL_TOOLS = (
 EXPECTED = {
     "everything": {
         *IN_ALL,
-        ASKS_FOR_ROOTS,
+        *ASKS_FOR_ROOTS,
+        ("deprecated-logging", None, "info"),
         SUBSCRIBES,
         ("log-level", None, "warning"),
         ("tasks-capability-across-eras", None, "warning"),
         ("tool-execution", "simulate-research-query", "error"),
         *(("list-varies-by-client", name, "error") for name in CONDITIONAL_TOOLS),
     },
-    "filesystem": {*IN_ALL, ASKS_FOR_ROOTS},
+    "filesystem": {*IN_ALL, *ASKS_FOR_ROOTS},
     "memory": {*IN_ALL, SUBSCRIBES},
 }
 

@@ -21,11 +21,6 @@ from tests.support.scripted_server import MODERN, RpcError, form, text
 both_eras = pytest.mark.parametrize("revision", [LEGACY, MODERN])
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "calls.jsonl"
-
-
 def failing(*error):
     async def handler(turn):
         raise RpcError(*error)

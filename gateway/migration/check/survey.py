@@ -11,13 +11,13 @@ from gateway.exchange.clock import resolve
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
-from gateway.migration.driver import Driver, client_of, pages
+from gateway.migration.driver import Driver, client_with, pages
 from gateway.upstream.modern.revisions import nearest
 from gateway.upstream.probe import Probe
-from gateway.wire import codec, mcp
+from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway.wire.revisions import LEGACY_REVISIONS
-from gateway_rules import LATEST_LEGACY, Translation, is_modern
+from gateway_rules import is_modern
 
 MISSING_URI = "mcp-era-gateway-check://no-such-resource"
 CAPABILITY_OF_LIST = {
@@ -101,7 +101,7 @@ class Surveyor:
             revision = self._target if self._target in survey.negotiated else max(survey.negotiated)
         for profile, capabilities in PROFILES.items():
             survey.views[profile] = await self._view(
-                _client(revision, capabilities), is_last=capabilities is _EVERYTHING
+                client_with(revision, capabilities), is_last=capabilities is _EVERYTHING
             )
         return survey
 
@@ -109,7 +109,7 @@ class Surveyor:
         refusals: list[Fault] = []
         for revision in reversed(LEGACY_REVISIONS):
             try:
-                async with self._connected(_client(revision, {})) as (server, _):
+                async with self._connected(client_with(revision, {})) as (server, _):
                     self._survey.negotiated[revision] = server.revision
             except Fault as fault:
                 if not self._is_refusal(fault):
@@ -194,11 +194,3 @@ class Surveyor:
         finally:
             if session is not None:
                 session.close()
-
-
-def _client(revision: str, capabilities: Json) -> Client:
-    """Declares only what its revision has."""
-    if revision != LATEST_LEGACY:
-        translation = Translation(LATEST_LEGACY, revision, dumps=codec.dumps_text, fired=lambda rule: None)
-        capabilities = translation.client_capabilities(capabilities)
-    return client_of(revision, capabilities)

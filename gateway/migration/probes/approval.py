@@ -201,6 +201,11 @@ class ApprovalProbes:
             seen = f"Every round logged {quoted(data)}, which the old server logged once."
         elif progress is not None and attempt.heard.progress == progress:
             seen = "Every round reported the same progress again."
+        elif unanswered := sorted((rounds[0] & rounds[1]) - noise - later_noise):
+            raise CannotTell(
+                f"A round without an answer changed {spell(unanswered[0][1])} of {unanswered[0][0]} again, and a round "
+                "with a decline did not. That is harmless, unless the decline only undid it."
+            )
         elif once or progress is not None or any(outcome is not None for _, outcome in readings[0]):
             self._judgements.append(("work_repeated", "passed", "No log, progress or read-only call showed any."))
             return

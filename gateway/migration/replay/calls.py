@@ -63,14 +63,14 @@ class CallReplayer:
             level = log_level_for(recorded.notifications)
             ending = await self.clients.send(played, recorded.method, params, comparison, level)
         differences = comparison.differences(ending)
-        # After another question or a failure, the server did other work, and its notifications say nothing new.
+        # After another question or a failure, the server did other work, which says nothing of noise or logs.
         if not any(
             difference.kind != "outcome_changed" or len(difference.change.place) == 1 for difference in differences
         ):
             if len(comparison.heard.logs) < len(recorded.notifications.logs):
                 await asyncio.sleep(_LATE_NOTIFICATION_SECONDS)
             differences += comparison.notification_differences()
-        self.criteria.learn_from(recorded.subject, differ)
+            self.criteria.learn_from(recorded.subject, differ)
         kept = [
             item for item in differences if not self.criteria.accepts(recorded.subject, item.kind, item.change.place)
         ]

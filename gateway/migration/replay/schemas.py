@@ -129,6 +129,8 @@ class SchemaComparison:
             pairs += zip(gone, added, strict=True)
         else:
             narrows, widens = (bool(added), bool(gone)) if keyword == "allOf" else (bool(gone), bool(added))
+            if keyword == "oneOf":  # a value that fits two of them fits none, so any change can go either way
+                narrows = widens = True
             yield self._graded(change, f"{subject} has other alternatives", narrows=narrows, widens=widens)
         for index, (first, second) in enumerate(pairs):
             yield from self._compare(first, second, (*change.place, str(index)), name)
