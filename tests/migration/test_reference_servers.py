@@ -98,9 +98,10 @@ async def test_each_finding_is_true(name, tmp_path):
         "filesystem": lambda: filesystem_command(tmp_path),
         "memory": lambda: ["env", f"MEMORY_FILE_PATH={tmp_path / 'memory.jsonl'}", *memory_command()],
     }[name]()
-    result = await check(command, linger=PATIENCE_SECONDS if ASKS_FOR_ROOTS in EXPECTED[name] else 1)
+    result = await check(command, linger=PATIENCE_SECONDS if EXPECTED[name] >= ASKS_FOR_ROOTS else 1)
     findings = found(result)
     assert findings == EXPECTED[name]
+    assert bool(result.state.signs) == (name == "everything")  # it toggles logs and updates for each session
     assert (result.transports, result.uncovered) == (["stdio"], 0)
 
     async with raw(command) as bare, raw(command) as capable:
@@ -125,12 +126,13 @@ async def test_each_finding_is_true(name, tmp_path):
         assert ("tasks" in capabilities) == (("tasks-capability-across-eras", None, "warning") in findings)
         sets_level = "result" in await capable.request("logging/setLevel", level="error")
         assert sets_level == (("log-level", None, "warning") in findings)
+        assert ("logging" in capabilities) == (("deprecated-logging", None, "info") in findings)
         resources = (await capable.request("resources/list")).get("result", {"resources": [{"uri": "x://y"}]})
         subscribes = "result" in await capable.request("resources/subscribe", uri=resources["resources"][0]["uri"])
         assert subscribes == (SUBSCRIBES in findings)
-        while ASKS_FOR_ROOTS in findings and not capable.asked:
+        while findings >= ASKS_FOR_ROOTS and not capable.asked:
             await capable.read()
-        assert capable.asked == (["roots/list"] if ASKS_FOR_ROOTS in findings else [])
+        assert capable.asked == (["roots/list"] if findings >= ASKS_FOR_ROOTS else [])
 
     for revision in result.revisions:
         async with raw(command) as client:
