@@ -4,13 +4,16 @@ import json
 
 import pytest
 
+from gateway.conversations.handles import replica_of_handle
 from tests.bridging.helpers import YES, refusal, stocked
 from tests.conversations.helpers import connected, where
 from tests.support.deployments import KEY, at
 from tests.support.peers import node_program
 from tests.support.scripted_clients import until
+from tests.support.tools import ROOT
 
 KEPT = {"sessions.state": "kept"}
+VERSION_1 = json.loads((ROOT / "tests" / "fixtures" / "conversations-v1.json").read_text())
 
 
 async def test_sequential_thinking_counts_up_behind_two_replicas(rig, start_gateway, start_redis):
@@ -92,3 +95,15 @@ async def test_a_legacy_client_whose_session_moves_is_told_that_its_state_is_los
     await where(client := await rig.legacy(url=a.url))
     await replicas.cut_off(a)
     assert [await where(at(client, b)), await where(at(client, b))] == ["s2, lost", "s2"]
+
+
+async def test_a_cookie_of_version_1_still_leads_to_its_record(rig, replicas):
+    await replicas.store.put(VERSION_1["key"], VERSION_1["record"].encode(), 60)
+    (a,) = await replicas.start(await stocked(rig), 1, KEPT)
+    client = rig.modern(headers={"Cookie": VERSION_1["cookie"]}, url=a.url)
+    assert refusal(await client.call("where")) == (200, -32603, "state_lost")
+    assert replicas.keys("conversation") == [VERSION_1["key"]]
+
+
+def test_a_handle_of_version_1_still_names_its_replica():
+    assert replica_of_handle(VERSION_1["handle"]) == VERSION_1["handle_replica"]
