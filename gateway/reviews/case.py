@@ -45,7 +45,7 @@ def not_open() -> Fault:
 
 
 @dataclass(slots=True)
-class _OpenQuestion:
+class _CaseQuestion:
     asked: Asked
     question: Question
     is_for_person: bool
@@ -78,7 +78,7 @@ class Case:
         self._sender = AnswerTimeout(clock, timeouts.silence)
         self._on_change = on_change
         self._numbers = itertools.count(1)
-        self._open: dict[int, _OpenQuestion] = {}
+        self._open: dict[int, _CaseQuestion] = {}
         self._decision: Decision | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # The number of the latest question that the caller has been told of.
@@ -114,7 +114,7 @@ class Case:
             return  # the upstream releases the server when the cancellation reaches it
         asked = Asked(next(self._numbers), question.method, question.params, self._clock.wall() + self._timeout)
         expiry = self._clock.call_later(self._timeout, lambda: self._expire(asked.number))
-        self._open[asked.number] = _OpenQuestion(asked, question, for_person, expiry)
+        self._open[asked.number] = _CaseQuestion(asked, question, for_person, expiry)
         question.when_settled(lambda _: self._close(asked.number))
         if not for_person:
             self._wake()
@@ -150,7 +150,7 @@ class Case:
         finally:
             self._following_up -= item.is_for_person
 
-    async def _deliver(self, item: _OpenQuestion, answer: Outcome) -> None:
+    async def _deliver(self, item: _CaseQuestion, answer: Outcome) -> None:
         if self.ending is not None or item.is_being_answered or not item.question.is_open:
             raise not_open()
         prepared, earlier = item.question.prepare(answer), self._decision

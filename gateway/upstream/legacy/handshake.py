@@ -8,7 +8,7 @@ from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDeliv
 from gateway.exchange.outcome import Outcome
 from gateway.upstream.target import Target
 from gateway.upstream.transports.http_errors import HttpError
-from gateway.upstream.transports.link import Link, Peer
+from gateway.upstream.transports.link import Link, LinkOwner
 from gateway.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
 from gateway.upstream.transports.stdio import StdioLink
 from gateway.upstream.transports.streamable import StreamableLink
@@ -17,7 +17,7 @@ from gateway.wire.codec import Json
 from gateway.wire.revisions import LEGACY_REVISIONS
 
 
-class Opening(Peer, Protocol):
+class Opening(LinkOwner, Protocol):
     """The session that is being opened. It owns `link` from the moment that one is set."""
 
     caller: Caller

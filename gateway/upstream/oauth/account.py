@@ -8,7 +8,7 @@ from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
 from gateway.upstream.oauth.discovery import Discovery, discover
 from gateway.upstream.oauth.endpoints import AuthorizationEndpoints
-from gateway.upstream.oauth.source import Refusal, TokenUnavailable, quoted
+from gateway.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 from gateway.upstream.oauth.token_file import StoredSignIn, TokenFile
 
 if TYPE_CHECKING:
@@ -84,11 +84,11 @@ class ServerAccount:
             log.debug("token_obtained", grant="refresh_token", resource=stored.resource)
             return self._noted(stored)
 
-    async def discover(self, refusal: Refusal) -> Discovery:
+    async def discover(self, refusal: TokenRefusal) -> Discovery:
         return await discover(self.endpoints, refusal, self.settings.issuer)
 
     async def sign_in(
-        self, found: Discovery, refusal: Refusal, show: "ShowPage", more_scopes: frozenset[str] = frozenset()
+        self, found: Discovery, refusal: TokenRefusal, show: "ShowPage", more_scopes: frozenset[str] = frozenset()
     ) -> StoredSignIn:
         from gateway.upstream.oauth.authorization_code import AuthorizationCodeFlow  # authlib is slow to import
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from yarl import URL
 
 from gateway.upstream.oauth.endpoints import AuthorizationEndpoints
-from gateway.upstream.oauth.source import Refusal, TokenUnavailable, quoted
+from gateway.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 from gateway.wire.codec import Json
 
 _RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
@@ -53,7 +53,7 @@ def default_resource(endpoints: AuthorizationEndpoints) -> str:
     return str(url.origin()) if url.path == "/" else str(url.with_query(None))
 
 
-async def discover(endpoints: AuthorizationEndpoints, refusal: Refusal, issuer: str | None) -> Discovery:
+async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, issuer: str | None) -> Discovery:
     """A given `issuer` is used whatever the server names."""
     document = await _resource_metadata(endpoints, refusal) or {}
     resource = document.get("resource")
@@ -76,7 +76,7 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: Refusal, issuer: 
     return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), metadata["issuer"], metadata)
 
 
-async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: Refusal) -> Json | None:
+async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRefusal) -> Json | None:
     url = endpoints.server_url
     addresses = [f"{url.origin()}{_RESOURCE_METADATA}{path}" for path in (url.raw_path.rstrip("/"), "")]
     problem = None

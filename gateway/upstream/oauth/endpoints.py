@@ -19,7 +19,7 @@ from gateway.auth.tls import client_context
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.exchange.clock import Clock
-from gateway.upstream.oauth.source import Refusal, TokenUnavailable, quoted
+from gateway.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -100,11 +100,11 @@ class AuthorizationEndpoints:
         except UnavailableError as error:
             raise TokenUnavailable(f"cannot fetch {url.with_user(None).with_query(None)}: {error}") from None
 
-    async def ask_server_for_challenge(self) -> Refusal:
+    async def ask_server_for_challenge(self) -> TokenRefusal:
         """A challenge names the server's metadata and scopes. A server that gives none yields an empty one."""
         headers = self._upstream.headers | {"Accept": "application/json, text/event-stream"}
         status, challenges, _ = await self._post(self.server_url, headers, json=jsonrpc.request(1, mcp.PING, {}))
-        return Refusal.of(status, challenges) or Refusal(401)
+        return TokenRefusal.of(status, challenges) or TokenRefusal(401)
 
     async def register(self, address: str, metadata: Json) -> Json:
         status, _, body = await self._post(URL(address), {}, json=metadata)

@@ -15,7 +15,7 @@ from gateway.exchange.faults import NotDelivered
 from gateway.exchange.log import log
 from gateway.upstream.oauth.account import ServerAccount
 from gateway.upstream.oauth.discovery import NoAuthorizationServer
-from gateway.upstream.oauth.source import Attempt, Refusal, TokenUnavailable, refusal_in
+from gateway.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable, refusal_in
 from gateway.upstream.oauth.token_file import StoredSignIn
 from gateway.upstream.transports.http_response import Response
 
@@ -73,7 +73,7 @@ class PersonalTokens:
         raise self._final_fault(refusal, token)
 
     async def _get_other_token(
-        self, refusal: Refusal, refused: str | None, may_refresh: bool, *, may_sign_in: bool
+        self, refusal: TokenRefusal, refused: str | None, may_refresh: bool, *, may_sign_in: bool
     ) -> bool:
         """Tries the ways in the order of what they cost the person. False leaves the refusal to the client."""
         if may_refresh and refusal.status == 401 and refused is not None and await self._refresh(refused):
@@ -84,7 +84,7 @@ class PersonalTokens:
             raise self._final_fault(refusal, refused)
         return may_sign_in and await self._sign_in(refusal, refused)
 
-    def _final_fault(self, refusal: Refusal, token: str | None) -> NotDelivered:
+    def _final_fault(self, refusal: TokenRefusal, token: str | None) -> NotDelivered:
         return refusal.as_final_fault(token or "…", self._stored.resource if self._stored else "")
 
     def _take_newer_token(self, refused: str | None) -> bool:
@@ -92,7 +92,7 @@ class PersonalTokens:
         self._stored = self._account.load()
         return self._token not in (None, refused)
 
-    def _may_sign_in_help(self, refusal: Refusal) -> bool:
+    def _may_sign_in_help(self, refusal: TokenRefusal) -> bool:
         if self._stored is None or self._token is None:
             return True
         if refusal.status == 403:
@@ -105,7 +105,7 @@ class PersonalTokens:
         self._stored = await asyncio.shield(self._refreshing)
         return self._stored is not None
 
-    async def _sign_in(self, refusal: Refusal, refused: str | None) -> bool:
+    async def _sign_in(self, refusal: TokenRefusal, refused: str | None) -> bool:
         """False if the server does not use OAuth. All requests share one sign-in, which outlives any of them."""
         last = self._signing_in
         is_paused = self._clock.now() - self._sign_in_ended_at < _PAUSE_AFTER_FAILURE_SECONDS
@@ -113,7 +113,7 @@ class PersonalTokens:
             last = self._signing_in = spawn(self._run_sign_in(refusal, refused))
         return await asyncio.shield(last)
 
-    async def _run_sign_in(self, refusal: Refusal, refused: str | None) -> bool:
+    async def _run_sign_in(self, refusal: TokenRefusal, refused: str | None) -> bool:
         account = self._account
         try:
             found = await account.discover(refusal)
@@ -137,12 +137,12 @@ class PersonalTokens:
             self._sign_in_ended_at = self._clock.now()
         return True
 
-    async def _show(self, refusal: Refusal, address: str, take: Callable[[Mapping[str, str]], bool]) -> None:
+    async def _show(self, refusal: TokenRefusal, address: str, take: Callable[[Mapping[str, str]], bool]) -> None:
         log.info("sign_in_started", server=str(self._account.endpoints.server_url.origin()))
         if not await open_in_browser(address):
             raise self._login_needed(refusal, "no browser could be opened")
 
-    def _login_needed(self, refusal: Refusal, cause: str) -> NotDelivered:
+    def _login_needed(self, refusal: TokenRefusal, cause: str) -> NotDelivered:
         scopes = "".join(f" --scope {scope}" for scope in sorted(refusal.scopes) if _is_plain(scope))
         command = f"mcp-era-gateway login{scopes if refusal.status == 403 else ''}"
         return NotDelivered(

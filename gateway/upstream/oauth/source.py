@@ -17,7 +17,7 @@ _MAX_QUOTED_TEXT = 300
 
 class TokenSource(Protocol):
     async def send(self, attempt: Attempt, caller: Caller, *, is_background: bool) -> Response:
-        """Makes another attempt only after a `Refusal`, which proves that the server did not act.
+        """Makes another attempt only after a `TokenRefusal`, which proves that the server did not act.
 
         Nobody waits for a request that `is_background`, so it may not open a browser.
         """
@@ -35,7 +35,7 @@ class TokenUnavailable(NotDelivered):
 
 
 @dataclass(frozen=True)
-class Refusal:
+class TokenRefusal:
     """A response that a new token may cure: a 401, or a 403 that asks for more scopes."""
 
     status: int
@@ -44,7 +44,7 @@ class Refusal:
     description: str | None = None
 
     @classmethod
-    def of(cls, status: int, challenges: list[str]) -> "Refusal | None":
+    def of(cls, status: int, challenges: list[str]) -> "TokenRefusal | None":
         parameters = bearer_parameters(", ".join(challenges))
         if status != 401 and (status != 403 or parameters.get("error") != "insufficient_scope"):
             return None
@@ -67,10 +67,10 @@ class Refusal:
         return NotDelivered("upstream_credentials", cause + advice)
 
 
-def refusal_in(response: Response) -> Refusal | None:
+def refusal_in(response: Response) -> TokenRefusal | None:
     if response.status not in (401, 403):
         return None
-    return Refusal.of(response.status, response.headers.getall("WWW-Authenticate", []))
+    return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", []))
 
 
 def quoted(text: object) -> str:

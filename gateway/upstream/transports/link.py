@@ -1,4 +1,4 @@
-"""One conversation with a server, on any transport."""
+"""A link: the transport of one session with a server, whatever its kind."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -27,8 +27,8 @@ def extra_headers(sender: Sender) -> Mapping[str, str]:
     return (sender.outgoing_headers if isinstance(sender, Call) else None) or {}
 
 
-class Peer(Protocol):
-    """The owner of a link."""
+class LinkOwner(Protocol):
+    """The session or child that a link belongs to. It gets whatever names no request."""
 
     @property
     def caller(self) -> Caller: ...
@@ -70,8 +70,8 @@ class Link(ABC):
 class PipeLink(Link):
     """A transport with one stream for everything that the server says."""
 
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
+    def __init__(self, owner: LinkOwner) -> None:
+        self._owner = owner
         self._pending: dict[jsonrpc.RequestId, asyncio.Future[Json | Fault]] = {}
         self._cancelled: dict[jsonrpc.RequestId | None, Callable[[], object]] = {}
         self._ended = False
@@ -100,7 +100,7 @@ class PipeLink(Link):
 
     def dispatch(self, message: Json) -> None:
         if "method" in message:
-            self._peer.receive(message)
+            self._owner.receive(message)
             return
         request_id = jsonrpc.id_of(message)
         response = None if request_id is None else self._pending.get(request_id)
@@ -117,7 +117,7 @@ class PipeLink(Link):
         for response in self._pending.values():
             if not response.done():
                 response.set_result(fault)
-        self._peer.lost(fault)
+        self._owner.lost(fault)
 
 
 def messages_in(value: object) -> list[Json]:

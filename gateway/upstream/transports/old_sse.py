@@ -11,7 +11,7 @@ from gateway.upstream.transports.http_client import HttpClient, shown_address, t
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
 from gateway.upstream.transports.http_response import Response
-from gateway.upstream.transports.link import Peer, PipeLink, Sender, extra_headers, messages_in
+from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in
 from gateway.wire import codec, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
@@ -25,8 +25,8 @@ class ForeignEndpoint(HandshakeRefused):
 
 
 class OldSseLink(PipeLink):
-    def __init__(self, client: HttpClient, peer: Peer) -> None:
-        super().__init__(peer)
+    def __init__(self, client: HttpClient, owner: LinkOwner) -> None:
+        super().__init__(owner)
         self._client = client
         self._cookies = Cookies()
         self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -36,7 +36,7 @@ class OldSseLink(PipeLink):
     async def open(self) -> None:
         headers = {"Accept": sse.CONTENT_TYPE}
         try:
-            response = await self._client.open("GET", self._client.path, self._peer.caller, headers)
+            response = await self._client.open("GET", self._client.path, self._owner.caller, headers)
         except HttpError as error:
             raise error.as_busy(is_harmless=True) or error from None
         self._cookies.take(response)

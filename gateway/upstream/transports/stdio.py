@@ -1,4 +1,4 @@
-"""A conversation with a child process, one message a line."""
+"""A link to a child process, one message a line."""
 
 import itertools
 from codecs import BOM_UTF8
@@ -7,15 +7,15 @@ from gateway.config.limits import LimitSettings
 from gateway.exchange.faults import LimitFault, Stale, UnknownOutcome
 from gateway.exchange.log import log
 from gateway.upstream.transports.http_client import too_large
-from gateway.upstream.transports.link import Peer, PipeLink, Sender, messages_in
+from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, messages_in
 from gateway.upstream.transports.process import Process
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
 
 class StdioLink(PipeLink):
-    def __init__(self, process: Process, peer: Peer, limits: LimitSettings) -> None:
-        super().__init__(peer)
+    def __init__(self, process: Process, owner: LinkOwner, limits: LimitSettings) -> None:
+        super().__init__(owner)
         self.process = process
         self._limits = limits
         self._ids = itertools.count(1)
@@ -30,7 +30,7 @@ class StdioLink(PipeLink):
         self._check_open()
         if not self.process.is_writable:
             fault = Stale("session_lost", f"The server process {self.process.ending}.")
-            self._peer.lost(fault)
+            self._owner.lost(fault)
             raise fault
         # Answers and cancellations are never held back: they are what frees a stuck server.
         if "id" in message and "method" in message and self.process.unwritten_bytes > self._limits.max_backlog_bytes:

@@ -16,7 +16,7 @@ from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
 from gateway.upstream.transports.http_response import Response, StreamCut
-from gateway.upstream.transports.link import Link, Peer, Receiver, Sender, extra_headers
+from gateway.upstream.transports.link import Link, LinkOwner, Receiver, Sender, extra_headers
 from gateway.wire import headers as names
 from gateway.wire import jsonrpc, mcp, sse
 from gateway.wire.codec import Json
@@ -40,7 +40,7 @@ _NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not fou
 class StreamableLink(Link):
     """Each message is a POST. What the server says outside any request comes on one GET stream."""
 
-    def __init__(self, client: HttpClient, peer: Peer, clock: Clock, settings: SessionSettings) -> None:
+    def __init__(self, client: HttpClient, owner: LinkOwner, clock: Clock, settings: SessionSettings) -> None:
         self.session_id: str | None = None
         self.cookies = Cookies()
         self.has_session = False
@@ -48,7 +48,7 @@ class StreamableLink(Link):
         # Another process uses the session now, so closing must not end it.
         self.is_handed_over = False
         self._client = client
-        self._peer = peer
+        self._owner = owner
         self._clock = clock
         self._resumes_get_stream = settings.resume_get_stream
         self._get_stream: asyncio.Task[None] | None = None
@@ -168,7 +168,7 @@ class StreamableLink(Link):
             # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
             if (method == "POST" or self._get_stream_worked) and self._is_session_gone(error):
                 fault = Stale("session_lost", f"The server no longer knows the session: {error.cause}.")
-                self._peer.lost(fault)
+                self._owner.lost(fault)
                 raise fault from None
             raise
         self.cookies.take(response)
@@ -205,7 +205,7 @@ class StreamableLink(Link):
             self._is_listening = True
 
     async def _keep_get_stream_open(self, first_attempt: "asyncio.Future[None]") -> None:
-        reader = ReplyReader(self._client, None, self._peer.receive, self._take_response)
+        reader = ReplyReader(self._client, None, self._owner.receive, self._take_response)
         failures = 0
         try:
             while True:
@@ -228,7 +228,7 @@ class StreamableLink(Link):
         # other callers' questions here, and nothing in a message tells whose it is.
         last_id = reader.last_id if self._resumes_get_stream else None
         try:
-            response = await self._open_stream(self._peer.caller, last_id)
+            response = await self._open_stream(self._owner.caller, last_id)
         except (Stale, Challenge):
             return False
         except NotDelivered:
@@ -239,7 +239,7 @@ class StreamableLink(Link):
             reader.last_id = None
             if self._get_stream_worked:
                 if error.http_status == 405:  # another server has taken this one's place
-                    self._peer.lost(Stale("session_lost", "The server no longer offers the session's stream."))
+                    self._owner.lost(Stale("session_lost", "The server no longer offers the session's stream."))
                 return error.http_status != 405
             self._get_refusals += _STREAM_ATTEMPTS if error.http_status == 405 else error.http_status < 500
             return False
@@ -257,7 +257,7 @@ class StreamableLink(Link):
         except StreamCut:
             pass
         except Fault as fault:  # the message that could not be read may be a question that some call waits on
-            self._peer.lost(fault)
+            self._owner.lost(fault)
             return False
         finally:
             for waiting in self._on_get_stream.values():
@@ -282,7 +282,7 @@ class StreamableLink(Link):
     async def _delete_session(self) -> None:
         try:
             async with asyncio.timeout(_DELETE_SECONDS):
-                (await self._open("DELETE", self._peer.caller, {})).release()
+                (await self._open("DELETE", self._owner.caller, {})).release()
         except Stale:
             pass  # the server has already forgotten it
         except TimeoutError:
