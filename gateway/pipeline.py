@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.bridge.bridge import Bridge
@@ -9,6 +10,7 @@ from gateway.config.settings import Settings, decode_state_key
 from gateway.conversations.stage import ConversationStage, always_stopped
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
+from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.ports import Handler
 from gateway.policy.policy import Policy
 from gateway.tasks.held import HeldTask
@@ -66,20 +68,24 @@ class Pipeline:
         on_task_end: Callable[[HeldTask], None] | None = None,
         has_stopped: Callable[[str], Awaitable[bool]] = always_stopped,
         reviews: Stage | None = None,
+        handover: Handover = NO_HANDOVER,
     ) -> None:
         settings = shared.settings.routes[route]
-        self.upstream = DetectingUpstream(route, settings, shared.clock)
+        self.upstream = DetectingUpstream(route, settings, shared.clock, handover)
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
         self.handler: Handler = Bridge(
-            allowing_for_sign_in(self.upstream, self.upstream.target.tokens), settings, shared.clock, fired
+            allowing_for_sign_in(self.upstream, self.upstream.target.tokens), settings, shared.clock, fired, handover
         )
 
         def conversations(handler: Handler) -> Handler:
             lost_states, known_era = self.upstream.target.lost_states, self.upstream.known_era
-            return ConversationStage(handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped)
+            return ConversationStage(
+                handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped, handover
+            )
 
         outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
-        rules = [shared.policy.stage, *([shared.audit.stage] if shared.audit else []), shared.policy.confirming_stage]
+        audit = [shared.audit.stage] if shared.audit else []
+        rules: list[Stage] = [partial(shared.policy.stage, handover=handover), *audit, shared.policy.confirming_stage]
         for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
             self.handler = stage(self.handler)
 

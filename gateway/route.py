@@ -11,6 +11,7 @@ from gateway.downstream.endpoint import DualEndpoint
 from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.call import Call
 from gateway.exchange.faults import NotDelivered
+from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
 from gateway.pipeline import Pipeline, Shared, Stage
@@ -35,6 +36,7 @@ class ReplicaLinks:
     on_task_end: Callable[[HeldTask], None] | None = None
     # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
     has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
+    handover: Handover = NO_HANDOVER
 
 
 class Route:
@@ -58,7 +60,16 @@ class Route:
         self._reviews = reviews
         review_stage = None if reviews is None else reviews.stage(gates)
         self.pipeline = Pipeline(
-            name, shared, observer.fired, outer, inner, gates, links.on_task_end, links.has_stopped, review_stage
+            name,
+            shared,
+            observer.fired,
+            outer,
+            inner,
+            gates,
+            links.on_task_end,
+            links.has_stopped,
+            review_stage,
+            links.handover,
         )
         self.context = RouteContext(
             name,

@@ -26,6 +26,7 @@ from gateway.exchange.faults import (
     for_harmless_request,
     foreign_state,
 )
+from gateway.exchange.handover import Handover
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
@@ -38,14 +39,19 @@ class Bridge:
     """The innermost handler."""
 
     def __init__(
-        self, upstream: Upstream, settings: RouteSettings, clock: Clock, fired: Callable[[Call, Rule], None]
+        self,
+        upstream: Upstream,
+        settings: RouteSettings,
+        clock: Clock,
+        fired: Callable[[Call, Rule], None],
+        handover: Handover,
     ) -> None:
         self._upstream = upstream
         self._settings = settings
         self._clock = clock
         self._fired = fired
         self._catalog = ToolCatalog()
-        self._tasks = TaskAdapter(self._catalog, settings, clock)
+        self._tasks = TaskAdapter(self._catalog, settings, clock, handover)
         self._watchdog = Watchdog(clock)
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:

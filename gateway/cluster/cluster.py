@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gateway.cluster.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
 from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
+from gateway.cluster.handover import StoreHandover
 from gateway.cluster.kept_tasks import KeptTasks, keep_task
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
@@ -53,6 +54,7 @@ class Cluster(Replicas):
         self.membership = Membership(store, shared.replica, shared.settings.store.lease)
         self.records = Records(store, shared.sealer)
         self.relay = ReplicaRelay(store, shared.sealer, self.membership, self._serve_relayed)
+        self.handover = StoreHandover()
         self._store = store
         self._shared = shared
         self._metrics = metrics
@@ -71,17 +73,18 @@ class Cluster(Replicas):
             self._new_id_prefix,
             partial(keep_task, self.records),
             partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
+            self.handover,
         )
 
     def _share_call(self, route: str) -> partial[SharedCall]:
         timeouts = self._shared.settings.routes[route].timeouts
-        return partial(SharedCall, self.records, self.membership, timeouts, self._shared.clock)
+        return partial(SharedCall, self.records, self.membership, self.handover, timeouts, self._shared.clock)
 
     def _new_id_prefix(self) -> str:
         return f"{self.membership.replica}.{next(self._session_numbers)}."
 
     def join(self, route: Route, site: Site) -> Site:
-        services = Services(route, self.records, self.membership, self.relay, self._metrics)
+        services = Services(route, self.records, self.membership, self.relay, self.handover, self._metrics)
         kept_tasks = KeptTasks(services)
         self._retries.append(retries := RetryDispatcher(services, self._share_call(route.name)))
         self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))

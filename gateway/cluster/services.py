@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gateway.cluster.handover import StoreHandover
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
 from gateway.cluster.relay import ReplicaRelay
@@ -18,6 +19,7 @@ class Services:
     records: Records
     membership: Membership
     relay: ReplicaRelay
+    handover: StoreHandover
     metrics: Metrics
 
     @property

@@ -128,8 +128,7 @@ class SessionRecords:
             return
         self._known[session_id] = record
         if not (was_owner and self.is_owner(session_id)):
-            session.state.log_level = record["log_level"]
-            session.state.subscriptions = set(record["subscriptions"])
+            session.restore(record["log_level"], record["subscriptions"])
         if self.is_owner(session_id):
             self._superseded.discard(session_id)
             return
@@ -189,7 +188,7 @@ class SessionRecords:
             legacy = self._services.route.endpoint.legacy
             session = legacy.open_session(replace(incoming, caller=opener), record["handshake"], session_id)
             session.admit(incoming.caller)
-            session.state.log_level, session.state.subscriptions = record["log_level"], set(record["subscriptions"])
+            session.restore(record["log_level"], record["subscriptions"])
             try:
                 if (outcome := await session.initialize()).is_error or session.state.closed:
                     raise Fault("upstream_refused", f"The session cannot move here: {outcome.body.get('message')}")

@@ -12,6 +12,7 @@ from typing import Any
 
 from gateway.cluster import failover
 from gateway.cluster.earlier_answers import question_digest
+from gateway.cluster.handover import StoreHandover
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import MAX_KEPT_BYTES, Records
 from gateway.cluster.store import StoreDown
@@ -55,6 +56,7 @@ class SharedCall(CallSharing):
         self,
         records: Records,
         membership: Membership,
+        handover: StoreHandover,
         timeouts: TimeoutSettings,
         clock: Clock,
         call: Call,
@@ -68,6 +70,7 @@ class SharedCall(CallSharing):
         self._let_go: weakref.WeakMethod[Callable[[], None]] | None = None
         self._records = records
         self._membership = membership
+        self._handover = handover
         self._timeouts = timeouts
         self._clock = clock
         self._call = call
@@ -95,7 +98,7 @@ class SharedCall(CallSharing):
         return self._answers if can_replay else None
 
     def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[None] | None:
-        point = self._call.resume_point() if self._call.resume_point else None
+        point = self._handover.describe_request(self._call)
         if point is not None and len(point["questions"]) != len(questions):
             point = None  # the gateway itself asked some of them
         if (point is None and self.answers_to_carry() is None) or not self._records.store.is_up:
@@ -103,7 +106,7 @@ class SharedCall(CallSharing):
         self.open_round = _SharedRound(rounds.call_id, rounds.latest, rounds.expires_at, self._clock.now())
         self._let_go = weakref.WeakMethod(let_go)  # a cycle would keep the ended call in memory
         if point is not None:
-            self._call.is_still_ours = self._is_still_ours
+            self._handover.guard_request(self._call, self._is_still_ours)
         record = {"owner": self._membership.replica, "round": rounds.latest, "spent": False}
         record |= {"questions": questions, "keys": sorted(rounds.used_keys), "resume": point}
         return self._write_round(self.open_round, record)
@@ -139,7 +142,8 @@ class SharedCall(CallSharing):
         if found is None or found["owner"] != replica or (not may_create and await self._may_be_stale(round_)):
             self.leave()
         elif self.open_round is round_:
-            self.open_round = self._call.is_still_ours = None
+            self.open_round = None
+            self._handover.unguard_request(self._call)
         return not self._has_left
 
     async def _may_be_stale(self, round_: _SharedRound) -> bool:

@@ -9,6 +9,7 @@ from gateway.conversations.signs import conversation_of_call
 from gateway.exchange.call import Call, Era
 from gateway.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.exchange.faults import Fault, method_not_found
+from gateway.exchange.handover import Handover
 from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
@@ -41,6 +42,7 @@ class ConversationStage:
         lost_states: LostStates,
         server_era: Callable[[Era], Era | None],
         has_stopped: Callable[[str], Awaitable[bool]],
+        handover: Handover,
     ) -> None:
         self._inner = inner
         self._settings = settings
@@ -48,6 +50,7 @@ class ConversationStage:
         self._lost_states = lost_states
         self._server_era = server_era
         self._has_stopped = has_stopped
+        self._handover = handover
         self._handles = Handles(settings, replica) if settings.state == "handles" else None
         self._foreign_cookies: dict[str, None] = {}
         self._has_warned = settings.state not in ("auto", "kept")
@@ -119,7 +122,7 @@ class ConversationStage:
             return handles.open(call.caller)
         handle = handles.take_from(call)
         call.conversation = handles.conversation_of(handle, call.caller)
-        if call.resume_from is None:  # a call that is taken over is already running
+        if not self._handover.was_sent_elsewhere(call):  # a call that is taken over is already running
             if handle is None:
                 return handles.refusal(f"The argument {handles.argument} is missing.")
             if call.conversation is None:

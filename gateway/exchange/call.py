@@ -1,7 +1,7 @@
 """A call, and who is on either end of it."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -157,7 +157,7 @@ class ClientSession:
             self.on_close.pop()()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Call:
     """One object from the client's request to the outcome, over all rounds. Stages change it in place."""
 
@@ -222,12 +222,6 @@ class Call:
     # A label for the session or child process that serves the call. It is never the session's real id.
     upstream_session: str | None = None
     rules_fired: list[Rule] = field(default_factory=list)
-    # Set by an upstream whose request another replica could pick up. It describes that request as it stands now.
-    resume_point: Callable[[], Json | None] | None = None
-    # Such a description: the request is already running, and must not be sent again.
-    resume_from: Json | None = field(default=None, repr=False)
-    # Set while another replica may have taken the call over. The server hears nothing more unless this says yes.
-    is_still_ours: Callable[[], Awaitable[bool]] | None = None
     # Why the call was interrupted, if not because the client cancelled it.
     interruption: str | None = None
 

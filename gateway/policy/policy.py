@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
+from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
@@ -54,12 +55,12 @@ class Policy:
         """The values of the action `review` that some call of this client can meet."""
         return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
 
-    def stage(self, inner: Handler) -> Handler:
+    def stage(self, inner: Handler, handover: Handover = NO_HANDOVER) -> Handler:
         if not self._routes:
             return inner
 
         async def apply_rules(call: Call, channel: Channel) -> Outcome:
-            return await self._routes[call.route].run(call, channel, inner)
+            return await self._routes[call.route].run(call, channel, inner, handover)
 
         return apply_rules
 

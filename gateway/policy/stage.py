@@ -6,6 +6,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, MissingCapability, foreign_state
+from gateway.exchange.handover import Handover
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Confirmation, NoChannel
@@ -52,14 +53,14 @@ class RoutePolicy:
     def _current(self) -> RouteRules:
         return self._rules
 
-    async def run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
+    async def run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
         as_sent = call.params
         try:
-            return await self._run(call, channel, inner)
+            return await self._run(call, channel, inner, handover)
         finally:
             call.params = as_sent  # the stages outside know only the client's names
 
-    async def _run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
+    async def _run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
         rules, shown_name = self._rules, call.name or ""
         own = lend_capabilities(call, rules)
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
@@ -70,7 +71,7 @@ class RoutePolicy:
         if call.method == mcp.CALL_TOOL:
             verdict = await self._with_annotations(call, rules, verdict, inner)
             # A call that was taken over from another replica was confirmed there, and is already running.
-            if verdict.get("confirm") and call.resume_from is None:
+            if verdict.get("confirm") and not handover.was_sent_elsewhere(call):
                 note(call, verdict.rules["confirm"])
                 call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
         elif call.method == mcp.LIST_TOOLS:

@@ -9,6 +9,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
+from gateway.exchange.handover import Handover
 from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel, NoChannel
@@ -29,8 +30,8 @@ _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": 
 class DetectingUpstream:
     """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
-        self.target = Target(route, settings, clock)
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
+        self.target = Target(route, settings, clock, handover)
         self.legacy = LegacyUpstream(self.target)
         self.modern = ModernUpstream(self.target, self._forget_modern)
         # For each preferred era, the one that worked.
@@ -47,7 +48,8 @@ class DetectingUpstream:
         self._starts = False
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
-        if call.resume_from is not None:  # whatever the server speaks now, the call must not be sent again
+        # Whatever the server speaks now, a call that was taken over must not be sent again.
+        if self.target.handover.inherited_request(call) is not None:
             return await self.legacy.connect(call, channel)
         await self._wait_for_warm_up(call)
         choice = call.era or self._setting

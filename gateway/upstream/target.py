@@ -12,6 +12,7 @@ from gateway.exchange.call import Client
 from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import NotDelivered
+from gateway.exchange.handover import Handover
 from gateway.upstream.oauth.choice import token_source_for
 from gateway.upstream.pool import Pool
 from gateway.upstream.transports.http_client import HttpClient
@@ -47,10 +48,11 @@ def _with_credentials(settings: RouteSettings) -> RouteSettings:
 class Target:
     """Exactly one of `http` and `launcher` is set."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
         self.route = route
         self.settings = settings
         self.clock = clock
+        self.handover = handover
         # Turns pace calls as the pauses for I/O do, so they follow the event loop's own time.
         self.pacing_clock = Clock()
         self.pool = Pool(settings, clock)

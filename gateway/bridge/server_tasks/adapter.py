@@ -13,6 +13,7 @@ from gateway.exchange import task_faults
 from gateway.exchange.call import Call, TaskObserver
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, method_not_found
+from gateway.exchange.handover import Handover
 from gateway.exchange.input_requests import InputRequests
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
@@ -23,13 +24,14 @@ from gateway.wire.codec import Json
 class TaskAdapter:
     """Decides whether the gateway must follow the server's task itself, and does so in the server's era."""
 
-    def __init__(self, catalog: ToolCatalog, settings: RouteSettings, clock: Clock) -> None:
+    def __init__(self, catalog: ToolCatalog, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
+        self._handover = handover
         self._catalog = catalog
         self._settings = settings
         self._clock = clock
 
     def call_tool(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Awaitable[Outcome]:
-        if call.resume_from is not None:  # taken over from another replica: the request is already running
+        if self._handover.inherited_request(call) is not None:  # the request is already running
             return connection.request(mcp.CALL_TOOL, params)
         server, observer = connection.server, call.task_observer
         if server.era == "modern":

@@ -1,7 +1,7 @@
 """One legacy client's session, as the gateway serves it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from gateway.downstream.context import RouteContext, trace_headers
@@ -67,6 +67,10 @@ class ServedSession:
         self.state.caller = caller
         self.last_active = self._context.clock.now()
         return caller
+
+    def restore(self, log_level: str | None, subscriptions: Iterable[str]) -> None:
+        """Takes on what the client set earlier, by another way than this object."""
+        self.state.log_level, self.state.subscriptions = log_level, set(subscriptions)
 
     def call(self, method: str, params: Json) -> Call:
         state = self.state

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from gateway.exchange.background import spawn
@@ -128,7 +128,7 @@ class LegacyConnection:
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._task = task = asyncio.current_task()
         if method == self.call.method and self.can_be_asked and self.call.session is None and "task" not in params:
-            self.call.resume_point = partial(self._resume_point, request_id)
+            self.session.target.handover.offer_request(self.call, partial(self._resume_point, request_id))
         try:
             return Outcome.of_response(await self.exchange(jsonrpc.request(request_id, method, params), headers))
         except Stale as fault:
@@ -246,7 +246,7 @@ class LegacyConnection:
     def release(self) -> None:
         session, router = self.session, self._router
         del router.recipients[self]
-        self.call.resume_point = None
+        may_release = session.target.handover.withdraw_request(self.call)
         self._stop_lost_answer_timer()
         for name in self._names:
             if router.named.get(name) is self:
@@ -260,8 +260,8 @@ class LegacyConnection:
         elif may_still_run and not self._is_abandoned:
             self._link.expect_late_response(self._abandoned_requests[-1], self._participation.server_ended_call)
         unanswered = self._leave_questions()
-        if unanswered or self._abandoned_requests or self.call.is_still_ours is not None:
-            spawn(self._release_server(unanswered)).add_done_callback(lambda _: self._leave_pool())
+        if unanswered or self._abandoned_requests or may_release is not None:
+            spawn(self._release_server(unanswered, may_release)).add_done_callback(lambda _: self._leave_pool())
         else:
             self._leave_pool()
 
@@ -280,9 +280,9 @@ class LegacyConnection:
                     unanswered.append(message)
         return unanswered
 
-    async def _release_server(self, unanswered: list[Json]) -> None:
+    async def _release_server(self, unanswered: list[Json], may_release: Callable[[], Awaitable[bool]] | None) -> None:
         call, session = self.call, self.session
-        if call.is_still_ours is not None and not await call.is_still_ours():
+        if may_release is not None and not await may_release():
             assert isinstance(self._link, StreamableLink)
             self._link.is_handed_over, self._router.trusts_candidates = True, False
             session.target.pool.retire(session, "gateway")

@@ -38,8 +38,8 @@ class LegacyUpstream:
         self._route = LegacyRoute(target, self.dialer, ToolHabits(), self._watchers.publish)
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
-        if call.resume_from is not None:
-            return await adopt(self._route, call, channel, call.resume_from)
+        if (point := self._target.handover.inherited_request(call)) is not None:
+            return await adopt(self._route, call, channel, point)
         if call.session is not None and call.session.closed:
             raise NotDelivered("session_closed", "The client's session has ended.")
         self._look_for_loss(call)  # before the wait too, since a call beside this one may report it meanwhile
