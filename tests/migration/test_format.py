@@ -11,7 +11,7 @@ from gateway.config.record import RecordSettings
 from gateway.config.values import ConfigError
 from gateway.migration.paths import Paths, spell
 from gateway.migration.recording import reader
-from gateway.migration.recording.conversation import Conversation, NotAConversation
+from gateway.migration.recording.conversation import MalformedLine, RecordedCall
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.diff import Differ
@@ -79,10 +79,10 @@ def test_several_routes_need_a_choice_and_later_lines_are_left_out(tmp_path):
 @given(st.sampled_from([*line("a", {}), "questions", "error", "rules", "caller", "incomplete"]), VALUES)
 def test_any_member_of_any_shape_is_read_or_refused(member, value):
     try:
-        conversation = Conversation.from_json(line("a", {}) | {member: value})
-    except NotAConversation:
+        conversation = RecordedCall.from_json(line("a", {}) | {member: value})
+    except MalformedLine:
         return
-    assert Conversation.from_json(conversation.as_json()).as_json() == conversation.as_json()
+    assert RecordedCall.from_json(conversation.as_json()).as_json() == conversation.as_json()
 
 
 @quick
@@ -156,7 +156,7 @@ def test_redacting_everything_leaves_a_line_that_can_be_read():
     whole = line("deploy", text("private"), arguments={"a": "private"}, questions=[asked("private", "private")])
     redacted = Redactor(RecordSettings(redact_paths=["**"])).line(whole)
     assert "private" not in json.dumps(redacted)
-    assert Conversation.from_json(redacted).name == "deploy"
+    assert RecordedCall.from_json(redacted).name == "deploy"
 
 
 @pytest.mark.parametrize("pattern", ["(", "a*"])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.words import Word, name_parts
 from gateway.migration.text import quoted
 from gateway.wire import codec, jsonrpc, mcp
@@ -80,7 +80,7 @@ class RecordedState:
     signs: dict[str, str] = field(default_factory=dict)
     _calls: dict[str, _CallHistory] = field(default_factory=dict)
 
-    def read(self, recorded: Conversation) -> None:
+    def read(self, recorded: RecordedCall) -> None:
         if recorded.method != mcp.CALL_TOOL or recorded.outcome is None or recorded.questions:
             return
         key = codec.digest([recorded.name, recorded.params.get("arguments")])

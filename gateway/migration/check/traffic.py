@@ -11,7 +11,7 @@ from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, Subject, of_rule
 from gateway.migration.check.messages import CheckedMessage, MessageChecker
 from gateway.migration.check.state import RecordedState
-from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, Conversation, RecordedQuestion
+from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.text import count
 from gateway.wire import codec, mcp
@@ -74,7 +74,7 @@ class TrafficChecks:
                 f"{self._server.revision}, and so say little about it. Use `replay` to compare them."
             )
 
-    def _count_client(self, conversation: Conversation) -> None:
+    def _count_client(self, conversation: RecordedCall) -> None:
         client = ((conversation.client_name or "(unnamed)")[:100], conversation.client_revision)
         if client not in self.clients and len(self.clients) >= _MOST_CLIENTS:
             client = ("(others)", client[1])
@@ -83,7 +83,7 @@ class TrafficChecks:
             time = datetime.fromisoformat(conversation.time or "").astimezone(UTC)
             self.last_seen[client] = max(time, self.last_seen.get(client, time))
 
-    def _eras(self, conversation: Conversation, was_modern: bool) -> Iterator[Seen]:
+    def _eras(self, conversation: RecordedCall, was_modern: bool) -> Iterator[Seen]:
         """Of a server that has both, where a tool may work in only one."""
         outcome = conversation.outcome
         said = outcome.failure_text if outcome is not None and outcome.failed else ""
@@ -101,7 +101,7 @@ class TrafficChecks:
                 "",
             )
 
-    def _deprecations(self, conversation: Conversation) -> Iterator[Seen]:
+    def _deprecations(self, conversation: RecordedCall) -> Iterator[Seen]:
         if not is_modern(self._target):
             return
         if conversation.notifications.logs:
@@ -112,7 +112,7 @@ class TrafficChecks:
             if asked.params.get("includeContext") in ("thisServer", "allServers"):
                 yield kinds.DEPRECATED_CONTEXT, "It asks the client to add context to its sampling.", ""
 
-    def _examine(self, conversation: Conversation) -> Iterator[Seen]:
+    def _examine(self, conversation: RecordedCall) -> Iterator[Seen]:
         method, outcome = conversation.method, conversation.outcome
         # The messages have only what both of the recorded peers knew.
         checker = MessageChecker(self._target, min(conversation.client_revision, conversation.server_revision or ""))
@@ -138,7 +138,7 @@ class TrafficChecks:
                 if rule_id in self._rules and rule_id != _URL_RULE:
                     yield self._needs(rule_id)
 
-    def _question(self, conversation: Conversation, asked: RecordedQuestion) -> Seen:
+    def _question(self, conversation: RecordedCall, asked: RecordedQuestion) -> Seen:
         wanted = "a URL visit" if asked.params.get("mode") == "url" else _ASKS_FOR[asked.method]
         if conversation.method in mcp.ASKING:
             message = f"It asks for {wanted} with a request of its own, which a {self._target} client does not take."

@@ -13,7 +13,7 @@ from gateway.migration.paths import spell
 from gateway.migration.probes.alterations import altered_states, other_arguments
 from gateway.migration.probes.attempt import Attempt, Ending
 from gateway.migration.probes.witnesses import ANY_TIME, Witnesses, changed_between
-from gateway.migration.recording.conversation import Conversation, RecordedQuestion
+from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
@@ -50,7 +50,7 @@ class ApprovalProbes:
         replayer: CallReplayer,
         second: RecordedClients | None,
         witnesses: Witnesses,
-        recorded: Conversation,
+        recorded: RecordedCall,
         approval: RecordedQuestion,
         earlier_arguments: Json | None,
     ) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.migration.driver import client_of
-from gateway.migration.recording.conversation import Conversation, Notifications, RecordedQuestion
+from gateway.migration.recording.conversation import Notifications, RecordedCall, RecordedQuestion
 from gateway.migration.replay.calls import CallReplayer, params_for
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
@@ -20,7 +20,7 @@ Ending = Outcome | Fault
 
 
 class Attempt:
-    def __init__(self, replayer: CallReplayer, recorded: Conversation, approval: RecordedQuestion) -> None:
+    def __init__(self, replayer: CallReplayer, recorded: RecordedCall, approval: RecordedQuestion) -> None:
         self.ids = CallIds(replayer.ids, recorded.subject)
         self.params = params_for(recorded, self.ids)
         # Once the server has asked for the approval: its state, the recorded answers, and the approval's key in them.

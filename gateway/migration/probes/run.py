@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gateway.migration.probes.advice import CHECKS
 from gateway.migration.probes.approval import ApprovalProbes
 from gateway.migration.probes.witnesses import Witnesses
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.results import ProbeResult, Results
@@ -42,7 +42,7 @@ async def probe_approvals(
         on_progress()
 
 
-async def _read_only_tools(clients: RecordedClients, recorded: Conversation) -> set[str]:
+async def _read_only_tools(clients: RecordedClients, recorded: RecordedCall) -> set[str]:
     tools = await clients.read_list(clients.of(recorded), mcp.LIST_TOOLS)
     listed = tools if isinstance(tools, list) else []
     return {tool["name"] for tool in listed if jsonrpc.object_at(tool, "annotations").get("readOnlyHint") is True}

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from gateway.exchange.outcome import Outcome
 from gateway.migration.paths import Place, any_index
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import Variation
 from gateway.migration.replay.calls import CallReplayer, params_for
 from gateway.migration.replay.diff import Differ
@@ -19,13 +19,13 @@ _MOST_ASKED = 5
 
 ANY_TIME = Variation.model_validate({"path": "**", "as": "time"})
 
-Readings = list[tuple[Conversation, Outcome | None]]
+Readings = list[tuple[RecordedCall, Outcome | None]]
 
 
 class Witnesses:
     def __init__(self, selection: Selection, read_only_tools: Collection[str], replayer: CallReplayer) -> None:
         self._replayer = replayer
-        self._reads: dict[str, Conversation] = {}
+        self._reads: dict[str, RecordedCall] = {}
         for _, recorded in selection:
             is_tool = recorded.method == mcp.CALL_TOOL and recorded.name in read_only_tools
             is_read = (is_tool or recorded.method == mcp.READ_RESOURCE) and not recorded.questions
@@ -33,13 +33,13 @@ class Witnesses:
                 recorded.outcome = None  # only the request is needed
                 self._reads.setdefault(codec.digest([recorded.method, recorded.params]), recorded)
 
-    def of(self, recorded: Conversation) -> list[Conversation]:
+    def of(self, recorded: RecordedCall) -> list[RecordedCall]:
         """First those that name the same things as this call, and then those that name nothing."""
         named = _ids_in(recorded)
         ranked = sorted(self._reads.values(), key=lambda read: (not named & _ids_in(read), len(_ids_in(read))))
         return ranked[:_MOST_ASKED]
 
-    async def read(self, reads: list[Conversation]) -> Readings:
+    async def read(self, reads: list[RecordedCall]) -> Readings:
         clients, readings = self._replayer.clients, []
         for recorded in reads:
             played, params = clients.of(recorded), params_for(recorded, CallIds(self._replayer.ids, recorded.subject))
@@ -59,7 +59,7 @@ def changed_between(before: Readings, after: Readings) -> set[tuple[str, Place]]
     }
 
 
-def _ids_in(recorded: Conversation) -> set[str]:
+def _ids_in(recorded: RecordedCall) -> set[str]:
     return {
         word.text for word in possible_ids([recorded.params.get("arguments"), recorded.params.get("uri")], ("params",))
     }

@@ -30,7 +30,7 @@ _HOP_META = mcp.ENVELOPE | {
 }
 
 
-class NotAConversation(ValueError):
+class MalformedLine(ValueError):
     """A line of a recording has the wrong shape. The message quotes nothing from the line."""
 
 
@@ -60,7 +60,7 @@ class RecordedQuestion:
     @classmethod
     def from_json(cls, entry: object) -> Self:
         if not isinstance(entry, dict):
-            raise NotAConversation("each question must be an object")
+            raise MalformedLine("each question must be an object")
         return cls(_required(entry, "method", str), _required(entry, "params", dict), _outcome(entry, "answer"))
 
 
@@ -96,12 +96,12 @@ class Notifications:
     def from_json(cls, entry: Json) -> Self:
         logs, changes = _optional(entry, "logs", list) or [], _optional(entry, "list_changes", list) or []
         if not all(type(log) is dict for log in logs) or not all(type(method) is str for method in changes):
-            raise NotAConversation("'logs' must hold objects, and 'list_changes' strings")
+            raise MalformedLine("'logs' must hold objects, and 'list_changes' strings")
         return cls(logs, _optional(entry, "progress", dict), changes, _optional(entry, "omitted", int) or 0)
 
 
 @dataclass(slots=True, eq=False)
-class Conversation:
+class RecordedCall:
     """One recorded call, with its questions and its outcome, in the client's revision."""
 
     route: str
@@ -157,9 +157,9 @@ class Conversation:
     @classmethod
     def from_json(cls, line: object) -> Self:
         if not isinstance(line, dict):
-            raise NotAConversation("it is not a JSON object")
+            raise MalformedLine("it is not a JSON object")
         if (version := _required(line, "version", int)) != VERSION:
-            raise NotAConversation(f"it has format version {version}, and this gateway reads version {VERSION}")
+            raise MalformedLine(f"it has format version {version}, and this gateway reads version {VERSION}")
         client = _required(line, "client", dict)
         conversation = cls(
             route=_required(line, "route", str),
@@ -181,9 +181,9 @@ class Conversation:
             duration_ms=_optional(line, "duration_ms", int),
         )
         if conversation.client_revision not in REVISIONS or conversation.server_revision not in (*REVISIONS, None):
-            raise NotAConversation("it names a revision that this gateway does not know")
+            raise MalformedLine("it names a revision that this gateway does not know")
         if conversation.outcome is None and conversation.incomplete is None:
-            raise NotAConversation("it has none of 'result', 'error' and 'incomplete'")
+            raise MalformedLine("it has none of 'result', 'error' and 'incomplete'")
         return conversation
 
 
@@ -197,7 +197,7 @@ def _optional(parent: Json, name: str, kind: type[T]) -> T | None:
 
 def _required(parent: Json, name: str, kind: type[T]) -> T:
     if type(value := parent.get(name)) is not kind:
-        raise NotAConversation(f"{name!r} must be {_TYPE_NAMES[kind]}")
+        raise MalformedLine(f"{name!r} must be {_TYPE_NAMES[kind]}")
     return value
 
 

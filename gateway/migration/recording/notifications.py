@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.clock import Clock
-from gateway.migration.recording.conversation import LIST_CHANGED, Conversation
+from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 
@@ -16,13 +16,13 @@ _LATE_SECONDS = 1.0
 class NotificationSorter:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._running: dict[ClientSession | str, list[Conversation]] = {}
+        self._running: dict[ClientSession | str, list[RecordedCall]] = {}
         self._last_call_ended: dict[str, float] = {}
         # List changes come on streams of their own, and name no call. Each goes in the next line of its route.
         self._changes: dict[str, set[str]] = {}
 
     @contextmanager
-    def running(self, call: Call, conversation: Conversation) -> Iterator[None]:
+    def running(self, call: Call, conversation: RecordedCall) -> Iterator[None]:
         keys: list[ClientSession | str] = [call.session] if call.session is not None else []
         if call.method == mcp.CALL_TOOL:
             keys.append(call.route)
@@ -52,6 +52,6 @@ class NotificationSorter:
                 else:
                     conversation.notifications.omitted += 1
 
-    def add_changes_to(self, conversation: Conversation) -> None:
+    def add_changes_to(self, conversation: RecordedCall) -> None:
         for method in sorted(self._changes.pop(conversation.route, ())):
             conversation.notifications.add(method, {})

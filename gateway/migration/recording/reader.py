@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gateway.config.values import ConfigError
-from gateway.migration.recording.conversation import Conversation, NotAConversation
+from gateway.migration.recording.conversation import MalformedLine, RecordedCall
 from gateway.migration.recording.writer import CUT_OFF
 from gateway.wire import codec
 
@@ -43,7 +43,7 @@ class Recording:
         damaged: list[str] = []
         bad_lines = 0
         for self._last_line, entry in _entries(path):
-            if isinstance(entry, Conversation):
+            if isinstance(entry, RecordedCall):
                 routes[entry.route] += 1
                 continue
             bad_lines += 1
@@ -61,15 +61,15 @@ class Recording:
             names = ", ".join(map(repr, sorted(routes)[:_MOST_NAMED]))
             raise ConfigError(f"{path} holds the calls of {names}: choose one with --route")
 
-    def __iter__(self) -> Iterator[tuple[int, Conversation]]:
+    def __iter__(self) -> Iterator[tuple[int, RecordedCall]]:
         for number, entry in _entries(self.path):
             if number > self._last_line:
                 return
-            if isinstance(entry, Conversation) and entry.route == self.route:
+            if isinstance(entry, RecordedCall) and entry.route == self.route:
                 yield number, entry
 
 
-def _entries(path: Path) -> Iterator[tuple[int, Conversation | BadLine]]:
+def _entries(path: Path) -> Iterator[tuple[int, RecordedCall | BadLine]]:
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a regular file, and a recording is read more than once")
@@ -94,14 +94,14 @@ def _lines(file: BinaryIO) -> Iterator[bytes | None]:
         yield None
 
 
-def _parse(number: int, line: bytes) -> Conversation | BadLine:
+def _parse(number: int, line: bytes) -> RecordedCall | BadLine:
     is_unfinished = not line.endswith(b"\n") or line.endswith(CUT_OFF + b"\n")
     try:
         value = codec.loads(line.rstrip().removesuffix(CUT_OFF))
         if codec.nests_deeper_than(MAX_NESTING, value):
-            raise NotAConversation("it is nested too deeply")
-        return Conversation.from_json(value)
+            raise MalformedLine("it is nested too deeply")
+        return RecordedCall.from_json(value)
     except codec.InvalidJsonError as error:
         return BadLine(number, f"it is not JSON ({error})", is_cut_off=is_unfinished and line.startswith(b"{"))
-    except NotAConversation as error:
+    except MalformedLine as error:
         return BadLine(number, str(error))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.outcome import Outcome
-from gateway.migration.recording.conversation import Conversation, RecordedQuestion
+from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.wire import codec, jsonrpc
 from gateway.wire.codec import Json
 
@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 3600.0
 class Draft:
     """A conversation that has not ended."""
 
-    conversation: Conversation
+    conversation: RecordedCall
     started: float
     credentials: set[str] = field(default_factory=set, repr=False)
     # The latest round's questions, by the server's keys.

@@ -18,7 +18,7 @@ from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
-from gateway.migration.recording.conversation import Conversation, RecordedQuestion
+from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
 from gateway.migration.recording.notifications import NotificationSorter
 from gateway.migration.recording.redaction import Redactor
@@ -82,7 +82,7 @@ class RecordingStage:
 
     def _begin(self, call: Call) -> Draft:
         client, name = call.client, (call.client.info or {}).get("name")
-        conversation = Conversation(
+        conversation = RecordedCall(
             call.route,
             call.method,
             call.params,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
 from gateway.migration.replay.criteria import Criteria
@@ -44,7 +44,7 @@ class CallReplayer:
         self.criteria = criteria
         self.ids = ids
 
-    async def replay(self, recorded: Conversation) -> ReplayedCall:
+    async def replay(self, recorded: RecordedCall) -> ReplayedCall:
         if (reason := reason_to_skip(recorded)) is not None:
             return ReplayedCall("skipped", {"reason": reason})
         assert recorded.outcome is not None
@@ -79,7 +79,7 @@ class CallReplayer:
         replayed.fault = ending if isinstance(ending, Fault) else None
         return replayed
 
-    def _judge_list(self, recorded: Conversation, page: Outcome, listed: list[Json], ids: CallIds) -> ReplayedCall:
+    def _judge_list(self, recorded: RecordedCall, page: Outcome, listed: list[Json], ids: CallIds) -> ReplayedCall:
         is_whole = recorded.params.get("cursor") is None and not page.body.get("nextCursor")
         old = items_in(recorded.method, page)
         old = ids.replaced(old, ("result",)) if recorded.method == "resources/list" else old
@@ -89,7 +89,7 @@ class CallReplayer:
         replayed.definitions = entries
         return replayed
 
-    def _judged(self, recorded: Conversation, entries: list[Json], total: int, accepted: int = 0) -> ReplayedCall:
+    def _judged(self, recorded: RecordedCall, entries: list[Json], total: int, accepted: int = 0) -> ReplayedCall:
         details: Json = {"accepted": accepted} if accepted else {}
         if not entries:
             return ReplayedCall("same", details)
@@ -98,7 +98,7 @@ class CallReplayer:
         return ReplayedCall("different", details)
 
 
-def params_for(recorded: Conversation, ids: CallIds) -> Json:
+def params_for(recorded: RecordedCall, ids: CallIds) -> Json:
     params = ids.for_sending(without(recorded.params, "task"))
     return params if recorded.notifications.progress is None else mcp.with_meta(params, mcp.PROGRESS_TOKEN, 1)
 

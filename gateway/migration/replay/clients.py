@@ -15,7 +15,7 @@ from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.migration.driver import Answering, Driver, client_of, pages
-from gateway.migration.recording.conversation import LIST_CHANGED, Conversation
+from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
 from gateway.migration.replay.definitions import items_in
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
@@ -74,7 +74,7 @@ class RecordedClients:
         self._clients: OrderedDict[Hashable, RecordedClient] = OrderedDict()
         self._most_clients = max(1, driver.pipeline.upstream.target.pool.max_total // 2)
 
-    def of(self, recorded: Conversation) -> RecordedClient:
+    def of(self, recorded: RecordedCall) -> RecordedClient:
         key = (
             recorded.caller,
             recorded.session,

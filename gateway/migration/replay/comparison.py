@@ -8,7 +8,7 @@ from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.migration.paths import Place
-from gateway.migration.recording.conversation import MAX_LOGS, Conversation, Notifications, RecordedQuestion
+from gateway.migration.recording.conversation import MAX_LOGS, Notifications, RecordedCall, RecordedQuestion
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.clients import NO_ANSWER
 from gateway.migration.replay.diff import ABSENT, Change, Differ
@@ -50,7 +50,7 @@ class Comparison:
     Roots are supplied and not compared: a legacy server asks once for a session, and a modern one in every call.
     """
 
-    def __init__(self, recorded: Conversation, roots: list[Any] | None, differ: Differ, redactor: Redactor) -> None:
+    def __init__(self, recorded: RecordedCall, roots: list[Any] | None, differ: Differ, redactor: Redactor) -> None:
         assert recorded.outcome is not None
         self.heard = Notifications(most_logs=10 * MAX_LOGS)
         self._recorded = recorded

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.migration.paths import Place, any_index
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.words import (
     Word,
     as_json,
@@ -59,7 +59,7 @@ class IdSources:
         # Where each word first appeared. A word that the client brought itself has no such place.
         self._origins: OrderedDict[str, list[tuple[str, Word]]] = OrderedDict()
 
-    def read(self, conversation: Conversation) -> None:
+    def read(self, conversation: RecordedCall) -> None:
         subject = conversation.subject
         answers = [asked.answer.body for asked in conversation.questions if asked.answer is not None]
         for used in possible_ids([_inputs(conversation.params), answers], ("params",)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.selection import bounded_subject
 from gateway.wire import codec
@@ -80,7 +80,7 @@ class Results:
         has_failed = self.totals["different"] or self.breaking or self.missing_announcements or self.failed_probes
         return 2 if self.stopped else 1 if has_failed else 0
 
-    def add(self, line: int, conversation: Conversation, verdict: Verdict, details: Json) -> None:
+    def add(self, line: int, conversation: RecordedCall, verdict: Verdict, details: Json) -> None:
         self.totals[verdict] += 1
         self.accepted += details.get("accepted", 0)
         subject = bounded_subject(conversation.subject, self.by_subject)

@@ -12,7 +12,7 @@ from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, NotDelivered
 from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver
-from gateway.migration.recording.conversation import Conversation
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.calls import CallReplayer, graded_entries
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.criteria import Criteria
@@ -118,7 +118,7 @@ class Replay:
 
     async def _read_lists(self, clients: RecordedClients, whose: str) -> Definitions:
         """As a client with every capability, which is shown the most."""
-        reader = Conversation("", "", {}, LATEST_LEGACY, PROFILES["every capability"])
+        reader = RecordedCall("", "", {}, LATEST_LEGACY, PROFILES["every capability"])
         played = clients.of(reader)
         lists: Definitions = {}
         for method in LIST_ITEMS:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, Conversation, RecordedQuestion
+from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.ids import IdSources
 from gateway.wire import codec, mcp
@@ -23,7 +23,7 @@ _INCOMPLETE = {
 }
 
 
-def reason_to_skip(conversation: Conversation) -> str | None:
+def reason_to_skip(conversation: RecordedCall) -> str | None:
     if conversation.method in _ERA_BOUND:
         return "the method belongs to one era"
     if (cause := conversation.incomplete) is not None:
@@ -38,7 +38,7 @@ def reason_to_skip(conversation: Conversation) -> str | None:
     return None
 
 
-def approvals_in(conversation: Conversation) -> list[RecordedQuestion]:
+def approvals_in(conversation: RecordedCall) -> list[RecordedQuestion]:
     """The forms that were accepted, in a call that then succeeded."""
     if conversation.outcome is None or conversation.outcome.failed:
         return []
@@ -82,12 +82,12 @@ class Selection:
                 self.tools[bounded_subject(conversation.subject, self.tools)] += 1
         self.id_sources = sources.found
 
-    def __iter__(self) -> Iterator[tuple[int, Conversation]]:
+    def __iter__(self) -> Iterator[tuple[int, RecordedCall]]:
         for number, conversation in self.recording:
             is_wanted = not self._only or _named(conversation, self._only)
             if is_wanted and not _named(conversation, self._without):
                 yield number, conversation
 
 
-def _named(conversation: Conversation, globs: Sequence[str]) -> bool:
+def _named(conversation: RecordedCall, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs for name in (conversation.subject, conversation.method))
