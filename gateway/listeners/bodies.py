@@ -1,5 +1,6 @@
 """Reads the message in a request's body, within the limits of size, time and memory."""
 
+import io
 from typing import Any
 
 from aiohttp import HttpVersion11, StreamReader, web
@@ -31,7 +32,7 @@ class BodyReader:
         data, budget = await self.read_bytes(request, limits), budget_for(limits)
         if budget is not None:
             budget.check_parsing(data)
-        message = parse(data, limits)
+        message = await parse(data, limits)
         if (budget is not None or request.get(IS_IN_RESERVE)) and mcp.is_new_work(message):
             if request.get(IS_IN_RESERVE):
                 raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
@@ -41,7 +42,7 @@ class BodyReader:
 
     async def read_bytes(self, request: web.BaseRequest, limits: LimitSettings) -> bytes:
         headers, limit = request.headers, limits.max_message_bytes
-        chunks, size, content = [], 0, request.content
+        body, size, content = io.BytesIO(), 0, request.content
         if not content.is_eof() and (request.content_length or 0) > limit:
             raise too_large(limits)
         if "Expect" in headers and request.version == HttpVersion11 and request.transport is not None:
@@ -50,8 +51,8 @@ class BodyReader:
         try:
             # aiohttp decompresses a piece at a time, so a small body that unpacks to a huge one stops at the limit.
             while not content.at_eof():
-                chunks.append(chunk := content.read_nowait() or await self._wait_for_more(content))
-                if (size := size + len(chunk)) > limit:
+                size += body.write(content.read_nowait() or await self._wait_for_more(content))
+                if size > limit:
                     raise too_large(limits)
                 if size > LARGE_BYTES:
                     await turn.wait_for_room(size)
@@ -62,7 +63,7 @@ class BodyReader:
             raise invalid_request(cause, status=408, reason="request_timeout") from None
         finally:
             turn.end()
-        return b"".join(chunks)
+        return body.getvalue()
 
     async def _wait_for_more(self, content: StreamReader) -> bytes:
         self._awaited.start(content)

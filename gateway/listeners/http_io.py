@@ -1,6 +1,7 @@
 """Writes a reply, as JSON or as a stream of events."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 
@@ -15,6 +16,7 @@ IS_LAST = web.RequestKey("is_last", bool)
 # Marks a request whose connection is one of the last, which serve only work that is under way.
 IS_IN_RESERVE = web.RequestKey("is_in_reserve", bool)
 
+_SLICE_BYTES = 256 * 1024
 _JSON = {"Content-Type": "application/json"}
 _STREAM = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -22,7 +24,17 @@ _STREAM = {"Content-Type": sse.CONTENT_TYPE, "Cache-Control": "no-cache, no-tran
 def json_response(body: bytes | None, status: int, headers: Mapping[str, str] | None = None) -> web.Response:
     if body is None:
         return web.Response(status=status, headers=headers)
-    return web.Response(body=body, status=status, headers={**_JSON, **headers} if headers else _JSON)
+    headers = {**_JSON, **headers} if headers else _JSON
+    if len(body) > _SLICE_BYTES:
+        return web.Response(body=_slices(body), status=status, headers={**headers, "Content-Length": str(len(body))})
+    return web.Response(body=body, status=status, headers=headers)
+
+
+async def _slices(data: bytes) -> AsyncIterator[bytes]:
+    """aiohttp would copy a whole message to put its framing in front, and other calls would wait meanwhile."""
+    for start in range(0, len(data), _SLICE_BYTES):
+        yield data[start : start + _SLICE_BYTES]
+        await asyncio.sleep(0)
 
 
 def fault_response(fault: Fault) -> web.Response:
@@ -30,6 +42,22 @@ def fault_response(fault: Fault) -> web.Response:
     if fault.status == 408 or fault.reason == "sign_in_limit":
         response.force_close()
     return response
+
+
+async def _write_large_events(
+    response: web.StreamResponse, first: bytes, events: list[tuple[bytes, str | None]]
+) -> bytes:
+    """Returns what comes after the last large event, so that small events still go out in one write."""
+    unwritten = [first]
+    for event, event_id in events:
+        if len(event) <= _SLICE_BYTES:
+            unwritten.append(sse.encode(event, event_id))
+            continue
+        await response.write(b"".join([*unwritten, sse.event_start(event_id)]))
+        async for piece in _slices(event):
+            await response.write(piece)
+        unwritten = [sse.EVENT_END]
+    return b"".join(unwritten)
 
 
 async def stream_response(
@@ -48,8 +76,8 @@ async def stream_response(
         await response.prepare(request)
         data = opening
         while True:
-            data += b"".join([sse.encode(event, event_id) for event, event_id in outbox.take()])
-            if outbox.is_finished:
+            data = await _write_large_events(response, data, outbox.take())
+            if outbox.is_finished and not outbox.has_events:
                 await response.write_eof(data)
                 return response
             await response.write(data or sse.KEEP_ALIVE)

@@ -60,7 +60,7 @@ async def _read(client: SingleStreamClient, limits: LimitSettings) -> None:
                 if line is None:
                     raise too_large(limits)
                 if line.strip():
-                    client.post(parse(line, limits), STDIO_CALLER)
+                    client.post(await parse(line, limits), STDIO_CALLER)
             except Fault as fault:
                 client.refuse(fault)
         if not chunk:

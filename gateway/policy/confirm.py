@@ -13,6 +13,7 @@ from gateway.exchange.question import Channel, Confirmation, ConfirmationQuestio
 from gateway.policy.confirm_text import DEFAULT_TEMPLATE, fill, only_member
 from gateway.policy.ruleset import LoadedRule
 from gateway.wire import mcp
+from gateway.wire.codec import plain
 from gateway_rules import missing_capability
 
 _FIRST_REVISION_WITH_FORMS = "2025-06-18"
@@ -28,7 +29,7 @@ _NOT_CONFIRMED = {
 
 def confirmation_for(call: Call, shown_name: str, rule: LoadedRule) -> Confirmation:
     """`shown_name` is the tool's name as the client knows it."""
-    arguments = only_member(call.params, "arguments", None)
+    arguments = plain(only_member(call.params, "arguments", None))
     if not isinstance(arguments, dict | None):
         raise ClientFault("invalid_params", "Invalid params: arguments must be an object.")
     template = DEFAULT_TEMPLATE if rule.values["confirm"] is True else rule.values["confirm"]

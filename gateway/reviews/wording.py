@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Mapping
 
 from gateway.reviews.status import CaseFacts, CaseStatus
 from gateway.wire import codec
@@ -24,7 +25,7 @@ def _is_hidden(char: str) -> bool:
 
 def argument_rows(facts: CaseFacts) -> list[tuple[str, str]]:
     """Each argument's name and value. Nothing is left out in silence."""
-    arguments = facts.arguments if isinstance(facts.arguments, dict) else {"arguments": facts.arguments}
+    arguments = facts.arguments if isinstance(facts.arguments, Mapping) else {"arguments": facts.arguments}
     rows, room = [], _LONGEST_ARGUMENTS
     for name, value in arguments.items() if facts.arguments else ():
         text = value if isinstance(value, str) and value else codec.dumps_text(value)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NoReturn, Self
 
 import msgspec
@@ -11,8 +12,6 @@ import orjson
 
 Json = dict[str, Any]
 
-# Below this size one full parse is cheaper than splitting the message first.
-_LAZY_FROM_BYTES = 32 * 1024
 # Python refuses to convert longer integers, because that takes quadratic time.
 _LONGEST_INTEGER = 4000
 _LONGEST_KEY = 512
@@ -20,6 +19,9 @@ _LONGEST_KEY = 512
 _MAPPED_FROM_BYTES = 512 * 1024
 # Go writes this for a negative zero, and msgspec reads it as 0.
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
+# It marks where an unparsed object goes. JSON text never holds this byte.
+_GAP = b"\0"
+_GAP_FRAGMENT = orjson.Fragment(_GAP)
 
 
 class InvalidJsonError(ValueError):
@@ -44,31 +46,31 @@ class ExactNumber(float):
 class LazyObject(Mapping[str, Any]):
     """A JSON object kept as text until someone looks inside."""
 
-    __slots__ = ("_members", "text")
+    __slots__ = ("members", "text")
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes | memoryview) -> None:
         self.text = text
-        self._members: Json | None = None
+        # Once these are set they are what is written, so a server cannot read a repeated name in another way.
+        self.members: Json | None = None
 
-    def _parsed(self) -> Json:
-        if self._members is None:
-            self._members = loads(self.text)
-        return self._members
+    def parsed(self) -> Json:
+        if self.members is None:
+            self.members = loads(self.text)
+        return self.members
 
     def __getitem__(self, key: str) -> Any:
-        return self._parsed()[key]
+        return self.parsed()[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._parsed())
+        return iter(self.parsed())
 
     def __len__(self) -> int:
-        return len(self._parsed())
+        return len(self.parsed())
 
 
-class _UnparsedResponse(msgspec.Struct, forbid_unknown_fields=True):
-    jsonrpc: str
-    id: int | str
-    result: dict[str, msgspec.Raw]
+def plain(value: Any) -> Any:
+    """For code that looks inside a request's `arguments` or a result's `structuredContent`."""
+    return value.parsed() if isinstance(value, LazyObject) else value
 
 
 def _fraction(text: str) -> float:
@@ -85,11 +87,19 @@ def _constant(name: str) -> NoReturn:
 
 
 _decode = msgspec.json.Decoder(float_hook=_fraction).decode
-_decode_response = msgspec.json.Decoder(_UnparsedResponse).decode
 
 
-def loads(data: bytes) -> Any:
-    if data == b"-0" or _NEGATIVE_ZERO.search(data):
+def loads(data: bytes | memoryview) -> Any:
+    return loads_knowing(data, has_negative_zero=may_hold_negative_zero(data))
+
+
+def may_hold_negative_zero(data: bytes | memoryview) -> bool:
+    return data == b"-0" or _NEGATIVE_ZERO.search(data) is not None
+
+
+def loads_knowing(data: bytes | memoryview, *, has_negative_zero: bool) -> Any:
+    """The second half of `loads`, for a text so long that each half takes a while."""
+    if has_negative_zero:
         return _loads_leniently(data)
     try:
         return _decode(data)
@@ -99,10 +109,10 @@ def loads(data: bytes) -> Any:
         raise InvalidJsonError("it is nested too deeply") from None
 
 
-def _loads_leniently(data: bytes) -> Any:
+def _loads_leniently(data: bytes | memoryview) -> Any:
     """The standard parser keeps lone surrogates, and its errors say where."""
     try:
-        return json.loads(data.decode("utf-8-sig"), parse_float=_fraction, parse_int=_integer, parse_constant=_constant)
+        return json.loads(str(data, "utf-8-sig"), parse_float=_fraction, parse_int=_integer, parse_constant=_constant)
     except UnicodeDecodeError as error:
         raise InvalidJsonError(f"byte {error.start} is not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -111,42 +121,34 @@ def _loads_leniently(data: bytes) -> Any:
         raise InvalidJsonError("it is nested too deeply") from None
 
 
-def loads_from_server(data: bytes) -> Any:
-    """Like `loads`, but a large result's `structuredContent` object becomes a `LazyObject`."""
-    if len(data) < _LAZY_FROM_BYTES:
-        return loads(data)
-    try:
-        response = _decode_response(data)
-        result = {name: _member(name, bytes(raw)) for name, raw in response.result.items()}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return loads(data)
-    return {"jsonrpc": response.jsonrpc, "id": response.id, "result": result}
-
-
-def _member(name: str, text: bytes) -> Any:
-    if name != "structuredContent" or not text.startswith(b"{"):
-        return loads(text)
-    if not text.isascii():
-        text.decode()  # msgspec does not check the encoding of what it skips
-    # Line breaks can only be white space here, and they would break SSE and stdio framing.
-    for line_break in (b"\n", b"\r"):
-        if line_break in text:
-            text = text.replace(line_break, b" ")
-    return LazyObject(text)
-
-
-def _fragment(value: object) -> orjson.Fragment:
-    if isinstance(value, ExactNumber | LazyObject):
+def _as_written(value: object) -> object:
+    if isinstance(value, LazyObject):
+        return orjson.Fragment(bytes(value.text)) if value.members is None else value.members
+    if isinstance(value, ExactNumber):
         return orjson.Fragment(value.text)
     raise TypeError(f"{type(value).__name__} is not JSON")
 
 
+def _as_parsed(value: object) -> object:
+    return value.parsed() if isinstance(value, LazyObject) else _as_written(value)
+
+
 def dumps(value: object) -> bytes:
     """One line of JSON."""
+    unparsed: list[bytes | memoryview] = []
+
+    def leave_gap(member: object) -> object:
+        if isinstance(member, LazyObject) and member.members is None:
+            unparsed.append(member.text)
+            return _GAP_FRAGMENT
+        return _as_written(member)
+
     try:
-        text = orjson.dumps(value, default=_fragment)
+        text = orjson.dumps(value, default=leave_gap)
     except orjson.JSONEncodeError:
         return _spell(value, sort=False)
+    if unparsed:  # joining copies each large text only once
+        return b"".join(chain.from_iterable(zip(text.split(_GAP), [*unparsed, b""], strict=True)))
     # orjson leaves at least 4 KiB in use, and up to 13 times the length. Buffers count lengths against their limits.
     return memoryview(text).tobytes() if len(text) < _MAPPED_FROM_BYTES else text
 
@@ -158,7 +160,7 @@ def dumps_text(value: object) -> str:
 def canonical(value: object) -> bytes:
     """JSON with sorted keys and no spaces."""
     try:
-        return orjson.dumps(value, default=_fragment, option=orjson.OPT_SORT_KEYS)
+        return orjson.dumps(value, default=_as_parsed, option=orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError:
         return _spell(value, sort=True)
 
@@ -180,6 +182,8 @@ def _spell(root: object, *, sort: bool) -> bytes:
     todo = [root]
     while todo:
         value = todo.pop()
+        if isinstance(value, LazyObject) and (sort or value.members is not None):
+            value = value.parsed()
         if isinstance(value, bytes):
             parts.append(value)
         elif isinstance(value, dict):
@@ -195,7 +199,7 @@ def _spell(root: object, *, sort: bool) -> bytes:
                 todo += (value[index], b"," if index else b"")
         else:
             try:
-                parts.append(orjson.dumps(value, default=_fragment))
+                parts.append(orjson.dumps(value, default=_as_written))
             except orjson.JSONEncodeError:
                 parts.append(json.dumps(value).encode())
     return b"".join(parts)

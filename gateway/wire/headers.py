@@ -74,7 +74,7 @@ def mirrors_of(input_schema: object) -> Mirrors:
 
 def _argument(arguments: object, path: tuple[str, ...]) -> str | float | None:
     for key in path:
-        arguments = arguments.get(key) if isinstance(arguments, dict) else None
+        arguments = arguments.get(key) if isinstance(arguments, Mapping) else None
     return arguments if isinstance(arguments, str | int | float) else None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeGuard
 
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, plain
 
 RequestId = int | str
 
@@ -46,7 +46,7 @@ def error(request_id: RequestId | None, value: Json) -> Json:
 
 def object_at(parent: Any, name: str) -> Json:
     """The member if it is an object, else an empty one: peers send null, or nothing, for either."""
-    member = parent.get(name) if isinstance(parent, dict) else None
+    member = plain(parent.get(name)) if isinstance(parent, dict) else None
     return member if isinstance(member, dict) else {}
 
 

@@ -1,11 +1,13 @@
 """Server-sent events, as the WHATWG HTML standard defines them."""
 
+import io
 from typing import NamedTuple
 
 from gateway.wire.lines import TooLargeError
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
+EVENT_END = b"\n\n"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _DATA = b"data: "
 
@@ -17,21 +19,26 @@ class Event(NamedTuple):
 
 def encode(data: bytes, event_id: str | None = None, name: bytes = b"message") -> bytes:
     """`data` must be one line."""
+    return b"%b%b%b" % (event_start(event_id, name), data, EVENT_END)
+
+
+def event_start(event_id: str | None = None, name: bytes = b"message") -> bytes:
+    """What comes before an event's data."""
     if event_id is None:
-        return b"event: %b\ndata: %b\n\n" % (name, data)
-    return b"event: %b\nid: %b\ndata: %b\n\n" % (name, event_id.encode(), data)
+        return b"event: %b\ndata: " % name
+    return b"event: %b\nid: %b\ndata: " % (name, event_id.encode())
 
 
 class Parser:
     """Turns a stream's chunks, split anywhere, into events. An event with no data only moves `last_id`."""
 
-    __slots__ = ("_after_cr", "_data", "_first", "_id", "_limit", "_line", "_name", "_size", "last_id", "retry")
-
     def __init__(self, limit: int) -> None:
         self.last_id: str | None = None
         self.retry: float | None = None
         self._limit = limit
-        self._line: list[bytes] = []
+        # The line that is not finished. It is one growing buffer, because parts and their join take twice the room.
+        self._line: io.BytesIO | None = None
+        self._is_data_line = False
         self._data: list[bytes] = []
         self._size = 0
         self._name = b""
@@ -56,14 +63,14 @@ class Parser:
         while (end := chunk.find(b"\n", start)) >= 0:
             line = chunk[start:end]
             start = end + 1
-            if self._line:
-                self._size -= sum(map(len, self._line))
-                parts, self._line = [*self._line, line], []
-                if parts[0].startswith(_DATA):  # spares a long value a second copy
-                    parts[0], self._first = parts[0][len(_DATA) :], False
-                    self._add_data(b"".join(parts))
+            if self._line is not None:
+                self._size -= self._line.tell()
+                self._line.write(line)
+                line, self._line = self._line.getvalue(), None
+                if self._is_data_line:
+                    self._first = False
+                    self._add_data(line)
                     continue
-                line = b"".join(parts)
             if self._first:
                 self._first = False
                 line = line.removeprefix(_BYTE_ORDER_MARK)
@@ -72,8 +79,10 @@ class Parser:
             else:
                 self._dispatch(events)
         if start < len(chunk):
-            self._line.append(chunk[start:])
-            self._size += len(chunk) - start
+            if self._line is None:
+                self._line, self._is_data_line = io.BytesIO(), chunk.startswith(_DATA, start)
+                start += len(_DATA) if self._is_data_line else 0  # spares a long value a second copy
+            self._size += self._line.write(chunk[start:])
             if self._size > self._limit + len(_DATA):
                 raise TooLargeError(self._limit)
         return events

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gateway.wire import codec
+from gateway.wire.large_json import loads_from_server
 from tests.wire.values import EDGE_NUMBERS, exactly, json_text, mutated
 
 PADDING = "x" * 40_000
@@ -57,8 +58,8 @@ def test_a_large_result_reads_the_same_on_the_lazy_path(rng):
     lazy = 0
     for _ in range(200):
         data = large_response(json_text(rng, kind=rng.choice(["object", "object", None])).encode())
-        assert crossed(codec.loads_from_server, data) == crossed(codec.loads, data) == [exactly(data)]
-        structured = codec.loads_from_server(data)["result"]["structuredContent"]
+        assert crossed(loads_from_server, data) == crossed(codec.loads, data) == [exactly(data)]
+        structured = loads_from_server(data)["result"]["structuredContent"]
         if isinstance(structured, codec.LazyObject):
             lazy += 1
             assert dict(structured) == codec.loads(data)["result"]["structuredContent"]
@@ -69,7 +70,7 @@ def test_the_lazy_path_refuses_what_the_plain_one_does(rng):
     for _ in range(800):
         structured = mutated(rng, json_text(rng, kind="object").encode())
         data = large_response(structured)
-        assert crossed(codec.loads_from_server, data) == expected(data), structured
+        assert crossed(loads_from_server, data) == expected(data), structured
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_the_lazy_path_refuses_what_the_plain_one_does(rng):
 )
 def test_the_lazy_path_keeps_any_envelope(envelope):
     data = large_response(b"{}").replace(b'"id":1', envelope.encode())
-    assert crossed(codec.loads_from_server, data) == [exactly(data)]
+    assert crossed(loads_from_server, data) == [exactly(data)]
 
 
 def test_a_digest_ignores_order_and_nothing_else(rng):
@@ -108,7 +109,7 @@ def test_deep_values_cross_and_are_measured(depth):
         assert (codec.nests_deeper_than(depth - 1, value), codec.nests_deeper_than(depth, value)) == (True, False)
 
 
-@pytest.mark.parametrize("load", [codec.loads, codec.loads_from_server])
+@pytest.mark.parametrize("load", [codec.loads, loads_from_server])
 def test_bottomless_nesting_is_refused(load):
     with pytest.raises(codec.InvalidJsonError, match="nested"):
         load(large_response(b'{"a":' * 500_000 + b"1" + b"}" * 500_000))

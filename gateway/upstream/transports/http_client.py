@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import io
 import re
 import ssl
 from collections.abc import Iterator, Mapping
@@ -234,13 +235,13 @@ class HttpClient:
         return Challenge(response.status, challenge, cause)
 
     async def read(self, response: Response, first: bytes = b"") -> bytes:
-        chunks, size = [first], len(first)
+        body = io.BytesIO()  # parts and their join would take twice the room
+        size = body.write(first)
         while size <= self.max_bytes and (chunk := await response.read(size)):
-            chunks.append(chunk)
-            size += len(chunk)
+            size += body.write(chunk)
         if size > self.max_bytes:
             raise too_large(self.max_bytes)
-        return b"".join(chunks)
+        return body.getvalue()
 
     async def is_reachable(self) -> bool:
         """Whether a new connection opens. No request is sent."""

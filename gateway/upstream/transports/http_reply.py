@@ -6,7 +6,7 @@ from gateway.exchange.faults import UnknownOutcome
 from gateway.upstream.transports.http_client import HttpClient, too_large
 from gateway.upstream.transports.http_response import Response, StreamCut
 from gateway.upstream.transports.link import Receiver, messages_in
-from gateway.wire import codec, jsonrpc, sse
+from gateway.wire import codec, jsonrpc, large_json, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
 
@@ -44,7 +44,7 @@ class ReplyReader:
             if is_stream(response):
                 found = await self._read_stream(response)
             else:
-                found = self._response_in(await self._client.read(response), response)
+                found = await self._response_in(await self._client.read(response), response)
         except TooLargeError:
             response.release()
             raise too_large(self._client.max_bytes) from None
@@ -54,10 +54,10 @@ class ReplyReader:
         response.release_at_end()
         return found
 
-    def _response_in(self, body: bytes, response: Response) -> Json:
+    async def _response_in(self, body: bytes, response: Response) -> Json:
         if not body or body.isspace():
             raise UnknownOutcome(f"the server answered HTTP {response.status} with no message")
-        found = self._take(body)
+        found = await self._take(body)
         if found is None:
             raise UnknownOutcome("the server's reply held no response to the request")
         return found
@@ -67,7 +67,7 @@ class ReplyReader:
         while chunk.isspace():
             chunk = await response.read()
         if chunk.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # plain JSON under the wrong label
-            return self._response_in(await self._client.read(response, chunk), response)
+            return await self._response_in(await self._client.read(response, chunk), response)
         parser = sse.Parser(self._client.max_bytes)
         while chunk:
             events = parser.feed(chunk)
@@ -76,14 +76,14 @@ class ReplyReader:
             if parser.retry is not None:
                 self.retry = parser.retry
             for name, data in events:
-                if name == b"message" and (found := self._take(data, tolerate_noise=True)) is not None:
+                if name == b"message" and (found := await self._take(data, tolerate_noise=True)) is not None:
                     return found
             chunk = await response.read(parser.unfinished_bytes)
         raise StreamCut
 
-    def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:
+    async def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:
         try:
-            value = codec.loads_from_server(data)
+            value = await large_json.in_steps(large_json.parse_from_server(data))
         except codec.InvalidJsonError as error:
             if tolerate_noise and b'"jsonrpc"' not in data:
                 return None

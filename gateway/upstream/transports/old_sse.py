@@ -12,7 +12,7 @@ from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
 from gateway.upstream.transports.http_response import Response
 from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in
-from gateway.wire import codec, sse
+from gateway.wire import codec, large_json, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
 
@@ -77,7 +77,7 @@ class OldSseLink(PipeLink):
         if name == b"endpoint" and not self._endpoint.done():
             self._endpoint.set_result(data.decode(errors="replace").strip())
         elif name == b"message" and b'"jsonrpc"' in data:
-            for message in messages_in(codec.loads_from_server(data)):
+            for message in messages_in(large_json.loads_from_server(data)):
                 self.dispatch(message)
 
     async def send(self, message: Json, sender: Sender) -> None:

@@ -9,7 +9,7 @@ from gateway.exchange.log import log
 from gateway.upstream.transports.http_client import too_large
 from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, messages_in
 from gateway.upstream.transports.process import Process
-from gateway.wire import codec
+from gateway.wire import codec, large_json
 from gateway.wire.codec import Json
 
 
@@ -45,7 +45,7 @@ class StdioLink(PipeLink):
         line = line.removeprefix(BOM_UTF8)
         looks_like_message = line.lstrip().startswith((b"{", b"[{")) and b'"jsonrpc"' in line
         try:
-            messages = messages_in(codec.loads_from_server(line)) if looks_like_message else []
+            messages = messages_in(large_json.loads_from_server(line)) if looks_like_message else []
         except codec.InvalidJsonError as error:
             self._end(UnknownOutcome(f"the server sent a message that is not valid JSON ({error})"))
             return
