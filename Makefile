@@ -38,7 +38,8 @@ lint: dev ## Check style, types and imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: dev ## Rewrite the settings reference
+docs: dev ## Rewrite the generated pages of the manual
+	$(BIN)/python -m tests.docs.losses_reference > docs/compatibility.md
 	$(BIN)/python -m tests.docs.settings_reference > docs/settings.md
 
 wheel: dev ## Build the wheel and the source archive in dist/python

@@ -1,4 +1,6 @@
-# Two replicas behind round-robin nginx, sharing a Valkey, at http://127.0.0.1:8080/mcp. See docs/docker.md.
+# Two replicas behind round-robin nginx, sharing a Valkey, at http://127.0.0.1:8080/mcp.
+# Export UPSTREAM_URL and STATE_KEYS, and keep STATE_KEYS for the next start:
+#   docker compose --file deploy/compose.yaml up --build
 name: mcp-era-gateway
 
 x-gateway: &gateway

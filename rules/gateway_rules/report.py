@@ -1,4 +1,4 @@
-"""The rules as data and as Markdown, for the `rules` command and the compatibility page."""
+"""The rules as data and as Markdown, for the `rules` command."""
 
 import itertools
 from collections.abc import Iterable, Iterator

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import re
 import secrets
+import shlex
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,7 +17,7 @@ from tests.support.processes import PATIENCE_SECONDS, free_port, run
 from tests.support.recipes import issuer_recipe, rule_requiring
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text
-from tests.support.tools import require
+from tests.support.tools import ROOT, require
 
 API_KEY, STORE_PASSWORD = secrets.token_hex(16), secrets.token_hex(16)
 HIDE_DELETIONS = 'rules: [{match: {tool: "delete_*"}, hide: true}]'
@@ -137,6 +139,23 @@ async def test_install_upgrade_and_serve(name, helm, cluster, release, node, ser
     assert bool(server.runs["delete_all"]) == ("rules" not in config)
     if "auth" in config:
         assert (await first.call("deploy", headers={"X-API-Key": None})).status == 401
+
+
+async def test_the_sidecar_guide(helm, cluster, namespace, node, server, rig, start_process):
+    guide = (ROOT / "docs" / "sidecar.md").read_text()
+    [command] = re.findall(r"```sh\nhelm (.*?)```", guide, re.DOTALL)
+    helm(*shlex.split(command.replace("\\\n", "")), "--namespace", namespace, cwd=ROOT)
+    pods = cluster.admit_pods(namespace)
+    pod, valkey = (next(pod for pod in pods if container_named(pod, name)) for name in (GATEWAY, "valkey"))
+    services = {service["metadata"]["name"] for service in cluster.items("services", namespace)}
+    assert re.search(r"connect to `http://([\w-]+):8080/mcp`", guide)[1] in services
+
+    connect(node, pod, valkey, server, start_process)
+    gateways = [node.start_gateway(pod) for _ in range(2)]
+    for gateway in gateways:
+        await probe_until(rig, gateway, container_named(pod, GATEWAY)["readinessProbe"])
+    first, last = (client_of(rig, cluster, pod, gateway) for gateway in gateways)
+    assert (await last.retry(await first.call("deploy"), {"answer": accept(answer="yes")})).text == "yes"
 
 
 async def test_a_sidecar_starts_before_its_server_and_drains_before_it(

@@ -7,12 +7,15 @@ import click
 import pytest
 
 from gateway.cli.main import main
+from tests.docs import losses_reference
 from tests.docs.settings_reference import all_settings, render
 from tests.support.tools import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "SECURITY.md"], ids=lambda page: page.name
+    "page",
+    [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "SECURITY.md", ROOT / "rules" / "README.md"],
+    ids=lambda page: page.name,
 )
 
 
@@ -30,6 +33,10 @@ def anchors(page):
 def test_the_settings_reference_is_current():
     assert (ROOT / "docs" / "settings.md").read_text() == render() + "\n", "run `make docs`"
     assert [path for path, field in all_settings().items() if not field.description] == []
+
+
+def test_the_list_of_losses_is_current():
+    assert (ROOT / "docs" / "compatibility.md").read_text() == losses_reference.render(), "run `make docs`"
 
 
 def test_the_readme_links_every_page():
