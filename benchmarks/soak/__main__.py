@@ -1,4 +1,4 @@
-"""Drives mixed calls through a gateway process, with faults on both sides. docs/soak.md has the method."""
+"""Drives mixed calls through one gateway, or through replicas, with faults. docs/soak.md has the method."""
 
 import argparse
 import asyncio
@@ -6,21 +6,26 @@ import contextlib
 import json
 import os
 import platform
+import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import aiohttp
+import uvloop
 
 from benchmarks.soak import report
 from benchmarks.soak.ledger import Ledger
 from benchmarks.soak.levels import levels_at_rest, track_peaks
+from benchmarks.soak.replicated import results
+from benchmarks.soak.replicated.part import run_part
 from benchmarks.soak.tool import Tool
 from benchmarks.soak.worker import Worker
 from tests.faults.servers import UPSTREAMS, start_server
 from tests.support.gateways import Gateway
 from tests.support.processes import unwind_on_signals
+from tests.support.tools import SEARCH_PATH
 
 WORKERS = 24
 WARM_UP_SHARE = 0.1
@@ -72,17 +77,54 @@ async def soak(calls, seed):
     return report.problems(ledger, log, before, after)
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000, help="how many, warm-up included (default: 100000)")
     parser.add_argument("--seed", type=int, default=1, help="chooses the calls and their faults (default: 1)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--replicas", action="store_true", help="kill and freeze three replicas, and fail their store over"
+    )
+    mode.add_argument("--add-up", type=Path, nargs="+", metavar="FILE", help="run nothing, and add up these results")
+    parser.add_argument("--result", type=Path, metavar="FILE", help="with --replicas, write the result here")
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="with --replicas, keep the logs in this new folder")
     options = parser.parse_args()
-    if options.calls < 100:
+    if options.add_up:
+        try:
+            options.parts = results.read_parts(options.add_up)
+        except ValueError as error:
+            parser.error(str(error))
+    elif options.calls < 100:
         parser.error("--calls must be at least 100")
-    if sys.platform != "linux":
+    elif sys.platform != "linux":
         parser.error("the levels are read from /proc, so it needs Linux")
+    if (options.result or options.logs) and not options.replicas:
+        parser.error("--result and --logs need --replicas")
+    if options.logs and options.logs.exists():
+        parser.error(f"--logs needs a new folder, and {options.logs} exists")
+    if options.replicas and shutil.which("redis-server", path=SEARCH_PATH) is None:
+        parser.error("--replicas needs redis-server")
+    return options
+
+
+def soak_replicas(options):
+    if options.result:
+        options.result.parent.mkdir(parents=True, exist_ok=True)
+    part = uvloop.run(run_part(options.calls, options.seed, options.logs))
+    if options.result:
+        options.result.write_text(json.dumps(part, indent=2) + "\n")
+    return part
+
+
+def main():
+    options = parse_options()
     unwind_on_signals()
-    problems = asyncio.run(soak(options.calls, options.seed))
+    if options.replicas or options.add_up:
+        parts = [soak_replicas(options)] if options.replicas else options.parts
+        print(results.summary(parts))
+        problems = results.problems(parts)
+    else:
+        problems = asyncio.run(soak(options.calls, options.seed))
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)
     return 1 if problems else 0

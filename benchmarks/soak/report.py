@@ -7,12 +7,18 @@ from benchmarks.soak.levels import not_returned
 LEAST_SOUND_SHARE = 0.95
 
 
+def log_violations(lines):
+    secrets, errors = [], []
+    for line in lines:
+        if SECRET in line or "meg1." in line:
+            secrets.append(line)
+        if "internal_error" in line or "Traceback" in line:
+            errors.append(line)
+    return {"Log lines with a secret": secrets, "Internal errors in the log": errors}
+
+
 def violations(ledger, log):
-    lines = log.splitlines()
-    return ledger.violations() | {
-        "Log lines with a secret": [line for line in lines if SECRET in line or "meg1." in line],
-        "Internal errors in the log": [line for line in lines if "internal_error" in line or "Traceback" in line],
-    }
+    return ledger.violations() | log_violations(log.splitlines())
 
 
 def problems(ledger, log, before, after):
@@ -22,7 +28,7 @@ def problems(ledger, log, before, after):
     return found + not_returned(before, after)
 
 
-def _table(heads, rows):
+def table(heads, rows):
     lines = [heads, ["---", *["---:"] * (len(heads) - 1)], *([row[0], *(f"{n:,}" for n in row[1:])] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -32,9 +38,9 @@ def tables(ledger, log, before, peaks, after):
     levels = [(label, before[label], max(peaks.get(label, 0), after[label]), after[label]) for label in before]
     return "\n\n".join(
         [
-            _table(["Must be 0", "Count"], [(label, len(cases)) for label, cases in violations(ledger, log).items()]),
-            _table(["Level", "After warm-up", "Peak", "At the end"], levels),
-            _table(["Ending", "Calls", "With no fault of their own"], endings),
-            _table(["Planned fault", "Calls"], sorted(ledger.faults.items())),
+            table(["Must be 0", "Count"], [(label, len(cases)) for label, cases in violations(ledger, log).items()]),
+            table(["Level", "After warm-up", "Peak", "At the end"], levels),
+            table(["Ending", "Calls", "With no fault of their own"], endings),
+            table(["Planned fault", "Calls"], sorted(ledger.faults.items())),
         ]
     )

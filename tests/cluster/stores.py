@@ -41,6 +41,7 @@ class UnderSentinel:
         )
         sentinel = start_process([self.primary.command[0], config, "--sentinel"], port=port)
         wait_until(lambda: "+slave" in sentinel.logs(), "Sentinel to find the copy")
+        self.sentinel_port = port
         # The first Sentinel is not there.
         url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{port}/main"
         self.settings = {"url": url, "sentinel_password": "watchword"}

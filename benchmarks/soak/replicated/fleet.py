@@ -1,0 +1,141 @@
+"""Three replicas and a store under Sentinel, as real processes, and the faults that befall them."""
+
+import asyncio
+import itertools
+import json
+import random
+import signal
+
+import redis
+
+from benchmarks.soak.replicated.clients import CONVERSATION_HEADER
+from benchmarks.soak.replicated.mix import RULES
+from tests.auth.certificates import Authority
+from tests.cluster.stores import UnderSentinel, ask, wait_for_copy
+from tests.support.deployments import KEY
+from tests.support.gateways import Gateway
+from tests.support.processes import Process, free_port, wait_until
+
+REPLICAS = 3
+LEASE_SECONDS = 2
+# Within the lease, beyond it, and beyond the two leases for which an answer is held.
+_FREEZE_SECONDS = (1, 3, 5)
+_MOST_LOST_SECONDS = 0.5
+_SETTINGS = {
+    "state_keys": KEY,
+    "review": {"access": "link"},
+    "timeouts": {"park": 20, "repeat": 20, "hold": 2, "task_ttl": 60},
+}
+
+
+class FailingStore:
+    def __init__(self, stack, folder):
+        self._stack, self._folder = stack, folder
+        servers = UnderSentinel(self._start_redis, self._start, folder)
+        self._nodes = {node.port: node for node in (servers.primary, servers.copy)}
+        port, password = servers.sentinel_port, servers.settings["sentinel_password"]
+        self._sentinel = stack.enter_context(redis.Redis("127.0.0.1", port, password=password, protocol=2))
+        self.settings = servers.settings | {"url": f"redis+sentinel://127.0.0.1:{port}/main"}
+
+    def _start(self, command, port):
+        process = self._stack.enter_context(Process(command, self._folder / f"store-{port}.log"))
+        process.wait_listening(port)
+        process.port = port
+        return process
+
+    def _start_redis(self, *options, port=None):
+        port = port or free_port()
+        listen = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", self._folder]
+        copying = ["--repl-diskless-sync-delay", 0, "--repl-diskless-load", "swapdb"]
+        return self._start(["redis-server", *listen, *copying, *options], port)
+
+    def _primary_port(self):
+        return int(self._sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")[1])
+
+    def cut_off_copy(self):
+        """Returns the primary, whose writes from now on will be lost."""
+        wait_until(lambda: ask(self._nodes[self._primary_port()], "INFO").get("slave0"), "the store's copy")
+        wait_for_copy(primary := self._nodes[self._primary_port()])
+        ask(primary, "ACL", "SETUSER", "default", "-psync", "-sync")
+        ask(primary, "CLIENT", "KILL", "TYPE", "replica")
+        return primary
+
+    def replace(self, primary):
+        """Waits for Sentinel to promote the copy, and gives that one a copy of its own."""
+        wait_until(lambda: self._primary_port() != primary.port, "Sentinel to fail over")
+        self._nodes[primary.port] = self._start_redis(
+            "--replicaof", "127.0.0.1", self._primary_port(), port=primary.port
+        )
+
+
+class Fleet:
+    """Its constructor blocks until all listen."""
+
+    def __init__(self, stack, folder, servers, ledger, seed):
+        self._stack, self._folder, self._ledger, self._rng = stack, folder, ledger, random.Random(seed)
+        self._store, self._failing_over = FailingStore(stack, folder), asyncio.Lock()
+        authority, self._numbers = Authority(folder), itertools.count(1)
+        self.trust, self._freezes = authority.trust(), itertools.cycle(self._rng.sample(_FREEZE_SECONDS, 3))
+        routes = {
+            "modern": {"upstream": servers["modern"]},
+            "legacy": {"upstream": servers["legacy"]},
+            "kept": {"upstream": servers["legacy"], "sessions": {"state": "kept"}},
+            "handles": {"upstream": servers["legacy"], "sessions": {"state": "handles"}},
+        }
+        routes["kept"]["sessions"]["conversation_header"] = CONVERSATION_HEADER
+        (folder / "rules.yaml").write_text(json.dumps({"version": 1, "rules": RULES}))
+        settings = _SETTINGS | {"routes": routes, "rules": folder / "rules.yaml"}
+        settings["http"] = {"tls": authority.issue("gateway")}
+        settings["store"] = self._store.settings | {"lease": LEASE_SECONDS, "timeout": LEASE_SECONDS / 2}
+        (folder / "gateway.yaml").write_text(json.dumps(settings, default=str))
+        self._sound = [self._start_replica() for _ in range(REPLICAS)]
+        for replica in self._sound:
+            replica.wait_listening(replica.port)
+        self.ports = [replica.port for replica in self._sound]
+        # One replica is always left alone.
+        self._victims = asyncio.Semaphore(REPLICAS - 1)
+
+    def _start_replica(self):
+        log = self._folder / f"replica-{next(self._numbers)}.log"
+        self._stack.callback((replica := Gateway(["--config", self._folder / "gateway.yaml"], log)).kill)
+        return replica
+
+    def _take_victim(self):
+        return self._sound.pop(self._rng.randrange(len(self._sound)))
+
+    async def kill(self, struck):
+        async with self._victims:
+            victim = self._take_victim()
+            self.ports.remove(victim.port)
+            victim.send_signal(signal.SIGKILL)
+            self._ledger.killed()
+            struck()
+            successor = self._start_replica()
+            await asyncio.to_thread(successor.wait_listening, successor.port)
+            self.ports.append(successor.port)
+            self._sound.append(successor)
+
+    async def freeze(self, struck):
+        async with self._victims:
+            (victim := self._take_victim()).send_signal(signal.SIGSTOP)
+            struck()
+            await asyncio.sleep(next(self._freezes))
+            victim.send_signal(signal.SIGCONT)
+            self._sound.append(victim)
+
+    async def fail_over(self, struck):
+        async with self._failing_over:
+            primary = await asyncio.to_thread(self._store.cut_off_copy)
+            await asyncio.sleep(self._rng.uniform(0, _MOST_LOST_SECONDS))
+            primary.kill()
+            struck()
+            await asyncio.to_thread(self._store.replace, primary)
+
+    def crashed(self):
+        """The replicas that ended by themselves."""
+        return [f"on port {replica.port}" for replica in self._sound if not replica.running]
+
+    def log_lines(self):
+        for log in self._folder.glob("replica-*.log"):
+            with log.open(errors="replace") as lines:
+                yield from lines
