@@ -179,7 +179,8 @@ class Gateway:
             return sessions.sets_cookies and upstream.known_era("modern") != "modern"
 
         has_tls = self.settings.http.tls is not None
-        return replace(site, endpoint=CookieSetter(site.endpoint, self.shared.replica, needs_cookie, has_tls=has_tls))
+        endpoint = CookieSetter(site.endpoint, self.shared.replica, needs_cookie, has_tls=has_tls)
+        return replace(site, endpoint=route.with_wire_log(endpoint))
 
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))

@@ -21,6 +21,7 @@ from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
 if TYPE_CHECKING:
+    from gateway.redaction.wire_log import WireLog
     from gateway.telemetry.audit.stage import Audit
 
 Stage = Callable[[Handler], Handler]
@@ -71,7 +72,12 @@ class Pipeline:
         handover: Handover = NO_HANDOVER,
     ) -> None:
         settings = shared.settings.routes[route]
-        self.upstream = DetectingUpstream(route, settings, shared.clock, handover)
+        self.wire_log: WireLog | None = None
+        if shared.settings.log.wire:
+            from gateway.redaction import wire_log  # a gateway without it never loads it
+
+            self.wire_log = wire_log.WireLog(shared.settings, route, shared.clock)
+        self.upstream = DetectingUpstream(route, settings, shared.clock, handover, self.wire_log)
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
         self.handler: Handler = Bridge(
             allowing_for_sign_in(self.upstream, self.upstream.target.tokens), settings, shared.clock, fired, handover

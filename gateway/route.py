@@ -14,6 +14,7 @@ from gateway.exchange.faults import NotDelivered
 from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
+from gateway.exchange.reply import Endpoint
 from gateway.pipeline import Pipeline, Shared, Stage
 from gateway.tasks.held import HeldTask
 from gateway.telemetry.metrics import Metrics
@@ -94,6 +95,11 @@ class Route:
         # The observer logs and counts a refusal as it does any other call.
         handler = self.observer.stage(_refuse) if self._is_refused(call) else self.pipeline.handler
         return handler(call, channel)
+
+    def with_wire_log(self, endpoint: Endpoint) -> Endpoint:
+        """Returns the endpoint itself unless `log.wire` is on."""
+        wire_log = self.pipeline.wire_log
+        return endpoint if wire_log is None else wire_log.watch(endpoint)
 
     def refuse_new_calls(self, *, port_is_closed: bool) -> None:
         """A closed port keeps new calls away by itself, except those of HTTP+SSE clients, whose streams are here."""

@@ -27,6 +27,7 @@ SETTING_OF_FLAG = {
     "allow_unauthenticated": "auth.allow_unauthenticated",
     "log_level": "log.level",
     "log_format": "log.format",
+    "log_wire": "log.wire",
     "rules": "rules",
     "store": "store.url",
     "record": "record.file",
@@ -66,6 +67,7 @@ def target_options(command: F) -> F:
         click.option("--max-message-bytes", metavar="N", help="The largest message. [default: 32MiB]"),
         click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
         click.option("--log-format", type=click.Choice(["auto", "json", "text"])),
+        click.option("--log-wire", is_flag=True, default=None, help="Logs each message, without its secrets."),
     )(command)
 
 

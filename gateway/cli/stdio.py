@@ -38,6 +38,6 @@ async def _serve(settings: Settings, *, with_admin: bool) -> None:
             await gateway.serve_admin()
         await gateway.serve_reviews()
         (route,) = gateway.routes.values()
-        await serve_stdio(route.endpoint, route.settings.limits, stop)
+        await serve_stdio(route.with_wire_log(route.endpoint), route.settings.limits, stop)
     finally:
         await gateway.close()

@@ -29,6 +29,7 @@ SHORT_VARIABLES = {
     "ALLOW_UNAUTHENTICATED": "auth.allow_unauthenticated",
     "LOG_LEVEL": "log.level",
     "LOG_FORMAT": "log.format",
+    "LOG_WIRE": "log.wire",
     "STORE": "store.url",
     "RECORD": "record.file",
     "AUDIT": "audit.file",

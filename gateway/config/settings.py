@@ -86,6 +86,7 @@ class LogSettings(Section):
     format: Literal["auto", "json", "text"] = Field(
         default="auto", description="`auto`: text on a terminal, else JSON."
     )
+    wire: bool = Field(default=False, description="Logs each message on both sides, without its secrets.")
 
 
 class Settings(Section):

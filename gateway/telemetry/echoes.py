@@ -1,6 +1,7 @@
 """Finds the values of an answer, so that they can be hidden where a server repeats them."""
 
 import json
+import sys
 from collections.abc import Collection, Iterator
 
 from gateway.wire import mcp
@@ -10,7 +11,9 @@ _SHORTEST_VALUE = 4
 _DEEPEST = 32
 
 
-def values_in(answer: object, but: Collection[str] = (), depth: int = 0) -> Iterator[str]:
+def values_in(
+    answer: object, but: Collection[str] = (), depth: int = 0, *, longest: int = sys.maxsize
+) -> Iterator[str]:
     """Yields each value as plain text and as JSON spells it. The members named in `but` are passed over."""
     if isinstance(answer, dict):
         answer = [
@@ -20,6 +23,6 @@ def values_in(answer: object, but: Collection[str] = (), depth: int = 0) -> Iter
         ]
     if isinstance(answer, list):
         for item in answer if depth < _DEEPEST else ():
-            yield from values_in(item, but, depth + 1)
-    elif answer is not None and not isinstance(answer, bool) and len(text := str(answer)) >= _SHORTEST_VALUE:
+            yield from values_in(item, but, depth + 1, longest=longest)
+    elif answer is not None and not isinstance(answer, bool) and _SHORTEST_VALUE <= len(text := str(answer)) <= longest:
         yield from (text, json.dumps(text)[1:-1])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable
+from typing import TYPE_CHECKING
 
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
@@ -20,6 +21,9 @@ from gateway.upstream.target import Target
 from gateway.wire import mcp
 from gateway_rules import LATEST
 
+if TYPE_CHECKING:
+    from gateway.redaction.wire_log import WireLog
+
 # How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
@@ -30,8 +34,10 @@ _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": 
 class DetectingUpstream:
     """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
-        self.target = Target(route, settings, clock, handover)
+    def __init__(
+        self, route: str, settings: RouteSettings, clock: Clock, handover: Handover, wire_log: "WireLog | None"
+    ) -> None:
+        self.target = Target(route, settings, clock, handover, wire_log)
         self.legacy = LegacyUpstream(self.target)
         self.modern = ModernUpstream(self.target, self._forget_modern)
         # For each preferred era, the one that worked.

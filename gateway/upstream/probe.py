@@ -75,7 +75,7 @@ class Probe:
         assert self._target.launcher is not None
         process = await self._target.launcher.start(self.caller.environment)
         process.is_probe = True
-        self._links.append(link := StdioLink(process, self, self._target.settings.limits))
+        self._links.append(link := StdioLink(process, self, self._target.settings.limits, self._target.wire_log))
         return link
 
     def _request(self, link: StdioLink, request_id: int, method: str, params: Json) -> "asyncio.Task[Json]":

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gateway import __version__
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
@@ -19,6 +19,9 @@ from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.launcher import Launcher
 from gateway.wire import codec
 from gateway_rules import Translation
+
+if TYPE_CHECKING:
+    from gateway.redaction.wire_log import WireLog
 
 T = TypeVar("T")
 
@@ -48,8 +51,11 @@ def _with_credentials(settings: RouteSettings) -> RouteSettings:
 class Target:
     """Exactly one of `http` and `launcher` is set."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
+    def __init__(
+        self, route: str, settings: RouteSettings, clock: Clock, handover: Handover, wire_log: "WireLog | None"
+    ) -> None:
         self.route = route
+        self.wire_log = wire_log
         self.settings = settings
         self.clock = clock
         self.handover = handover
@@ -61,7 +67,7 @@ class Target:
         self.tokens = token_source_for(settings, clock)
         self.http = None
         if settings.upstream.url:
-            self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls, self.tokens)
+            self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls, self.tokens, wire_log)
         self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
 
     async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:

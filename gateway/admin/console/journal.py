@@ -21,7 +21,7 @@ from gateway.telemetry.observer import loggable_name
 from gateway.wire import jsonrpc, mcp
 
 if TYPE_CHECKING:
-    from gateway.admin.console.payloads import PayloadFilter
+    from gateway.admin.console.payloads import ConsolePayloads
 
 _LONGEST_MESSAGE = 400
 _INTERNAL_ERROR = CallEnding("fault", "internal_error", "The gateway hit an internal error. Its log has details.")
@@ -48,11 +48,11 @@ class Journal:
             for failed in (False, True)
         }
         self._numbers = itertools.count(1)
-        self._filter: PayloadFilter | None = None
+        self._filter: ConsolePayloads | None = None
         if settings.console.payloads or settings.console.error_text:
             from gateway.admin.console import payloads
 
-            self._filter = payloads.PayloadFilter(settings, clock)
+            self._filter = payloads.ConsolePayloads(settings, clock)
 
     def stage(self, inner: Handler) -> Handler:
         async def note(call: Call, channel: Channel) -> Outcome:

@@ -46,7 +46,7 @@ class Dialer:
         http, launcher = self._target.http, self._target.launcher
         if launcher is not None:
             process = await launcher.start(session.caller.environment)
-            session.link = StdioLink(process, session, self._target.settings.limits)
+            session.link = StdioLink(process, session, self._target.settings.limits, self._target.wire_log)
             server = await self._negotiate(session, params)
             launcher.note_serving(process)
             return server

@@ -102,7 +102,9 @@ class ModernChild(PooledSession):
     async def _open(self) -> None:
         launcher = self._target.launcher
         assert launcher is not None
-        self._link = StdioLink(await launcher.start(self.caller.environment), self, self._target.settings.limits)
+        self._link = StdioLink(
+            await launcher.start(self.caller.environment), self, self._target.settings.limits, self._target.wire_log
+        )
         try:
             response = await self.carry(
                 jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE_PARAMS), self, _ignore, None

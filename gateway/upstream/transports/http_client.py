@@ -7,6 +7,7 @@ import io
 import re
 import ssl
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, quote, urljoin, urlsplit
 
 import aiohttp
@@ -38,6 +39,9 @@ from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire import headers as names
 from gateway.wire.lines import TooLargeError
 
+if TYPE_CHECKING:
+    from gateway.redaction.wire_log import WireLog
+
 _MAX_REDIRECTS = 3
 _MAX_HEADER_BYTES = 64 * 1024
 _MAX_HEADERS = 256
@@ -64,12 +68,14 @@ class HttpClient:
         own_headers: OwnHeaders,
         tls: ssl.SSLContext | None = None,
         tokens: TokenSource | None = None,
+        wire_log: "WireLog | None" = None,
     ) -> None:
         upstream = settings.upstream
         assert upstream.url is not None
         self.url = url = URL(upstream.url)
         self.path = _path_of(upstream.url)
         self.max_bytes = settings.limits.max_message_bytes
+        self.wire_log = wire_log
         self._limits = settings.limits
         self._own_headers = own_headers
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
@@ -112,6 +118,8 @@ class HttpClient:
 
     async def post(self, path: str, caller: Caller, headers: Mapping[str, str], message: codec.Json) -> Response:
         """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
+        if self.wire_log is not None:
+            self.wire_log.to_server(message, caller)
         body = codec.dumps(message)
         is_harmless = message.get("method") in mcp.HARMLESS or message.get("method") == mcp.INITIALIZED
         token = sends_new_work.set(mcp.is_new_work(message))
@@ -167,6 +175,8 @@ class HttpClient:
         url = URL(f"{self._origin}{path}", encoded=True)
         sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
         response = Response(await sent, budget_for(self._limits))
+        if self.wire_log is not None:
+            self.wire_log.note_secrets([*headers.items(), *response.headers.items()], url.query.values())
         if response.status < 200:
             response.release()
             raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
@@ -210,6 +220,8 @@ class HttpClient:
                 raise UnknownOutcome(f"the server answered HTTP {status}, and its reason could not be read") from None
         with contextlib.suppress(codec.InvalidJsonError):
             body = with_own_id(value) if isinstance(value := codec.loads(raw), dict) else None
+        if self.wire_log is not None:
+            self.wire_log.from_server(body, status=status)
         # The page of a 5xx may be a stack trace, which is not for clients.
         is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
         secrets = [*_secrets_in(path, sent), *issued_tokens(caller)]

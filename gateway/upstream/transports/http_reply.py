@@ -88,6 +88,8 @@ class ReplyReader:
             if tolerate_noise and b'"jsonrpc"' not in data:
                 return None
             raise UnknownOutcome(f"the server's reply is not valid JSON ({error})") from None
+        if self._client.wire_log is not None:
+            self._client.wire_log.from_server(value)
         if self._request_id is not None and isinstance(value, dict):
             if "result" in value and "method" not in value and jsonrpc.id_of(value) == self._request_id:
                 return value

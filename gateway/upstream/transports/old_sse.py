@@ -78,6 +78,8 @@ class OldSseLink(PipeLink):
             self._endpoint.set_result(data.decode(errors="replace").strip())
         elif name == b"message" and b'"jsonrpc"' in data:
             for message in messages_in(large_json.loads_from_server(data)):
+                if self._client.wire_log is not None:
+                    self._client.wire_log.from_server(message)
                 self.dispatch(message)
 
     async def send(self, message: Json, sender: Sender) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from codecs import BOM_UTF8
+from typing import TYPE_CHECKING
 
 from gateway.config.limits import LimitSettings
 from gateway.exchange.faults import LimitFault, Stale, UnknownOutcome
@@ -12,12 +13,16 @@ from gateway.upstream.transports.process import Process
 from gateway.wire import codec, large_json
 from gateway.wire.codec import Json
 
+if TYPE_CHECKING:
+    from gateway.redaction.wire_log import WireLog
+
 
 class StdioLink(PipeLink):
-    def __init__(self, process: Process, owner: LinkOwner, limits: LimitSettings) -> None:
+    def __init__(self, process: Process, owner: LinkOwner, limits: LimitSettings, wire_log: "WireLog | None") -> None:
         super().__init__(owner)
         self.process = process
         self._limits = limits
+        self._wire_log = wire_log
         self._ids = itertools.count(1)
         process.on_line = self._take
         process.silent.add_done_callback(lambda _: self._end(UnknownOutcome(f"the server process {process.ending}")))
@@ -35,6 +40,8 @@ class StdioLink(PipeLink):
         # Answers and cancellations are never held back: they are what frees a stuck server.
         if "id" in message and "method" in message and self.process.unwritten_bytes > self._limits.max_backlog_bytes:
             raise LimitFault("backlog", "The server is not reading its input (limits.max_backlog_bytes).", status=503)
+        if self._wire_log is not None:
+            self._wire_log.to_server(message, sender.caller, pid=self.process.pid)
         self.process.write_line(codec.dumps(message))
 
     def _take(self, line: bytes | None) -> None:
@@ -50,6 +57,8 @@ class StdioLink(PipeLink):
             self._end(UnknownOutcome(f"the server sent a message that is not valid JSON ({error})"))
             return
         for message in messages:
+            if self._wire_log is not None:
+                self._wire_log.from_server(message, pid=self.process.pid)
             self.dispatch(message)
         if b'"jsonrpc"' not in line:
             self.process.log_output("server_stdout_noise", line)

@@ -1,0 +1,1 @@
+"""Shows traffic to an operator without its secrets. It is loaded only when needed."""

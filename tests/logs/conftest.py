@@ -1,0 +1,8 @@
+import pytest
+from structlog.testing import capture_logs
+
+
+@pytest.fixture
+def logged():
+    with capture_logs() as lines:
+        yield lines
