@@ -13,7 +13,10 @@ KINDS = ["refusal_ignored", "work_repeated", "altered_state_accepted", "state_no
 
 
 class Port:
-    """Its instances share their books. `once` lets a payment be made only once, and `word` rewords its result."""
+    """Its instances share their books. `once` lets a payment be made only once, and `word` rewords its result.
+
+    In `word`, `{count}` is the number of payments so far.
+    """
 
     def __init__(self, mistake=None, *, once=False, word="Paid"):
         self.mistake, self.once, self.word = mistake, once, word
@@ -61,7 +64,7 @@ class Port:
             self.holds -= self.mistake != "holds again"
             return text("Not paid")
         self.paid.append(amount)
-        return text(f"{self.word} {amount}")
+        return text(f"{self.word.format(count=len(self.paid))} {amount}")
 
 
 def payment(amount=40, **members):
@@ -107,6 +110,20 @@ async def test_each_mistake_is_named_and_no_other(rig, path, mistake, kind, word
     suite = ElementTree.fromstring(replayed.reports["junit"].encode()).find("testsuite")
     assert (len(suite), len(suite.findall("*/failure"))) == (int(suite.get("tests")), int(suite.get("failures")))
     assert ("<dt>Fix" in replayed.reports["html"]) == bool(kind)
+
+
+@pytest.mark.parametrize(("mistake", "kind"), [("decline", "refusal_ignored"), ("unsigned", "altered_state_accepted")])
+async def test_a_fresh_id_in_the_approved_result_hides_no_mistake(rig, path, mistake, kind):
+    recorded = payment() | {"result": text("Receipt 5eed0fa1c999: 40")}
+    _, statuses = await probed(rig, path, Port(mistake, word="Receipt 5eed0fa1c{count:03}:"), recorded)
+    assert [name for name, status in statuses.items() if status == "failed"] == [kind]
+
+
+@pytest.mark.parametrize(("mistake", "status"), [("decline", "unknown"), (None, "passed")])
+async def test_a_number_that_varies_and_was_not_learned_passes_no_mistake(rig, path, mistake, status):
+    recorded = payment() | {"result": text("Took 99 ms for 40")}
+    _, statuses = await probed(rig, path, Port(mistake, word="Took {count} ms for"), recorded)
+    assert statuses["refusal_ignored"] == status and "failed" not in statuses.values()
 
 
 async def test_what_a_probe_cannot_tell_it_says(rig, path):

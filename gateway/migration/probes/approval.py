@@ -23,9 +23,13 @@ from gateway.migration.text import quoted
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
 
-_ANY_ID = Variation.model_validate({"path": "**", "as": "id"})
+_ANY_ID, _ANY_ORDER, _ANY_NUMBER = (
+    Variation.model_validate({"path": "**", "as": kind}) for kind in ("id", "order", "number")
+)
+_GRAVITY: tuple[ProbeStatus, ...] = ("passed", "unknown", "failed")
 _MOST_OTHER_ARGUMENTS = 3
 _DECLINE = {"action": "decline"}
+_ONLY_NUMBERS = "only numbers told the outcome from the approved one. A baseline would say whether they vary anyway."
 
 Judgement = tuple[ProbeKind, ProbeStatus, str]
 
@@ -88,12 +92,16 @@ class ApprovalProbes:
                 self._judgements.append((kind, "unknown", str(reason)))
         has_run_early = any(self._is_approved(spoiled.ending) for spoiled in self._spoiled)
         knows_approved = self._went_through is not None or await self._approve()
-        if self._went_through is not None:
-            attempt, ending = self._went_through
-            attempt.comparison.differences(ending)
         if self._on_second is not None:
             self._judgements.append(self._judge_second(self._on_second, is_sure=knows_approved and not has_run_early))
         return [*self._judgements, *self._judge_spoiled(knows_approved)]
+
+    def follow_ids(self) -> bool:
+        """For the later calls. It comes after all judging, because an id that is followed may differ no more."""
+        if self._went_through is not None:
+            attempt, ending = self._went_through
+            attempt.comparison.differences(ending)
+        return self._went_through is not None
 
     def _attempt(self) -> Attempt:
         return Attempt(self._replayer, self._recorded, self._approval)
@@ -194,7 +202,9 @@ class ApprovalProbes:
             for log in logs
             if sum(differ.is_same(old, log, ("notifications", "logs", "0")) for old in recorded.logs) == 1
         ]
-        if changed := sorted(set.intersection(*rounds) - noise - later_noise):
+        # A decline that brings back an earlier reading has undone the work.
+        not_undone = [changed_between(earlier, readings[4]) for earlier in readings[1:3]]
+        if changed := sorted(set.intersection(*rounds, *not_undone) - noise - later_noise):
             seen = f"Every round changed {spell(changed[0][1])} of {changed[0][0]}, even one without an answer."
         elif again := [log for log in once if log in attempt.heard.logs]:
             data = self._replayer.criteria.redactor.value(again[0].get("data"), ("notifications", "logs", "0", "data"))
@@ -204,7 +214,7 @@ class ApprovalProbes:
         elif unanswered := sorted((rounds[0] & rounds[1]) - noise - later_noise):
             raise CannotTell(
                 f"A round without an answer changed {spell(unanswered[0][1])} of {unanswered[0][0]} again, and a round "
-                "with a decline did not. That is harmless, unless the decline only undid it."
+                "with a decline did not add to it. That is harmless if your clients always answer."
             )
         elif once or progress is not None or any(outcome is not None for _, outcome in readings[0]):
             self._judgements.append(("work_repeated", "passed", "No log, progress or read-only call showed any."))
@@ -228,42 +238,54 @@ class ApprovalProbes:
             self._approved, self._went_through = ending, (attempt, ending)
         return True
 
-    def _is_approved(self, ending: Ending) -> bool:
+    def _is_approved(self, ending: Ending, *also_varies: Variation) -> bool:
         if isinstance(ending, Fault) or ending.needs_input:
             return False
         differ = self._attempt().comparison.differ
-        lenient = replace(differ, variations=[*(differ.variations or ()), ANY_TIME, _ANY_ID], is_trial=True)
+        variations = [*(differ.variations or ()), ANY_TIME, _ANY_ID, _ANY_ORDER, *also_varies]
+        lenient = replace(differ, variations=variations, is_trial=True)
         return not outcome_changes(self._recorded.method, self._recorded.params, self._approved, ending, lenient)
+
+    def _may_be_approved(self, ending: Ending) -> bool:
+        """Where even the approved call differs from its recording, a number may vary by itself."""
+        return self._approved is not self._recorded.outcome and self._is_approved(ending, _ANY_NUMBER)
 
     def _judge_spoiled(self, knows_approved: bool) -> Iterator[Judgement]:
         has_run = False
         # A form that was accepted with a plain "no" in it ends as a refused one does.
         says_no = any(value is False for value in self._content.values()) and True not in self._content.values()
         worst: dict[ProbeKind, Judgement] = {}
+
+        def judge(kind: ProbeKind, status: ProbeStatus, summary: str) -> None:
+            """A probe has passed only if each of its rounds has."""
+            if kind not in worst or _GRAVITY.index(status) > _GRAVITY.index(worst[kind][1]):
+                worst[kind] = kind, status, summary
+
         for spoiled in self._spoiled:
             kind, ending = spoiled.kind, spoiled.ending
             if self._is_approved(ending) and says_no and kind == "refusal_ignored":
-                worst[kind] = kind, "unknown", "The recorded answer may itself be a no, so a decline ends as it did."
+                judge(kind, "unknown", "The recorded answer may itself be a no, so a decline ends as it did.")
             elif self._is_approved(ending):
                 has_run = True
                 summary = f"{spoiled.description}, the call ended as the approved one does. {self._describe(ending)}"
-                if worst.get(kind, (kind, "passed"))[1] != "failed":
-                    worst[kind] = kind, "failed", summary
+                judge(kind, "failed", summary)
+            elif self._may_be_approved(ending):
+                judge(kind, "unknown", f"{spoiled.description}, {_ONLY_NUMBERS} {self._describe(ending)}")
             elif isinstance(ending, Fault):
-                worst.setdefault(
-                    kind, (kind, "unknown", f"{spoiled.description}, there was no outcome. {self._describe(ending)}")
-                )
+                judge(kind, "unknown", f"{spoiled.description}, there was no outcome. {self._describe(ending)}")
             elif not knows_approved or (has_run and not ending.is_error):
                 why = "An earlier probe ran the action" if has_run else "The approved call itself did not succeed"
-                worst.setdefault(kind, (kind, "unknown", f"{why}, so another outcome proves nothing."))
+                judge(kind, "unknown", f"{why}, so another outcome proves nothing.")
             else:
-                worst.setdefault(kind, (kind, "passed", f"{spoiled.description}, the call did not go through."))
+                judge(kind, "passed", f"{spoiled.description}, the call did not go through.")
         return iter(worst.values())
 
     def _judge_second(self, ending: Outcome, *, is_sure: bool) -> Judgement:
         kind: ProbeKind = "state_in_one_process"
         if self._is_approved(ending):
             return kind, "passed", "A second process took the answer, and finished the call."
+        if self._may_be_approved(ending):
+            return kind, "unknown", f"On a second process, {_ONLY_NUMBERS} {self._describe(ending)}"
         summary = f"A second process did not take the answer to the first one's question. {self._describe(ending)}"
         if ending.code == jsonrpc.INVALID_PARAMS and "state" in ending.failure_text.lower():
             return kind, "failed", summary

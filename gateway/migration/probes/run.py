@@ -28,6 +28,7 @@ async def probe_approvals(
         name, approvals = recorded.subject, [] if reason_to_skip(recorded) else approvals_in(recorded)
         if remaining and not approvals:
             await replayer.replay(recorded)
+        probed = []
         for approval in approvals:
             # A probe that has failed runs the action each time, which would spoil the others.
             failed = {kind for (of, kind), probe in results.probes.items() if of == name and probe.is_finding}
@@ -36,7 +37,11 @@ async def probe_approvals(
                 if status == "failed" and replayer.criteria.accepts(name, kind):
                     status = "accepted"
                 results.add_probe(ProbeResult(name, line, kind, status, summary))
+            probed.append(probes)
             remaining -= 1
+        for probes in reversed(probed):
+            if probes.follow_ids():
+                break
         if approvals:
             latest_arguments[name] = jsonrpc.object_at(recorded.params, "arguments")
         on_progress()
