@@ -17,6 +17,7 @@ from gateway.cli._sign_in import with_sign_in
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, Duration
 from gateway.exchange.faults import Challenge, Fault
+from gateway.migration.recording.files import oldest_first
 from gateway.migration.text import printable
 from gateway.telemetry.logs import configure_logs
 from gateway.wire.headers import is_token
@@ -103,7 +104,8 @@ def report_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[
         yield lambda chunks: _write(chunks, sys.stdout)
         return
     is_new = not path.exists()
-    if not is_new and any(other is not None and other.exists() and path.samefile(other) for other in inputs):
+    recorded = [part for other in inputs if other is not None for part in oldest_first(other)]
+    if not is_new and any(part.exists() and path.samefile(part) for part in recorded):
         raise ConfigError(f"--output {path} would overwrite the recording")
     try:
         # A report quotes the recording, so it is as private.

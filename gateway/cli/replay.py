@@ -169,6 +169,8 @@ def _confirm(plan: ReplayPlan, address: str) -> None:
     lines += [f"  {number:>7,}  {tool}" for tool, number in selection.tools.most_common(_MOST_TOOLS_NAMED)]
     if len(selection.tools) > _MOST_TOOLS_NAMED:
         lines.append(f"  and {len(selection.tools) - _MOST_TOOLS_NAMED} more tools")
+    if selection.recording.rotation_note:
+        lines.append(selection.recording.rotation_note)
     if plan.both_eras:
         lines.append("--both-eras sends them all twice.")
     if plan.probes:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gateway.config.values import Section, Words
+from gateway.config.values import Count, Section, Size, Words
 
 SECRET_KEYS = [
     "*password",
@@ -47,6 +47,10 @@ def _listed(value: object) -> object:
 
 class RecordSettings(Section):
     file: Path | None = Field(default=None, description="Appends each call's conversation to this file.")
+    max_size: Size = Field(
+        default=256 * 2**20, description="At this size the file becomes `FILE.1`, and a new one is begun."
+    )
+    max_files: Count = Field(default=5, description="Files that are kept, with the current one. The oldest is deleted.")
     redact_keys: Words = Field(
         default=SECRET_KEYS,
         description="Members whose values are not recorded (globs; case, `-` and `_` do not count). "

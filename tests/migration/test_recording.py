@@ -5,15 +5,18 @@ import errno
 import json
 import os
 import stat
+import threading
 
 import pytest
 from aiohttp import web
 
 from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.values import ConfigError
-from gateway.migration.recording import rounds, writer
+from gateway.migration.recording import line_redactor, rounds
 from gateway.migration.recording.reader import Recording
+from gateway.migration.recording.redaction import Redactor
 from tests.migration.helpers import ELICIT, LEGACY, asked, asking, line, lines_of, returning, write
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, form, text
 
@@ -207,7 +210,7 @@ async def test_a_full_disk_disturbs_no_call(rig, serve, path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer.os, "write", fill_up)
+        patch.setattr(os, "write", fill_up)
         assert (await deploy(rig, "modern")).text == "one two"
         await until(lambda: failures)
     assert (await rig.modern().call("plain")).text == "done"
@@ -217,9 +220,34 @@ async def test_a_full_disk_disturbs_no_call(rig, serve, path, monkeypatch):
 
 async def test_a_result_that_cannot_be_recorded_still_arrives(rig, serve, path, monkeypatch):
     await serve()
-    monkeypatch.setattr("gateway.migration.recording.redaction.Redactor.line", lambda *args: 1 / 0)
-    assert (await rig.modern().call("plain")).text == "done"
+    tried = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Redactor, "line", lambda *args: tried.append(args) or 1 / 0)
+        assert (await deploy(rig, "modern")).text == "one two"
+        await until(lambda: tried)
+    await rig.modern().call("plain")
+    assert [entry["params"]["name"] for entry in await lines_of(path, 1)] == ["plain"]
+
+
+async def test_calls_go_on_while_a_line_is_redacted(rig, serve, path, monkeypatch):
+    await serve()
+    release = threading.Event()
+    monkeypatch.setattr(Redactor, "line", lambda self, line, credentials: release.wait(PATIENCE_SECONDS) and line)
+    assert [(await rig.modern().call("plain")).text for _ in range(3)] == ["done"] * 3
     assert path.read_text() == ""
+    release.set()
+    assert len(await lines_of(path, 3)) == 3
+
+
+async def test_a_long_line_is_redacted_the_same_by_another_process(rig, serve, path, monkeypatch):
+    server = await serve(upstream__headers={"X-Key": "own-sesame"}, record__redact_patterns=[r"\d{4}-\d{4}"])
+    monkeypatch.setattr(Redactor, "line", None)
+    rest = {"big": 2**80 + 1, "odd": "é\ud800", "padding": "x" * line_redactor.LONG_LINE_BYTES}
+    said = "own-sesame hunter22 1234-5678"
+    server.tools["large"] = returning(text(said, structuredContent={"password": "hunter22"} | rest))
+    await rig.modern().call("large")
+    redacted = text("[redacted] [redacted] [redacted]", structuredContent={"password": "[redacted]"} | rest)
+    assert (await lines_of(path, 1))[0]["result"] == redacted
 
 
 async def test_large_results_keep_every_digit(rig, serve, path):

@@ -1,14 +1,17 @@
 """Reads a recording one line at a time."""
 
+import contextlib
+import itertools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from gateway.config.values import ConfigError
 from gateway.migration.recording.conversation import MalformedLine, RecordedCall
-from gateway.migration.recording.writer import CUT_OFF
+from gateway.migration.recording.files import CUT_OFF, oldest_first
 from gateway.wire import codec
 
 MAX_LINE_BYTES = 256 * 2**20
@@ -29,31 +32,60 @@ class BadLine:
         return f"line {self.number} " + ("was cut off by a crash" if self.is_cut_off else f"is damaged: {self.cause}")
 
 
-class Recording:
-    """The calls of one route. Opening it reads the file once, so that damage is known before anything is sent.
+@dataclass(slots=True)
+class RecordingPart:
+    """One file as it was first read. A rotation changes its name, and a new file may take a deleted one's inode."""
 
+    status: os.stat_result
+    start: bytes
+    lines: int = 0
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
+        return cls(os.fstat(file.fileno()), os.pread(file.fileno(), 1024, 0))
+
+    def is_in(self, file: BinaryIO) -> bool:
+        other = self.of(file)
+        return os.path.samestat(self.status, other.status) and other.start.startswith(self.start)
+
+
+class Recording:
+    """The calls of one route. Opening it reads it once, so that damage is known before anything is sent.
+
+    Rotated files come first, and the lines are numbered through all of them.
     Lines that are appended afterwards are left out: the target may be a gateway that records to this very file.
     """
 
     def __init__(self, path: Path, route: str | None, default_route: str, *, skip_damaged: bool = False) -> None:
         self.path = path
         self.notes: list[str] = []
-        self._last_line = 0
+        self._parts: list[RecordingPart] = []
+        # Says where each file's lines begin. Empty if there is only one file.
+        self.rotation_note = ""
         routes: Counter[str] = Counter()
         damaged: list[str] = []
         bad_lines = 0
-        for self._last_line, entry in _entries(path):
-            if isinstance(entry, RecordedCall):
-                routes[entry.route] += 1
-                continue
-            bad_lines += 1
-            named = self.notes if entry.is_cut_off or skip_damaged else damaged
-            if len(named) < _MOST_NAMED:
-                named.append(f"{path}: {entry}")
+        starts = []
+        with _opened(path) as files:
+            for file in files:
+                starts.append(f"{file.name} from line {sum(part.lines for part in self._parts) + 1:,}")
+                self._parts.append(part := RecordingPart.of(file))
+                for _, entry in _entries(file):
+                    part.lines += 1
+                    if isinstance(entry, RecordedCall):
+                        routes[entry.route] += 1
+                    elif entry is not None:
+                        bad_lines += 1
+                        named = self.notes if entry.is_cut_off or skip_damaged else damaged
+                        if len(named) < _MOST_NAMED:
+                            named.append(f"{file.name}: {entry}")
         if damaged:
             raise ConfigError("\n".join([*damaged, "Repair or delete what is damaged, or give --skip-damaged."]))
         if bad_lines > len(self.notes):
             self.notes.append(f"{path}: {bad_lines - len(self.notes)} more lines could not be read")
+        if len(starts) > 1:
+            self.rotation_note = f"The recording was rotated, and is read whole: {', '.join(starts)}."
+            self.notes.append(self.rotation_note)
         if not routes:
             raise ConfigError("\n".join([*self.notes, f"{path} holds no calls."]))
         self.route = route or (next(iter(routes)) if len(routes) == 1 else default_route)
@@ -62,25 +94,36 @@ class Recording:
             raise ConfigError(f"{path} holds the calls of {names}: choose one with --route")
 
     def __iter__(self) -> Iterator[tuple[int, RecordedCall]]:
-        for number, entry in _entries(self.path):
-            if number > self._last_line:
-                return
-            if isinstance(entry, RecordedCall) and entry.route == self.route:
-                yield number, entry
+        before = 0
+        with _opened(self.path) as files:
+            for part in self._parts:
+                if (file := next(filter(part.is_in, files), None)) is None:
+                    raise ConfigError(f"A file of {self.path} was deleted or replaced while it was read. Use a copy.")
+                for number, entry in itertools.islice(_entries(file), part.lines):
+                    if isinstance(entry, RecordedCall) and entry.route == self.route:
+                        yield before + number, entry
+                before += part.lines
 
 
-def _entries(path: Path) -> Iterator[tuple[int, RecordedCall | BadLine]]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[list[BinaryIO]]:
+    """All at once, so that a rotation disturbs no reading that is under way."""
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a regular file, and a recording is read more than once")
-        with path.open("rb") as file:
-            for number, line in enumerate(_lines(file), 1):
-                if line is None:
-                    yield number, BadLine(number, f"it is longer than {MAX_LINE_BYTES // 2**20} MiB")
-                elif line.strip():
-                    yield number, _parse(number, line)
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(part.open("rb")) for part in oldest_first(path)]
     except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
+        raise ConfigError(f"{error.filename or path}: {error.strerror}") from None
+
+
+def _entries(file: BinaryIO) -> Iterator[tuple[int, RecordedCall | BadLine | None]]:
+    """None stands for a blank line."""
+    for number, line in enumerate(_lines(file), 1):
+        if line is None:
+            yield number, BadLine(number, f"it is longer than {MAX_LINE_BYTES // 2**20} MiB")
+        else:
+            yield number, _parse(number, line) if line.strip() else None
 
 
 def _lines(file: BinaryIO) -> Iterator[bytes | None]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from gateway.auth.issued_tokens import issued_tokens
@@ -47,17 +47,17 @@ class Redactor:
         self._patterns = [_BEARER, *map(re.compile, settings.redact_patterns)]
         self._credentials = {spelling for credential in credentials for spelling in spellings(credential)}
 
-    def line(self, line: Json, credentials: Iterable[str] = ()) -> Json:
+    def line(self, line: Json, credentials: Collection[str] = ()) -> Json:
         """A value that is hidden in one place is also hidden wherever the conversation repeats it."""
         found = {*self._credentials, *credentials}
         hidden = {name: self._hide(line[name], (name,), found) for name in _PAYLOADS if name in line}
         secrets = _longest_first(found)
         scrubbed = {name: self._scrub(value, secrets) for name, value in hidden.items()}
         if (client := line.get("client")) is not None:
-            about = {
-                name: self.value(client[name], ("client", name)) for name in ("capabilities", "roots") if name in client
+            names = [name for name in ("capabilities", "roots") if name in client]
+            scrubbed["client"] = client | {
+                name: self._redact(client[name], ("client", name), credentials) for name in names
             }
-            scrubbed["client"] = client | about
         return line | scrubbed
 
     def secrets_in(self, value: Any, place: Place) -> set[str]:
@@ -67,7 +67,10 @@ class Redactor:
 
     def value(self, value: Any, place: Place, secrets: Iterable[str] = ()) -> Any:
         """`secrets` are those of the rest of its conversation."""
-        found = {*self._credentials, *secrets, *issued_tokens()}
+        return self._redact(value, place, [*secrets, *issued_tokens()])
+
+    def _redact(self, value: Any, place: Place, secrets: Iterable[str]) -> Any:
+        found = {*self._credentials, *secrets}
         return self._scrub(self._hide(value, place, found), _longest_first(found))
 
     def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:

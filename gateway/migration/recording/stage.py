@@ -20,8 +20,9 @@ from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
+from gateway.migration.recording.files import RotatingFile
+from gateway.migration.recording.line_redactor import LineRedactor
 from gateway.migration.recording.notifications import NotificationSorter
-from gateway.migration.recording.redaction import Redactor
 from gateway.migration.recording.rounds import Draft, WaitingDrafts
 from gateway.migration.recording.writer import Writer
 from gateway.wire import codec, jsonrpc, mcp
@@ -34,9 +35,10 @@ class RecordingStage:
     """The stage that writes each call to the recording."""
 
     def __init__(self, file: Path, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
-        self._redactor = Redactor(settings, own_credentials(whole))
         self._rotating = RotatingCredentials(whole)
-        self._writer = Writer(file)
+        self._writer = Writer(
+            RotatingFile(file, settings.max_size, settings.max_files), LineRedactor(settings, own_credentials(whole))
+        )
         self._clock = clock
         self._waiting = WaitingDrafts(clock, lambda draft: self._write(draft, "abandoned"))
         self._notifications = NotificationSorter(clock)
@@ -126,7 +128,7 @@ class RecordingStage:
             conversation = draft.conversation
             conversation.incomplete = conversation.incomplete or incomplete
             conversation.duration_ms = round((self._clock.now() - draft.started) * 1000)
-            self._writer.append(codec.dumps(self._redactor.line(conversation.as_json(), draft.credentials)))
+            self._writer.append(codec.dumps(conversation.as_json()), list(draft.credentials))
 
     def close(self) -> None:
         self._waiting.close()

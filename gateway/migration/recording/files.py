@@ -1,0 +1,97 @@
+"""A recording's files: the current one, and those that were rotated out, of which `FILE.1` is the latest."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import stat
+from pathlib import Path
+
+from gateway.config.values import ConfigError
+
+# Ends a line that a crash or a full disk left unfinished, so that a reader can tell it from damage.
+CUT_OFF = b" [cut off]"
+_OWNER_ONLY = 0o600
+
+
+def oldest_first(path: Path) -> list[Path]:
+    current = Path(os.path.realpath(path)) if path.is_symlink() else path
+    latest = _rotated(current)
+    # A rotation that was cut short leaves one gap in the numbers, which the next one closes.
+    return [*reversed([*latest, *_rotated(current, len(latest) + 2)]), path]
+
+
+def _rotated(path: Path, first: int = 1) -> list[Path]:
+    """Latest first, as far as the numbers have no gap."""
+    return list(itertools.takewhile(os.path.isfile, (_numbered(path, number) for number in itertools.count(first))))
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return Path(f"{path}.{number}")
+
+
+class RotatingFile:
+    """Several gateways may append to it. A pipe or a device is never rotated."""
+
+    def __init__(self, path: Path, max_size: int, max_files: int) -> None:
+        self._max_size = max_size
+        self._max_files = max_files
+        try:
+            self._descriptor, self._is_mid_line = _open(path)
+        except OSError as error:
+            raise ConfigError(f"--record {path}: {error.strerror}") from None
+        self._path = path.resolve() if path.is_file() else None
+
+    def write(self, line: bytes) -> None:
+        if self._path is not None:
+            self._make_room(self._path, len(line) + 1)
+        # One write to a file opened for appending, so that gateways which share it do not mix their lines.
+        rest = (CUT_OFF + b"\n" if self._is_mid_line else b"") + line + b"\n"
+        while rest:
+            written = os.write(self._descriptor, rest)
+            self._is_mid_line = not rest[:written].endswith(b"\n")
+            rest = rest[written:]
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _make_room(self, path: Path, needed: int) -> None:
+        """A line that is longer than the limit gets a file of its own."""
+        size = os.fstat(self._descriptor).st_size
+        if size and size + needed > self._max_size:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # of the gateways that find it full, only one rotates it
+            try:
+                if self._is_at(path):
+                    self._rotate(path)
+            finally:
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        if not self._is_at(path):
+            earlier, (self._descriptor, self._is_mid_line) = self._descriptor, _open(path)
+            os.close(earlier)
+
+    def _is_at(self, path: Path) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(self._descriptor), path.stat())
+        return False
+
+    def _rotate(self, path: Path) -> None:
+        for number, file in reversed(list(enumerate([path, *_rotated(path)], 1))):
+            if number < self._max_files:
+                file.replace(_numbered(path, number))
+            else:
+                file.unlink()
+
+
+def _open(path: Path) -> tuple[int, bool]:
+    """The descriptor, and whether the file ends in the middle of a line."""
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, _OWNER_ONLY)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            return descriptor, False
+        if stat.S_IMODE(status.st_mode) != _OWNER_ONLY:
+            os.fchmod(descriptor, _OWNER_ONLY)
+        return descriptor, status.st_size > 0 and os.pread(descriptor, 1, status.st_size - 1) != b"\n"
+    except OSError:
+        os.close(descriptor)
+        raise
