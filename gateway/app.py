@@ -137,7 +137,7 @@ class Gateway:
         if self._with_admin:
             await self.serve_admin()
         for route in self.routes.values():
-            route.pipeline.upstream.warm()
+            route.pipeline.switch.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
             warn_where_state_is_not_kept(self.settings, route.name)
 
@@ -168,7 +168,7 @@ class Gateway:
 
     def _site(self, route: Route) -> Site:
         prefix = self.settings.prefix_of(route.name)
-        sessions, upstream = route.settings.sessions, route.pipeline.upstream
+        sessions, switch = route.settings.sessions, route.pipeline.switch
         authenticator = SignReader(
             build_authenticator(self.settings, route.name, self.clock), sessions.conversation_header
         )
@@ -176,7 +176,7 @@ class Gateway:
         site = self.cluster.join(route, site)
 
         def needs_cookie() -> bool:
-            return sessions.sets_cookies and upstream.known_era("modern") != "modern"
+            return sessions.sets_cookies and switch.known_era("modern") != "modern"
 
         has_tls = self.settings.http.tls is not None
         endpoint = CookieSetter(site.endpoint, self.shared.replica, needs_cookie, has_tls=has_tls)

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gateway.bridge.bridge import Bridge
 from gateway.config.settings import Settings, decode_state_key
 from gateway.conversations.stage import ConversationStage, always_stopped
+from gateway.cutover.switch import Switch
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.handover import NO_HANDOVER, Handover
@@ -16,7 +16,6 @@ from gateway.policy.policy import Policy
 from gateway.tasks.held import HeldTask
 from gateway.tasks.stage import Tasks
 from gateway.upstream.detection import DetectingUpstream
-from gateway.upstream.oauth.choice import allowing_for_sign_in
 from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
@@ -31,8 +30,9 @@ class Shared:
     """What all routes of one process have in common."""
 
     def __init__(self, settings: Settings, clock: Clock | None = None, *, is_serving: bool = False) -> None:
-        """Only a gateway that `is_serving` clients keeps an audit log. Commands such as `replay` do not."""
+        """Only a gateway that `is_serving` clients keeps an audit log and uses candidates. `replay` does neither."""
         self.settings = settings
+        self.is_serving = is_serving
         self.clock = clock or Clock()
         self.replica = secrets.token_urlsafe(9)
         self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
@@ -55,7 +55,7 @@ class Pipeline:
     Outermost first: tasks and `reviews`, so that a call which outlives its request still passes all the rest; the
     `gates`, which count and bound every request, those about held tasks and reviews too; the `outer` stages, which see
     what the client sees; conversations; the operator's rules, then the audit log and the rules' confirmations; the
-    `inner` stages, which see the server's names; the bridge.
+    `inner` stages, which see the server's names; the switch, and the bridge of the server that it chooses.
     """
 
     def __init__(
@@ -77,14 +77,14 @@ class Pipeline:
             from gateway.redaction import wire_log  # a gateway without it never loads it
 
             self.wire_log = wire_log.WireLog(shared.settings, route, shared.clock)
-        self.upstream = DetectingUpstream(route, settings, shared.clock, handover, self.wire_log)
-        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
-        self.handler: Handler = Bridge(
-            allowing_for_sign_in(self.upstream, self.upstream.target.tokens), settings, shared.clock, fired, handover
+        self.switch = Switch(
+            route, settings, shared.clock, fired, handover, self.wire_log, uses_candidate=shared.is_serving
         )
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
+        self.handler: Handler = self.switch
 
         def conversations(handler: Handler) -> Handler:
-            lost_states, known_era = self.upstream.target.lost_states, self.upstream.known_era
+            lost_states, known_era = self.switch.lost_states, self.switch.known_era
             return ConversationStage(
                 handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped, handover
             )
@@ -95,6 +95,11 @@ class Pipeline:
         for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
             self.handler = stage(self.handler)
 
+    @property
+    def upstream(self) -> DetectingUpstream:
+        """The route's main server."""
+        return self.switch.main.upstream
+
     async def close(self) -> None:
         self.tasks.close()
-        await self.upstream.close()
+        await self.switch.close()

@@ -84,12 +84,15 @@ class Route:
         )
         self.endpoint = DualEndpoint(self.context, links.share_call)
         self._refuses: Literal["none", "old_sse", "all"] = "none"
-        pool = self.pipeline.upstream.target.pool
         metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.calls.parked))
         metrics.client_sessions.labels(name).set_function(lambda: len(self.endpoint.legacy.sessions))
         metrics.tasks.labels(name).set_function(lambda: self.pipeline.tasks.held)
-        metrics.upstream_sessions.labels(name, "idle").set_function(lambda: pool.idle_count)
-        metrics.upstream_sessions.labels(name, "busy").set_function(lambda: len(pool) - pool.idle_count)
+        metrics.upstream_sessions.labels(name, "idle").set_function(lambda: self._count_sessions(idle=True))
+        metrics.upstream_sessions.labels(name, "busy").set_function(lambda: self._count_sessions(idle=False))
+
+    def _count_sessions(self, *, idle: bool) -> int:
+        pools = [backend.upstream.target.pool for backend in self.pipeline.switch.backends.values()]
+        return sum(pool.idle_count if idle else len(pool) - pool.idle_count for pool in pools)
 
     def _run(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
         # The observer logs and counts a refusal as it does any other call.

@@ -13,6 +13,7 @@ from gateway.auth.identity import digest, variant_of
 from gateway.auth.resource import ENDPOINTS
 from gateway.auth.secret_sources import own_header_names
 from gateway.config.settings import RouteSettings, Settings
+from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.exchange.call import LOCAL_CALLER, Caller
 from gateway.exchange.clock import Clock
@@ -124,7 +125,7 @@ class KeepingToken:
 def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authenticator:
     own = settings.routes[route]
     auth, passage = own.auth, _Passage(own)
-    exchanges_tokens = own.upstream.oauth_grant == "token_exchange"
+    exchanges_tokens = any(server.oauth_grant == "token_exchange" for server in own.servers)
     if exchanges_tokens and auth.mode != "jwt":
         raise ConfigError(f"route {route}: the grant token_exchange trades a verified token, so set auth.mode to jwt")
     verifier: Authenticator
@@ -136,7 +137,8 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
         verifier = TokenVerifier(auth.jwt, auth.jwt.audience or _own_audiences(settings, route), clock)
     else:
         if not is_loopback(settings.listen.host) and not auth.allow_unauthenticated:
-            _refuse_unchecked(settings, route, passage)
+            for server in own.servers:
+                _refuse_unchecked(settings, route, server, passage)
         return Forwarding(settings, route, passage)
     if passage.crossing or passage.variables:
         verifier = Passing(verifier, passage)
@@ -155,8 +157,7 @@ def _own_audiences(settings: Settings, route: str) -> list[str]:
     return [f"{base}{quote(settings.prefix_of(route))}{endpoint}" for base in bases for endpoint in ENDPOINTS]
 
 
-def _refuse_unchecked(settings: Settings, route: str, passage: _Passage) -> None:
-    upstream = settings.routes[route].upstream
+def _refuse_unchecked(settings: Settings, route: str, upstream: UpstreamSettings, passage: _Passage) -> None:
     replaced = own_header_names(upstream)
     has_credentials = bool(replaced or (upstream.tls and upstream.tls.cert_file))
     if upstream.command:

@@ -13,7 +13,7 @@ from gateway.bridge.server_tasks.offer import offer_tasks, with_task_support
 from gateway.bridge.session_methods import SESSION_METHODS, serve_session_method
 from gateway.bridge.silence import SilenceTimer, Watchdog
 from gateway.bridge.url_required import UrlRequired
-from gateway.bridge.wrong_era import with_fix_named, with_rule_named
+from gateway.bridge.wrong_era import with_fix_named, with_pin_named
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
@@ -36,7 +36,7 @@ from gateway_rules import Rule, Untranslatable
 
 
 class Bridge:
-    """The innermost handler."""
+    """The handler that runs a call on one server."""
 
     def __init__(
         self,
@@ -45,7 +45,10 @@ class Bridge:
         clock: Clock,
         fired: Callable[[Call, Rule], None],
         handover: Handover,
+        feeds_from: Upstream | None = None,
     ) -> None:
+        """`feeds_from` serves the feeds of legacy clients, whose sessions may outlive this bridge's server."""
+        self._feeds_from = feeds_from or upstream
         self._upstream = upstream
         self._settings = settings
         self._clock = clock
@@ -91,7 +94,7 @@ class Bridge:
         assert call.session is not None
         timeouts = self._settings.timeouts
         relay, patience = SessionRelay(call, channel, self._fired, timeouts.park), timeouts.startup
-        feed = Feed(self._upstream, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
+        feed = Feed(self._feeds_from, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
         call.session.feed = feed
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
@@ -100,7 +103,7 @@ class Bridge:
                 return await self._run(call, await self._upstream.connect(call, relay), relay)
             return await self._run(call, await self._upstream.connect(call, relay), relay)
         except (Stale, HandshakeRefused) as refusal:
-            raise with_rule_named(call, refusal) from None
+            raise with_pin_named(call, self._settings.upstream.era, refusal) from None
 
     async def _run(self, call: Call, connection: Connection, relay: Relay) -> Outcome:
         try:

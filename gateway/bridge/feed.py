@@ -178,6 +178,11 @@ class Feed:
         for uri in sorted(self._session.subscriptions):
             self.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
 
+    def listen_again(self) -> None:
+        """For a session that has moved to another server. As after any drop, its client hears of changes."""
+        if self._listening is not None:
+            self._listening.cancel()
+
     def _stop(self) -> None:
         self._adopt(None)
         if self._reopening is not None:

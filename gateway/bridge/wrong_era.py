@@ -5,7 +5,7 @@ Such a tool has already run up to its question, so the call is never sent again.
 
 from dataclasses import dataclass
 
-from gateway.exchange.call import Call, Era, Server
+from gateway.exchange.call import Call, Era, EraChoice, Server
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
@@ -62,11 +62,14 @@ def with_fix_named(call: Call, server: Server, failure: Outcome) -> Outcome:
     return failure
 
 
-def with_rule_named(call: Call, refusal: NotDelivered) -> NotDelivered:
-    """A server may refuse a call only because a rule allows it one era, which the server does not speak."""
-    if call.era not in ("legacy", "modern"):
+def with_pin_named(call: Call, setting: EraChoice, refusal: NotDelivered) -> NotDelivered:
+    """A server may refuse a call only because the one era that a rule or a setting allows is not its own."""
+    if (era := call.era or setting) not in ("legacy", "modern") or refusal.reason == "session_lost":
         return refusal
-    advice = f"The rule `era: {call.era}` allows this call no other era; `prefer-{call.era}` would."
+    if call.era is None:
+        advice = f"The server's era is pinned to {era} (--upstream-era, upstream.era); `auto` would try the other."
+    else:
+        advice = f"The rule `era: {era}` allows this call no other era; `prefer-{era}` would."
     return NotDelivered(refusal.reason, f"{refusal.message} {advice}")
 
 

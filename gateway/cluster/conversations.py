@@ -75,7 +75,7 @@ class ConversationDispatcher:
     def recognises(self, incoming: Incoming) -> bool:
         if self._route.settings.sessions.state != "kept" or modern_method(incoming) in (None, *mcp.TASK_METHODS):
             return False
-        return self._route.pipeline.upstream.known_era("modern") != "modern" and self._key_of(incoming) is not None
+        return self._route.pipeline.switch.known_era("modern") != "modern" and self._key_of(incoming) is not None
 
     def _key_of(self, incoming: Incoming) -> str | None:
         meta = jsonrpc.object_at(jsonrpc.object_at(incoming.message, "params"), "_meta")

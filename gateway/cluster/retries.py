@@ -142,7 +142,7 @@ class RetryDispatcher:
         rounds = CallRounds(state.call)
         waits_at_url = not questions or any(asked["params"].get("mode") == "url" for asked in questions.values())
         rounds.inherit(round_, record["keys"], waits_at_url=waits_at_url)
-        retry.retry, retry.relays_rounds = None, False
+        retry.retry, retry.relays_rounds, retry.placement.server = None, False, state.server
         if record["resume"] is not None:
             services.handover.inherit_request(retry, record["resume"])
         handler, shared = partial(earlier.run, self._context.handler), self._share_call(retry, earlier.answers)

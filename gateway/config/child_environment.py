@@ -32,9 +32,10 @@ def with_hosts_environment(settings: Settings, environment: Mapping[str, str]) -
     given = dict.fromkeys(name for name in environment if not name.startswith(VARIABLE_PREFIX) and name not in secrets)
     routes = dict(settings.routes)
     for name, route in settings.routes.items():
-        if route.upstream.command is not None:
-            upstream = route.upstream.model_copy(update={"env": given | route.upstream.env})
-            routes[name] = route.model_copy(update={"upstream": upstream})
+        for part, server in (("upstream", route.upstream), ("candidate", route.candidate)):
+            if server is not None and server.command is not None:
+                with_variables = server.model_copy(update={"env": given | server.env})
+                routes[name] = routes[name].model_copy(update={part: with_variables})
     return settings.model_copy(update={"routes": routes})
 
 

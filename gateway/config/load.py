@@ -35,11 +35,19 @@ SHORT_VARIABLES = {
     "AUDIT": "audit.file",
     "REVIEW": "review.access",
 }
-_SHARED_SECTIONS = [name for name in RouteSettings.model_fields if name not in ("prefix", "upstream")]
+_SERVERS = ("upstream", "candidate")
+_SHARED_SECTIONS = [name for name in RouteSettings.model_fields if name not in ("prefix", *_SERVERS)]
 # The top level of a file has the settings of the process, and those of a route.
 _TOP_LEVEL = Settings | RouteSettings
 # A section that is given as one value.
-_MAIN_MEMBERS = {"upstream": "url", "store": "url", "record": "file", "audit": "file", "review": "access"}
+_MAIN_MEMBERS = {
+    "upstream": "url",
+    "candidate": "url",
+    "store": "url",
+    "record": "file",
+    "audit": "file",
+    "review": "access",
+}
 # What is dropped when a flag or a variable replaces the file's kind of target.
 _ONLY_WITH = {
     "command": ("command", "env", "cwd", "credentials"),
@@ -118,8 +126,9 @@ def _normal_form(data: Tree, base: Path) -> Tree:
         tree["routes"] = routes = {name: _spelled_out(route, "routes", name) for name, route in (routes | bare).items()}
     tree = dict(conform(tree, _TOP_LEVEL, base))
     for route in [tree, *(tree["routes"].values() if isinstance(routes, dict) else ())]:
-        if isinstance(route, dict) and isinstance(upstream := route.get("upstream"), dict):
-            _resolve_program(upstream, base)
+        for server in _SERVERS:
+            if isinstance(route, dict) and isinstance(upstream := route.get(server), dict):
+                _resolve_program(upstream, base)
     return tree
 
 
@@ -136,12 +145,12 @@ def _spelled_out(tree: Any, *location: str) -> Any:
     if not isinstance(tree, dict):
         return tree
     tree = tree | {name: {main: tree[name]} for name, main in _MAIN_MEMBERS.items() if isinstance(tree.get(name), str)}
-    upstream = tree.get("upstream")
-    if isinstance(upstream, dict) and isinstance(upstream.get("command"), str):
-        try:
-            tree["upstream"] = upstream | {"command": shlex.split(upstream["command"])}
-        except ValueError as error:
-            raise _MistakeError(f"upstream.command: {error}", *location, "upstream", "command") from None
+    for server in _SERVERS:
+        if isinstance(upstream := tree.get(server), dict) and isinstance(upstream.get("command"), str):
+            try:
+                tree[server] = upstream | {"command": shlex.split(upstream["command"])}
+            except ValueError as error:
+                raise _MistakeError(f"{server}.command: {error}", *location, server, "command") from None
     return tree
 
 
@@ -223,11 +232,13 @@ def _routed(file: Tree, layers: list[Tree]) -> Tree:
     for name, route in routes.items():
         if not isinstance(route, dict):
             continue
-        if name == DEFAULT_ROUTE and "prefix" in tree:
-            route = route | {"prefix": tree.pop("prefix")}
+        if name == DEFAULT_ROUTE:
+            route = route | {own: tree.pop(own) for own in ("prefix", "candidate") if own in tree}
         if share := _share_of(target, name, route, len(routes)):
             route = route | {"upstream": _retargeted(route.get("upstream", {}), share)}
         routes[name] = _merge(_merge(defaults, route), overrides)
+    if "candidate" in tree:
+        raise _MistakeError("a candidate belongs beside an upstream, so put it under its route", "candidate")
     return tree | {"routes": routes}
 
 

@@ -23,7 +23,7 @@ def config_schema() -> Schema:
     upstream = definitions["UpstreamSettings"]["properties"]
     upstream["command"] = _or_text(upstream["command"] | {"items": {"type": ["string", "number", "boolean"]}})
     upstream["env"] |= {"additionalProperties": {"type": ["string", "number", "boolean", "null"]}}
-    route["upstream"] = _or_text(route["upstream"])
+    route |= {name: _or_text(route[name]) for name in ("upstream", "candidate")}
     top |= route | {name: _or_text(top[name]) for name in ("store", "record")}
     top["routes"]["additionalProperties"] = _or_text(top["routes"]["additionalProperties"])
     top["mcpServers"] = {"type": "object", "description": "Servers as a desktop host lists them. Each is a route."}

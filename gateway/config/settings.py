@@ -16,6 +16,7 @@ from gateway.config.listener import HttpSettings
 from gateway.config.record import RecordSettings
 from gateway.config.review import ReviewSettings
 from gateway.config.sessions import SessionSettings
+from gateway.config.shadow import ShadowSettings
 from gateway.config.tracing import TracingSettings
 from gateway.config.upstream import TimeoutSettings, UpstreamSettings
 from gateway.config.values import Address, HostPort, HttpUrl, Section, Words
@@ -53,12 +54,15 @@ def _state_keys(keys: list[str]) -> list[str]:
 
 
 class RouteSettings(Section):
-    """One server. At the top level of a file, every section but `upstream` is the default for all routes."""
+    """One server. At the top level of a file, every section but the servers is the default for all routes."""
 
     prefix: Annotated[str, AfterValidator(_path)] | None = Field(
         default=None, description="The route is served at PREFIX/mcp and PREFIX/sse. The default is /NAME."
     )
     upstream: UpstreamSettings
+    candidate: UpstreamSettings | None = Field(
+        default=None, description="A second server, with the settings of `upstream`. Rules send calls to it."
+    )
     hidden_tools: Words = Field(default=[], description="Globs of tools to hide, whatever the rules say.")
     only_tools: Words | None = Field(default=None, description="Globs of tools. If given, all others are hidden.")
     keep_tool_errors: bool = Field(
@@ -68,10 +72,19 @@ class RouteSettings(Section):
     timeouts: TimeoutSettings = TimeoutSettings()
     limits: LimitSettings = LimitSettings()
     auth: AuthSettings = AuthSettings()
+    shadow: ShadowSettings = ShadowSettings()
+
+    @property
+    def servers(self) -> list[UpstreamSettings]:
+        return [self.upstream] if self.candidate is None else [self.upstream, self.candidate]
+
+    def for_server(self, server: UpstreamSettings) -> Self:
+        """The route as one of its servers sees it. The other sections are shared, so they follow a reload."""
+        return self.model_copy(update={"upstream": server, "candidate": None})
 
     @model_validator(mode="after")
     def _one_process_has_one_environment(self) -> Self:
-        if self.sessions.state == "shared" and self.upstream.command and self.auth.header_env:
+        if self.sessions.state == "shared" and self.auth.header_env and any(each.command for each in self.servers):
             raise ValueError(
                 "sessions.state: shared runs one process for all callers, which would get the first caller's "
                 "variables from auth.header_env. Remove one of the two"

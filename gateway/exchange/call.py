@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gateway.exchange.conversation import Conversation, StateLoss
+from gateway.exchange.placement import Placement
 from gateway.exchange.question import Channel, Confirmation
 from gateway.wire import mcp
 from gateway.wire.codec import Json
@@ -198,6 +199,8 @@ class Call:
     # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
     needed_scopes: tuple[str, ...] = ()
 
+    placement: Placement = field(default_factory=Placement)
+
     # Set by the conversation stage. It is None for an anonymous caller whom nothing tells from the others.
     conversation: Conversation | None = None
     # Set by the legacy upstream: the conversation's earlier session is gone, and it has not been told.
@@ -243,5 +246,5 @@ class Call:
     def aside(self, method: str, params: Json) -> "Call":
         """Another call for the same caller, made by the gateway."""
         call = Call(self.route, method, params, self.caller, self.client, self.session, is_internal=True)
-        call.conversation = self.conversation
+        call.conversation, call.placement.share = self.conversation, self.placement.share
         return call

@@ -7,7 +7,7 @@ from gateway.exchange.faults import Fault
 
 # What tells a conversation from the others. "session" is a legacy client's own session.
 Sign = Literal["session", "connection", "handle", "header", "cookie", "caller"]
-LossCause = Literal["idle", "evicted", "server", "gateway"]
+LossCause = Literal["idle", "evicted", "server", "gateway", "replaced"]
 
 _MAX_LOSSES = 100_000
 _EXPLANATIONS: dict[LossCause, str] = {
@@ -15,6 +15,7 @@ _EXPLANATIONS: dict[LossCause, str] = {
     "evicted": "it had to make room for another (sessions.max_per_caller, sessions.max_total)",
     "server": "the server ended it or was restarted",
     "gateway": "it belonged to a gateway process that has stopped or cannot be reached",
+    "replaced": "the operator has moved the conversation to another server",
 }
 
 

@@ -57,6 +57,21 @@ def _confirm(value: object) -> object:
     return check_template(value)
 
 
+def _share(value: object) -> object:
+    if isinstance(value := _switch(value), bool):
+        return 100 * value
+    found = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]+)?)\s*%\s*", value) if isinstance(value, str) else None
+    if found is None or float(found[1]) > 100:
+        raise ValueError("expected true, false or a share of conversations with its sign, such as 25%")
+    return float(found[1])
+
+
+def _shadow(value: object) -> object:
+    if not isinstance(value := _switch(value), bool) and value != "read_only":
+        raise ValueError("expected read_only, true or false")
+    return value
+
+
 def _number(value: object) -> object:
     if isinstance(value, bool) or (isinstance(value, str) and value.strip()[-1:].isalpha()):
         raise ValueError("expected a number of milliseconds, with no unit")
@@ -198,6 +213,12 @@ class OperatorRule(_Part):
         description='A person confirms each call first: `true`, or a question such as "Deploy {service}?".',
     )
     scopes: Scopes | None = Field(default=None, description="A verified caller must hold all of these scopes.")
+    candidate: Annotated[float, BeforeValidator(_share, json_schema_input_type=bool | str)] | None = Field(
+        default=None, description="Sends calls to the candidate: `true`, or a share of conversations such as `25%`."
+    )
+    shadow: Annotated[StrictBool | Literal["read_only"], BeforeValidator(_shadow)] | None = Field(
+        default=None, description="Copies calls to the candidate: `read_only`, or `true` for the matched tools."
+    )
 
     @property
     def actions(self) -> tuple[str, ...]:
@@ -220,9 +241,11 @@ SUBJECTS: dict[str, tuple[str | None, ...]] = {
     "review": (*NAMED_KINDS, None),
     "confirm": ("tool", None),
     "scopes": (*NAMED_KINDS, None),
+    "candidate": ("tool", "prompt", None),
+    "shadow": ("tool", None),
 }
 # A client can give any name, so that name must not decide what it may see or do.
-NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope", "confirm")
+NOT_BY_CLIENT = ("hide", "rename", "scopes", "roots", "ttlMs", "cacheScope", "confirm", "shadow")
 # Annotations are looked up only when a tool is called, and these act on lists too.
 NOT_BY_ANNOTATION = ("hide", "rename")
 

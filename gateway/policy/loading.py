@@ -81,6 +81,8 @@ def _mistakes_in(rule: OperatorRule, earlier: list[OperatorRule]) -> Iterator[Mi
         yield ("id",), "an earlier rule has this id"
     if rule.timeouts is not None and not rule.timeouts.model_fields_set:
         yield ("timeouts",), "give park or silence"
+    if rule.shadow is True and rule.match.tool is None:
+        yield ("shadow",), "a shadow runs the tool a second time, so list the tools under `match`, or use read_only"
     for action in rule.actions:
         if kind not in SUBJECTS[action]:
             options = " or ".join(f"a {subject}" if subject else "the whole route" for subject in SUBJECTS[action])

@@ -63,6 +63,7 @@ class RoutePolicy:
     async def _run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
         rules, shown_name = self._rules, call.name or ""
         own = lend_capabilities(call, rules)
+        call.placement.share = rules.verdict(None, "", client_name(call)).get("candidate") or 0
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
             require_scopes(call, rules.verdict(None))
             return await _serve_app(call, app, inner)
@@ -76,6 +77,7 @@ class RoutePolicy:
                 call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
         elif call.method == mcp.LIST_TOOLS:
             self._annotations.forget()  # the rules must not know less than the client does
+        _place(call, verdict)
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
             call.promotes_tasks = True
         elif call.method in mcp.ASKING:
@@ -130,6 +132,14 @@ class RoutePolicy:
             channel.lists = tuple(feature for feature in _FEATURES if mcp.offers(capabilities, feature, "listChanged"))
             self._listening.add(channel)
             call.session.on_close.append(lambda: self._listening.discard(channel))
+
+
+def _place(call: Call, verdict: Verdict) -> None:
+    if "candidate" in verdict.rules:
+        note(call, verdict.rules["candidate"])
+        call.placement.own_share = verdict.get("candidate")
+    if call.method == mcp.CALL_TOOL and verdict.get("shadow"):
+        call.placement.shadow = verdict.get("shadow")
 
 
 def _set_up(call: Call, verdict: Verdict, own: Json) -> None:

@@ -83,6 +83,9 @@ class Observer:
         line["duration_ms"] = int(seconds * 10_000) / 10
         line["client_revision"] = client.revision
         line["server_revision"] = server and server.revision
+        if call.placement.is_on_candidate:
+            line["server"] = "candidate"
+            self.metrics.candidate_calls.labels(self.route, label).inc()
         if client.info is not None and isinstance(client_name := client.info.get("name"), str):
             line["client"] = client_name[:_LONGEST_NAME]
         if watched.questions:

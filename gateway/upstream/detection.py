@@ -9,16 +9,18 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice
 from gateway.exchange.clock import Clock
+from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
 from gateway.exchange.handover import Handover
 from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel, NoChannel
+from gateway.upstream.legacy.participation import may_change_state
 from gateway.upstream.legacy.upstream import LegacyUpstream
 from gateway.upstream.modern.upstream import ModernUpstream
 from gateway.upstream.probe import Probe
 from gateway.upstream.target import Target
-from gateway.wire import mcp
+from gateway.wire import codec, mcp
 from gateway_rules import LATEST
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 # How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
+_MAX_SERVER_VERSIONS = 100
 _PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
 _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
 
@@ -35,9 +38,15 @@ class DetectingUpstream:
     """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
 
     def __init__(
-        self, route: str, settings: RouteSettings, clock: Clock, handover: Handover, wire_log: "WireLog | None"
+        self,
+        route: str,
+        settings: RouteSettings,
+        clock: Clock,
+        handover: Handover,
+        wire_log: "WireLog | None",
+        lost_states: LostStates,
     ) -> None:
-        self.target = Target(route, settings, clock, handover, wire_log)
+        self.target = Target(route, settings, clock, handover, wire_log, lost_states)
         self.legacy = LegacyUpstream(self.target)
         self.modern = ModernUpstream(self.target, self._forget_modern)
         # For each preferred era, the one that worked.
@@ -52,6 +61,10 @@ class DetectingUpstream:
         self._warming: asyncio.Task[Fault | None] | None = None
         self._warmed_at = 0.0
         self._starts = False
+        # What the legacy server has called itself. Its replicas may differ while it is rolled out.
+        self._versions_seen: set[object] = set()
+        self._has_become_modern = False
+        self._recheck: asyncio.Task[bool] | None = None
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         # Whatever the server speaks now, a call that was taken over must not be sent again.
@@ -64,12 +77,25 @@ class DetectingUpstream:
                 connection = await self._connect(_PINNED[choice], call, channel)
             else:
                 connection = await self._connect_preferring(_PREFERRED.get(choice, call.client.era), call, channel)
-        except NotDelivered:
+        except NotDelivered as fault:
+            self.target.may_have_changed |= fault.reason == "upstream_unreachable"
             # A failure with one caller's own variables, or one tool's own era, says nothing about other calls.
             self._starts = self._starts and bool(call.caller.environment or call.era)
             raise
         self._starts = True
+        if connection.server.era == "modern":
+            self._look_for_loss(call, connection)
         return connection
+
+    def _look_for_loss(self, call: Call, connection: Connection) -> None:
+        """A conversation that comes from a legacy server has left its state there."""
+        if call.conversation is None or (loss := self.target.lost_states.get(call.conversation.key)) is None:
+            return
+        if (loss.cause == "replaced" or self._has_become_modern) and may_change_state(call) and not call.retry:
+            call.state_loss = loss
+            if self.target.settings.sessions.fails_on_loss(call.conversation):
+                connection.release()
+                raise loss.as_fault()
 
     async def _wait_for_warm_up(self, call: Call) -> None:
         """A call that has waited out one start does not wait for a second, unless its own would be different."""
@@ -89,15 +115,44 @@ class DetectingUpstream:
 
     async def _connect_preferring(self, preferred: Era, call: Call, channel: Channel) -> Connection:
         if (verdict := self.verdicts.get(preferred)) is not None:
-            is_due = self.target.clock.now() - self._probed_at > RECHECK_SECONDS
-            if is_due and (preferred, verdict) == ("modern", "legacy") and self.target.http is not None:
-                self._probe(call.caller)
             try:
+                if (preferred, verdict) == ("modern", "legacy") and self.target.http is not None:
+                    return await self._connect_unless_upgraded(call, channel)
                 return await self._connect(verdict, call, channel)
             except HandshakeRefused as refusal:
                 log.debug("era_forgotten", route=self.target.route, era=verdict, error=refusal.message)
                 self.verdicts.clear()
         return await self._detect(preferred, call, channel)
+
+    async def _connect_unless_upgraded(self, call: Call, channel: Channel) -> Connection:
+        """For a call that would prefer the modern era, to an HTTP server that had only the legacy one."""
+        if not await self._is_upgraded(call.caller):
+            connection = await self.legacy.connect(call, channel)
+            if not self._is_new_version(connection):
+                return connection
+            connection.release()
+            self.target.may_have_changed = True
+        return await self._connect("modern" if await self._is_upgraded(call.caller) else "legacy", call, channel)
+
+    async def _is_upgraded(self, caller: Caller) -> bool:
+        """A call waits for the probe only after a sign of change."""
+        target = self.target
+        if target.may_have_changed:
+            target.may_have_changed, self._recheck = False, self._probe(caller)
+        elif target.clock.now() - self._probed_at > RECHECK_SECONDS:
+            self._probe(caller)
+        if (recheck := self._recheck) is not None:
+            await target.clock.wait(target.settings.timeouts.probe, recheck)
+            if self._recheck is recheck:
+                self._recheck = None
+        return self.verdicts.get("modern") == "modern"
+
+    def _is_new_version(self, connection: Connection) -> bool:
+        version, seen = codec.key_of(connection.server.info or {}), self._versions_seen
+        if version in seen or len(seen) >= _MAX_SERVER_VERSIONS:
+            return False
+        seen.add(version)
+        return len(seen) > 1
 
     async def _detect(self, preferred: Era, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []
@@ -128,6 +183,8 @@ class DetectingUpstream:
                 continue
             if era == "modern" or self.verdicts.get(preferred) != "modern":
                 self._decide(preferred, era)
+            if (preferred, era) == ("modern", "legacy"):
+                self._versions_seen = {codec.key_of(connection.server.info or {})}
             return connection
         raise _most_telling(faults)
 
@@ -138,7 +195,7 @@ class DetectingUpstream:
         """Callers share a probe only where their credentials play no part in it."""
         key = caller.owner if caller.environment or (caller.headers and self.target.http) else ""
         if key not in self._probes:
-            self._probed_at = self.target.clock.now()
+            self._probed_at, self.target.may_have_changed = self.target.clock.now(), False
             self._probes[key] = spawn(self._run_probe(key, caller))
         return self._probes[key]
 
@@ -160,6 +217,7 @@ class DetectingUpstream:
     def _decide(self, preferred: Era, era: Era) -> None:
         if self.verdicts.get(preferred) != era:
             self.verdicts[preferred] = era
+            self._has_become_modern |= era == "modern" and bool(self._versions_seen)
             preference = {"client_era" if self._setting == "auto" else "preferred_era": preferred}
             log.info("upstream_detected", route=self.target.route, **preference, server_era=era)
 

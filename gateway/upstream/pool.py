@@ -38,11 +38,9 @@ class Pool:
     """At a cap it evicts an idle session, else calls wait for one in the order of their arrival, else it refuses."""
 
     def __init__(self, settings: RouteSettings, clock: Clock) -> None:
-        per_caller, total = _DEFAULT_CAPS["http" if settings.upstream.url else "stdio"]
-        # Each idle session keeps a stream open. They must give way before they take every descriptor.
-        self.max_total = settings.sessions.max_total or min(total, descriptor_limits().new_work // 2)
-        self._max_per_caller = settings.sessions.max_per_caller or per_caller
+        self._default_caps = _DEFAULT_CAPS["http" if settings.upstream.url else "stdio"]
         self._settings = settings.sessions
+        self.follow_limits()
         self._clock = clock
         self._groups: dict[Hashable, SessionGroup] = {}
         self._sessions: dict[PooledSession, None] = {}
@@ -59,6 +57,12 @@ class Pool:
         self._emptied = asyncio.Event()
         self._closed = False
 
+    def follow_limits(self) -> None:
+        per_caller, total = self._default_caps
+        # Each idle session keeps a stream open. They must give way before they take every descriptor.
+        self.max_total = self._settings.max_total or min(total, descriptor_limits().new_work // 2)
+        self._max_per_caller = self._settings.max_per_caller or per_caller
+
     def __len__(self) -> int:
         return len(self._sessions)
 
@@ -68,6 +72,12 @@ class Pool:
 
     def has(self, key: Hashable) -> bool:
         return key in self._groups
+
+    def sessions(self, key: Hashable = None) -> list[PooledSession]:
+        """Those of one key, or all."""
+        if key is None:
+            return list(self._sessions)
+        return list(self._groups[key].members) if key in self._groups else []
 
     def change_key(self, old: Hashable, new: Hashable) -> None:
         """Gives the sessions of one key, if it has any, to a key that has none."""
@@ -306,6 +316,9 @@ class Pool:
             assert session.opening is not None
             session.opening.cancel()
             self._close(session)
+        await self.wait_for_closing()
+
+    async def wait_for_closing(self) -> None:
         if self._closing:
             await asyncio.wait(self._closing.values())
 

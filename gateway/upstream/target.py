@@ -52,7 +52,13 @@ class Target:
     """Exactly one of `http` and `launcher` is set."""
 
     def __init__(
-        self, route: str, settings: RouteSettings, clock: Clock, handover: Handover, wire_log: "WireLog | None"
+        self,
+        route: str,
+        settings: RouteSettings,
+        clock: Clock,
+        handover: Handover,
+        wire_log: "WireLog | None",
+        lost_states: LostStates,
     ) -> None:
         self.route = route
         self.wire_log = wire_log
@@ -62,13 +68,21 @@ class Target:
         # Turns pace calls as the pauses for I/O do, so they follow the event loop's own time.
         self.pacing_clock = Clock()
         self.pool = Pool(settings, clock)
-        self.lost_states = LostStates()
+        self.lost_states = lost_states
+        # Something shows that another server may now be at the address, such as a session that it does not know.
+        self.may_have_changed = False
         tls = client_context("upstream.tls", settings.upstream.tls, clock)
         self.tokens = token_source_for(settings, clock)
         self.http = None
         if settings.upstream.url:
             self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls, self.tokens, wire_log)
         self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
+
+    def follow_limits(self) -> None:
+        """After a reload."""
+        self.pool.follow_limits()
+        if self.launcher is not None:
+            self.launcher.set_max_processes(self.pool.max_total)
 
     async def within_startup(self, handshake: Coroutine[Any, Any, T]) -> T:
         budget = self.settings.timeouts.startup

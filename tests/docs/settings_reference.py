@@ -35,7 +35,7 @@ def fields_of(model, prefix=""):
     for name, field in model.model_fields.items():
         if name == "routes":
             continue
-        if found := _section_in(field.annotation):
+        if name != "candidate" and (found := _section_in(field.annotation)):
             yield from fields_of(found[0], f"{prefix}{name}{found[1]}.")
         else:
             yield prefix + name, field

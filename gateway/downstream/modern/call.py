@@ -291,6 +291,8 @@ class ModernCall:
         state = result.get("requestState")
         # A state in the gateway's own format, from another gateway, would be taken for ours when it came back.
         looks_like_ours = isinstance(state, str) and sealing.looks_sealed(state)
-        if self.call.method not in mcp.ASKING or not (self.call.caller.hidden_from_server or looks_like_ours):
+        must_name_server = self.call.placement.server is not None
+        is_sealed = self.call.caller.hidden_from_server or looks_like_ours or must_name_server
+        if self.call.method not in mcp.ASKING or not is_sealed:
             return result
         return result | {"requestState": self._new_state()._replace(server_state=state).seal(self._context.sealer)}

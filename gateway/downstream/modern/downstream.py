@@ -63,6 +63,7 @@ class ModernDownstream:
         if state.expires < self._context.clock.wall():
             raise expired()
         del retry["requestState"]
+        call.placement.server = state.server
         if state.server_state is not None:
             retry["requestState"] = state.server_state
         return None

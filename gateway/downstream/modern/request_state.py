@@ -30,14 +30,15 @@ class RequestState(NamedTuple):
     server_state: str | None = None
     # What the operator's rules required of the first request.
     needed_scopes: list[str] | None = None
+    # Which of the route's servers asked, if it had several.
+    server: str | None = None
 
     @classmethod
     def of(cls, call: Call, params: Json, expires: float) -> Self:
         """Binds a state to the call's route, caller and method, and to the parameters as the client sent them."""
         needed = list(scopes.needed_by(call)) or None
-        return cls(
-            call.route, call.caller.owner, call.method, digest_of(params), round(expires, 3), needed_scopes=needed
-        )
+        bound = call.route, call.caller.owner, call.method, digest_of(params), round(expires, 3)
+        return cls(*bound, needed_scopes=needed, server=call.placement.server)
 
     def seal(self, sealer: Sealer) -> str:
         members = {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}

@@ -58,6 +58,7 @@ class LegacySession(PooledSession):
         self.log_level: str | None = None
         # The server has just accepted this call's credentials, by letting it open the session.
         self._opened_for: Call | None = call
+        self._is_away = call.placement.is_away
         self._route = route
         self._handshake = handshake
         # How many calls each conversation has run here. These are the ones to tell if the session is lost.
@@ -99,7 +100,7 @@ class LegacySession(PooledSession):
         if isinstance(link, StdioLink):
             self.label = f"child-{link.process.pid}"
         log.debug("session_opened", route=self.target.route, upstream_session=self.label, about=self._opened_for)
-        if client is not None:
+        if client is not None and not self._is_away:
             client.server = self.server
         # Before `initialized`, because servers ask for roots at once and drop the question if no stream is open.
         await link.listen()
@@ -150,12 +151,18 @@ class LegacySession(PooledSession):
     def on_retired(self, cause: LossCause | None) -> None:
         log.debug("session_retired", route=self.target.route, upstream_session=self.label, cause=cause or "finished")
         if cause is not None:
-            self._loss = StateLoss(cause)
-            for key in self._conversations:
-                self.target.lost_states.add(key, self._loss)
+            self.report_loss(cause)
+
+    def report_loss(self, cause: LossCause) -> None:
+        if cause == "replaced" and self._loss is not None:
+            return  # its conversations were told when they moved, and it stayed open for its tasks
+        self._loss = StateLoss(cause)
+        for key in self._conversations:
+            self.target.lost_states.add(key, self._loss)
 
     def lost(self, fault: Fault) -> None:
         if self.opening is not None and self.opening.done():
+            self.target.may_have_changed = True
             self.target.pool.retire(self, "server")
             self.router.withdraw_all()
             # Other links end their own requests, and a server that lost the session ends their streams.

@@ -53,7 +53,7 @@ class LegacyUpstream:
         self._look_for_loss(call)
         if not session.open_link.has_session:
             call.state_loss = None  # such a server has none to lose
-        if call.session is not None:
+        if call.session is not None and not call.placement.is_away:
             call.session.server = session.server
         if use is Use.LISTEN:
             return Watch(session, call, channel, self._watchers, lambda: self._acquire(call, use))

@@ -57,7 +57,8 @@ class ModernConnection:
         self.server = call.server = Server("modern", nearest(upstream.revisions, call.client.revision))
         self.mirrors_parameters = carrier is upstream.http
         self.capabilities = declared_capabilities(call.client, self.server.revision)
-        if call.session is not None and call.era is None:  # a rule's era is for this call alone
+        # A rule's era or server is for this call alone.
+        if call.session is not None and call.era is None and not call.placement.is_away:
             call.session.server = self.server
         self._upstream = upstream
         self._carrier = carrier

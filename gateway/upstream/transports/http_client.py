@@ -74,7 +74,6 @@ class HttpClient:
         assert upstream.url is not None
         self.url = url = URL(upstream.url)
         self.path = _path_of(upstream.url)
-        self.max_bytes = settings.limits.max_message_bytes
         self.wire_log = wire_log
         self._limits = settings.limits
         self._own_headers = own_headers
@@ -109,6 +108,10 @@ class HttpClient:
             max_field_size=_MAX_HEADER_BYTES,
             max_headers=_MAX_HEADERS,
         )
+
+    @property
+    def max_bytes(self) -> int:
+        return self._limits.max_message_bytes
 
     def _new_connector(self, idle_seconds: float) -> ServerConnector:
         if self._socket is not None:

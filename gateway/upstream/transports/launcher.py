@@ -20,13 +20,12 @@ _HANDOVER_SECONDS = 5.0
 class Launcher:
     def __init__(self, route: str, settings: RouteSettings, max_processes: int, clock: Clock) -> None:
         assert settings.upstream.command is not None
-        self.runs_once = max_processes == 1 or settings.sessions.state == "shared"
+        self.keeps_spare = settings.sessions.spare
         # Two processes have served at once. Until then, the gateway starts none beside another without need.
         self.has_run_twice = False
         self._route = route
         self._settings = settings
         self._command = settings.upstream.command
-        self._max_processes = max_processes
         self._clock = clock
         wanted = dict.fromkeys(INHERITED) | settings.upstream.env
         values = {name: os.environ.get(name) if value is None else value for name, value in wanted.items()}
@@ -38,6 +37,22 @@ class Launcher:
         self._turn = asyncio.Lock()
         self._crashes = 0
         self._closed = False
+        self.set_max_processes(max_processes)
+
+    def set_max_processes(self, most: int) -> None:
+        self._max_processes = most
+        self.runs_once = most == 1 or self._settings.sessions.state == "shared"
+        if self.runs_once:
+            self._stop_spare()
+
+    def stop_keeping_spare(self) -> None:
+        self.keeps_spare = False
+        self._stop_spare()
+
+    def _stop_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            spawn(self._discard(spare))
 
     async def start(self, environment: Mapping[str, str]) -> Process:
         """A process that nobody has spoken to. The taker must stop it."""
@@ -65,7 +80,7 @@ class Launcher:
 
     def warm(self) -> None:
         """Starts a spare, unless it might collide with a process of a server that can run only once."""
-        wanted = self._settings.sessions.spare and not self.runs_once and not self._closed
+        wanted = self.keeps_spare and not self.runs_once and not self._closed
         room = self._max_processes if self.has_run_twice else 1
         if wanted and self._spare is None and len(self._processes) + len(self._starting) < room:
             self._spare = self._launch({})

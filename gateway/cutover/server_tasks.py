@@ -1,0 +1,53 @@
+"""Finds the server of a task whose id crossed to its client."""
+
+import contextlib
+from collections.abc import Iterable
+
+from gateway.cutover.backend import Backend
+from gateway.exchange.call import Call
+from gateway.exchange.faults import Fault
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.question import NoChannel
+from gateway.wire import jsonrpc, tasks
+
+_MAX_TASKS = 10_000
+
+
+class TaskServers:
+    """It remembers the latest tasks. For any other, such as one that began on another replica, it asks the servers."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], str] = {}
+
+    def note(self, call: Call, outcome: Outcome, backend: Backend) -> None:
+        """For the outcome of a tool call, which may be a task."""
+        if outcome.is_error:
+            return
+        created = outcome.body if tasks.is_creation(outcome.body) else {}
+        if call.session is not None and "task" in call.params:
+            created = jsonrpc.object_at(outcome.body, "task")
+        if isinstance(task_id := created.get("taskId"), str):
+            self._remember(_key(call, task_id), backend)
+            backend.expect_follow_up(call)
+
+    def _remember(self, key: tuple[str, str], backend: Backend) -> None:
+        self._known[key] = backend.id
+        if len(self._known) > _MAX_TASKS:
+            del self._known[next(iter(self._known))]
+
+    async def find(self, call: Call, backends: Iterable[Backend]) -> Backend | None:
+        if not isinstance(task_id := call.params.get("taskId"), str):
+            return None
+        key, by_id = _key(call, task_id), {backend.id: backend for backend in backends}
+        if key in self._known or call.session is not None:  # a session's tasks are all known here
+            return by_id.get(self._known.get(key, ""))
+        for backend in by_id.values():
+            with contextlib.suppress(Fault):
+                if not (await backend.run(call.aside(tasks.GET, {"taskId": task_id}), NoChannel())).is_error:
+                    self._remember(key, backend)
+                    return backend
+        return None
+
+
+def _key(call: Call, task_id: str) -> tuple[str, str]:
+    return call.caller.owner if call.session is None else call.session.id, task_id
