@@ -78,7 +78,9 @@ class ModernCall:
         clock, timeouts = self._context.clock, self._context.settings.timeouts
         on_time = partial(self._deadline_passed, deadline.event)
         if deadline.timeout == "question_window":  # a pause for I/O, so it takes real time under any clock
-            return asyncio.get_running_loop().call_later(timeouts.question_window, on_time)
+            # Even with no wait, the questions that were read from the server at once go out together.
+            is_skipped = timeouts.skip_question_window and self.call in self._calls.lone_askers
+            return asyncio.get_running_loop().call_later(0 if is_skipped else timeouts.question_window, on_time)
         seconds = {
             "hold": timeouts.hold,
             "park": self.rounds.expires_at - clock.now(),
@@ -112,6 +114,9 @@ class ModernCall:
         if len(self.rounds.questions) >= limit:
             question.refuse(f"More than {limit} questions are open (limits.max_questions).")
             return
+        # A question that follows an answer can overtake the receipt for that answer.
+        if self.rounds.questions and self.state is not CallState.DELIVERING:
+            self._calls.lone_askers.note_second_question(self.call)
         self.sharing.note_question(question)
         self.rounds.add(question)
         self._move(CallEvent.ASKED)
@@ -130,6 +135,10 @@ class ModernCall:
         except Fault as fault:
             self.interrupt(fault.reason, fault)
             return
+        if len(questions) == 1:
+            self._calls.lone_askers.note_round(self.call)
+        elif questions:
+            self._calls.lone_askers.note_second_question(self.call)
         self._move(CallEvent.ROUND_DUE)
         self._calls.park(self, principal_of(self.call.caller.id))  # it counts against the limits while it is saved
         state = self._new_state()._replace(

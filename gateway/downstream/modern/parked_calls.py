@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from gateway.config.limits import LimitSettings
 from gateway.downstream.modern.finished import FinishedCall
+from gateway.downstream.modern.lone_askers import LoneAskers
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault
@@ -24,6 +25,7 @@ class ParkedCalls:
         self.by_id: dict[str, ModernCall | FinishedCall] = {}
         # For each call whose client is away: its caller, and since when.
         self.parked: dict[str, tuple[str, float]] = {}
+        self.lone_askers = LoneAskers()
         self._limits = limits
         self._clock = clock
         self._parked_by: Counter[str] = Counter()
