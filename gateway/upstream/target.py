@@ -49,7 +49,7 @@ def _with_credentials(settings: RouteSettings) -> RouteSettings:
 
 
 class Target:
-    """Exactly one of `http` and `launcher` is set."""
+    """The server behind a route. Exactly one of `http` and `launcher` is set."""
 
     def __init__(
         self,

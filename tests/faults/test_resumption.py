@@ -104,3 +104,23 @@ async def test_a_resumed_stream_that_mixes_requests_gives_the_call_nothing_of_an
     reply = await rig.modern().call("pay")
     assert b"another caller's" not in reply.raw
     assert reply.error["data"]["reason"] == "outcome_unknown" if QUESTION in replayed else reply.text == "paid"
+
+
+async def test_a_stream_whose_event_id_was_cleared_is_not_resumed_as_the_sessions_own_stream(rig):
+    server = await served(rig)
+
+    @server.tool
+    async def pay(turn):
+        await turn.write(b"id: e1\ndata:\n\n")
+        server.intercept = replay
+        return turn.stream
+
+    async def replay(request, message):
+        if request.method != "GET":
+            return None
+        is_resumed = "Last-Event-ID" in request.headers
+        return web.Response(body=b"id:\ndata:\n\n" if is_resumed else event({"jsonrpc": "2.0"} | QUESTION), headers=SSE)
+
+    reply = await rig.modern().call("pay")
+    assert b"another caller's" not in reply.raw
+    assert reply.error["data"]["reason"] == "outcome_unknown"

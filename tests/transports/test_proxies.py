@@ -14,6 +14,7 @@ from gateway.auth.proxies import proxy_for
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import NotDelivered
+from tests.bridging.helpers import dead_url, served
 from tests.support.scripted_server import ScriptedServer, text
 from tests.transports.raw import CLOSE, OK, fetch, resolve_names_to, sized
 
@@ -132,6 +133,12 @@ def test_a_proxy_that_refuses_delivers_nothing(on_loop, tls, status):
             with pytest.raises(UnavailableError, match=f"proxy answered HTTP {status}"):
                 await fetch_document(server.url, None, route.upstream)
         assert not server.accepted
+
+
+async def test_a_proxy_that_is_down_is_blamed(rig):
+    with dead_url() as proxy:
+        await served(rig, settings={"upstream.proxy": proxy.removesuffix("/mcp")})
+        assert "Check that the proxy is running" in (await rig.modern().call("where")).error["message"]
 
 
 @pytest.mark.parametrize("revision", ["2025-11-25", "2026-07-28"])

@@ -34,10 +34,9 @@ from gateway.upstream.transports.http_connector import (
 )
 from gateway.upstream.transports.http_errors import HttpError, reason_in
 from gateway.upstream.transports.http_response import Response
-from gateway.upstream.transports.link import with_own_id
+from gateway.upstream.transports.link import too_large, with_own_id
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire import headers as names
-from gateway.wire.lines import TooLargeError
 
 if TYPE_CHECKING:
     from gateway.redaction.wire_log import WireLog
@@ -60,7 +59,7 @@ _ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
 
 class HttpClient:
-    """A `path` here includes the query, and is sent exactly as it is written."""
+    """One route's HTTP client. A `path` here includes the query, and is sent exactly as it is written."""
 
     def __init__(
         self,
@@ -302,7 +301,3 @@ def _merged(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str
     if cookie and "cookie" in protocol:  # a load balancer's cookie must not displace the one that signs in
         given["cookie"] = joined_cookies(cookie, protocol["cookie"])
     return given
-
-
-def too_large(limit: int) -> Fault:
-    return Fault("message_too_large", f"The server's reply was dropped: {TooLargeError(limit)}.")

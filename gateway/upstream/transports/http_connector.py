@@ -120,6 +120,8 @@ class ServerConnector(aiohttp.BaseConnector):
         advice = "Check that it is running."
         if isinstance(error, aiohttp.ClientHttpProxyError):
             cause, advice = f"the proxy answered HTTP {error.status}", "Check upstream.proxy and the proxy variables."
+        elif isinstance(error, aiohttp.ClientProxyConnectionError):
+            cause, advice = _describe(error.os_error), "Check that the proxy is running."
         elif isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = f"its certificate was refused: {error.certificate_error}"
         elif isinstance(error, aiohttp.ClientConnectorError):

@@ -3,9 +3,9 @@
 from codecs import BOM_UTF8
 
 from gateway.exchange.faults import UnknownOutcome
-from gateway.upstream.transports.http_client import HttpClient, too_large
+from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_response import Response, StreamCut
-from gateway.upstream.transports.link import Receiver, messages_in
+from gateway.upstream.transports.link import Receiver, messages_in, too_large
 from gateway.wire import codec, jsonrpc, large_json, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError

@@ -18,6 +18,8 @@ _HANDOVER_SECONDS = 5.0
 
 
 class Launcher:
+    """Starts one route's children, and knows which of them are running."""
+
     def __init__(self, route: str, settings: RouteSettings, max_processes: int, clock: Clock) -> None:
         assert settings.upstream.command is not None
         self.keeps_spare = settings.sessions.spare

@@ -10,6 +10,7 @@ from gateway.exchange.faults import Fault, Stale
 from gateway.upstream.transports.request_ids import unique_id
 from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
+from gateway.wire.lines import TooLargeError
 
 Receiver = Callable[[Json], None]
 
@@ -40,6 +41,8 @@ class LinkOwner(Protocol):
 
 
 class Link(ABC):
+    """Sends a session's messages to the server, and matches each response to its request."""
+
     # False for an HTTP server that gave no session id: nothing ties its messages to this link.
     has_session = True
     revision: str | None = None
@@ -118,6 +121,10 @@ class PipeLink(Link):
             if not response.done():
                 response.set_result(fault)
         self._owner.lost(fault)
+
+
+def too_large(limit: int) -> Fault:
+    return Fault("message_too_large", f"The server's reply was dropped: {TooLargeError(limit)}.")
 
 
 def messages_in(value: object) -> list[Json]:

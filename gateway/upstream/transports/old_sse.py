@@ -7,11 +7,11 @@ from typing import Any
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, shown_address, too_large
+from gateway.upstream.transports.http_client import HttpClient, shown_address
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
 from gateway.upstream.transports.http_response import Response
-from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in
+from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
 from gateway.wire import codec, large_json, sse
 from gateway.wire.codec import Json
 from gateway.wire.lines import TooLargeError
@@ -25,6 +25,8 @@ class ForeignEndpoint(HandshakeRefused):
 
 
 class OldSseLink(PipeLink):
+    """One GET stream brings all that the server says. Messages are posted to the address that it names."""
+
     def __init__(self, client: HttpClient, owner: LinkOwner) -> None:
         super().__init__(owner)
         self._client = client

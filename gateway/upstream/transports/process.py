@@ -24,7 +24,7 @@ _STDIN, _STDOUT = 0, 1
 
 
 class Process(asyncio.SubprocessProtocol):
-    """`on_line` gets each line of standard output, or None for one over the limit."""
+    """A running child. `on_line` gets each line of standard output, or None for one over the limit."""
 
     def __init__(self, route: str, max_line_bytes: int, budget: MemoryBudget | None) -> None:
         loop = asyncio.get_running_loop()

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from gateway.config.limits import LimitSettings
 from gateway.exchange.faults import LimitFault, Stale, UnknownOutcome
 from gateway.exchange.log import log
-from gateway.upstream.transports.http_client import too_large
-from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, messages_in
+from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, messages_in, too_large
 from gateway.upstream.transports.process import Process
 from gateway.wire import codec, large_json
 from gateway.wire.codec import Json
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class StdioLink(PipeLink):
+    """Writes to a child's standard input, and reads its standard output."""
+
     def __init__(self, process: Process, owner: LinkOwner, limits: LimitSettings, wire_log: "WireLog | None") -> None:
         super().__init__(owner)
         self.process = process

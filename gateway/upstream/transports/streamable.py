@@ -126,7 +126,8 @@ class StreamableLink(Link):
     async def _resume(self, reader: ReplyReader, sender: Sender) -> Json:
         """Resumes a request's stream after the last event that `reader` saw."""
         failures, reader.is_resumed = 0, True
-        while failures < _MAX_RESUME_FAILURES:
+        # A server may clear the id. A GET without one opens the session's own stream, whose questions are any call's.
+        while failures < _MAX_RESUME_FAILURES and reader.last_id is not None:
             await self._pause(reader, failures)
             seen = reader.last_id
             try:
