@@ -26,7 +26,7 @@ from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
 from gateway.listeners.site import Site
 from gateway.migration.recorder import Recorder
-from gateway.pipeline import Shared, Stage
+from gateway.pipeline import Shared, Stage, checking_outcomes
 from gateway.route import Route
 from gateway.signals import Signals
 from gateway.telemetry.logs import configure_logs
@@ -86,7 +86,7 @@ class Gateway:
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
-        outer = [self._traces.server_stage, console.stage, self._recorder.stage, *stages]
+        outer = [self._traces.server_stage, console.stage, self._recorder.stage, *map(checking_outcomes, stages)]
         inner = [self._traces.client_stage]
         self.routes = {
             name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner, self.reviews)
@@ -100,6 +100,8 @@ class Gateway:
         self._servers: list[HttpServer] = []
 
     async def __aenter__(self) -> Self:
+        if self.address is not None:
+            raise RuntimeError("A gateway can be started only once. Open a new one.")
         try:
             await self.serve_http()
         except BaseException:
@@ -214,6 +216,8 @@ class Gateway:
 
     async def drain(self) -> None:
         """Refuses new calls, and waits for those under way for `drain.grace` at most."""
+        if not self._servers:
+            raise RuntimeError("The gateway has nothing to drain until `async with` has started it.")
         self.admin.is_draining = True
         await drain(self.settings.drain, self.clock, self.routes.values(), self._servers[0], self.cluster)
         await self._close_routes()

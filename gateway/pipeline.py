@@ -11,11 +11,14 @@ from gateway.cutover.switch import Switch
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.handover import NO_HANDOVER, Handover
+from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
+from gateway.exchange.question import Channel
 from gateway.policy.policy import Policy
 from gateway.tasks.held import HeldTask
 from gateway.tasks.stage import Tasks
 from gateway.upstream.detection import DetectingUpstream
+from gateway.wire import codec
 from gateway.wire.sealing import Sealer, new_key
 from gateway_rules import Rule
 
@@ -24,6 +27,24 @@ if TYPE_CHECKING:
     from gateway.telemetry.audit.stage import Audit
 
 Stage = Callable[[Handler], Handler]
+
+
+def checking_outcomes(stage: Stage) -> Stage:
+    """For a stage of the user's own. An outcome that is not JSON must fail here, while the client can be told."""
+
+    def checked(inner: Handler) -> Handler:
+        handler = stage(inner)
+
+        async def handle(call: Call, channel: Channel) -> Outcome:
+            outcome = await handler(call, channel)
+            if not isinstance(outcome, Outcome):
+                raise TypeError(f"The stage {stage!r} returned {type(outcome).__name__}, and not an Outcome.")
+            codec.dumps(outcome.body)
+            return outcome
+
+        return handle
+
+    return checked
 
 
 class Shared:

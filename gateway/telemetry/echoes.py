@@ -14,7 +14,10 @@ _DEEPEST = 32
 def values_in(
     answer: object, but: Collection[str] = (), depth: int = 0, *, longest: int = sys.maxsize
 ) -> Iterator[str]:
-    """Yields each value as plain text and as JSON spells it. The members named in `but` are passed over."""
+    """Yields each value as plain text and as JSON spells it. The members named in `but` are passed over.
+
+    So are values that are longer than `longest`, and a list's items after that many.
+    """
     if isinstance(answer, dict):
         answer = [
             value
@@ -22,7 +25,7 @@ def values_in(
             if name not in but and not (name == "action" and value in mcp.ELICIT_ACTIONS)
         ]
     if isinstance(answer, list):
-        for item in answer if depth < _DEEPEST else ():
+        for item in answer[:longest] if depth < _DEEPEST else ():
             yield from values_in(item, but, depth + 1, longest=longest)
     elif answer is not None and not isinstance(answer, bool) and _SHORTEST_VALUE <= len(text := str(answer)) <= longest:
         yield from (text, json.dumps(text)[1:-1])

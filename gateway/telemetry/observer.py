@@ -1,4 +1,4 @@
-"""The outermost stage: one log line and one count for each call, however it ends."""
+"""The stage that makes one log line and one count for each call, however it ends."""
 
 import asyncio
 from functools import partial

@@ -176,6 +176,13 @@ def key_of(value: object) -> str:
     return text.decode() if len(text) <= _LONGEST_KEY else digest(value)
 
 
+class _Punctuation(bytes):
+    """Written as it is, unlike bytes in a value, which are not JSON."""
+
+
+_COLON, _COMMA, _NOTHING = map(_Punctuation, (b":", b",", b""))
+
+
 def _spell(root: object, *, sort: bool) -> bytes:
     """Writes what orjson refuses: huge integers, lone surrogates and deep nesting."""
     parts: list[bytes] = []
@@ -184,19 +191,21 @@ def _spell(root: object, *, sort: bool) -> bytes:
         value = todo.pop()
         if isinstance(value, LazyObject) and (sort or value.members is not None):
             value = value.parsed()
-        if isinstance(value, bytes):
+        if isinstance(value, _Punctuation):
             parts.append(value)
         elif isinstance(value, dict):
             parts.append(b"{")
-            todo.append(b"}")
+            todo.append(_Punctuation(b"}"))
             names = sorted(value) if sort else list(value)
+            if not all(isinstance(name, str) for name in names):
+                raise TypeError("a name in a JSON object must be a string")
             for index in reversed(range(len(names))):
-                todo += (value[names[index]], b":", names[index], b"," if index else b"")
+                todo += (value[names[index]], _COLON, names[index], _COMMA if index else _NOTHING)
         elif isinstance(value, list | tuple):
             parts.append(b"[")
-            todo.append(b"]")
+            todo.append(_Punctuation(b"]"))
             for index in reversed(range(len(value))):
-                todo += (value[index], b"," if index else b"")
+                todo += (value[index], _COMMA if index else _NOTHING)
         else:
             try:
                 parts.append(orjson.dumps(value, default=_as_written))

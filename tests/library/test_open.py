@@ -113,3 +113,29 @@ async def test_serve_forever_drains_on_sigterm_and_puts_the_handlers_back(rig, s
         assert (await client.retry(asked, {"answer": accept(answer="yes")})).text == "yes"
         await serving
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+@pytest.mark.parametrize(
+    "returned", [None, Outcome({"a": {1}}), Outcome({"a": b"1"}), Outcome({"a": {1: 2}})], ids=repr
+)
+async def test_a_stage_that_returns_no_json_fails_its_call(rig, server, era, returned):
+    def stage(inner):
+        async def handle(call, channel):
+            return returned if call.name == "deploy" else await inner(call, channel)
+
+        return handle
+
+    async with Gateway.open(upstream=server.url, stages=[stage]) as gateway:
+        client = rig.modern(url=gateway.url) if era == "modern" else await rig.legacy(url=gateway.url)
+        assert (await client.call("deploy")).error["data"]["reason"] == "internal_error"
+
+
+async def test_a_gateway_says_when_it_is_used_out_of_order(server):
+    gateway = Gateway.open(upstream=server.url)
+    with pytest.raises(RuntimeError, match="nothing to drain"):
+        await gateway.drain()
+    async with gateway:
+        pass
+    with pytest.raises(RuntimeError, match="only once"):
+        await gateway.__aenter__()

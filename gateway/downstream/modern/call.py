@@ -64,7 +64,7 @@ class ModernCall:
         return self._machine.state
 
     def _move(self, event: CallEvent) -> bool:
-        """Returns False if the machine ignores the event."""
+        """Changes the state, and starts the new state's deadline. Returns False if the machine ignores the event."""
         if (deadline := self._machine.handle(event)) is None:
             return False
         if self._timer is not None:
@@ -128,6 +128,7 @@ class ModernCall:
             self._move(CallEvent.URL_OPENED)
 
     def _start_round(self) -> None:
+        """Parks the call, and answers the waiting request with `input_required`."""
         context, rounds = self._context, self.rounds
         try:
             self._calls.check_room(principal_of(self.call.caller.id))
@@ -196,7 +197,7 @@ class ModernCall:
         return is_open and any(key in answers and key in self.rounds.questions for key in round_.keys)
 
     def retry(self, number: int, answers: Json, retry: Call, request: OpenRequest) -> None:
-        """A fault that this raises leaves the call as it was."""
+        """Takes a retry of round `number`. A fault that this raises leaves the call as it was."""
         round_ = self.rounds.get(number)
         given = round_.digests(answers)
         if round_.reply is not None:  # it repeats a retry that has had its response

@@ -41,7 +41,7 @@ class ModernDownstream:
             check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
         if call.retry and (state := self._own_state(call, call.retry)) is not None:
             self._resume(state, call, request)
-        else:
+        else:  # the call starts itself, and `self.calls` holds it from then on
             context = self._context
             ModernCall(context, self.calls, call, request, context.handler, CallRounds(), self._share_call(call))
 
@@ -69,13 +69,14 @@ class ModernDownstream:
         return None
 
     def _resume(self, state: RequestState, retry: Call, request: OpenRequest) -> None:
+        """A retry that is served from what is kept never meets the server, which must then confirm its caller."""
         answers = answers_of(retry)
-        running = self._find(state)
-        if retry.caller.checked_upstream and not running.takes_answers(state.round, answers):
+        found = self._find(state)
+        if retry.caller.checked_upstream and not found.takes_answers(state.round, answers):
             task = spawn(self._check_and_resume(state, answers, retry, request))
             request.reply.on_hang_up = task.cancel
         else:
-            running.retry(state.round, answers, retry, request)
+            found.retry(state.round, answers, retry, request)
 
     async def _check_and_resume(self, state: RequestState, answers: Json, retry: Call, request: OpenRequest) -> None:
         try:
@@ -86,8 +87,8 @@ class ModernDownstream:
             request.finish(fault)
 
     def _find(self, state: RequestState) -> ModernCall | FinishedCall:
-        if (running := self.calls.find(state.call)) is not None:
-            return running
+        if (found := self.calls.find(state.call)) is not None:
+            return found
         if state.expires < self._context.clock.wall():
             raise expired()
         if state.replica != self._context.replica:
