@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from gateway.bridge.catalog import ToolCatalog
 from gateway.bridge.description import describe
 from gateway.bridge.feed import Feed
+from gateway.bridge.parameter_headers import without_illegal_tools
 from gateway.bridge.relay import Relay, SessionRelay
 from gateway.bridge.server_tasks.adapter import TaskAdapter, refusal_across_eras
 from gateway.bridge.server_tasks.offer import offer_tasks, with_task_support
@@ -154,6 +155,7 @@ class Bridge:
             return Outcome(translation.error(method, call.params, outcome.body), is_error=True)
         if method == mcp.LIST_TOOLS:
             self._catalog.learn(call, outcome.body)
+            outcome = Outcome(without_illegal_tools(call, connection, outcome.body))
         if call.client.era == "legacy" and outcome.body.get("resultType", "complete") != "complete":
             # A legacy client would take it for an empty success.
             raise UnknownOutcome("the server returned a kind of result that this client's revision does not have")

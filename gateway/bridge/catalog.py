@@ -56,7 +56,7 @@ class ToolCatalog:
     def _tools(self, call: Call) -> _Tools:
         if call.session is not None:
             return self._of_session.setdefault(call.session, _Tools())
-        owner = call.caller.owner
+        owner = call.caller.owner_and_query
         if owner in self._of_caller:
             self._of_caller.move_to_end(owner)
             return self._of_caller[owner]

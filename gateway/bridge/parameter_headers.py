@@ -5,10 +5,29 @@ from collections.abc import Mapping
 from gateway.bridge.catalog import ToolCatalog
 from gateway.exchange.call import Call
 from gateway.exchange.faults import header_mismatch
+from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.wire import headers, jsonrpc, mcp
 from gateway.wire.codec import Json
+from gateway.wire.header_marks import illegal_marks
+
+_LONGEST_LOGGED_TEXT = 128
+
+
+def without_illegal_tools(call: Call, connection: Connection, page: Json) -> Json:
+    """Where the gateway makes the headers, it is the HTTP client that must leave such tools out of a list."""
+    tools = page.get("tools")
+    if call.parameter_headers is not None or not connection.mirrors_parameters or not isinstance(tools, list):
+        return page
+    kept = []
+    for tool in tools:
+        if (found := next(illegal_marks(jsonrpc.object_at(tool, "inputSchema")), None)) is None:
+            kept.append(tool)
+        else:
+            name, mark = (str(text)[:_LONGEST_LOGGED_TEXT] for text in (tool.get("name"), found[0]))
+            log.warning("tool_left_out", route=call.route, name=name, error=f"Its x-mcp-header {mark!r} {found[1]}.")
+    return page | {"tools": kept}
 
 
 async def call_tool(catalog: ToolCatalog, call: Call, connection: Connection, params: Json) -> Outcome:

@@ -28,7 +28,12 @@ _REFRESHES_AT_ONCE = 16
 def _admits(record: Json, caller: Caller) -> bool:
     """The same check as `ServedSession.admit`."""
     is_opener = not record["opener"]["verified"] or record["opener"]["id"] == caller.id
-    return bool(is_opener and record["environment"] == codec.digest(dict(caller.environment)))
+    return bool(is_opener and record["environment"] == _digest_of_start(caller))
+
+
+def _digest_of_start(caller: Caller) -> str:
+    """What the server keeps from a session's start. With no query it is the digest that release 0.1.0 makes."""
+    return codec.digest(dict(caller.environment) | ({"?": caller.query} if caller.query else {}))
 
 
 class SessionRecords:
@@ -74,7 +79,7 @@ class SessionRecords:
             "owner": self._services.replica,
             "handshake": session.handshake,
             "opener": {"id": opener.id, "verified": opener.verified, "checked_upstream": opener.checked_upstream},
-            "environment": codec.digest(dict(opener.environment)),
+            "environment": _digest_of_start(opener),
             "server_era": state.server and state.server.era,
             "log_level": state.log_level,
             "subscriptions": sorted(state.subscriptions),

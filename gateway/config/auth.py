@@ -171,6 +171,9 @@ class AuthSettings(Section):
         description="The request headers that cross to the server. They identify the caller. "
         "With `jwt` and `keys`, the client's credential never crosses.",
     )
+    forward_query: Words = Field(
+        default=[], description="The parameters of a client's query string that cross. They identify the caller."
+    )
     header_env: dict[HeaderName, VariableName] = Field(
         default_factory=dict,
         description="Request headers that become variables of the caller's own stdio child: `HEADER: VARIABLE`.",

@@ -45,6 +45,9 @@ class SessionSettings(Section):
     client_idle_timeout: Duration = Field(
         default=1800, description="A legacy client's session with no request and no stream ends after this."
     )
+    default_log_level: Literal[
+        "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency", "none"
+    ] = Field(default="debug", description="What a modern server logs to a legacy client that has set no level.")
     anonymous: Literal["auto", "shared", "isolated"] = Field(
         default="auto",
         description="Whether requests with no credentials are one caller. `auto`: only when they are local.",

@@ -89,6 +89,11 @@ class RouteSettings(Section):
                 "sessions.state: shared runs one process for all callers, which would get the first caller's "
                 "variables from auth.header_env. Remove one of the two"
             )
+        if self.sessions.state == "shared" and self.upstream.url and self.auth.forward_query:
+            raise ValueError(
+                "sessions.state: shared opens one session for all callers, which may keep the first caller's "
+                "parameters from auth.forward_query. Remove one of the two"
+            )
         return self
 
 

@@ -34,7 +34,9 @@ class Handles:
         self._key = secrets.token_bytes(32)
 
     def _handle_for(self, caller: Caller, random: bytes) -> str:
-        signature = hmac.digest(self._key, random + digest(caller.owner).encode(), "sha256")[:_SIGNATURE_BYTES]
+        signature = hmac.digest(self._key, random + digest(caller.owner_and_query).encode(), "sha256")[
+            :_SIGNATURE_BYTES
+        ]
         return f"s1_{base64.urlsafe_b64encode(random + signature).decode().rstrip('=')}{self._replica}"
 
     def open(self, caller: Caller) -> Outcome:

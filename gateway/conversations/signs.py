@@ -57,7 +57,7 @@ def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation 
     if sign == "connection":
         return Conversation("connection", digest(sign))
     if sign.startswith("header:"):
-        return Conversation("header", digest(sign, caller.owner))
+        return Conversation("header", digest(sign, caller.owner_and_query))
     if sign.startswith("cookie:"):
         return Conversation("cookie", digest(sign, caller.id if caller.verified else _apart_from_token(caller)))
     return None if caller.stranger else Conversation("caller", digest("caller", caller.id, codec.key_of(capabilities)))
@@ -66,4 +66,4 @@ def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation 
 def _apart_from_token(caller: Caller) -> object:
     """An unverified caller is a digest of its credentials. The cookie outlives a new token, and no other change."""
     headers = sorted((name, name == "authorization" or value) for name, value in caller.headers.items())
-    return headers, sorted(caller.environment.items()), caller.stranger, caller.id == LOCAL_CALLER.id
+    return headers, sorted(caller.environment.items()), caller.query, caller.stranger, caller.id == LOCAL_CALLER.id

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
+from urllib.parse import parse_qsl
 
 from gateway.exchange.conversation import Conversation, StateLoss
 from gateway.exchange.placement import Placement
@@ -38,11 +39,23 @@ class Caller:
     subject_token: str | None = field(default=None, repr=False)
     # What tells this request's conversation from the caller's others: "connection", "header:…" or "cookie:…".
     conversation_sign: str | None = field(default=None, repr=False)
+    # The part of the request's query string that crosses to the server, encoded.
+    query: str = field(default="", repr=False)
 
     @property
     def owner(self) -> str:
         """What sealed state is bound to. A stranger's state belongs to whoever holds it."""
         return "" if self.stranger else self.id
+
+    @property
+    def owner_and_query(self) -> str:
+        """Strangers have one owner, but a server may treat them differently by their queries."""
+        return f"{self.owner}?{self.query}" if self.query else self.owner
+
+    @property
+    def crossing_values(self) -> list[str]:
+        """All that the server gets from this caller outside messages. Any of it may be a credential."""
+        return [*self.headers.values(), *self.environment.values(), *(value for _, value in parse_qsl(self.query))]
 
     @property
     def label(self) -> str:
@@ -87,6 +100,8 @@ class Server:
     revision: str
     # The `initialize` or `server/discover` result, in the server's own shape.
     description: Json = field(default_factory=dict)
+    # It gave the gateway a session id, or its transport is a session by nature.
+    has_sessions: bool = False
 
     @property
     def info(self) -> Json | None:

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 
+from gateway.auth.query import QueryAllowlist
 from gateway.auth.resource import ENDPOINTS, WELL_KNOWN, Resource
 from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
@@ -64,6 +65,7 @@ class HttpFront:
         self._pages: dict[str, _Page] = {}
         self._old_streams: list[OldSseStreams] = []
         self._routes = [(site, Resource(settings, site.name, clock)) for site in sites]
+        self._queries = {name: QueryAllowlist(name, route) for name, route in settings.routes.items()}
         for site, resource in self._routes:
             self._add_transports(site, resource, clock)
             self._add_metadata(site, resource)
@@ -103,7 +105,7 @@ class HttpFront:
                 where = "/mcp" if "/mcp" in self._pages else "/NAME/mcp, where NAME is the route"
                 raise invalid_request(f"Nothing is served at this path. The endpoint is {where}.", status=404)
             if page.listener is not None and request.method in page.listener.methods:
-                response = await page.listener.serve(request, await self._identify(request, page.site), shared)
+                response = await page.listener.serve(request, await self._identify(request, page), shared)
             else:
                 response = await self._serve_without_caller(request, page, origin)
         except Exception as error:
@@ -117,15 +119,18 @@ class HttpFront:
             response.headers.update(shared)
         return response
 
-    async def _identify(self, request: web.BaseRequest, site: Site) -> Caller:
+    async def _identify(self, request: web.BaseRequest, page: _Page) -> Caller:
         try:
-            caller = await site.authenticator.identify(request.headers)
+            caller = await page.site.authenticator.identify(request.headers)
         except Challenge as refusal:
             raise self._sign_ins.limited(refusal, request.remote or "") from None
         # A stream would hold its connection for good, unless it resumes a call.
         if request.method == "GET" and request.get(IS_IN_RESERVE) and "Last-Event-ID" not in request.headers:
             raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
-        return caller
+        query = request.rel_url.raw_query_string
+        if isinstance(page.listener, OldSseMessages):  # its first parameter is the gateway's own
+            query = query.partition("&")[2]
+        return self._queries[page.site.name].add_to(caller, query) if query else caller
 
     async def _serve_server_page(self, request: web.BaseRequest, pages: ServerPages, path: str) -> web.StreamResponse:
         """The server judges `Origin` itself: identity providers post to callbacks, and pages fetch tokens."""

@@ -53,7 +53,9 @@ class OldSseStreams:
         self.clients[stream_id] = (client, caller, outbox)
         self._per_caller[owner] += 1
         try:
-            opening = sse.encode(f"{self._messages_path}?session={stream_id}".encode(), name=b"endpoint")
+            # The query comes back with each POST, which is then from the same caller.
+            address = f"{self._messages_path}?session={stream_id}" + (f"&{caller.query}" if caller.query else "")
+            opening = sse.encode(address.encode(), name=b"endpoint")
             return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
         finally:
             del self.clients[stream_id]
@@ -111,7 +113,8 @@ class OldSseMessages:
         if (found := self._streams.clients.get(stream_id)) is None:
             return None
         client, opener, _ = found
-        is_opener = caller.id == opener.id or (not opener.verified and caller.environment == opener.environment)
+        has_same_start = (caller.environment, caller.query) == (opener.environment, opener.query)
+        is_opener = caller.id == opener.id or (not opener.verified and has_same_start)
         return client if is_opener else None
 
 

@@ -40,7 +40,7 @@ class ToolAnnotations:
     async def is_destructive(self, call: Call, inner: Handler) -> bool:
         """The call has the server's name for its tool. A tool that the server does not list counts as destructive."""
         name, lists, now = call.name or "", self._lists, self._clock.now()
-        key = codec.digest([call.caller.owner, call.session and call.session.id, call.client.capabilities])
+        key = codec.digest([call.caller.owner_and_query, call.session and call.session.id, call.client.capabilities])
         listed = lists.get(key)
         if listed is None or name not in listed.destructive or now - listed.fetched_at >= FRESH_SECONDS:
             listed = _ListedHints(now, await _fetch(call, inner))

@@ -55,7 +55,7 @@ class PayloadFilter:
     def credentials(self, route: str, caller: Caller) -> set[str]:
         """A server may echo what it was sent, with or without a scheme such as `Bearer`."""
         own = self._headers[route].current().values() if route in self._headers else ()
-        values = [*self._fixed, *own, *caller.headers.values(), *caller.environment.values()]
+        values = [*self._fixed, *own, *caller.crossing_values]
         values += issued_tokens(caller)
         spellings = {spelling for value in values for spelling in (value, value.rpartition(" ")[2])}
         spellings |= {json.dumps(spelling)[1:-1] for spelling in spellings}

@@ -193,7 +193,8 @@ class DetectingUpstream:
 
     def _probe(self, caller: Caller) -> "asyncio.Task[bool]":
         """Callers share a probe only where their credentials play no part in it."""
-        key = caller.owner if caller.environment or (caller.headers and self.target.http) else ""
+        has_credentials = caller.environment or caller.query or (caller.headers and self.target.http)
+        key = caller.owner_and_query if has_credentials else ""
         if key not in self._probes:
             self._probed_at, self.target.may_have_changed = self.target.clock.now(), False
             self._probes[key] = spawn(self._run_probe(key, caller))

@@ -142,3 +142,19 @@ async def test_an_http_sse_clients_posts_reach_its_stream_from_any_replica(rig, 
     assert stream.text == "a b"
     await replicas.cut_off(a)
     assert (await client.call("approve")).status == 404
+
+
+@servers
+async def test_a_sessions_query_is_kept_on_every_replica(rig, replicas, make_server):
+    server, queries = await make_server(rig), set()
+
+    async def note(request, message):
+        queries.add(request.query_string)
+
+    server.intercept = note
+    a, b = await replicas.start(server, 2, {"auth.forward_query": ["read_only"]})
+    client = await rig.legacy(url=f"{a.url}?read_only=true")
+    assert (await at(client, b).request("tools/list")).status == 404
+    client.url = f"{b.url}?read_only=true"
+    assert (await client.request("tools/list")).result["tools"]
+    assert queries == {"read_only=true"}

@@ -3,11 +3,79 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.faults.pairs import across, reason
-from tests.support.scripted_clients import accept, until
+from tests.support.scripted_clients import LegacyClient, accept, until
+from tests.support.scripted_server import Turn, text
 
 JSON_ONLY = {"Accept": "application/json"}
+
+
+async def forgetful_client(rig):
+    """It initializes, and then sends neither the session's id nor the version."""
+    client = await rig.legacy()
+    client.headers.clear()
+    await client.notify("notifications/initialized")
+    return client
+
+
+@pytest.mark.parametrize(("era", "options"), [("legacy", ["--stateless"]), ("modern", [])])
+async def test_a_server_without_sessions_serves_a_client_that_sends_no_session_id(rig, start_peer, era, options):
+    gateway = await rig.serve(start_peer(era, "http", *options).url)
+    client, sessions = await forgetful_client(rig), gateway.routes["default"].endpoint.legacy.sessions
+    assert (await client.notify("notifications/initialized")).status == 202
+    replies = await asyncio.gather(*(client.call("echo", {"text": word}, request_id=1) for word in "abc"))
+    assert [reply.text for reply in replies] == ["a", "b", "c"]
+    assert (await client.call("echo", {"text": "d"}, headers={"Mcp-Session-Id": ""})).text == "d"
+    batch = await (await client.post([{"jsonrpc": "2.0", "id": n, "method": "ping"} for n in (1, 2)])).end()
+    assert sorted(response["id"] for response in batch.messages[-1]) == [1, 2]
+    assert len(sessions) == 1  # the one that the client opened
+
+
+@across(["legacy-http", "legacy-sse", "legacy-stdio"], ["legacy"])
+async def test_a_server_with_sessions_still_needs_the_id_and_is_asked_only_once(pair):
+    await pair.rig.serve(pair.server.target)
+    client = LegacyClient(pair.rig.http, pair.rig.gateway.url_of("default"))
+    first, handshakes = await client.call("echo"), len(pair.server.got("initialize"))
+    for reply in (first, await client.call("echo")):
+        assert (reply.status, "Mcp-Session-Id" in reply.error["message"]) == (400, True)
+    assert (pair.server.runs["echo"], len(pair.server.got("initialize"))) == (0, handshakes)
+
+
+@across(["modern-http"], ["legacy"])
+async def test_without_a_session_id_a_challenge_keeps_its_status_and_a_question_is_refused(pair):
+    await pair.start()
+    client = LegacyClient(pair.rig.http, pair.rig.gateway.url_of("default"))
+    assert "elicitation" in str((await client.call("approve")).error)
+
+    async def challenge(request, message):
+        return web.Response(status=401)
+
+    pair.server.intercept = challenge
+    assert (await client.call("echo")).status == 401
+
+
+async def test_a_question_that_no_answer_could_be_matched_to_is_refused_at_once(rig):
+    server = await rig.server()
+    answers = asyncio.Queue()
+
+    async def without_sessions(request, message):
+        if message.get("method") == "initialize":
+            result = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "a", "version": "1"}}
+            return web.json_response({"jsonrpc": "2.0", "id": message["id"], "result": result})
+        if message.get("method") == "tools/call":
+            turn = Turn(request, message, None)
+            await turn.send({"id": 1, "method": "roots/list"})
+            await turn.send({"id": turn.id, "result": text(str(await answers.get()))})
+            return turn.stream
+        if request.method == "POST" and "method" not in message:
+            answers.put_nowait(message)
+        return web.Response(status=202 if request.method == "POST" else 405)
+
+    server.intercept = without_sessions
+    await rig.serve(server)
+    assert "sends no Mcp-Session-Id" in (await (await forgetful_client(rig)).call("approve")).text
 
 
 @across(["legacy-http", "modern-http"])

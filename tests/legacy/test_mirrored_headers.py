@@ -1,6 +1,7 @@
 """The headers that a modern server needs and a legacy client does not send."""
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.bridging.helpers import TOOLS_CHANGED, served
 from tests.support.scripted_clients import accept
@@ -91,3 +92,19 @@ async def test_a_header_mismatch_refreshes_the_schema_and_is_tried_once_more(rig
     reply = await client.call("strict", {"region": "eu"})
     assert mirrored(server) == [{}, {f"mcp-param-{new_header.lower()}": "eu"}]
     assert (reply.status, "result" in reply.messages[-1]) == (200, new_header == "Region")
+
+
+@pytest.mark.parametrize("revision", [MODERN, "2025-11-25"])
+async def test_a_tool_with_an_illegal_mark_is_left_out_only_where_the_gateway_makes_the_headers(rig, revision):
+    server = await served(rig, revision)
+    server.tools = dict.fromkeys(["good", "bad"])
+    server.schemas = {"good": mirroring("Region"), "bad": mirroring("My Region")}
+
+    async def listed(client):
+        return [tool["name"] for tool in (await client.request("tools/list")).result["tools"]]
+
+    with capture_logs() as lines:
+        assert await listed(rig.modern()) == ["good", "bad"]
+        assert await listed(await rig.legacy()) == (["good"] if revision == MODERN else ["good", "bad"])
+    logged = [(line["name"], line["error"]) for line in lines if line["event"] == "tool_left_out"]
+    assert logged == ([("bad", "Its x-mcp-header 'My Region' is not a header name.")] if revision == MODERN else [])

@@ -41,6 +41,7 @@ async def test_each_call_carries_its_own_sessions_envelope_and_no_session_header
         f"{META}protocolVersion": MODERN,
         f"{META}clientCapabilities": {"sampling": {}},
         f"{META}clientInfo": {"name": "scripted", "version": "1"},
+        f"{META}logLevel": "debug",
     }
     assert second.message["params"]["_meta"][f"{META}clientCapabilities"] == {}
     assert "Mcp-Session-Id" not in first.headers
@@ -49,7 +50,6 @@ async def test_each_call_carries_its_own_sessions_envelope_and_no_session_header
 @pytest.mark.parametrize(
     ("headers", "expected"),
     [
-        ({"Mcp-Session-Id": None}, (400, -32600, "invalid_request")),
         ({"Mcp-Session-Id": "made-up"}, GONE),
         ({"MCP-Protocol-Version": "1999-01-01"}, (400, -32600, "unsupported_version")),
     ],
@@ -114,7 +114,18 @@ async def test_the_log_level_goes_with_each_later_call_of_that_session(rig):
     for wrong in ("loud", ["debug"], None):
         assert (await client.request("logging/setLevel", {"level": wrong})).error["code"] == -32602
     assert (await client.call("chatter")).notified(LOG) == [{"level": "notice", "data": "hello"}]
-    assert (await other.call("chatter")).notified(LOG) == []
+    assert (await other.call("chatter")).notified(LOG) == [{"level": "debug", "data": "hello"}]
+
+
+@pytest.mark.parametrize(("setting", "asked"), [("warning", "warning"), ("none", None)])
+async def test_the_default_log_level_is_a_setting_and_is_only_for_legacy_clients(rig, setting, asked):
+    server = await served(rig, MODERN, {"sessions.default_log_level": setting})
+    await (await rig.legacy()).call("where")
+    await rig.modern().call("where")
+    assert [call.message["params"]["_meta"].get(f"{META}logLevel") for call in server.got("tools/call")] == [
+        asked,
+        None,
+    ]
 
 
 async def test_the_errors_of_a_call_travel_with_status_200(rig):

@@ -19,10 +19,21 @@ from gateway.wire import codec, headers, jsonrpc, mcp
 from gateway.wire.revisions import LEGACY_REVISIONS
 from gateway_rules import LATEST_LEGACY, REVISIONS, accepts_batches
 
+# The specification tells servers to assume this one.
+_REVISION_WITHOUT_HEADER = "2025-03-26"
+_UNKNOWN_CLIENT = {"name": "unknown", "version": "0"}
+
 
 def unknown_session() -> ClientFault:
     cause = "Session not found: it ended or expired. Send `initialize` to start a new one."
     return invalid_request(cause, status=404, reason="unknown_session")
+
+
+def _no_era() -> ClientFault:
+    return invalid_request(
+        f"The message belongs to no era. A legacy client sends `initialize` first, and then the "
+        f"{headers.SESSION} header; a modern client sends single requests, with {mcp.META_VERSION} in _meta."
+    )
 
 
 class LegacyDownstream:
@@ -32,6 +43,8 @@ class LegacyDownstream:
         self.sessions: dict[str, ServedSession] = {}
         self._context = context
         self._per_caller: Counter[str] = Counter()
+        # As of the latest handshake. It spares such a server a session for each request that will be refused.
+        self._server_has_sessions = False
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
         message = incoming.message
@@ -40,6 +53,9 @@ class LegacyDownstream:
             return
         if incoming.session_id is None and isinstance(message, dict) and message.get("method") == mcp.PING:
             reply.finish(codec.dumps(jsonrpc.result(message["id"], {})) if "id" in message else None)
+            return
+        if incoming.session_id is None and incoming.verb == "POST" and incoming.headers is not None:
+            self._serve_without_session(incoming, incoming.headers.get(headers.VERSION), reply)
             return
         session = self._find(incoming)
         if incoming.verb == "GET":
@@ -59,10 +75,7 @@ class LegacyDownstream:
                 raise Fault(
                     "invalid_request", cause, code=jsonrpc.INVALID_REQUEST, status=405, headers={"Allow": "POST"}
                 )
-            raise invalid_request(
-                f"The message belongs to no era. A legacy client sends `initialize` first, and then the "
-                f"{headers.SESSION} header; a modern client sends single requests, with {mcp.META_VERSION} in _meta."
-            )
+            raise _no_era()
         session = self.sessions.get(incoming.session_id)
         if session is None or session.admit(incoming.caller) is None:
             raise unknown_session()
@@ -71,6 +84,52 @@ class LegacyDownstream:
             cause = f"Unsupported {headers.VERSION}. This session speaks {session.state.client.revision}."
             raise invalid_request(cause, reason="unsupported_version")
         return session
+
+    def _serve_without_session(self, incoming: Incoming, version: str | None, reply: Reply) -> None:
+        """Clients of a server that has no sessions may ignore the header. Each request gets a session of its own."""
+        message, revision = incoming.message, (version or _REVISION_WITHOUT_HEADER).strip()
+        is_answer = isinstance(message, dict) and "method" not in message
+        if self._server_has_sessions or is_answer or revision not in LEGACY_REVISIONS:
+            raise _no_era()
+        if isinstance(message, dict) and "id" not in message:  # nothing tells which call or state it is about
+            reply.finish(None, 202)
+            return
+        handshake = {"protocolVersion": revision, "capabilities": {}, "clientInfo": _UNKNOWN_CLIENT}
+        session = self.open_session(incoming, handshake, secrets.token_urlsafe(24))
+        session.state.activity = 1  # or a limit could close it as idle before its task starts
+        session.questions.refusal = f"The client sends no {headers.SESSION}, so its answer could not be matched."
+        task = spawn(self._initialize_and_post(session, incoming, reply))
+        task.add_done_callback(lambda _: session.close_after_calls())
+        reply.on_hang_up = task.cancel
+
+    async def _initialize_and_post(self, session: ServedSession, incoming: Incoming, reply: Reply) -> None:
+        request_id = jsonrpc.id_of(incoming.message)
+        try:
+            outcome = await self._shake_hands(session)
+        except Exception as error:
+            fault = as_fault(error)
+            reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), status_for(fault), fault.headers)
+            return
+        try:
+            if outcome.is_error:
+                reply.finish(codec.dumps(jsonrpc.error(request_id, outcome.body)))
+            elif session.state.closed:
+                raise shutting_down()
+            elif self._server_has_sessions:
+                raise _no_era()  # its state would be lost between calls, in silence
+            elif isinstance(incoming.message, list):
+                self._post_batch(session, incoming, reply)
+            else:
+                session.post(incoming, reply, resumable=False)
+        except Fault as fault:
+            self._context.on_refusal(fault)
+            refuse(reply, request_id, fault)
+
+    async def _shake_hands(self, session: ServedSession) -> Outcome:
+        outcome = await session.initialize()
+        if not outcome.is_error and (server := session.state.server) is not None:
+            self._server_has_sessions = server.has_sessions
+        return outcome
 
     def _post_batch(self, session: ServedSession, incoming: Incoming, reply: Reply) -> None:
         messages, revision = incoming.message, session.state.client.revision
@@ -133,7 +192,7 @@ class LegacyDownstream:
     async def _answer_initialize(self, session: ServedSession, request_id: jsonrpc.RequestId, reply: Reply) -> None:
         status, extra = 200, None
         try:
-            outcome = await session.initialize()
+            outcome = await self._shake_hands(session)
         except asyncio.CancelledError:
             outcome = Outcome(shutting_down().as_error(), is_error=True)
         except Exception as error:

@@ -36,6 +36,8 @@ class OpenQuestions:
         """`any_stream` gives a stream that the client is reading now, if there is one."""
         numbers = itertools.count(1)
         self.ids: Iterator[RequestId] = (f"{prefix}{number}" for number in numbers) if prefix else numbers
+        # Why this client can be asked nothing, if that is so.
+        self.refusal: str | None = None
         self._clock = context.clock
         self._limit = context.settings.limits.max_questions
         self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
@@ -54,6 +56,9 @@ class OpenQuestions:
         on_expiry: Callable[[], bool] = lambda: False,
     ) -> None:
         """`on_expiry` returns whether it ended a call, which then releases the server."""
+        if self.refusal is not None:
+            question.refuse(self.refusal)
+            return
         if sum(asked.call is call for asked in self._open.values()) >= self._limit:
             question.refuse(f"More than {self._limit} questions are open (limits.max_questions).")
             return

@@ -35,6 +35,7 @@ class ServedSession:
         self.calls: dict[LegacyCall, None] = {}
         self.is_over_http = incoming.headers is not None
         self._context = context
+        self._closes_after_calls = False
         self.id_prefix = context.new_id_prefix()
         sends_priming = client.revision >= _FIRST_WITH_PRIMING
         self._streams = Streams(context.settings, context.clock, self.id_prefix, sends_priming=sends_priming)
@@ -60,7 +61,8 @@ class ServedSession:
         """Returns None if the session is another caller's. Without verified credentials, knowing its id is enough."""
         if self.opener.verified and caller.id != self.opener.id:
             return None
-        if caller.environment != self.opener.environment:  # the child keeps the variables that it started with
+        # A child keeps the variables that it started with, and a server may keep the first query.
+        if (caller.environment, caller.query) != (self.opener.environment, self.opener.query):
             return None
         if self.opener.checked_upstream and not caller.checked_upstream:
             caller = replace(caller, checked_upstream=True)
@@ -132,6 +134,13 @@ class ServedSession:
     def _call_ended(self, running: LegacyCall) -> None:
         del self.calls[running]
         self._count_activity()
+        if self._closes_after_calls:
+            self.close_after_calls()
+
+    def close_after_calls(self) -> None:
+        self._closes_after_calls = True
+        if not self.calls:
+            self.state.close()
 
     def _cancel(self, request_id: object) -> None:
         for running in list(self.calls):

@@ -67,7 +67,7 @@ def _read_headers(call: Call, headers: "MultiMapping[str]") -> None:
     if parameter is not None and isinstance(name := call.params.get(parameter), str):
         _check_header(headers, names.NAME, name, f"params.{parameter}")
     call.trace_headers = trace_headers(headers)
-    if call.method == mcp.CALL_TOOL:
+    if call.method in (mcp.CALL_TOOL, mcp.LIST_TOOLS):
         call.parameter_headers = mirrored = {}
         for header in headers if names.PARAMETER_PREFIX in " ".join(headers).lower() else ():
             if (lower := header.lower()).startswith(names.PARAMETER_PREFIX):

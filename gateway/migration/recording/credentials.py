@@ -26,7 +26,7 @@ def spellings(credential: str) -> set[str]:
 
 
 def credentials_of(caller: Caller) -> Iterator[str]:
-    for value in (*caller.headers.values(), *caller.environment.values(), *issued_tokens(caller)):
+    for value in (*caller.crossing_values, *issued_tokens(caller)):
         yield from spellings(value)
 
 

@@ -27,7 +27,7 @@ class AuditTrail:
 
     def describe(self, call: Call, method: str, params: Json, earlier_answers: object) -> Json:
         """A question may repeat an earlier answer or the caller's credentials, which are hidden."""
-        given = [*call.caller.headers.values(), *call.caller.environment.values()]
+        given = call.caller.crossing_values
         credentials = [*given, *(value.rpartition(" ")[2] for value in given)]
         return describe_question(method, params, {*values_in([credentials, earlier_answers], self._settings.fields)})
 

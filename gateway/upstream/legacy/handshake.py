@@ -39,7 +39,7 @@ class Dialer:
                 raise
             raise HandshakeRefused(f"The server did not complete `initialize`: {_cause(fault)}") from None
         assert session.link is not None
-        session.link.revision = server.revision
+        session.link.revision, server.has_sessions = server.revision, session.link.has_session
         return server
 
     async def _connect(self, session: Opening, params: Json) -> Server:

@@ -60,7 +60,7 @@ class HttpCarrier:
         if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
             sent[names.NAME] = names.encode_value(name)
         try:
-            response = await self._client.post(self._client.path, sender.caller, sent, message)
+            response = await self._client.post(self._client.path_for(sender.caller), sender.caller, sent, message)
         except HttpError as error:
             if error.body is not None and error.error:
                 echoed = jsonrpc.id_of(error.body) == message["id"]

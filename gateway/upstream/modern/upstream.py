@@ -94,8 +94,8 @@ class ModernConnection:
             meta[mcp.META_CAPABILITIES] = tasks.with_extension(self.capabilities)
         if call.client.info is not None:
             meta[mcp.META_CLIENT_INFO] = call.client.info
-        if call.log_level is not None:
-            meta[mcp.META_LOG_LEVEL] = call.log_level
+        if (log_level := call.log_level or self._default_log_level(method)) is not None:
+            meta[mcp.META_LOG_LEVEL] = log_level
         if meta.get(mcp.PROGRESS_TOKEN) is not None:
             self._progress_token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
             self._progress.start_round()
@@ -119,6 +119,11 @@ class ModernConnection:
         if not outcome.is_error and "resultType" not in outcome.body:
             self._upstream.on_refusal()  # the server is legacy, and ran the request without a handshake
         return outcome
+
+    def _default_log_level(self, method: str) -> str | None:
+        """No level means no logs in the modern era, but a legacy client that sets none expects them all."""
+        level = self._upstream.target.settings.sessions.default_log_level
+        return level if self._call.client.era == "legacy" and method in mcp.ASKING and level != "none" else None
 
     def _receive(self, message: Json) -> None:
         self._server_has_begun = True

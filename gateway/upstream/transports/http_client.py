@@ -118,6 +118,10 @@ class HttpClient:
         through = f" through the proxy {self._proxy.with_user(None).origin()}" if self._proxy else ""
         return TcpServerConnector(f"{self._origin}{through}", idle_seconds, self._tls)
 
+    def path_for(self, caller: Caller) -> str:
+        """The server's endpoint, with the operator's query and then the caller's."""
+        return f"{self.path}{'&' if '?' in self.path else '?'}{caller.query}" if caller.query else self.path
+
     async def post(self, path: str, caller: Caller, headers: Mapping[str, str], message: codec.Json) -> Response:
         """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
         if self.wire_log is not None:

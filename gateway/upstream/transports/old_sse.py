@@ -36,9 +36,9 @@ class OldSseLink(PipeLink):
         self._reader: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        headers = {"Accept": sse.CONTENT_TYPE}
+        headers, stream_path = {"Accept": sse.CONTENT_TYPE}, self._client.path_for(self._owner.caller)
         try:
-            response = await self._client.open("GET", self._client.path, self._owner.caller, headers)
+            response = await self._client.open("GET", stream_path, self._owner.caller, headers)
         except HttpError as error:
             raise error.as_busy(is_harmless=True) or error from None
         self._cookies.take(response)
@@ -51,7 +51,7 @@ class OldSseLink(PipeLink):
             response.release()
             raise HandshakeRefused("The server's event stream named no endpoint.")
         named = self._endpoint.result()
-        if (path := self._client.resolve(self._client.path, named)) is None:
+        if (path := self._client.resolve(stream_path, named)) is None:
             response.release()
             raise ForeignEndpoint(
                 f"The server's event stream names the endpoint {shown_address(named)!r}, which is not at the origin of "

@@ -162,9 +162,9 @@ class StreamableLink(Link):
             headers[names.VERSION] = self.revision
         try:
             if message is None:
-                response = await self._client.open(method, self._client.path, caller, headers)
+                response = await self._client.open(method, self._client.path_for(caller), caller, headers)
             else:
-                response = await self._client.post(self._client.path, caller, headers, message)
+                response = await self._client.post(self._client.path_for(caller), caller, headers, message)
         except HttpError as error:
             # Servers with no GET route answer 404 too, so only a stream that once worked proves a loss.
             if (method == "POST" or self._get_stream_worked) and self._is_session_gone(error):
