@@ -69,6 +69,7 @@ class OAuthSettings(Section):
     ca_file: Path | None = Field(
         default=None, description="A private certificate authority for an authorization server at another origin."
     )
+    assume_pkce: bool = Field(default=False, description="Allows an authorization server that does not declare PKCE.")
     allow_http: bool = Field(default=False, description="Allows an authorization server on http:// off loopback.")
 
     @model_validator(mode="after")

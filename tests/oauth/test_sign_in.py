@@ -129,6 +129,55 @@ async def test_a_client_that_the_issuer_forgot_is_registered_again(rig, issuer, 
     assert ((await call).text, len(issuer.registrations)) == ("hello", 2)
 
 
+@pytest.mark.parametrize(
+    ("status", "body", "is_over"),
+    [
+        (200, {"error": "bad_refresh_token"}, True),
+        (400, {"error": "interaction_required"}, True),
+        (401, {"message": "Expired"}, True),
+        (400, {"error": "temporarily_unavailable"}, False),
+        (403, {}, False),
+    ],
+)
+async def test_a_refresh_that_is_refused_in_any_words_leads_to_a_sign_in(
+    rig, issuer, desktop, signed_in, status, body, is_over
+):
+    issuer.access.clear()
+    issuer.token_answer = lambda form: web.json_response(body, status=status)
+    call = asyncio.ensure_future(hello(rig))
+    await until(lambda: call.done() or len(desktop.pages) == 2)
+    assert call.done() != is_over
+    issuer.token_answer = None
+    assert (await (desktop.agree(rig.http, call) if is_over else hello(rig))).text == "hello"
+
+
+async def test_a_client_that_was_given_once_serves_later_sign_ins(rig, issuer, desktop):
+    issuer.metadata["registration_endpoint"] = None
+    server = await serve(rig, issuer, client_id="given", redirect_url=f"http://127.0.0.1:{free_port()}/back")
+    await desktop.agree(rig.http, hello(rig))
+    file = file_of(server.url)
+    for token in ("an-old-token", None):  # with an issuer that gives no refresh token, and after a refused refresh
+        file.write(file.read().model_copy(update={"access_token": token, "refresh_token": None}))
+        issuer.access.clear()
+        await rig.serve(server, person())
+        call = asyncio.ensure_future(hello(rig))
+        await rig.http.get((await desktop.way_back(rig.http)).update_query(error="access_denied"))
+        assert "access_denied" in (await call).error["message"]
+    await rig.serve(server, person())
+    assert (await desktop.agree(rig.http, hello(rig))).text == "hello"
+    assert {asked["client_id"] for asked in issuer.authorizations} == {"given"}
+
+
+async def test_pkce_may_be_assumed_only_of_an_issuer_that_declares_no_method(rig, issuer, desktop):
+    issuer.metadata["code_challenge_methods_supported"] = ["plain"]
+    server = await serve(rig, issuer, assume_pkce=True)
+    assert "does not declare PKCE" in (await hello(rig)).error["message"]
+    issuer.metadata["code_challenge_methods_supported"] = None
+    await rig.serve(server, person(assume_pkce=True))
+    assert (await desktop.agree(rig.http, hello(rig))).text == "hello"
+    assert issuer.authorizations[0]["code_challenge_method"] == "S256"
+
+
 async def test_a_403_asks_for_more_scopes_and_keeps_the_earlier_ones(rig, issuer, desktop, signed_in):
     issuer.needs["hello"] = "all"
     assert (await desktop.agree(rig.http, hello(rig))).text == "hello"
@@ -228,7 +277,7 @@ async def test_the_order_of_the_kinds_of_client(rig, issuer, desktop, members, s
 @pytest.mark.parametrize(
     ("of_issuer", "of_server", "cause"),
     [
-        ({"code_challenge_methods_supported": None}, {}, "PKCE"),
+        ({"code_challenge_methods_supported": None}, {}, "upstream.oauth.assume_pkce"),
         ({"issuer": "https://honest.test"}, {}, "names another issuer"),
         ({"authorization_endpoint": "file:///etc/passwd"}, {}, "is not an https:// URL"),
         ({"token_endpoint": "http://issuer.test/token"}, {}, "is not an https:// URL"),

@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 
 # Longer than the requests that are made under the lock can take.
 _LOCK_SECONDS = 70.0
-# After these errors a refresh token will never work again.
+# These errors are about the client. Issuers have many names for a refresh token that no longer works.
 _FORGOTTEN_CLIENT = ("invalid_client", "unauthorized_client")
-_ENDED_SIGN_IN = ("invalid_grant", "invalid_token", "invalid_request", "invalid_scope", "unsupported_grant_type")
 
 
 class ServerAccount:
@@ -67,13 +66,12 @@ class ServerAccount:
             try:
                 issued = await self.endpoints.request_token(stored.token_endpoint, stored.client, form)
             except TokenUnavailable as fault:
-                is_registered = stored.client.token_endpoint_auth_method is not None
-                if fault.error in _FORGOTTEN_CLIENT and is_registered:
+                if fault.error in _FORGOTTEN_CLIENT and stored.client.is_self_registered:
                     self.file.delete()
-                elif fault.error in _ENDED_SIGN_IN:
-                    self.file.write(stored.model_copy(update={"access_token": None, "refresh_token": None}))
-                else:
+                elif fault.error in (None, "invalid_client"):  # an outage, or a secret that can be put right
                     raise
+                else:
+                    self.file.write(stored.model_copy(update={"access_token": None, "refresh_token": None}))
                 log.info("sign_in_ended", error=fault.message)
                 return None
             tokens = {
@@ -109,12 +107,19 @@ class ServerAccount:
         flow = AuthorizationCodeFlow(self.endpoints, found, self._clock)
         # An issuer that has forgotten a client says so only on its own page, and the sign-in would never return. So the
         # earlier client is kept only if it was just seen to work: its token did, or its refresh got a proper refusal.
-        is_known = earlier is not None and (refusal.status == 403 or earlier.access_token is None)
+        # A client that the person gave to `login` is always kept, because nothing could replace it.
+        is_given = earlier is not None and not earlier.client.is_self_registered
+        is_known = is_given or (earlier is not None and (refusal.status == 403 or earlier.access_token is None))
         try:
             stored = await flow.run(scopes, earlier.client if earlier and is_known else None, show)
         except TokenUnavailable:
             async with self.file.lock("change", _LOCK_SECONDS):
-                if earlier is not None and earlier.access_token is None and self.file.read() == earlier:
+                if (
+                    earlier is not None
+                    and not is_given
+                    and earlier.access_token is None
+                    and self.file.read() == earlier
+                ):
                     self.file.delete()  # the next attempt registers anew
             raise
         async with self.file.lock("change", _LOCK_SECONDS):

@@ -43,8 +43,11 @@ class AuthorizationCodeFlow:
         page_url = found.required_endpoint("authorization_endpoint", endpoints)
         token_url = found.required_endpoint("token_endpoint", endpoints)
         revocation_url = found.endpoint("revocation_endpoint", endpoints)
-        if "S256" not in found.listed("code_challenge_methods_supported"):
-            raise TokenUnavailable(f"its authorization server{quoted(found.issuer)} does not declare PKCE with S256")
+        methods = found.listed("code_challenge_methods_supported")
+        if "S256" not in methods and (methods or not self._settings.assume_pkce):
+            cause = f"its authorization server{quoted(found.issuer)} does not declare PKCE with S256"
+            advice = ". If it enforces PKCE all the same, set upstream.oauth.assume_pkce"
+            raise TokenUnavailable(cause if methods else cause + advice)
         if scopes and "offline_access" in found.listed("scopes_supported"):  # some give no refresh token without it
             scopes |= {"offline_access"}
         verifier, audience = secrets.token_urlsafe(64), self._settings.audience

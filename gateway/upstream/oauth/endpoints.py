@@ -28,6 +28,7 @@ _MAX_BYTES = 2**20
 # A token is renewed this long before it expires, or halfway through a shorter life.
 _RENEWAL_MARGIN_SECONDS = 30.0
 _HEADERS = {"Accept": "application/json", "User-Agent": f"mcp-era-gateway/{__version__}"}
+_PASSING_ERRORS = ("server_error", "temporarily_unavailable", "slow_down")
 _SECRET_FIELDS = ("client_secret", "code", "code_verifier", "refresh_token", "subject_token", "token")
 
 
@@ -42,6 +43,11 @@ class OAuthClient(BaseModel):
     token_endpoint_auth_method: str | None = None
     redirect_uri: str | None = None
     scope: str | None = None
+
+    @property
+    def is_self_registered(self) -> bool:
+        """Only such a client can be replaced without the person's help."""
+        return self.token_endpoint_auth_method is not None
 
 
 @dataclass(frozen=True)
@@ -158,11 +164,8 @@ class AuthorizationEndpoints:
             if not secret or not (status == 401 or body.get("error") in ("invalid_client", "invalid_request")):
                 break
         hidden = [secret, *(given.get(name) for name in _SECRET_FIELDS)]
-        code = body.get("error") if status < 500 and status != 429 else None
-        raise TokenUnavailable(
-            f"the authorization server answered HTTP {status}{_explanation(body, *hidden)}",
-            code if isinstance(code, str) else None,
-        )
+        cause = f"the authorization server answered HTTP {status}{_explanation(body, *hidden)}"
+        raise TokenUnavailable(cause, _lasting_error(status, body.get("error")))
 
     async def _post(self, url: URL, headers: Mapping[str, str], **content: Any) -> tuple[int, list[str], Json]:
         """Returns the status, the challenges and the JSON body. No redirect is followed."""
@@ -200,6 +203,14 @@ async def _json_in(response: aiohttp.ClientResponse) -> Json:
     except codec.InvalidJsonError:
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _lasting_error(status: int, code: object) -> str | None:
+    if status >= 500 or status == 429 or code in _PASSING_ERRORS:
+        return None
+    if isinstance(code, str):
+        return code
+    return "" if status in (400, 401) else None  # any other bare status may come from a proxy
 
 
 def _explanation(body: Json, *secrets: str | None) -> str:

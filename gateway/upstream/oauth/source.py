@@ -26,7 +26,7 @@ class TokenSource(Protocol):
 
 
 class TokenUnavailable(NotDelivered):
-    """`error` is the authorization server's code, if it gave one. Without one, the failure may pass."""
+    """`error` is the authorization server's code, or empty if it refused with none. With None, the failure may pass."""
 
     def __init__(self, cause: str, error: str | None = None) -> None:
         super().__init__("token_unavailable", f"Cannot get a token for the server: {cause}.")
