@@ -43,6 +43,8 @@ class Outcome:
     @classmethod
     def of_response(cls, message: Json) -> Self:
         if (error := message.get("error")) is not None:
+            if isinstance(error, dict) and type(error.get("code")) in (str, float):
+                error = error | {"code": _whole_number(error["code"])}
             if isinstance(error, dict) and type(error.get("code")) is int and isinstance(error.get("message"), str):
                 return cls(error, is_error=True)
             raise Fault("malformed_response", "The peer answered with an error that lacks a code or a message.")
@@ -79,3 +81,10 @@ class Outcome:
     @property
     def needs_input(self) -> bool:
         return not self.is_error and self.body.get("resultType") == "input_required"
+
+
+def _whole_number(code: str | float) -> object:
+    """The official Python clients read "-32602" and -32602.0 as the code -32602."""
+    if isinstance(code, str) and code.startswith("-") and type(size := jsonrpc.as_number(code[1:])) is int:
+        return -size
+    return jsonrpc.as_number(code)

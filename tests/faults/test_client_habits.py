@@ -1,6 +1,8 @@
 """What official servers put up with in a client."""
 
 import asyncio
+import codecs
+import gzip
 
 import pytest
 from aiohttp import web
@@ -142,3 +144,20 @@ async def test_an_answer_may_have_its_id_in_another_form_and_a_null_error(pair, 
     answer = {"jsonrpc": "2.0", "id": form((await reply.next())["id"]), "result": accept(answer="yes"), "error": None}
     assert (await client.post(answer)).status == 202
     assert (await reply.end()).text == "yes"
+
+
+@across(["legacy-http", "modern-http"], ["legacy"])
+async def test_a_handshake_may_have_a_number_as_its_revision_and_no_notification_after_it(pair):
+    client = await pair.start()
+    greeting = await client.request("initialize", {"protocolVersion": 1, "capabilities": {}})
+    assert greeting.result["protocolVersion"] == "2025-11-25"
+    client.headers = {"Mcp-Session-Id": greeting.headers["Mcp-Session-Id"]}
+    assert (await client.call("echo")).text == "hello"
+
+
+@across(["legacy-http"], ["legacy"])
+async def test_a_body_may_have_a_byte_order_mark_null_params_or_compression(pair):
+    client = await pair.start()
+    body = b'{"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": null}'
+    for data, headers in ((codecs.BOM_UTF8 + body, {}), (gzip.compress(body), {"Content-Encoding": "gzip"})):
+        assert len((await (await client.post(data, headers)).end()).result["tools"]) == 3

@@ -1,6 +1,7 @@
 """What official clients put up with in a server, and errors that name the server's own cause."""
 
 import asyncio
+import gzip
 import json
 import sys
 
@@ -13,7 +14,7 @@ from tests.faults.servers import frame_for
 from tests.support.gateways import gateway_command
 from tests.support.processes import run
 from tests.support.scripted_clients import until
-from tests.support.scripted_server import event, text
+from tests.support.scripted_server import RpcError, event, text
 
 
 def answer(turn, value, **members):
@@ -219,3 +220,31 @@ async def test_progress_only_rises_over_the_rounds(pair, second_round, seen):
     reply = await (await pair.start()).call("count", meta={"progressToken": "p"})
     steps = [(item["progress"], item["total"]) for item in reply.notified("notifications/progress")]
     assert steps == [(1, 6), (2, 6), (3, 6), *seen]
+
+
+@across(["legacy-http", "legacy-stdio", "modern-http"], ["modern"])
+async def test_an_errors_code_may_be_text_or_a_fraction(pair):
+    @pair.server.tool
+    async def fail(turn):
+        raise RpcError(turn.arguments["code"], "Own")
+
+    client = await pair.start()
+    for code, meant in (("-32602", -32602), (-32602.0, -32602), ("404", 404)):
+        assert (await client.call("fail", {"code": code})).raw.count(b'"code":%d,"message":"Own"' % meant) == 1
+    assert reason(await client.call("fail", {"code": "ENOENT"})) == "malformed_response"
+
+
+@across(["legacy-http"])
+async def test_a_notification_may_get_a_body_and_a_reply_may_be_compressed(pair):
+    async def acknowledge(request, message):
+        return (
+            web.json_response({"jsonrpc": "2.0", "id": None, "result": {}}) if message and "id" not in message else None
+        )
+
+    @pair.server.tool
+    async def packed(turn):
+        headers = {"Content-Type": "Application/JSON; charset=UTF-8", "Content-Encoding": "gzip"}
+        return web.Response(body=gzip.compress(json.dumps(answer(turn, "found")).encode()), headers=headers)
+
+    pair.server.intercept = acknowledge
+    assert (await (await pair.start()).call("packed")).text == "found"

@@ -21,7 +21,7 @@ async def test_initialize_is_answered_from_discover(rig, asked, given):
     }
 
 
-@pytest.mark.parametrize("params", [{}, {"protocolVersion": 5}, {"protocolVersion": LEGACY, "capabilities": []}])
+@pytest.mark.parametrize("params", [{}, {"protocolVersion": [5]}, {"protocolVersion": LEGACY, "capabilities": []}])
 async def test_a_malformed_initialize_opens_no_session(rig, params):
     await served(rig, MODERN)
     client = await rig.legacy()

@@ -159,7 +159,8 @@ class LegacyDownstream:
     def open_session(self, incoming: Incoming, params: codec.Json, session_id: str) -> ServedSession:
         """The session serves nothing until its `initialize` call has run."""
         asked, capabilities = params.get("protocolVersion"), params.get("capabilities", {})
-        if not isinstance(asked, str) or not isinstance(capabilities, dict):
+        # The Python SDK 1.x takes a number too, and answers as to any revision that it does not know.
+        if type(asked) not in (str, int) or not isinstance(capabilities, dict):
             raise ClientFault("invalid_params", "initialize needs protocolVersion and capabilities.")
         owner, limits = principal_of(incoming.caller.id), self._context.settings.limits
         if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
