@@ -94,8 +94,8 @@ class Bridge:
         """The channel of `initialize` is the session's own, already wrapped by every stage."""
         assert call.session is not None
         timeouts = self._settings.timeouts
-        relay, patience = SessionRelay(call, channel, self._fired, timeouts.park), timeouts.startup
-        feed = Feed(self._feeds_from, call, relay, self._clock, patience, lambda: self._catalog.forget(call))
+        relay = SessionRelay(call, channel, self._fired, timeouts.park)
+        feed = Feed(self._feeds_from, call, relay, self._clock, timeouts.startup, lambda: self._catalog.forget(call))
         call.session.feed = feed
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:

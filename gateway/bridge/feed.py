@@ -48,7 +48,7 @@ class Feed:
         opening: Call,
         channel: Channel,
         clock: Clock,
-        patience: float,
+        timeout: float,
         on_tools_changed: Callable[[], None],
     ) -> None:
         assert opening.session is not None
@@ -59,7 +59,7 @@ class Feed:
         self._session = opening.session
         self._channel = channel
         self._clock = clock
-        self._patience = patience
+        self._timeout = timeout
         self._on_tools_changed = on_tools_changed
         self._turn = asyncio.Lock()
         self._listening: asyncio.Task[Outcome] | None = None
@@ -118,7 +118,7 @@ class Feed:
         stream = _ListenChannel(self)
         listening, kept = spawn(self._listen(stream, wanted)), None
         try:
-            if not await self._clock.wait(self._patience, stream.honoured, listening):
+            if not await self._clock.wait(self._timeout, stream.honoured, listening):
                 raise NotDelivered("startup_timeout", "The server did not acknowledge a listen (timeouts.startup).")
             if not stream.honoured.done() and not listening.result().is_error:
                 raise NotDelivered("upstream_refused", "The server ended a listen stream without acknowledging it.")

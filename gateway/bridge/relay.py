@@ -29,15 +29,14 @@ class Tap(Protocol):
 
 
 class Relay:
-    # Most calls never pay for these.
-    tap: Tap | None = None
-    # The URL elicitations that a legacy server has reported complete, and what waits for the next.
-    completed: tuple[object, ...] = ()
-    completion: "asyncio.Future[None] | None" = None
-    _translation: Translation
+    """The innermost channel of a call: what the upstream hands it goes on to the client, in the client's revision."""
 
     def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None], park: float) -> None:
         self.silence: SilenceTimer | None = None
+        self.tap: Tap | None = None
+        # The URL elicitations that a legacy server has reported complete, and what waits for the next.
+        self.completed: tuple[object, ...] = ()
+        self.completion: asyncio.Future[None] | None = None
         # The capabilities for want of which a question was refused.
         self.lacking: Json | None = None
         self._call = call
@@ -45,6 +44,7 @@ class Relay:
         self._fired = fired
         self._park = park
         self._revision: str | None = None
+        self._translation: Translation | None = None
 
     @property
     def server(self) -> Server:
@@ -55,7 +55,7 @@ class Relay:
     def translation(self) -> Translation:
         """Follows the server, which may turn out to have another revision when a call connects again."""
         revision = self.server.revision
-        if revision != self._revision:
+        if self._translation is None or revision != self._revision:
             call, self._revision = self._call, revision
             self._translation = Translation(
                 call.client.revision, revision, dumps=codec.dumps_text, fired=partial(self._fired, call)

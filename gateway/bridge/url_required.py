@@ -31,7 +31,7 @@ class UrlRequired:
         limits, timeouts = self._settings.limits, self._settings.timeouts
         accepted: set[str] = set()
         rounds = repeats = 0
-        deadline = patience = 0.0
+        deadline = timeout = 0.0
         while elicitations := _elicitations(outcome):
             self._call.server_asks_by = "error"
             self._relay.applied("url-elicitation-required")
@@ -42,10 +42,10 @@ class UrlRequired:
                     raise too_many_rounds(limits.max_rounds)
                 await self._ask(new)
                 accepted.update(params["url"] for params in new)
-                patience = self._call.park_timeout or timeouts.park
-                repeats, deadline = 0, self._clock.now() + patience
+                timeout = self._call.park_timeout or timeouts.park
+                repeats, deadline = 0, self._clock.now() + timeout
             elif self._clock.now() >= deadline:
-                cause = f"The server still wanted its page visited after {patience:g} s (--park-timeout)."
+                cause = f"The server still wanted its page visited after {timeout:g} s (--park-timeout)."
                 raise Fault("expired", f"{cause} It did not process the call.")
             else:  # a server that repeats a completed id must not be called in a tight loop
                 await asyncio.sleep(back_off(repeats, first=0.05, most=2))

@@ -102,7 +102,7 @@ async def test_credentials_never_show(rig, tmp_path):
     assert "leak" not in shown
 
 
-@pytest.mark.parametrize("big", ["é" * 200_000, [0] * 50_000, {str(n): {} for n in range(9000)}], ids=type)
+@pytest.mark.parametrize("big", ["é" * 100_000, [0] * 50_000, {str(n): {} for n in range(9000)}], ids=type)
 async def test_a_calls_payloads_are_bounded(rig, big):
     await asking_server(rig, settings=ON | {"console.max_payload_bytes": "2KiB"})
     assert (await rig.modern().call("echo", {"big": big})).result["structuredContent"] == {"big": big}

@@ -92,11 +92,11 @@ class Polling:
             try:
                 return await self._connection.request(method, {"taskId": self.task_id} | (more or {}))
             except NotDelivered as fault:
-                patience = self._timeouts.startup
+                timeout = self._timeouts.startup
                 if isinstance(fault, Challenge):  # the client's next request may bring a fresh token
-                    patience = call.park_timeout or self._timeouts.park
+                    timeout = call.park_timeout or self._timeouts.park
                     call.caller = call.session.caller if call.session is not None else call.caller
-                if self._clock.now() - since >= patience:
+                if self._clock.now() - since >= timeout:
                     raise UnknownOutcome(f"the server's task could not be followed ({fault.message})") from None
             except Fault:
                 if method == tasks.UPDATE or (lost := lost + 1) >= _ATTEMPTS:
