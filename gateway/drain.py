@@ -49,4 +49,8 @@ async def drain(
         is_busy = server.posts_under_way or any(route.is_busy for route in routes) or cluster.is_busy
         quiet = 0 if is_busy or time.monotonic() < lingers_until else quiet + 1
         await asyncio.sleep(_POLL_SECONDS)
+    if cluster.leave_waiting_calls():
+        await asyncio.sleep(
+            _POLL_SECONDS
+        )  # the requests that waited for those calls now tell their clients to come back
     log.info("drained", calls_left=sum(route.observer.in_flight for route in routes))

@@ -112,7 +112,11 @@ class Pipeline:
 
         outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
         audit = [shared.audit.stage] if shared.audit else []
-        rules: list[Stage] = [partial(shared.policy.stage, handover=handover), *audit, shared.policy.confirming_stage]
+        rules: list[Stage] = [
+            partial(shared.policy.stage, handover=handover),
+            *audit,
+            partial(shared.policy.confirming_stage, handover=handover),
+        ]
         for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
             self.handler = stage(self.handler)
 

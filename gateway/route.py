@@ -81,6 +81,7 @@ class Route:
             self._run,
             observer.refused,
             links.new_id_prefix,
+            links.handover,
         )
         self.endpoint = DualEndpoint(self.context, links.share_call)
         self._refuses: Literal["none", "old_sse", "all"] = "none"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from gateway.cluster.claims import Claims
 from gateway.cluster.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
 from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
 from gateway.cluster.handover import StoreHandover
@@ -54,7 +55,8 @@ class Cluster(Replicas):
         self.membership = Membership(store, shared.replica, shared.settings.store.lease)
         self.records = Records(store, shared.sealer)
         self.relay = ReplicaRelay(store, shared.sealer, self.membership, self._serve_relayed)
-        self.handover = StoreHandover()
+        self.claims = Claims(self.records, self.membership, shared.clock)
+        self.handover = StoreHandover(self.claims, metrics)
         self._store = store
         self._shared = shared
         self._metrics = metrics
@@ -78,13 +80,14 @@ class Cluster(Replicas):
 
     def _share_call(self, route: str) -> partial[SharedCall]:
         timeouts = self._shared.settings.routes[route].timeouts
-        return partial(SharedCall, self.records, self.membership, self.handover, timeouts, self._shared.clock)
+        return partial(SharedCall, self.claims, self.handover, timeouts)
 
     def _new_id_prefix(self) -> str:
         return f"{self.membership.replica}.{next(self._session_numbers)}."
 
     def join(self, route: Route, site: Site) -> Site:
-        services = Services(route, self.records, self.membership, self.relay, self.handover, self._metrics)
+        services = Services(route, self.records, self.membership, self.relay, self.claims, self.handover, self._metrics)
+        self.handover.add_route(route)
         kept_tasks = KeptTasks(services)
         self._retries.append(retries := RetryDispatcher(services, self._share_call(route.name)))
         self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))
@@ -103,7 +106,7 @@ class Cluster(Replicas):
     def share_reviews(self) -> "OtherReplicas":
         from gateway.cluster.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
 
-        self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay)
+        self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay, self.handover)
         return shared
 
     async def start(self) -> None:
@@ -130,13 +133,18 @@ class Cluster(Replicas):
             await self.membership.renew()
         except StoreDown:
             return False
+        self.handover.check_records()
         return True
 
     def end_streams(self) -> None:
         self.relay.end_streams()
 
+    def leave_waiting_calls(self) -> bool:
+        return self.handover.leave_all()
+
     def hand_over(self) -> None:
         self.membership.is_draining = True
+        self.handover.leave_all()
         for retries in self._retries:
             retries.hand_over()
 
@@ -146,4 +154,5 @@ class Cluster(Replicas):
         await self.records.flush(self._shared.settings.store.timeout)
         await self.relay.close(self._shared.settings.store.timeout)
         await self.membership.leave()
+        self.handover.close()
         await self._store.close()

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 from multidict import CIMultiDict
@@ -245,13 +245,11 @@ def _pass_on(frame: Json, forwarded: _Forwarded) -> None:
 
 
 def _pack(incoming: Incoming) -> Json:
-    caller, headers = incoming.caller, incoming.headers
-    members = {field.name: getattr(caller, field.name) for field in fields(caller)}
-    members |= {"headers": dict(caller.headers), "environment": dict(caller.environment), "scopes": list(caller.scopes)}
+    headers = incoming.headers
     return {
         "verb": incoming.verb,
         "message": incoming.message,
-        "caller": members,
+        "caller": incoming.caller.as_json(),
         "headers": None
         if headers is None
         else [[*h] for h in headers.items() if h[0].lower().startswith(_RELAYED_HEADERS)],
@@ -261,8 +259,6 @@ def _pack(incoming: Incoming) -> Json:
 
 
 def _unpack(frame: Json) -> Incoming:
-    members = {field.name: frame["caller"][field.name] for field in fields(Caller) if field.name in frame["caller"]}
-    members["scopes"] = frozenset(members["scopes"])
-    caller = Caller(**members)
+    caller = Caller.from_json(frame["caller"])
     headers = None if frame["headers"] is None else CIMultiDict((name, value) for name, value in frame["headers"])
     return Incoming(frame["verb"], frame["message"], caller, headers, frame["session_id"], frame["hops"])

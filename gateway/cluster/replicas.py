@@ -39,6 +39,10 @@ class Replicas:
         """Whether some request is still on its way to its owner, or being relayed."""
         return False
 
+    def leave_waiting_calls(self) -> bool:
+        """Leaves in the store the calls that wait with nothing open on the server. Returns whether there were any."""
+        return False
+
     def hand_over(self) -> None:
         """Leaves to other replicas the calls that they can finish. It comes just before the routes close."""
 

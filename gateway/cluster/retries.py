@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gateway.cluster import failover
 from gateway.cluster.earlier_answers import EarlierAnswers, question_digest
 from gateway.cluster.endpoint import modern_method
 from gateway.cluster.relay import RelayBroke
@@ -26,7 +25,6 @@ from gateway.wire.codec import Json
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5
-_FAILED_OVER = "the replica that held the call is gone, and the store has failed over since it asked"
 
 
 class RetryDispatcher:
@@ -38,8 +36,6 @@ class RetryDispatcher:
         self._context = services.route.context
         self._local = services.route.endpoint
         self._calls = self._local.modern.calls
-        # This replica's takeovers, in case the store loses them while the first owner only seems dead.
-        self._claims: dict[tuple[str, int], Json] = {}
         services.membership.on_reconnect.append(self._recover)
 
     def recognises(self, incoming: Incoming) -> bool:
@@ -77,13 +73,7 @@ class RetryDispatcher:
             return True
         record = await services.records.read(call_key(state.call))
         owner = state.replica if record is None else record["owner"]
-        # Its swap went through, but the retry that made it failed, hung up, or still waits for the store's reply.
-        is_unused_claim = (
-            record is not None
-            and owner == services.replica
-            and record.get("is_takeover", False)
-            and (state.call, record["round"]) not in self._claims
-        )
+        is_unused_claim = record is not None and services.claims.is_unused(call_key(state.call), record)
         if owner == services.replica and not is_unused_claim:
             self._local.handle(incoming, reply)
             return True
@@ -123,19 +113,9 @@ class RetryDispatcher:
         earlier = _earlier_answers(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
         self._check_expiry(state)
-        store, key, primary = services.records.store, call_key(state.call), record.get("primary")
-        if primary is not None and not failover.is_same(await store.primary(key), primary):
-            raise UnknownOutcome(_FAILED_OVER)
-        claim = {"owner": services.replica, "round": state.round, "spent": True}
-        claimed, claim_key = record | claim | {"is_takeover": True}, (state.call, state.round)
         ttl = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
-        found = await services.records.update(key, lambda now: claimed if now == record else None, ttl)
-        if found == claimed and primary is not None and not await failover.confirm(store, key, primary):
-            raise UnknownOutcome(_FAILED_OVER)
-        if found != claimed or claim_key in self._claims:
+        if not await services.claims.take_over(call_key(state.call), record, ttl):
             return False
-        self._claims[claim_key] = claim
-        self._context.clock.call_later(ttl, lambda: self._claims.pop(claim_key))
         services.metrics.takeovers.labels(self._context.route, "resume" if record["resume"] else "replay").inc()
         round_ = Round(state.round, tuple(questions))
         round_.given = round_.digests(answers)
@@ -150,11 +130,8 @@ class RetryDispatcher:
         return True
 
     def _recover(self) -> None:
-        records, ttl = self._services.records, self._context.settings.timeouts.park
-        for (call_id, _), claim in self._claims.items():
-            records.in_background(records.update(call_key(call_id), partial(_if_missing, claim), ttl))
         for call in self._open_to_takeover():
-            records.in_background(_shared(call).leave_if_taken())
+            self._services.records.in_background(_shared(call).leave_if_taken())
 
     def _open_to_takeover(self) -> list[ModernCall]:
         calls = self._calls.by_id.values()
@@ -170,10 +147,6 @@ class RetryDispatcher:
 def _shared(call: ModernCall) -> SharedCall:
     assert isinstance(call.sharing, SharedCall)
     return call.sharing
-
-
-def _if_missing(value: Json, current: Json | None) -> Json | None:
-    return value if current is None else None
 
 
 def _earlier_answers(record: Json, state: RequestState, answers: Json) -> EarlierAnswers:

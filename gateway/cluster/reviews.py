@@ -1,19 +1,24 @@
-"""Reviews among replicas. A case stays with the replica that runs its call, and the others relay requests about it."""
+"""Reviews among replicas. A case is with the replica that runs its call, and the others relay requests about it."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, fields, is_dataclass
 
 import msgspec
 
+from gateway.cluster.handover import StoreHandover
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
-from gateway.cluster.relay import ReplicaRelay
+from gateway.cluster.relay import RelayBroke, ReplicaRelay
 from gateway.exchange.background import spawn
-from gateway.exchange.call import LOCAL_CALLER, Caller
-from gateway.exchange.faults import ClientFault, Fault, as_fault
+from gateway.exchange.call import LOCAL_CALLER, Call, Caller
+from gateway.exchange.faults import Challenge, ClientFault, Fault, as_fault
+from gateway.exchange.handover import review_place
 from gateway.exchange.outcome import Decider, Outcome
+from gateway.exchange.question import NoChannel
 from gateway.exchange.reply import Incoming, Reply, refuse
+from gateway.reviews.saved import call_of
 from gateway.reviews.status import CaseHolder, CaseStatus
 from gateway.wire import codec
 from gateway.wire.codec import Json
@@ -26,7 +31,8 @@ VERSION = 1
 class SharedReviews:
     """The `OtherReplicas` of a gateway with a store, and the endpoint for what they relay."""
 
-    def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay) -> None:
+    def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay, handover: StoreHandover) -> None:
+        self.handover = handover
         self._records = records
         self._membership = membership
         self._relay = relay
@@ -36,7 +42,21 @@ class SharedReviews:
         self._own = own
 
     def holder(self, replica: str) -> CaseHolder:
-        return _RemoteHolder(replica, self._membership, self._relay)
+        return _CurrentHolder(lambda case_id: self._locate(case_id, replica))
+
+    async def _locate(self, case_id: str, opener: str) -> CaseHolder:
+        holder = await self.handover.find(review_place(case_id), self._revive) or opener
+        if holder == self._membership.replica and self._own is not None:
+            return self._own
+        return _RemoteHolder(holder, self._membership, self._relay)
+
+    async def _revive(self, described: Json) -> tuple[Call, Callable[[], "asyncio.Future[Outcome]"]]:
+        call = call_of(described)
+        if (route := self.handover.routes.get(call.route)) is None:
+            raise Fault("wrong_route", "The replicas have different routes.")
+        with contextlib.suppress(Challenge):  # the caller may yet bring fresh credentials
+            await route.context.check_caller(call)  # which shows that the server can be reached from here
+        return call, lambda: asyncio.ensure_future(route.pipeline.handler(call, NoChannel()))
 
     async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
         with contextlib.suppress(Fault):  # the review itself does not need the store
@@ -55,6 +75,7 @@ class SharedReviews:
         try:
             if self._own is None or request["version"] > VERSION:
                 raise Fault("wrong_route", "The replica that holds this review is an older gateway. Try again.")
+            await self.handover.refuse_if_left(review_place(request["case_id"]))
             if request["do"] == "wait":
                 status = await self._own.wait(request["case_id"], caller, request["seconds"])
             elif request["do"] == "answer":
@@ -65,6 +86,29 @@ class SharedReviews:
             reply.finish(codec.dumps({"status": _as_json(status)}))
         except Exception as error:
             refuse(reply, None, as_fault(error))
+
+
+class _CurrentHolder:
+    """Asks whichever replica has a case now. Asking again is safe, because a question takes one answer."""
+
+    def __init__(self, locate: Callable[[str], Awaitable[CaseHolder]]) -> None:
+        self._locate = locate
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        return await self._ask(case_id, lambda holder: holder.look(case_id))
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        return await self._ask(case_id, lambda holder: holder.wait(case_id, caller, seconds))
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        return await self._ask(case_id, lambda holder: holder.answer(case_id, number, answer))
+
+    async def _ask(self, case_id: str, ask: Callable[[CaseHolder], Awaitable[CaseStatus | None]]) -> CaseStatus | None:
+        """A holder may die or let the case go at any moment, so its silence is worth one more look."""
+        with contextlib.suppress(RelayBroke):
+            if (status := await ask(await self._locate(case_id))) is not None:
+                return status
+        return await ask(await self._locate(case_id))
 
 
 class _RemoteHolder:

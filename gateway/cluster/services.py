@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gateway.cluster.claims import Claims
 from gateway.cluster.handover import StoreHandover
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
@@ -19,6 +20,7 @@ class Services:
     records: Records
     membership: Membership
     relay: ReplicaRelay
+    claims: Claims
     handover: StoreHandover
     metrics: Metrics
 

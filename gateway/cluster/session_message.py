@@ -47,6 +47,8 @@ class SessionMessage:
         self.kind = _kind_of(incoming, self.last_event)
         # The replica that issued the id of the question, event or task that it refers to.
         self.issuer = self._issuer(sealer)
+        # The call's stream that it resumes, or that its question was asked on if that call can move.
+        self.stream = self._stream()
         # Its cancellation came while it was still on the way.
         self.is_cancelled = False
 
@@ -55,6 +57,11 @@ class SessionMessage:
             return replica_of_task(sealer, self.params.get("taskId"))
         issued = self.incoming.message.get("id") if self.kind is Kind.ANSWER else self.last_event
         return issued.partition(".")[0][:_LONGEST_REPLICA] if isinstance(issued, str) and "." in issued else None
+
+    def _stream(self) -> str:
+        if self.kind is Kind.ANSWER and isinstance(asked := self.incoming.message.get("id"), str):
+            return asked.rpartition("/")[0]
+        return self.last_event.strip().rpartition("-")[0] if self.kind is Kind.CALL_STREAM else ""
 
     @property
     def needs_owner(self) -> bool:

@@ -23,6 +23,11 @@ from gateway.wire.codec import Json
 ENDED: Json = {"ended": True}
 # Few enough that the store keeps up with them, and with the requests too.
 _REFRESHES_AT_ONCE = 16
+_CANCELLATIONS_KEPT = 100
+
+
+def was_cancelled(record: Json, request_id: object) -> bool:
+    return codec.digest(request_id) in record.get("cancelled", ())
 
 
 def _admits(record: Json, caller: Caller) -> bool:
@@ -95,6 +100,17 @@ class SessionRecords:
 
     async def end(self, session_id: str) -> None:
         await self._services.records.write(self._key(session_id), ENDED, self._ttl)
+
+    async def note_cancellation(self, session_id: str, request_id: object) -> None:
+        """The call's replica may be gone, and a late answer must not bring the call back on another."""
+
+        def change(current: Json | None) -> Json | None:
+            if current is None or current == ENDED:
+                return None
+            cancelled = [*current.get("cancelled", ()), codec.digest(request_id)]
+            return current | {"cancelled": cancelled[-_CANCELLATIONS_KEPT:]}
+
+        await self._services.records.update(self._key(session_id), change, self._ttl)
 
     async def find(self, session_id: str, caller: Caller) -> Json:
         """The record of a living session that is this caller's."""

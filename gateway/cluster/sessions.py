@@ -2,7 +2,8 @@
 
 | Message                                    | Goes to                                                          |
 |--------------------------------------------|------------------------------------------------------------------|
-| an answer, resumed stream or task request  | the *issuer* of the id that it names, while that one lives       |
+| an answer or stream of a movable call      | where waiting_streams.py finds that call, or takes it over       |
+| another answer or stream, or task request  | the *issuer* of the id that it names, while that one lives       |
 | a cancellation, DELETE                     | every *holder*: each replica that may be running a call          |
 | a plain call toward a modern server        | this replica, which becomes a holder                             |
 | all the rest                               | the *owner*; this replica replaces one that is draining or dead  |
@@ -21,6 +22,7 @@ from gateway.cluster.services import Services
 from gateway.cluster.session_message import Kind, SessionMessage, could_be_session
 from gateway.cluster.session_records import ENDED, SessionRecords
 from gateway.cluster.store import StoreDown
+from gateway.cluster.waiting_streams import WaitingStreams
 from gateway.downstream.endpoint import is_modern
 from gateway.exchange.faults import Fault, UnknownOutcome
 from gateway.exchange.reply import Incoming, Reply
@@ -37,6 +39,7 @@ class SessionDispatcher:
 
     def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
         self.records = SessionRecords(services)
+        self._waiting = WaitingStreams(services, self.records)
         self._kept_tasks = kept_tasks
         self._services = services
         self._local = services.route.endpoint
@@ -85,7 +88,7 @@ class SessionDispatcher:
         if message.kind is Kind.ANSWER:
             await self._route_answer(message, reply)
             return
-        if await self._try_issuer(message, reply):
+        if await self._waiting.try_to_serve(message, reply) or await self._try_issuer(message, reply):
             return
         message.drop_last_event()
         record = await self.records.find(message.session_id, message.incoming.caller)
@@ -109,10 +112,11 @@ class SessionDispatcher:
         give_up_at = time.monotonic() + 2 * services.membership.lease
         while True:
             with contextlib.suppress(RelayBroke):  # relaying it again is safe, because a question takes one answer
-                if await self._try_issuer(message, reply):
+                if await self._waiting.try_to_serve(message, reply) or await self._try_issuer(message, reply):
                     return
             await self.records.find(message.session_id, message.incoming.caller)
-            if message.issuer in (None, services.replica) or message.incoming.hops:  # its question is not open
+            has_tried_issuer = message.issuer in (None, services.replica) or message.incoming.hops
+            if has_tried_issuer and not message.stream:  # its question is not open, and cannot have moved
                 reply.finish(None, 202)
                 return
             if time.monotonic() > give_up_at:
@@ -208,6 +212,9 @@ class SessionDispatcher:
         self._stop_here(message, Outbox(0))
         if message.kind is Kind.DELETE:
             await self.records.end(message.session_id)
+        elif record["server_era"] == "modern":
+            with contextlib.suppress(StoreDown):
+                await self.records.note_cancellation(message.session_id, message.params.get("requestId"))
         await asyncio.gather(*(tell(holder) for holder in {*record["holders"], record["owner"]}))
 
     def _stop_here(self, message: SessionMessage, reply: Reply) -> None:

@@ -132,10 +132,14 @@ class Switch:
         key = call.id if call.conversation is None else call.conversation.key
         return self.candidate if self.candidate is not None and is_in_share(self._route, key, share) else self.main
 
+    def check_server(self, call: Call) -> None:
+        """Refuses a call whose questions came from a server that is not configured here."""
+        if call.placement.server is not None and call.placement.server not in self.backends:
+            raise NotDelivered("server_replaced", _UNKNOWN_SERVER, status=503, headers={"Retry-After": "1"})
+
     def _server_that_asked(self, call: Call) -> Backend | None:
+        self.check_server(call)
         if (named := call.placement.server) is not None:
-            if named not in self.backends:
-                raise NotDelivered("server_replaced", _UNKNOWN_SERVER, status=503, headers={"Retry-After": "1"})
             return self.backends[named]
         return self._unnamed if call.retry or self._handover.was_sent_elsewhere(call) else None
 

@@ -7,6 +7,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault
+from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import NoChannel
 from gateway.wire import mcp
@@ -29,6 +30,7 @@ class RouteContext:
     on_refusal: Callable[[Fault], None]
     # Gives a new client session the start of its request ids and event ids. Among replicas, that names this one.
     new_id_prefix: Callable[[], str]
+    handover: Handover = NO_HANDOVER
 
     async def check_caller(self, call: Call) -> None:
         """Raises the server's challenge if it no longer accepts the call's credentials."""

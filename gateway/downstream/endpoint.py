@@ -49,7 +49,7 @@ class DualEndpoint:
         parked = (running for running in self.modern.calls.running if running.state is CallState.PARKED)
         if any(not running.sharing.can_be_taken_over for running in parked):
             return True
-        return any(session.questions and session.calls for session in self.legacy.sessions.values())
+        return any(session.calls and session.questions.need_this_process for session in self.legacy.sessions.values())
 
     def end_streams(self) -> None:
         """Ends the streams that only wait for news, which their clients can open again elsewhere."""

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
@@ -72,6 +72,22 @@ class Caller:
     def hidden_from_server(self) -> bool:
         """The server sees one principal for all callers, so the gateway must keep their state apart."""
         return self.verified and not self.checked_upstream
+
+    def as_json(self) -> Json:
+        """It holds the credentials, so it may leave the process only sealed."""
+        members = {member.name: getattr(self, member.name) for member in fields(self)}
+        return members | {
+            "headers": dict(self.headers),
+            "environment": dict(self.environment),
+            "scopes": [*self.scopes],
+        }
+
+    @classmethod
+    def from_json(cls, given: Json) -> "Caller":
+        """Another release may have written fewer members, or more."""
+        members = {member.name: given[member.name] for member in fields(cls) if member.name in given}
+        members["scopes"] = frozenset(members["scopes"])
+        return cls(**members)
 
 
 LOCAL_CALLER = Caller("local")

@@ -1,9 +1,34 @@
 """What lets another replica carry on a call whose own replica has gone."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from gateway.exchange.call import Call
+from gateway.exchange.question import Question
 from gateway.wire.codec import Json
+
+
+@dataclass(slots=True, frozen=True)
+class WaitingPlace:
+    """Where a call's questions wait for their answers: on a legacy client's stream, or in a review."""
+
+    # An answer that reaches any replica leads to this name.
+    name: str
+    # Gives what that replica needs to start the call again at this place.
+    describe: Callable[[], Json]
+    # Ends the call here without a word to its client or its server.
+    let_go: Callable[[], None]
+    # How long after the last answer the client may come for the outcome.
+    keep: float
+
+
+def stream_place(session_id: str, stream: str) -> str:
+    return f"stream/{session_id}/{stream}"
+
+
+def review_place(case_id: str) -> str:
+    return f"review/{case_id}"
 
 
 class Handover:
@@ -22,8 +47,49 @@ class Handover:
         """Another replica's description. The request is then already running, and must not be sent again."""
         return None
 
+    # A wait for answers, with nothing open on the server. Another replica can ask the same questions again.
+
+    def waiting(
+        self, call: Call, questions: Sequence[Question], server_round: Json | None
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Wraps the wait. It raises a `Fault` at its end unless this replica alone may act on the answers.
+
+        `server_round` is a modern server's `input_required` result, or None for the gateway's own confirmation.
+        """
+        return contextlib.nullcontext()
+
+    def wants_question(self, call: Call, question: Question) -> bool:
+        """Whether the question is part of a wait that could move, so that `note_question` is worth calling."""
+        return False
+
+    def note_question(self, call: Call, question: Question, place: WaitingPlace, label: Json) -> None:
+        """`label` is what its answer will name the question by. It includes `expires_at`."""
+
+    def note_change(self, call: Call) -> None:
+        """The call's place would now describe it otherwise."""
+
+    def can_move(self, call: Call) -> bool:
+        """Whether another replica could carry on the call as it now waits."""
+        return False
+
+    def inherited_place(self, call: Call) -> Json | None:
+        """What the call's place described, on the replica that this one took the call from."""
+        return None
+
+    def inherited_round(self, call: Call) -> Json | None:
+        """Another replica's `server_round`. The call goes on from there, and must not be sent again."""
+        return None
+
+    def inherited_label(self, call: Call, question: Question, place: str) -> Json | None:
+        """The label that this question had on the other replica, if it was still open there."""
+        return None
+
+    def lacks_confirmation(self, call: Call) -> bool:
+        """Whether the call waited for a confirmation on another replica, and has not had one here."""
+        return False
+
     def was_sent_elsewhere(self, call: Call) -> bool:
-        return self.inherited_request(call) is not None
+        return self.inherited_request(call) is not None or self.inherited_round(call) is not None
 
 
 NO_HANDOVER = Handover()

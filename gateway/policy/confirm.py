@@ -8,6 +8,7 @@ import asyncio
 
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, Fault, MissingCapability
+from gateway.exchange.handover import Handover
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel, Confirmation, ConfirmationQuestion
 from gateway.policy.confirm_text import DEFAULT_TEMPLATE, fill, only_member
@@ -50,7 +51,9 @@ def cannot_ask(*, as_tool_error: bool) -> Outcome:
     raise MissingCapability({"elicitation": {"form": {}}}, message=_CANNOT_ASK)
 
 
-async def ask_to_confirm(confirmation: Confirmation, channel: Channel) -> Outcome | None:
+async def ask_to_confirm(
+    call: Call, confirmation: Confirmation, channel: Channel, handover: Handover
+) -> Outcome | None:
     """Returns None if the call may be sent, and otherwise what its client is told."""
     answered: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
@@ -60,8 +63,9 @@ async def ask_to_confirm(confirmation: Confirmation, channel: Channel) -> Outcom
 
     question = ConfirmationQuestion(confirmation, deliver)
     try:
-        channel.ask(question)
-        answer = await answered
+        async with handover.waiting(call, [question], None):
+            channel.ask(question)
+            answer = await answered
     finally:
         question.withdraw()
     if answer.is_error:

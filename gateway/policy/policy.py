@@ -64,7 +64,7 @@ class Policy:
 
         return apply_rules
 
-    def confirming_stage(self, inner: Handler) -> Handler:
+    def confirming_stage(self, inner: Handler, handover: Handover) -> Handler:
         """Asks what the rules have put in `call.confirmation`. It is a stage of its own, so that the audit sees it."""
         if not self._routes:
             return inner
@@ -72,7 +72,7 @@ class Policy:
         def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
             if call.confirmation is None:
                 return inner(call, channel)
-            return self._routes[call.route].confirm(call, call.confirmation, channel, inner)
+            return self._routes[call.route].confirm(call, call.confirmation, channel, inner, handover)
 
         return confirm_first
 

@@ -101,13 +101,15 @@ class RoutePolicy:
         require_scopes(call, verdict)
         return verdict
 
-    async def confirm(self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler) -> Outcome:
+    async def confirm(
+        self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler, handover: Handover
+    ) -> Outcome:
         if not can_be_asked(call):
             return cannot_ask(as_tool_error=self._keeps_tool_errors)
         # Nobody is asked on behalf of a caller whom the server would turn away.
         return (
             await _refusal_by_server(call, inner)
-            or await ask_to_confirm(confirmation, channel)
+            or await ask_to_confirm(call, confirmation, channel, handover)
             or await inner(call, channel)
         )
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,12 +10,13 @@ from typing import cast
 from gateway.config.upstream import TimeoutSettings
 from gateway.exchange.answer_timeout import AnswerTimeout, answer_unconfirmed
 from gateway.exchange.background import spawn
-from gateway.exchange.call import Call, Caller
+from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock, Timer, resolve
 from gateway.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
 from gateway.reviews.status import Asked, CaseEnding, CaseFacts, CaseState, CaseStatus, Decision
+from gateway.wire.codec import Json
 
 # After an answer, whoever gave it waits this long to be shown the next question or the end.
 _FOLLOW_UP_SECONDS = 1.0
@@ -64,25 +64,29 @@ class Case:
         clock: Clock,
         timeouts: TimeoutSettings,
         on_change: Callable[["Case"], None],
+        last_number: int = 0,
     ) -> None:
+        """`last_number` is that of the latest question, if the case has come from another replica."""
         self.facts = facts
         self.state = CaseState.WORKING
         self.ending: CaseEnding | None = None
         # The number of the latest question that a person has been shown on the page or in the App.
-        self.shown = 0
-        self._call: Call | None = call
+        self.shown = last_number
+        self.last_number = last_number
+        # Another replica has the case now, or will take it. Here it stays as it was, for those who still wait.
+        self.has_left = False
+        self.call: Call | None = call
         self._work: asyncio.Task[Outcome] | None = work
         self._session = call.session
         self._clock = clock
         self._timeout = call.park_timeout or timeouts.park
         self._sender = AnswerTimeout(clock, timeouts.silence)
         self._on_change = on_change
-        self._numbers = itertools.count(1)
         self._open: dict[int, _CaseQuestion] = {}
         self._decision: Decision | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # The number of the latest question that the caller has been told of.
-        self._told = 0
+        self._told = last_number
         self._following_up = 0
         self._longest_hold = float("inf")
         work.add_done_callback(self._work_done)
@@ -109,19 +113,26 @@ class Case:
         resolve(self._changed)
         self._changed = asyncio.get_running_loop().create_future()
 
-    def add(self, question: Question, *, for_person: bool) -> None:
+    def add(self, question: Question, *, for_person: bool, earlier: Json | None = None) -> Asked | None:
+        """`earlier` has the number and the expiry that the question had on another replica."""
         if self.ending is not None:
-            return  # the upstream releases the server when the cancellation reaches it
-        asked = Asked(next(self._numbers), question.method, question.params, self._clock.wall() + self._timeout)
-        expiry = self._clock.call_later(self._timeout, lambda: self._expire(asked.number))
+            return None  # the upstream releases the server when the cancellation reaches it
+        if earlier is None:
+            self.last_number += 1
+            number, seconds = self.last_number, self._timeout
+        else:
+            number, seconds = earlier["number"], earlier["expires_at"] - self._clock.wall()
+        asked = Asked(number, question.method, question.params, self._clock.wall() + seconds)
+        expiry = self._clock.call_later(seconds, lambda: self._expire(asked.number))
         self._open[asked.number] = _CaseQuestion(asked, question, for_person, expiry)
         question.when_settled(lambda _: self._close(asked.number))
         if not for_person:
             self._wake()
-            return
+            return asked
         if self._following_up:
             self.shown = self._told = asked.number
         self._step(CaseEvent.QUESTION)
+        return asked
 
     def _expire(self, number: int) -> None:
         if self._open[number].is_being_answered:  # the server may have the answer, so the call did not simply expire
@@ -131,7 +142,7 @@ class Case:
             self.interrupt(Fault("expired", cause))
 
     def _close(self, number: int) -> None:
-        if (item := self._open.pop(number, None)) is not None:
+        if not self.has_left and (item := self._open.pop(number, None)) is not None:
             item.expiry.cancel()
             if self._first(for_person=True) is None:
                 self._step(CaseEvent.LAST_QUESTION_CLOSED)
@@ -145,7 +156,7 @@ class Case:
             await asyncio.shield(spawn(self._deliver(item, answer)))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_FOLLOW_UP_SECONDS):
-                    while item.is_for_person and self.state is CaseState.WORKING:
+                    while item.is_for_person and self.state is CaseState.WORKING and not self.has_left:
                         await asyncio.wait([self._changed])
         finally:
             self._following_up -= item.is_for_person
@@ -158,7 +169,7 @@ class Case:
         if item.is_for_person:
             self._decision = Decision(item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall())
         try:
-            await self._sender.send(prepared, self._call)
+            await self._sender.send(prepared, self.call)
         except NotDelivered:  # the question is open again
             self._decision, item.is_being_answered = earlier, False
             raise
@@ -173,11 +184,9 @@ class Case:
     def _has_news(self) -> bool:
         asked = self._first(for_person=True)
         is_new = asked is not None and asked.number > self._told
-        return is_new or self.ending is not None or self._first(for_person=False) is not None
+        return is_new or self.has_left or self.ending is not None or self._first(for_person=False) is not None
 
-    async def wait(self, caller: Caller, seconds: float) -> None:
-        if self._call is not None and not caller.stranger:
-            self._call.caller = caller  # an answer goes upstream with the newest credentials
+    async def wait(self, seconds: float) -> None:
         started = self._clock.now()
         deadline = started + min(seconds, self._longest_hold)
         try:
@@ -197,12 +206,20 @@ class Case:
 
     def interrupt(self, fault: Fault, why: str | None = None) -> None:
         """Cancels the call. The upstream then answers the server's open questions with `cancel`, never `accept`."""
-        if self._call is not None and self._work is not None and self._work.cancel():
-            self._call.interruption = why or fault.reason
+        if self.call is not None and self._work is not None and self._work.cancel():
+            self.call.interruption = why or fault.reason
             self._end(Outcome(fault.as_error(), is_error=True), fault.reason)
 
+    def let_go(self) -> None:
+        if self.call is not None and self._work is not None:
+            self.has_left, self.call.interruption = True, "handed_over"
+            self._work.cancel()
+            for item in self._open.values():
+                item.expiry.cancel()
+            self._wake()
+
     def _work_done(self, work: "asyncio.Task[Outcome]") -> None:
-        if self.ending is not None:
+        if self.ending is not None or self.has_left:
             return
         if work.cancelled():
             self._end(Outcome(UnknownOutcome("the call was cancelled").as_error(), is_error=True), "cancelled")
@@ -213,7 +230,7 @@ class Case:
 
     def _end(self, outcome: Outcome, interruption: str | None = None) -> None:
         self.ending = CaseEnding(self._clock.wall(), outcome.body, outcome.is_error, interruption)
-        self._call = self._work = None
+        self.call = self._work = None
         for item in self._open.values():
             item.expiry.cancel()
         self._open.clear()

@@ -59,6 +59,7 @@ class Cases:
         self._clock = clock
         self._replica = replica
         self._others = others
+        self.handover = others.handover
         self._entries: dict[str, _Entry] = {}
         self._by_key: dict[str, list[str]] = {}
         self._open_by_caller: Counter[str] = Counter()
@@ -73,7 +74,9 @@ class Cases:
 
     @property
     def needs_answers(self) -> bool:
-        return any(entry.case.open_questions for entry in self._entries.values())
+        """Whether a question is open in a case that no other replica could carry on."""
+        cases = (entry.case for entry in self._entries.values())
+        return any(case.open_questions and case.call and not self.handover.can_move(case.call) for case in cases)
 
     @property
     def is_busy(self) -> bool:
@@ -93,8 +96,7 @@ class Cases:
         has_app: bool,
     ) -> Case:
         """`params` are the call's, as the client sent them. Raises a `Fault` if there is no room."""
-        principal = principal_of(call.caller.id if call.session is None else call.session.owner)
-        self._check_room(principal)
+        self._check_room(_principal_of(call))
         facts = CaseFacts(
             id=f"review_{self._replica}{secrets.token_urlsafe(12)}",
             route=call.route,
@@ -111,14 +113,34 @@ class Cases:
             page_key=KEY_PREFIX + secrets.token_urlsafe(24),
             app_key=KEY_PREFIX + secrets.token_urlsafe(24) if has_app else None,
         )
-        case = Case(facts, call, work, self._clock, self._settings.routes[call.route].timeouts, self._changed)
-        self._entries[facts.id] = entry = _Entry(case, principal, call_key(call, params), on_change)
-        self._open_by_caller[principal] += 1
-        if entry.key is not None:
-            self._by_key.setdefault(entry.key, []).append(facts.id)
         # The case's id is left out: for an anonymous caller, it is the right to fetch the result.
         log.info("review_opened", about=call, route=call.route, access=self._settings.review.access)
+        return self.enter(facts, call, params, work, on_change)
+
+    def enter(
+        self,
+        facts: CaseFacts,
+        call: Call,
+        params: Json,
+        work: "asyncio.Task[Outcome]",
+        on_change: Callable[[Case], None],
+        last_number: int = 0,
+    ) -> Case:
+        """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
+        timeouts = self._settings.routes[call.route].timeouts
+        case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
+        self._entries[facts.id] = entry = _Entry(case, _principal_of(call), call_key(call, params), on_change)
+        self._open_by_caller[entry.principal] += 1
+        if entry.key is not None:
+            self._by_key.setdefault(entry.key, []).append(facts.id)
         return case
+
+    def let_go(self, case: Case) -> None:
+        """Forgets an open case, which another replica has taken or may take."""
+        if case.ending is None and not case.has_left:
+            self._open_by_caller -= Counter([self._entries[case.facts.id].principal])
+            self._forget(case.facts.id)
+            case.let_go()
 
     def _check_room(self, principal: str) -> None:
         review = self._settings.review
@@ -185,7 +207,7 @@ class Cases:
 
     def holder_of(self, case_id: str) -> CaseHolder:
         match = CASE_ID.fullmatch(case_id)
-        return self if match is None or match[1] == self._replica else self._others.holder(match[1])
+        return self if match is None or case_id in self._entries else self._others.holder(match[1])
 
     async def look(self, case_id: str) -> CaseStatus | None:
         entry = self._entries.get(case_id)
@@ -194,13 +216,18 @@ class Cases:
     async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
         if (entry := self._entries.get(case_id)) is None:
             return None
-        await entry.case.wait(caller, seconds)
+        if (call := entry.case.call) is not None and not caller.stranger and caller != call.caller:
+            call.caller = caller  # an answer goes upstream with the newest credentials
+            self.handover.note_change(call)
+        await entry.case.wait(seconds)
         return entry.case.status()
 
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
         if (entry := self._entries.get(case_id)) is None:
             return None
         await entry.case.answer(number, answer)
+        if entry.case.has_left:  # another replica had taken the case, so the answer was not used here
+            return await self.holder_of(case_id).answer(case_id, number, answer)
         return entry.case.status()
 
     def close(self) -> None:
@@ -208,6 +235,10 @@ class Cases:
             entry.case.interrupt(shutting_down(), "shutdown")
         for case_id in list(self._ended | self._collected):
             self._forget(case_id)
+
+
+def _principal_of(call: Call) -> str:
+    return principal_of(call.caller.id if call.session is None else call.session.owner)
 
 
 def _can_join(status: CaseStatus, call: Call) -> bool:

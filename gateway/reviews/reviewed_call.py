@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gateway.config.settings import Settings
@@ -11,6 +12,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import resolve
 from gateway.exchange.faults import Fault
+from gateway.exchange.handover import WaitingPlace, review_place
 from gateway.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
 from gateway.exchange.outcome import BY_GATEWAY, Outcome
 from gateway.exchange.ports import Handler
@@ -22,6 +24,7 @@ from gateway.reviews.cases import Cases
 from gateway.reviews.hitl import prompt_of
 from gateway.reviews.lending import has_mode
 from gateway.reviews.links import Links
+from gateway.reviews.saved import describe_review, facts_of
 from gateway.reviews.status import Asked, CaseState
 from gateway.wire import mcp
 from gateway.wire.codec import Json
@@ -55,6 +58,8 @@ class ReviewedCall:
         self._case: Case | None = None
         self._refusal: Fault | None = None
         self._rounds = 0
+        # Questions up to this number were announced by another replica.
+        self._announced = 0
         self._questions_at_client = 0
         self._link_question: Question | None = None
         self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -87,6 +92,15 @@ class ReviewedCall:
             return results.final(self._call, case.status(), case.ending)
         return work.result()
 
+    async def carry_on(self, inner: Handler, described: Json) -> Outcome:
+        """For a review that waited on another replica. No request waits for this, so the outcome is empty."""
+        self._client, self._rounds, self._announced = None, described["rounds"], described["last_number"]
+        self._work = work = asyncio.ensure_future(inner(self._call, self))
+        facts = facts_of(described)
+        self._case = self._cases.enter(facts, self._call, self._params, work, self._case_changed, self._announced)
+        await asyncio.wait([work])
+        return Outcome({})
+
     async def _until_done_or_free(self, work: "asyncio.Future[Any]") -> None:
         await asyncio.wait([work, self._can_reply], return_when=asyncio.FIRST_COMPLETED)
 
@@ -111,8 +125,21 @@ class ReviewedCall:
         elif self._case is not None and self._case.open_questions >= limit:
             question.refuse(f"More than {limit} questions are open (limits.max_questions).")
         elif (case := self._case or self._open_case(self._work)) is not None:
-            case.add(question, for_person=for_person)
+            self._add(case, question, for_person=for_person)
             self._reply_if_free()
+
+    def _add(self, case: Case, question: Question, *, for_person: bool) -> None:
+        call, handover, name = self._call, self._cases.handover, review_place(case.facts.id)
+        asked = case.add(question, for_person=for_person, earlier=handover.inherited_label(call, question, name))
+        # A request that stays open for the result cannot move with the case.
+        holds_request = self._client is not None and self._sends_link_as_question
+        if asked is not None and not holds_request and handover.wants_question(call, question):
+
+            def describe() -> Json:
+                return describe_review(case, call, self._params, self._rounds)
+
+            place = WaitingPlace(name, describe, partial(self._cases.let_go, case), self._settings.review.keep)
+            handover.note_question(call, question, place, {"number": asked.number, "expires_at": asked.expires_at})
 
     def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
         # `always` asks for the page, so the host's own user must not answer in an App.
@@ -140,6 +167,8 @@ class ReviewedCall:
     def _case_changed(self, case: Case) -> None:
         asked = case.status().for_person
         if case.state is CaseState.ASKING and asked is not None:
+            if asked.number <= self._announced:
+                return
             self._rounds += 1
             if self._rounds > (limit := self._settings.routes[self._call.route].limits.max_rounds):
                 case.interrupt(too_many_rounds(limit))  # each round may open a tab or post a message

@@ -55,6 +55,10 @@ class ReviewStage:
         self._app = load_app() if _allows_app(settings.review) else None
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
+        if (described := self._cases.handover.inherited_place(call)) is not None and "case" in described:
+            return await self._reviewed(call, channel, may_use_app=False, everything=False).carry_on(
+                self._inner, described
+            )
         choices = self._policy.review_choices(call)
         if choices != {"never"}:
             lend_modes(call)
@@ -84,9 +88,11 @@ class ReviewStage:
             return await self._through_gates(partial(self._tools.join, status), call, channel)
         # A request for a task's result does not name its tool, so no rule can say that it needs no review.
         everything = call.method == tasks.RESULT and "always" in choices
+        return await self._reviewed(call, channel, may_use_app=may_use_app, everything=everything).run(self._inner)
+
+    def _reviewed(self, call: Call, channel: Channel, *, may_use_app: bool, everything: bool) -> ReviewedCall:
         parts = self._settings, self._cases, self._links, self._announcer
-        reviewed = ReviewedCall(call, channel, *parts, may_use_app=may_use_app, reviews_everything=everything)
-        return await reviewed.run(self._inner)
+        return ReviewedCall(call, channel, *parts, may_use_app=may_use_app, reviews_everything=everything)
 
     async def _through_gates(self, handler: Handler, call: Call, channel: Channel) -> Outcome:
         for gate in reversed(self._gates):

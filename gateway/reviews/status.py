@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from typing import Protocol
 
 from gateway.exchange.call import Caller
+from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.outcome import Outcome
 from gateway.wire.codec import Json
 
@@ -109,10 +110,14 @@ class CaseHolder(Protocol):
 
 
 class OtherReplicas(Protocol):
+    @property
+    def handover(self) -> Handover: ...
+
     def offer(self, own: CaseHolder) -> None:
         """Serves the other replicas' requests about the cases of this process."""
 
-    def holder(self, replica: str) -> CaseHolder: ...
+    def holder(self, replica: str) -> CaseHolder:
+        """The way to the cases that this replica opened, wherever they are now."""
 
     async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
         """Lets the same call find its case when it is sent again to another replica."""
@@ -122,6 +127,8 @@ class OtherReplicas(Protocol):
 
 class NoOtherReplicas:
     """For a gateway with no store. It is also the holder of every case that is not here."""
+
+    handover = NO_HANDOVER
 
     def offer(self, own: CaseHolder) -> None:
         """Nobody would ask."""

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
 _MAX_SERVER_VERSIONS = 100
+_RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
 _PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
 _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
 
@@ -68,8 +69,13 @@ class DetectingUpstream:
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         # Whatever the server speaks now, a call that was taken over must not be sent again.
-        if self.target.handover.inherited_request(call) is not None:
+        handover = self.target.handover
+        if handover.inherited_request(call) is not None:
             return await self.legacy.connect(call, channel)
+        if handover.inherited_round(call) is not None:
+            return await self.modern.connect(call, channel)
+        if handover.lacks_confirmation(call):
+            raise Fault("question_refused", _RULE_IS_GONE)
         await self._wait_for_warm_up(call)
         choice = call.era or self._setting
         try:

@@ -15,14 +15,17 @@ from tests.support.scripted_server import text
 _OWN_HEADERS = ("connection", "transfer-encoding", "content-length")
 
 
-async def round_robin(rig, gateways):
+async def round_robin(rig, gateways, before=None):
     turns = itertools.count()
 
     def copy(headers):
         return {name: value for name, value in headers.items() if name.lower() not in _OWN_HEADERS}
 
     async def proxy(request):
-        body, url = await request.read(), gateways[next(turns) % len(gateways)].url
+        body = await request.read()
+        if before is not None:
+            await before(body)
+        url = gateways[next(turns) % len(gateways)].url
         async with rig.http.request(request.method, url, data=body, headers=copy(request.headers)) as reply:
             response = web.StreamResponse(status=reply.status, headers=copy(reply.headers))
             with contextlib.suppress(ConnectionError):
@@ -57,3 +60,20 @@ async def test_questions_with_string_ids_are_answered_before_and_after_the_owner
     seen = await asyncio.to_thread(run_client, name, url, *steps, answers={"first": "a", "second": "b"})
     await asyncio.gather(*draining)
     assert seen.texts == ["a b", "restarted", "a b", "a b"]
+
+
+@pytest.mark.parametrize("name", ["py1", "ts1"])
+async def test_a_client_resumes_its_stream_when_the_replica_that_asked_has_stopped(rig, replicas, name):
+    server = await modern_server(rig)
+    a, b = await replicas.start(server, 2, {"drain.grace": 0})
+    gateways = [a]
+
+    async def stop_before_the_first_answer(body):
+        if gateways == [a] and b'"accept"' in body:
+            await until(lambda: not a.routes["default"].needs_answers)
+            gateways[0] = b
+            await a.drain()
+
+    url = await round_robin(rig, gateways, stop_before_the_first_answer)
+    seen = await asyncio.to_thread(run_client, name, url, call("approve"), answers={"first": "a", "second": "b"})
+    assert (seen.texts, gateways, len(server.got("tools/call"))) == (["a b"], [b], 3)

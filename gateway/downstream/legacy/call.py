@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+from gateway.auth import scopes
 from gateway.downstream.context import RouteContext
 from gateway.downstream.legacy.questions import OpenQuestions
 from gateway.downstream.legacy.streams import Stream
 from gateway.exchange.answer_timeout import answer_unconfirmed
 from gateway.exchange.call import Call
 from gateway.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault
+from gateway.exchange.handover import WaitingPlace, stream_place
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
 from gateway.wire import codec, jsonrpc
@@ -39,7 +41,10 @@ class LegacyCall:
         self._context = context
         self._questions = questions
         self._on_end = on_end
-        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(context.handler(call, self))
+        # As the client sent them, because the operator's rules replace the call's.
+        self._params = call.params
+        self.work = asyncio.ensure_future(context.handler(call, self))
+        self._task: asyncio.Future[Outcome] | None = self.work
         self._task.add_done_callback(self._task_done)
 
     def notify(self, method: str, params: Json) -> None:
@@ -55,7 +60,33 @@ class LegacyCall:
             cause = f"The call was cancelled: its question got no answer within {timeout:g} s (--park-timeout)."
             return self.interrupt("expired", Fault("expired", cause))
 
-        self._questions.ask(question, timeout, self.call, self.stream if self._task else None, expire)
+        self._questions.ask(
+            question, timeout, self.call, self.stream if self._task else None, expire, self._place_for(question)
+        )
+
+    def _place_for(self, question: Question) -> WaitingPlace | None:
+        """None unless the client could resume this stream on another replica, and find the question there."""
+        call, context = self.call, self._context
+        could_move = context.handover.wants_question(call, question) or context.handover.inherited_place(call)
+        if not could_move or self._task is None or call.session is None or not self.stream.is_resumable:
+            return None
+        self.stream.start()
+        if not self.stream.name:
+            return None
+        name = stream_place(call.session.id, self.stream.name)
+        return WaitingPlace(name, self._describe, self._let_go, context.settings.timeouts.repeat)
+
+    def _describe(self) -> Json:
+        """Part of a stored format, which `ServedSession.carry_on` reads."""
+        call = self.call
+        request = {"id": self.request_id, "method": call.method, "params": self._params}
+        facts = {"call_id": call.id, "needed_scopes": list(scopes.needed_by(call))}
+        return request | facts | {"stream": self.stream.name, "sequence": self.stream.sequence}
+
+    def _let_go(self) -> None:
+        """The stream ends with no response, so the client resumes it."""
+        self._questions.forget_all_of(self.call)
+        self.interrupt("handed_over", None)
 
     def interrupt(self, why: str, fault: Fault | None) -> bool:
         """With no fault the client gets no response, as it expects after cancelling."""

@@ -12,6 +12,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, Caller
 from gateway.exchange.clock import Timer
 from gateway.exchange.faults import Fault
+from gateway.exchange.handover import WaitingPlace
 from gateway.exchange.outcome import BY_EXPIRY, BY_GATEWAY, Outcome
 from gateway.exchange.question import Question, no_answer
 from gateway.wire import codec, jsonrpc, mcp
@@ -39,6 +40,7 @@ class OpenQuestions:
         # Why this client can be asked nothing, if that is so.
         self.refusal: str | None = None
         self._clock = context.clock
+        self._handover = context.handover
         self._limit = context.settings.limits.max_questions
         self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
         self._any_stream = any_stream
@@ -47,6 +49,10 @@ class OpenQuestions:
     def __len__(self) -> int:
         return len(self._open)
 
+    @property
+    def need_this_process(self) -> bool:
+        return any(asked.call is None or not self._handover.can_move(asked.call) for asked in self._open.values())
+
     def ask(
         self,
         question: Question,
@@ -54,8 +60,12 @@ class OpenQuestions:
         call: Call | None = None,
         stream: Stream | None = None,
         on_expiry: Callable[[], bool] = lambda: False,
+        place: WaitingPlace | None = None,
     ) -> None:
-        """`on_expiry` returns whether it ended a call, which then releases the server."""
+        """`on_expiry` returns whether it ended a call, which then releases the server.
+
+        With a `place`, the call may move to another replica, or has come from one.
+        """
         if self.refusal is not None:
             question.refuse(self.refusal)
             return
@@ -73,11 +83,22 @@ class OpenQuestions:
             release = no_answer(question.method, "The client did not answer in time.")
             spawn(question.answer(replace(release, decided_by=BY_EXPIRY)))
 
-        request_id = next(self.ids)
+        request_id, earlier = next(self.ids), None
+        if place is not None and call is not None and stream is not None:
+            request_id = f"{stream.name}/{request_id}"  # so that its answer leads any replica to the place
+            if (earlier := self._handover.inherited_label(call, question, place.name)) is not None:
+                request_id, timeout = earlier["id"], earlier["expires_at"] - self._clock.wall()
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
         self._open[request_id] = asked = _OpenQuestion(question, request, call, self._clock.call_later(timeout, expire))
         question.when_settled(lambda answer: self._settled(request_id, asked, answer))
-        self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
+        if earlier is not None and stream is not None:  # only a client that missed it gets it again
+            asked.stream, asked.sequence = stream, earlier["sequence"]
+            stream.pinned[asked.sequence] = request
+        else:
+            self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
+        if place is not None and call is not None and self._handover.wants_question(call, question):
+            label = {"id": request_id, "sequence": asked.sequence, "expires_at": self._clock.wall() + timeout}
+            self._handover.note_question(call, question, place, label)
 
     def _send(self, asked: _OpenQuestion, stream: Stream | None) -> None:
         if stream is not None and not stream.is_json_only:
@@ -107,6 +128,12 @@ class OpenQuestions:
         for request_id, asked in list(self._open.items()):
             if asked.call is call:
                 self._cancel(request_id, asked)
+
+    def forget_all_of(self, call: Call) -> None:
+        """The client is not told, because the questions stay open on another replica."""
+        for request_id, asked in list(self._open.items()):
+            if asked.call is call:
+                self._forget(request_id, asked)
 
     def _settled(self, request_id: RequestId, asked: _OpenQuestion, answer: Outcome | None) -> None:
         if answer is None:

@@ -19,6 +19,8 @@ from gateway.wire import codec, headers, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
 _FIRST_WITH_PRIMING = "2025-11-25"
+# The other replica may have sent more events after it described a stream, and their numbers must not come again.
+_SEQUENCE_GAP = 1_000_000
 
 
 class ServedSession:
@@ -118,6 +120,18 @@ class ServedSession:
         if call.method == tasks.RESULT:
             self.questions.move_to_new_fetch(call, stream)
 
+    def carry_on(self, call: Call, described: Json) -> "asyncio.Future[Outcome]":
+        """Starts a call that waited on another replica, with the stream and the request id that it had there."""
+        sequence = described["sequence"] + _SEQUENCE_GAP
+        stream = Stream(self._streams, None, resumable=True, name=described["stream"], sequence=sequence)
+        running = LegacyCall(self._context, call, described["id"], stream, self.questions, self._call_ended)
+        self.calls[running] = None
+        self._count_activity()
+        return running.work
+
+    def has_stream(self, name: str) -> bool:
+        return self._streams.find(f"{name}-0") is not None
+
     async def _answer(self, message: Json, caller: Caller) -> None:
         call = self.questions.call_of(message)
         try:
@@ -185,7 +199,7 @@ class ServedSession:
         if self.state.closed:
             reply.finish(None, 404)
             return
-        if not stream.number:  # its call was cancelled meanwhile
+        if not stream.name:  # its call was cancelled meanwhile
             reply.start_stream()
             reply.finish(None)
             return

@@ -27,23 +27,20 @@ class Streams:
         # Calls that have sent nothing yet. Until a stream starts, the server's challenge can still be its status.
         self.quiet: Deadlines[Stream] = Deadlines(settings.timeouts.first_event, clock, Stream.start)
         self._numbers = itertools.count(OWN_STREAM)
-        self._resumable: dict[int, Stream] = {}
+        self._resumable: dict[str, Stream] = {}
         self._costs: OrderedDict[tuple[Stream, int], int] = OrderedDict()
         self._bytes = 0
 
-    def register(self, stream: "Stream") -> int:
-        number = next(self._numbers)
-        self._resumable[number] = stream
-        return number
+    def register(self, stream: "Stream", name: str = "") -> str:
+        name = name or f"{self.prefix}{next(self._numbers)}"
+        self._resumable[name] = stream
+        return name
 
     def find(self, event_id: str) -> "tuple[Stream, int] | None":
-        if not event_id.startswith(self.prefix):
+        name, _, sequence = event_id.strip().rpartition("-")
+        if name not in self._resumable or not (sequence.isascii() and sequence.isdigit() and len(sequence) < 20):
             return None
-        number, _, sequence = event_id.removeprefix(self.prefix).strip().partition("-")
-        if not all(part.isascii() and part.isdigit() and len(part) < 20 for part in (number, sequence)):
-            return None
-        stream = self._resumable.get(int(number))
-        return None if stream is None else (stream, int(sequence))
+        return self._resumable[name], int(sequence)
 
     def account(self, stream: "Stream", sequence: int, size: int) -> None:
         self._costs[stream, sequence] = cost = size + _EVENT_OVERHEAD_BYTES
@@ -57,7 +54,7 @@ class Streams:
         self._ended.start(stream)
 
     def forget(self, stream: "Stream") -> None:
-        self._resumable.pop(stream.number, None)
+        self._resumable.pop(stream.name, None)
         self._bytes -= sum(self._costs.pop((stream, sequence)) for sequence in stream.kept)
         stream.kept.clear()
 
@@ -65,32 +62,43 @@ class Streams:
 class Stream:
     """A call's stream or the session's own. It outlives the HTTP responses that carry it."""
 
-    def __init__(self, streams: Streams, reply: Reply | None, *, resumable: bool, json_only: bool = False) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        reply: Reply | None,
+        *,
+        resumable: bool,
+        json_only: bool = False,
+        name: str = "",
+        sequence: int = 0,
+    ) -> None:
+        """`name` and `sequence` carry on a stream that another process began."""
         # The client takes only the call's response here, so its questions need another stream.
         self.is_json_only = json_only
         self.reply: Reply | None = None
         self.on_detach: Callable[[], None] | None = None
-        self.number = 0
+        # Starts its event ids. It is empty while the client could not come back to the stream.
+        self.name = ""
         self.kept: dict[int, bytes] = {}
         # Open questions, which no limit may drop.
         self.pinned: dict[int, bytes] = {}
         self._streams = streams
-        self._is_resumable = resumable and not json_only
-        self._sequence = self._sent = 0
+        self.is_resumable = resumable and not json_only
+        self.sequence = self._sent = sequence
         # The last event's number, and what stands in for it once the buffer has dropped it.
         self._ending: tuple[int, bytes] | None = None
         if reply is None:
-            self.number = streams.register(self)
+            self.name = streams.register(self, name)
         else:
             self._take(reply)
             reply.on_stream = self._started
-            if self._is_resumable and streams.sends_priming:
+            if self.is_resumable and streams.sends_priming:
                 streams.quiet.start(self)
 
     @property
     def is_reachable(self) -> bool:
         """The client is reading it, or may come back to it."""
-        return self._ending is None and not self.is_json_only and (self.reply is not None or self.number > 0)
+        return self._ending is None and not self.is_json_only and (self.reply is not None or bool(self.name))
 
     def _take(self, reply: Reply) -> None:
         self.reply = reply
@@ -108,16 +116,16 @@ class Stream:
             self.reply.start_stream()
 
     def _started(self) -> None:
-        if self._is_resumable and self.reply is not None:
-            self.number = self._streams.register(self)
+        if self.is_resumable and self.reply is not None:
+            self.name = self._streams.register(self)
             self._send_priming_event(self.reply, 0)
 
     def _send_priming_event(self, reply: Reply, sequence: int) -> None:
-        if self._is_resumable and self._streams.sends_priming:
+        if self.is_resumable and self._streams.sends_priming:
             reply.send(b"", self._event_id(sequence))
 
     def _event_id(self, sequence: int) -> str | None:
-        return f"{self._streams.prefix}{self.number}-{sequence}" if self._is_resumable else None
+        return f"{self.name}-{sequence}" if self.is_resumable else None
 
     def send(self, data: bytes) -> int:
         if self.reply is not None:
@@ -129,18 +137,18 @@ class Stream:
         return sequence
 
     def _keep(self, data: bytes) -> int:
-        self._sequence += 1
-        if self.number and (self._is_resumable or self.reply is None):
-            self.kept[self._sequence] = data
-            self._streams.account(self, self._sequence, len(data))
-        return self._sequence
+        self.sequence += 1
+        if self.name and (self.is_resumable or self.reply is None):
+            self.kept[self.sequence] = data
+            self._streams.account(self, self.sequence, len(data))
+        return self.sequence
 
     def finish(
         self, data: bytes, status: int, headers: Mapping[str, str] | None, if_dropped: Callable[[], bytes]
     ) -> None:
         self._streams.quiet.stop(self)
         event_id = None
-        if self.number:
+        if self.name:
             self._ending = (sequence := self._keep(data), if_dropped())
             event_id = self._event_id(sequence)
             self._streams.forget_later(self)
@@ -152,7 +160,7 @@ class Stream:
         """Ends the stream with no response, as for a cancelled call."""
         self._streams.quiet.stop(self)
         self._streams.forget(self)
-        self.number = 0
+        self.name = ""
         reply, self.reply = self.reply, None
         if reply is not None:
             reply.on_stream = None
@@ -179,7 +187,7 @@ class Stream:
         for sequence in sorted(events):
             if sequence > after:
                 reply.send(events[sequence], self._event_id(sequence))
-        self._sent = self._sequence
+        self._sent = self.sequence
         if self._ending is not None:
             self.reply = None
             reply.finish(None)

@@ -152,7 +152,7 @@ class ModernCall:
         else:
             spawn(self._send_round_after(saving, result))
 
-    async def _send_round_after(self, saving: Awaitable[None], result: Json) -> None:
+    async def _send_round_after(self, saving: Awaitable[object], result: Json) -> None:
         await saving
         self._send_round(result)
 

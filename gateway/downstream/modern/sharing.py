@@ -24,7 +24,7 @@ class CallSharing:
         """The answers so far, if `requestState` should carry them so that the call can be replayed."""
         return None
 
-    def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[None] | None:
+    def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[object] | None:
         """Returns what to wait for before the client hears of the round. Calls `let_go` if the call is taken over."""
         return None
 

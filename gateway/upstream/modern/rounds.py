@@ -7,6 +7,7 @@ from functools import partial
 from gateway.exchange.call import Call
 from gateway.exchange.clock import back_off, resolve
 from gateway.exchange.faults import Fault, Stale, UnknownOutcome
+from gateway.exchange.handover import Handover
 from gateway.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
@@ -19,8 +20,15 @@ class InputRounds:
     """The input rounds of one call. `send` repeats the call with the given members added to its parameters."""
 
     def __init__(
-        self, target: Target, call: Call, channel: Channel, send: Callable[[Json], Awaitable[Outcome]]
+        self,
+        target: Target,
+        call: Call,
+        channel: Channel,
+        send: Callable[[Json], Awaitable[Outcome]],
+        handover: Handover,
     ) -> None:
+        self._call = call
+        self._handover = handover
         self._clock = target.clock
         self._limits = target.settings.limits
         self._timeout = call.park_timeout or target.settings.timeouts.park
@@ -44,7 +52,8 @@ class InputRounds:
             if len(answers) < len(requests):
                 if (rounds := rounds + 1) > self._limits.max_rounds:
                     raise too_many_rounds(self._limits.max_rounds)
-                answers |= await self._ask({key: request for key, request in requests.items() if key not in answers})
+                unanswered = {key: request for key, request in requests.items() if key not in answers}
+                answers |= await self._ask(unanswered, outcome.body)
                 idle_rounds, deadline = 0, self._clock.now() + self._timeout
             elif not retry:
                 raise Fault("malformed_response", "The server wants input, but sent neither requests nor state.")
@@ -67,7 +76,7 @@ class InputRounds:
             raise UnknownOutcome("the tool's schema changed between two rounds of the call")
         return outcome
 
-    async def _ask(self, requests: Json) -> Json:
+    async def _ask(self, requests: Json, server_round: Json) -> Json:
         answers: dict[str, Outcome] = {}
         done = asyncio.get_running_loop().create_future()
 
@@ -78,9 +87,10 @@ class InputRounds:
 
         questions = [self._inputs.question(request, partial(take, key)) for key, request in requests.items()]
         try:
-            for question in questions:
-                self._channel.ask(question)
-            await done
+            async with self._handover.waiting(self._call, questions, server_round):
+                for question in questions:
+                    self._channel.ask(question)
+                await done
         finally:
             for question in questions:
                 question.withdraw()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gateway.exchange.call import Call, Server
 from gateway.exchange.faults import Stale, UnknownOutcome
+from gateway.exchange.handover import NO_HANDOVER
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel
@@ -75,11 +76,16 @@ class ModernConnection:
         call = self._call
         if method == call.method and call.passes_rounds_through:
             return await self._send(method, params | call.retry if call.retry else params, headers)
-        outcome = await self._send(method, params, headers)
+        target = self._upstream.target
+        handover = target.handover if method == call.method else NO_HANDOVER
+        if (inherited := handover.inherited_round(call)) is not None:
+            outcome, self._may_have_acted = Outcome(inherited), True
+        else:
+            outcome = await self._send(method, params, headers)
         if not outcome.needs_input:
             return outcome
         rounds = InputRounds(
-            self._upstream.target, call, self._channel, lambda more: self._send(method, params | more, headers)
+            target, call, self._channel, lambda more: self._send(method, params | more, headers), handover
         )
         return await rounds.finish(outcome)
 

@@ -1,0 +1,93 @@
+"""Takes a legacy client's answer or resumed stream to a call that may have moved, or takes the call over."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from functools import partial
+
+from gateway.auth import scopes
+from gateway.cluster.held_reply import serve_held
+from gateway.cluster.services import Services
+from gateway.cluster.session_message import Kind, SessionMessage
+from gateway.cluster.session_records import ENDED, SessionRecords, was_cancelled
+from gateway.cluster.store import StoreDown
+from gateway.downstream.legacy.downstream import unknown_session
+from gateway.exchange.call import Call
+from gateway.exchange.faults import UnknownOutcome
+from gateway.exchange.handover import stream_place
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.reply import Reply
+from gateway.wire.codec import Json
+
+
+class WaitingStreams:
+    """The part of `SessionDispatcher` for calls toward a modern server, which can outlive their replica."""
+
+    def __init__(self, services: Services, records: SessionRecords) -> None:
+        self._services = services
+        self._records = records
+        self._local = services.route.endpoint
+
+    async def try_to_serve(self, message: SessionMessage, reply: Reply) -> bool:
+        """Returns False if no living replica is known to have the call. It may raise `RelayBroke`."""
+        if not message.stream:
+            return False
+        services, place = self._services, stream_place(message.session_id, message.stream)
+        try:
+            owner = await services.handover.find(place, partial(self._revive, message))
+        except StoreDown:
+            if not self._is_here(message):
+                raise
+            owner = services.replica
+        except UnknownOutcome as fault:
+            fault.status = 502  # neither message has a response, so only the status tells its client
+            raise
+        if owner not in (None, services.replica):
+            await services.forward(owner, message.incoming, reply)
+        elif not self._is_here(message):
+            return False
+        elif message.kind is Kind.ANSWER:
+            return await self._answer_here(place, message, reply) or await self.try_to_serve(message, reply)
+        else:
+            self._local.handle(message.incoming, reply)
+        return True
+
+    def _is_here(self, message: SessionMessage) -> bool:
+        session = self._local.legacy.sessions.get(message.session_id)
+        return session is not None and session.has_stream(message.stream)
+
+    async def _answer_here(self, place: str, message: SessionMessage, reply: Reply) -> bool:
+        """Returns False if the call has left meanwhile, so that the answer must follow it.
+
+        The receipt waits for the store. Otherwise a death now would leave the answered question looking open.
+        """
+        services, waiting = self._services, self._services.handover.waiting_at(place)
+        held = await serve_held(self._local, message.incoming, reply)
+        if waiting is not None and services.records.store.is_up:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(services.membership.lease):
+                    await (waiting.finish_saving() if waiting.has_open_questions else asyncio.shield(waiting.settled))
+            if waiting.has_left:
+                return False
+        held.release()
+        return True
+
+    async def _revive(
+        self, message: SessionMessage, described: Json
+    ) -> tuple[Call, Callable[[], "asyncio.Future[Outcome]"]]:
+        session_id, incoming = message.session_id, message.incoming
+        record: Json | None = await self._records.find(session_id, incoming.caller)
+        scopes.require(incoming.caller, described["needed_scopes"])
+        if record is not None and self._services.replica not in record["holders"]:
+            record = await self._records.join(session_id, record, as_owner=False)
+        if record is None or record == ENDED:
+            raise unknown_session()
+        if was_cancelled(record, described["id"]):
+            raise UnknownOutcome("the client cancelled the call, and the replica that held it is gone")
+        await self._records.open_here(session_id, record, incoming)
+        session = self._local.legacy.sessions.get(session_id)
+        if session is None or session.admit(incoming.caller) is None:
+            raise unknown_session()
+        call = session.call(described["method"], described["params"])
+        call.id = described["call_id"]
+        return call, partial(session.carry_on, call, described)
