@@ -8,16 +8,19 @@ from gateway.exchange.faults import LimitFault
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel
+from gateway.resources.memory import budget_for
+from gateway.wire import mcp
 
 _LEAST_RESERVE = 100
 
 
 class Admission:
-    """The stage that refuses a call when its caller or its route has too many in flight."""
+    """The stage that refuses a call when its caller or its route has too many in flight, or memory is short."""
 
     def __init__(self, limits: LimitSettings, clock: Clock) -> None:
         self._most = limits.max_calls
         self._most_per_caller = limits.max_calls_per_caller
+        self._memory = budget_for(limits)
         self._in_flight = 0
         self._by_caller: dict[str, int] = {}
 
@@ -27,6 +30,8 @@ class Admission:
         async def admit(call: Call, channel: Channel) -> Outcome:
             if call.is_internal:
                 return await inner(call, channel)
+            if self._memory is not None and not _carries_on(call):
+                self._memory.check_new_work()
             owner = principal_of(call.caller.id if call.session is None else call.session.owner)
             own = by_caller.get(owner, 0)
             if own >= self._most_per_caller or self._in_flight >= self._most:
@@ -45,8 +50,8 @@ class Admission:
         return admit
 
     def _check_reserve(self, call: Call, own: int) -> None:
-        """Retries, notifications and task requests have extra room, so that work under way can finish at the limit."""
-        carries_on = bool(call.retry) or call.is_notification or call.method.startswith("tasks/")
+        """Work that is under way has extra room, so that it can finish at the limit."""
+        carries_on = _carries_on(call)
 
         def is_full(count: int, most: int) -> bool:
             return count >= most + (max(most, _LEAST_RESERVE) if carries_on else 0)
@@ -57,3 +62,7 @@ class Admission:
         if is_full(self._in_flight, self._most):
             cause = f"The gateway has {self._in_flight} calls in flight (limits.max_calls). Try again later."
             raise LimitFault("call_limit", cause, status=503)
+
+
+def _carries_on(call: Call) -> bool:
+    return bool(call.retry) or call.is_notification or mcp.is_follow_up(call.method, call.params)

@@ -33,11 +33,8 @@ class BodyReader:
         if budget is not None:
             budget.check_parsing(data)
         message = await parse(data, limits)
-        if (budget is not None or request.get(IS_IN_RESERVE)) and mcp.is_new_work(message):
-            if request.get(IS_IN_RESERVE):
-                raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
-            if budget is not None:
-                budget.check_new_work()
+        if request.get(IS_IN_RESERVE) and mcp.is_new_work(message):
+            raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
         return message
 
     async def read_bytes(self, request: web.BaseRequest, limits: LimitSettings) -> bytes:

@@ -7,9 +7,9 @@ grows, large messages are first read one at a time, then new work is refused. No
 import asyncio
 import functools
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Self
 
 from gateway.config.limits import LimitSettings
@@ -52,7 +52,7 @@ class MemoryBudget:
         return self._idle_use + share * (self.limit - self._idle_use)
 
     def _fits(self, more: int, share: float) -> bool:
-        now = time.monotonic()
+        now = monotonic()
         if more or now - self._measured_at >= _MEASURE_SECONDS:
             self._used, self._measured_at = self._measure(), now
         if self._used + more > self._level(share) and now - self._trimmed_at >= _TRIM_SECONDS:
@@ -121,7 +121,7 @@ class MemoryTurn:
             self.end()
         if (budget := self._budget) is None or size <= LARGE_BYTES:
             return True
-        growth, self.size, self.last_active = size - self.size, size, time.monotonic()
+        growth, self.size, self.last_active = size - self.size, size, monotonic()
         if budget.may_read_on(self, growth):
             self._waiting_since = None
             return True

@@ -52,6 +52,7 @@ KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COM
 # Running one of these twice changes nothing.
 HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
+_REVIEW_TOOLS = ("await_review", "answer_review")
 ELICIT_ACTIONS = ("accept", "decline", "cancel")
 QUESTION_KINDS = {ELICIT: "elicitation", SAMPLE: "sampling", LIST_ROOTS: "roots"}
 
@@ -104,14 +105,16 @@ def progress_token(params: Json) -> object:
     return meta.get(PROGRESS_TOKEN) if isinstance(meta, dict) else None
 
 
+def is_follow_up(method: str, params: Json) -> bool:
+    """Retries, and requests about a task or a review, carry on work that is under way."""
+    is_retry = method in ASKING and ("requestState" in params or "inputResponses" in params)
+    return is_retry or method.startswith("tasks/") or (method == CALL_TOOL and params.get("name") in _REVIEW_TOOLS)
+
+
 def is_new_work(message: object) -> bool:
-    """Answers, notifications, retries and requests about tasks carry on work that is under way. So may a batch."""
+    """Answers, notifications and follow-ups are not. Nor is a batch that holds one."""
     if isinstance(message, list):
         return all(map(is_new_work, message))
     if not isinstance(message, dict) or "id" not in message or not isinstance(method := message.get("method"), str):
         return False
-    params = message.get("params")
-    is_retry = (
-        method in ASKING and isinstance(params, dict) and ("requestState" in params or "inputResponses" in params)
-    )
-    return not is_retry and not method.startswith("tasks/")
+    return not is_follow_up(method, params if isinstance(params := message.get("params"), dict) else {})

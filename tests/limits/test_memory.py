@@ -1,0 +1,157 @@
+"""A real process stays below `limits.memory`, and loses nothing that was under way."""
+
+import asyncio
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from gateway.config.limits import LimitSettings, container_memory
+from gateway.config.load import load_settings
+from gateway.config.values import ConfigError
+from gateway.exchange.faults import LimitFault
+from gateway.resources import memory
+from tests.support.scripted_clients import META, MODERN, accept
+from tests.support.scripted_server import event, form, text
+
+MIB = 2**20
+LIMIT = {"MCP_GATEWAY_LIMITS__MEMORY": "256MiB"}
+LARGE_RESULTS = """
+import json, sys
+for message in map(json.loads, sys.stdin):
+    result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
+    if message.get("method") == "tools/call":
+        result = {"content": [{"type": "text", "text": "x" * 10_000_000}]}
+    if "id" in message:
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+"""
+
+
+def peak_of(gateway):
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{gateway.pid}/status").read_text())[1]) / 1024
+    print(f"peak: {peak:.0f} MiB")
+    return peak
+
+
+async def size_of_result(rig, client):
+    """It keeps none of the body, so that the test's own process stays small."""
+    response = (await client.open("tools/call", {"name": "large"}))._response
+    return sum([len(chunk) async for chunk in response.content.iter_any()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("era", "carrier"), [("modern", "json"), ("legacy", "events"), ("modern", "stdio")])
+async def test_thirty_large_results_at_once_all_arrive(rig, start_gateway, era, carrier):
+    server, everyone, filler = await rig.server(), asyncio.Barrier(30), b"x" * 100_000
+
+    @server.tool
+    async def large(turn):
+        await everyone.wait()
+        message = {"jsonrpc": "2.0", "id": turn.id, "result": text("FILLER")}
+        head, tail = (json.dumps(message).encode() if carrier == "json" else event(message)).split(b"FILLER")
+        kind = "application/json" if carrier == "json" else "text/event-stream"
+        response = web.StreamResponse(headers={"Content-Type": kind})
+        await response.prepare(turn.request)
+        for part in (head, *[filler] * 100, tail):
+            await response.write(part)
+        return response
+
+    target = ["--upstream", server.url]
+    if carrier == "stdio":
+        target = ["--upstream-era", "legacy", "--", sys.executable, "-S", "-c", LARGE_RESULTS]
+    gateway = await asyncio.to_thread(start_gateway, *target, env=LIMIT)
+    headers = [{"Authorization": f"Bearer {number % 10}"} for number in range(30)]
+    if era == "modern":
+        clients = [rig.modern({}, each, url=gateway.url) for each in headers]
+    else:
+        clients = [await rig.legacy(capabilities={}, headers=each, url=gateway.url) for each in headers]
+    assert min(await asyncio.gather(*(size_of_result(rig, client) for client in clients))) > 10_000_000
+    assert peak_of(gateway) < 256
+
+
+@pytest.mark.slow
+async def test_new_calls_are_refused_and_parked_ones_can_all_be_answered(rig, start_gateway):
+    server = await rig.server()
+
+    @server.tool
+    async def deploy(turn):
+        turn.arguments.clear()
+        server.received.clear()
+        return text((await turn.ask("elicitation/create", form()))["result"]["content"]["answer"])
+
+    gateway = await asyncio.to_thread(start_gateway, "--upstream", server.url, env=LIMIT)
+    client, arguments = rig.modern(url=gateway.url), {"data": "x" * 1_000_000}
+    replies = await asyncio.gather(*(client.call("deploy", arguments) for _ in range(200)))
+    parked = [reply for reply in replies if reply.status == 200]
+    assert {(r.status, r.error["data"]["reason"]) for r in replies if r.status != 200} == {(503, "memory_limit")}
+    assert 40 <= len(parked) == server.runs["deploy"]
+    print("parked:", len(parked))
+    answered = await asyncio.gather(*(client.retry(asked, {"answer": accept(answer="yes")}) for asked in parked))
+    assert {reply.text for reply in answered} == {"yes"}
+    assert (await client.call("deploy", arguments)).status == 200
+    assert peak_of(gateway) < 256
+
+
+@pytest.mark.slow
+async def test_a_request_of_many_small_values_is_refused_unparsed_and_one_long_value_is_not(rig, start_gateway):
+    server = await rig.server()
+
+    @server.tool
+    async def measure(turn):
+        return text(str(len(turn.arguments["data"])))
+
+    gateway = await asyncio.to_thread(start_gateway, "--upstream", server.url, env=LIMIT)
+    client, meta = rig.modern(url=gateway.url), {f"{META}protocolVersion": MODERN}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"_meta": meta, "arguments": ["MANY"]}}
+    reply = await (await client.post(json.dumps(message).encode().replace(b'"MANY"', b"{}," * 10**7 + b"{}"))).end()
+    assert (reply.status, reply.error["data"]["reason"]) == (413, "memory_limit")
+    assert (await client.call("measure", {"data": "x" * 25_000_000})).text == "25000000"
+    assert peak_of(gateway) < 256
+
+
+async def test_half_read_messages_take_turns_and_a_stalled_one_loses_its_own(monkeypatch):
+    used, now = [100 * MIB], [1000.0]
+    monkeypatch.setattr(memory, "monotonic", lambda: now[0])
+    budget = memory.MemoryBudget(200 * MIB, lambda: used[0])
+    first, second = memory.MemoryTurn(budget), memory.MemoryTurn(budget)
+    assert first.may_read_on(MIB) and second.may_read_on(MIB)
+    used[0] = 160 * MIB
+    assert first.may_read_on(2 * MIB) and not second.may_read_on(2 * MIB)
+    now[0] += 2
+    assert second.may_read_on(2 * MIB)
+    used[0] = 195 * MIB
+    assert not second.may_read_on(3 * MIB) and memory.MemoryTurn(budget).may_read_on(1000)
+    now[0] += memory.WAIT_SECONDS + 1
+    with pytest.raises(LimitFault, match="Try again"):
+        second.may_read_on(3 * MIB)
+    with pytest.raises(LimitFault, match="would need about 150 MiB"):
+        first.may_read_on(30 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("texts", "limit"),
+    [(["268435456\n"], 256 * MIB), (["max\n"], None), ([None, "9223372036854771712\n"], None), ([None, "1024"], 1024)],
+)
+def test_the_containers_limit_is_the_default(tmp_path, texts, limit):
+    files = tuple(tmp_path / str(number) for number in range(len(texts)))
+    for file, content in zip(files, texts, strict=True):
+        if content is not None:
+            file.write_text(content)
+    assert container_memory(files) == limit
+    assert LimitSettings().memory_bytes == container_memory()
+
+
+@pytest.mark.parametrize(("given", "limit"), [("1GiB", 2**30), ("Off", None), (False, None), (2**28, 2**28)])
+def test_the_setting(given, limit):
+    limits = load_settings({"upstream.url": "http://127.0.0.1:1", "limits.memory": given}, {}).routes["default"].limits
+    assert (limits.memory_bytes, limits.kept_bytes) == (limit, min(128 * MIB, (limit or 2**40) // 8))
+
+
+async def test_a_limit_that_cannot_work_stops_the_start(rig):
+    with pytest.raises(ConfigError, match=r"limits\.memory: [^\n]*$"):
+        await rig.serve(await rig.server(), {"limits.memory": "lots"})
+    with pytest.raises(ConfigError, match=r"limits\.memory: 20 MiB is too little"):
+        await rig.serve(await rig.server(), {"limits.memory": "20MiB"})
