@@ -17,14 +17,6 @@ def calls_in_memory(tool):
     return [each for each in gc.get_objects() if type(each) is Call and each.params.get("name") == tool]
 
 
-@pytest.fixture
-def no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 async def test_the_oldest_outcome_gives_way_and_no_arguments_are_kept(rig):
     server = await rig.server()
 
@@ -79,6 +71,18 @@ async def test_an_answered_call_is_freed_without_the_collector(rig, era, no_coll
         reply = await client.retry(asked, YES)
     assert reply.text == "yes"
     assert calls_in_memory("deploy") == []
+
+
+@each_client
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+async def test_a_plain_call_and_its_result_are_freed_without_the_collector(rig, era, revision, no_collector):
+    server = await tool_server(rig, revision)
+    server.tools["plain"] = server.tools["hello"]
+    await rig.serve(server)
+    client = await rig.legacy() if era == "legacy" else rig.modern()
+    await client.call("hello")
+    assert (await client.call("plain")).text
+    assert calls_in_memory("plain") == []
 
 
 async def test_a_session_keeps_no_stream_that_can_no_longer_be_resumed(rig):

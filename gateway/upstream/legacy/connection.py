@@ -41,7 +41,8 @@ class LegacyConnection:
         self._link = session.open_link
         self._router = session.router
         self._questions: dict[Question, Json] = {}
-        self._participation = Participation(self, session, self._has_open_question)
+        # None after `release`. It points back here, and such a cycle would keep the result until the collector runs.
+        self._participation: Participation | None = Participation(self, session, self._has_open_question)
         # What this call is known by in `router.named`.
         self._names: list[tuple[str, object]] = []
         self._client_token: object = None
@@ -86,7 +87,9 @@ class LegacyConnection:
             raise call.state_loss.as_fault()
         if acts and not self.can_be_asked:
             self._has_acted |= await prepare(session, call, self._channel, self._send)
-        await self._participation.before_request()
+        participation = self._participation
+        assert participation is not None
+        await participation.before_request()
         self.can_be_asked, self.is_creating_task = acts, "task" in params
         if acts:
             session.note_call(call)
@@ -97,7 +100,7 @@ class LegacyConnection:
                 session.note_not_delivered(call)
             raise
         self.is_creating_task = False
-        self._participation.answered(goes_on=self._learn_names(outcome))
+        participation.answered(goes_on=self._learn_names(outcome))
         return outcome
 
     def _learn_names(self, outcome: Outcome) -> bool:
@@ -194,24 +197,27 @@ class LegacyConnection:
         question.when_settled(partial(self._question_settled, question))
         if question.opens_url:
             self._take_name("elicitation", question.params.get("elicitationId"))
-        self._participation.asked()
+        if self._participation is not None:
+            self._participation.asked()
         self._channel.ask(question)
 
     async def deliver_answer(self, message: Json, answer: Outcome) -> None:
-        if message["method"] != mcp.LIST_ROOTS and not await self._participation.before_answer():
+        participation = self._participation
+        if message["method"] != mcp.LIST_ROOTS and participation and not await participation.before_answer():
             answer = no_answer(message["method"], "The call ended before its answer could be sent.")
         if self in self._router.recipients:
             self.session.caller = self.call.caller
         try:
             await self._router.send_answer(message, self.call, answer)
         finally:
-            self._participation.asked()  # another question may still be open, or this one may open again
+            if participation is not None:
+                participation.asked()  # another question may still be open, or this one may open again
         if not self._link.has_session:
             self._start_lost_answer_timer()
 
     def _question_settled(self, question: Question, answer: Outcome | None) -> None:
         self._questions.pop(question, None)
-        if answer is None and not self._has_open_question():
+        if answer is None and self._participation is not None and not self._has_open_question():
             self._participation.question_withdrawn()
 
     def _has_open_question(self) -> bool:
@@ -252,13 +258,15 @@ class LegacyConnection:
             if router.named.get(name) is self:
                 del router.named[name]
         may_still_run = self.can_be_asked and (self._is_abandoned or bool(self._abandoned_requests))
-        self._participation.leave(may_still_run=may_still_run)
+        participation, self._participation = self._participation, None
+        assert participation is not None
+        participation.leave(may_still_run=may_still_run)
         if may_still_run and self._use in (Use.EXCLUSIVE, Use.MULTIPLEXED):
             # There is no state to keep, so the exact way is taken: nothing follows a call that may still ask.
             router.trusts_candidates = False
             session.target.pool.retire(session)
         elif may_still_run and not self._is_abandoned:
-            self._link.expect_late_response(self._abandoned_requests[-1], self._participation.server_ended_call)
+            self._link.expect_late_response(self._abandoned_requests[-1], participation.server_ended_call)
         unanswered = self._leave_questions()
         if unanswered or self._abandoned_requests or may_release is not None:
             spawn(self._release_server(unanswered, may_release)).add_done_callback(lambda _: self._leave_pool())
