@@ -62,6 +62,20 @@ async def test_more_handshakes_than_the_server_can_finish_in_time_are_refused_at
     assert (await rig.modern().call("where")).text == "s9"
 
 
+async def test_a_burst_at_a_hung_server_ends_after_one_startup_timeout(rig):
+    server = await served(rig, settings=STRANGERS | {"sessions.max_opening": 2})
+
+    async def never(request, message):
+        await asyncio.Event().wait()
+
+    server.intercept = never
+    waiting = await queued(rig, (rig.modern().call("where") for _ in range(8)))
+    await until(lambda: len(server.got("initialize")) == 2)
+    await rig.clock.advance(61)
+    reasons = [reply.error["data"]["reason"] for reply in await asyncio.wait_for(asyncio.gather(*waiting), 30)]
+    assert reasons == ["startup_timeout"] * 2 + ["session_cap"] * 6
+
+
 async def test_idle_sessions_give_way_before_they_take_half_of_the_descriptors(rig, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr("gateway.upstream.pool.descriptor_limits", lambda: DescriptorLimits(new_work=6, clients=8))
