@@ -6,6 +6,8 @@ import errno
 import logging
 import socket
 import ssl
+import struct
+import sys
 import time
 
 from aiohttp import web
@@ -24,6 +26,8 @@ _PAUSE_SECONDS = 0.02
 _RESERVED_CONNECTIONS = 256
 # A connection that has been idle for less is probably about to send.
 _LEAST_IDLE_SECONDS = 1.0
+# `tcpi_last_data_recv` in Linux's `struct tcp_info`, in milliseconds.
+_SINCE_LAST_DATA = struct.Struct("52xI")
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 # aiohttp logs a malformed request with a traceback and its raw bytes, which may hold credentials.
@@ -122,6 +126,9 @@ class Acceptor:
             if error.errno in _OUT_OF_RESOURCES:
                 self._pause()
             return False
+        if is_in_reserve and _was_idle_in_queue(accepted):
+            accepted.close()
+            return True
         # The kernel drops a peer that takes no data. That needs no timer, and sees beneath the buffers of TLS.
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             milliseconds = max(1, min(int(self.settings.write_timeout * 1000), 2**31 - 1))
@@ -170,3 +177,17 @@ class Acceptor:
             while takes_queued and self._accept(listener, is_in_reserve=False):
                 pass
             listener.close()
+
+
+def _was_idle_in_queue(accepted: socket.socket) -> bool:
+    """If each such connection got its second of grace anew, the answers behind them in the queue would wait long."""
+    if sys.platform != "linux":
+        return False
+    try:
+        accepted.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        info = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_DATA.size)
+        return bool(_SINCE_LAST_DATA.unpack(info)[0] >= _LEAST_IDLE_SECONDS * 1000)
+    except OSError:  # the peer has already gone
+        return True
+    return False

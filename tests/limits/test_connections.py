@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+import time
 
 import pytest
 
@@ -80,6 +81,20 @@ async def test_beyond_the_limit_only_work_under_way_is_served_and_busy_connectio
     for reply in waiting:
         await legacy.answer(await reply.next(), accept(answer="yes"))
         assert (await reply.end()).text == "yes"
+
+
+async def test_a_connection_that_idled_in_the_kernels_queue_takes_no_place_in_the_reserve(rig, monkeypatch):
+    monkeypatch.setattr("gateway.listeners.connections._LEAST_IDLE_SECONDS", 0.02)
+    monkeypatch.setattr("gateway.listeners.connections.Acceptor._close_idle", lambda _: False)
+    gateway = await rig.serve(await rig.server(), {"http.max_connections": 1})
+    await open_idle(rig, gateway.address.port, 1)
+    with socket.create_connection(gateway.address) as silent, socket.create_connection(gateway.address) as speaking:
+        speaking.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        time.sleep(0.05)  # noqa: ASYNC251  # the gateway shares this loop, so it accepts nothing meanwhile
+        for each in (silent, speaking):
+            each.settimeout(30)
+        assert b" 404 " in await asyncio.to_thread(speaking.recv, 100)
+        assert await asyncio.to_thread(silent.recv, 100) == b""
 
 
 async def test_wrong_credentials_are_limited_and_lock_nobody_out(rig):
