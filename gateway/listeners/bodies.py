@@ -31,7 +31,7 @@ class BodyReader:
             raise invalid_request("The Content-Type must be application/json.", status=415)
         data, budget = await self.read_bytes(request, limits), budget_for(limits)
         if budget is not None:
-            budget.check_parsing(data)
+            await budget.check_parsing(data)
         message = await parse(data, limits)
         if request.get(IS_IN_RESERVE) and mcp.is_new_work(message):
             raise LimitFault("connection_limit", NO_CONNECTION_LEFT, status=503)
@@ -44,8 +44,10 @@ class BodyReader:
             raise too_large(limits)
         if "Expect" in headers and request.version == HttpVersion11 and request.transport is not None:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        turn = MemoryTurn(budget_for(limits))
+        turn = MemoryTurn(budget_for(limits), can_be_sent_again=True)
         try:
+            if (request.content_length or 0) > LARGE_BYTES:  # taking what is buffered would let as much again come in
+                await turn.wait_for_room(LARGE_BYTES + 1)
             # aiohttp decompresses a piece at a time, so a small body that unpacks to a huge one stops at the limit.
             while not content.at_eof():
                 size += body.write(content.read_nowait() or await self._wait_for_more(content))

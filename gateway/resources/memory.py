@@ -6,22 +6,23 @@ grows, large messages are first read one at a time, then new work is refused. No
 
 import asyncio
 import functools
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
-from typing import Self
 
 from gateway.config.limits import LimitSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import LimitFault
+from gateway.wire import codec, large_json
 
 # Smaller messages never wait.
 LARGE_BYTES = 128 * 1024
 POLL_SECONDS = 0.02
 WAIT_SECONDS = 60.0
 # Shares of the room between what the idle process uses and the limit.
-_IN_PARALLEL, _FOR_NEW_WORK, _AT_MOST = 0.5, 0.75, 0.92
+_IN_PARALLEL, _FOR_NEW_WORK, _AT_MOST = 0.5, 0.7, 0.92
 # A message that has been read is still to be joined, parsed, encoded and framed.
 _FURTHER_COPIES = 4
 # Those copies are made, and show in the measurement, within this time.
@@ -29,11 +30,26 @@ _SETTLE_SECONDS = 0.05
 # A message whose sender has paused for this long loses its turn.
 _STALLED_SECONDS = 1.0
 _MEASURE_SECONDS = 0.005
-_TRIM_SECONDS = 0.1
+_CHORE_PAUSE_SECONDS, _CHORE_SHARE_OF_TIME = 0.1, 0.1
 _LEAST_ROOM = 8 * 2**20
 # What Python's objects for JSON cost, by the character that begins or separates them.
 _PARSED_BYTES = {b"{": 100, b"[": 64, b":": 60, b",": 40}
 _STATM = Path("/proc/self/statm")
+
+
+class _Chore:
+    """Work that frees memory but holds up every call, so it may take only a small share of the time."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._due_at = 0.0
+
+    def run_if_due(self) -> bool:
+        if (began := monotonic()) < self._due_at:
+            return False
+        self._work()
+        self._due_at = began + max(_CHORE_PAUSE_SECONDS, (monotonic() - began) / _CHORE_SHARE_OF_TIME)
+        return True
 
 
 class MemoryBudget:
@@ -43,7 +59,10 @@ class MemoryBudget:
         self.limit = limit
         self._measure = measure
         self._used = self._idle_use = measure()
-        self._measured_at = self._trimmed_at = 0.0
+        self._measured_at = 0.0
+        # The collector goes by the number of objects, so a few failed calls can keep large messages for long.
+        self._collection = _Chore(gc.collect)
+        self._trim = _Chore(_return_free_memory)
         # The large messages that are being read, the first to begin first.
         self._reading: dict[MemoryTurn, None] = {}
         self._bytes_reading = self._bytes_settling = 0
@@ -55,21 +74,34 @@ class MemoryBudget:
         now = monotonic()
         if more or now - self._measured_at >= _MEASURE_SECONDS:
             self._used, self._measured_at = self._measure(), now
-        if self._used + more > self._level(share) and now - self._trimmed_at >= _TRIM_SECONDS:
-            _return_free_memory()
-            self._used, self._trimmed_at = self._measure(), now
+        if self._used + more > self._level(share):
+            has_collected = share > _IN_PARALLEL and self._collection.run_if_due()
+            if self._trim.run_if_due() or has_collected:
+                self._used = self._measure()
         return self._used + more <= self._level(share)
 
     def check_new_work(self) -> None:
         if not self._fits(0, _FOR_NEW_WORK):
             raise self.exhausted(0)
 
-    def check_parsing(self, text: bytes) -> None:
+    async def check_parsing(self, text: bytes) -> None:
         """A message of many small values takes far more than its length."""
         if len(text) > LARGE_BYTES:
-            needed = len(text) + sum(text.count(mark) * cost for mark, cost in _PARSED_BYTES.items())
+            needed = len(text) + await large_json.in_steps(_size_of_values(text))
             if not self._fits(needed, _AT_MOST):
                 raise self.exhausted(needed)
+
+    async def encode(self, message: codec.Json) -> bytes:
+        """Answers that come together send their calls' arguments again together, so a large message waits for room."""
+        deadline = monotonic() + WAIT_SECONDS
+        while (size := len(text := codec.dumps(message))) > LARGE_BYTES and not self._fits(size, _AT_MOST):
+            del text
+            await asyncio.sleep(POLL_SECONDS)
+            while not self._fits(2 * size, _AT_MOST) and monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(POLL_SECONDS)
+            if monotonic() >= deadline:
+                raise self.exhausted(size)
+        return text
 
     def could_ever_fit(self, needed: int) -> bool:
         return self._idle_use + needed <= self._level(_AT_MOST)
@@ -88,7 +120,13 @@ class MemoryBudget:
             return True
         # Several half-read messages must not wait for each other, so the first may use the rest of the room.
         first = next(other for other in self._reading if turn.last_active - other.last_active < _STALLED_SECONDS)
-        return first is turn and self._fits(_FURTHER_COPIES * (turn.size + self._bytes_settling), _AT_MOST)
+        if first is turn:
+            return self._fits(_FURTHER_COPIES * (turn.size + self._bytes_settling), _AT_MOST)
+        # Each one that waits holds its buffers, and together they could leave the first no room.
+        is_short = turn.can_be_sent_again and not self._fits(0, _FOR_NEW_WORK)
+        if is_short and not self._fits(_FURTHER_COPIES * first.size, _AT_MOST):
+            raise self.exhausted(0)
+        return False
 
     def end_turn(self, turn: "MemoryTurn") -> None:
         del self._reading[turn]
@@ -103,17 +141,12 @@ class MemoryBudget:
 class MemoryTurn:
     """One reader's place among those of large messages. `end` it after each message."""
 
-    def __init__(self, budget: MemoryBudget | None) -> None:
+    def __init__(self, budget: MemoryBudget | None, *, can_be_sent_again: bool = False) -> None:
+        self.can_be_sent_again = can_be_sent_again
         self.size = 0
         self.last_active = 0.0
         self._budget = budget
         self._waiting_since: float | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.end()
 
     def may_read_on(self, size: int) -> bool:
         """`size` is what has been read of the message. It raises a `LimitFault` where more waiting is of no use."""
@@ -160,9 +193,17 @@ def _budget_of_process(limit: int) -> MemoryBudget:
     return MemoryBudget(limit, measure)
 
 
+def _size_of_values(text: bytes) -> large_json.Steps[int]:
+    size = 0
+    for marks in large_json.outside_strings(text, b"".join(_PARSED_BYTES)):
+        size += sum(marks.count(mark) * cost for mark, cost in _PARSED_BYTES.items())
+        yield
+    return size
+
+
 def _return_free_memory() -> None:
     """glibc keeps what was freed, and the kernel would go on counting it."""
     import ctypes
 
-    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+    if (trim := getattr(ctypes.pythonapi, "malloc_trim", None)) is not None:
         trim(0)

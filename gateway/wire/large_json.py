@@ -8,7 +8,7 @@ import asyncio
 import codecs
 import time
 from array import array
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -27,7 +27,6 @@ _SLICE_BYTES = 256 * 1024
 _LONGEST_TURN_SECONDS = 0.02
 # A small call needs several turns of the event loop, and a round trip to its server.
 _PAUSE_SECONDS = 0.004
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 # As signed bytes, these are the changes of depth: 1 and -1.
 _BRACKET_AS_STEP = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _UNSPLITTABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, codec.InvalidJsonError)
@@ -132,18 +131,25 @@ def _left_as_text(text: memoryview, message_bytes: int) -> Steps[codec.LazyObjec
 
 def nests_deeper_than(limit: int, text: bytes) -> Steps[bool]:
     """For valid JSON. It looks only at the brackets, so nothing has to be parsed."""
-    depth, carried, is_in_string = 0, b"", False
+    depth = 0
+    for brackets in outside_strings(text, b"[]{}"):
+        steps = array("b", brackets.translate(_BRACKET_AS_STEP))
+        if max(accumulate(steps, initial=depth)) > limit:
+            return True
+        depth += sum(steps)
+        yield
+    return False
+
+
+def outside_strings(text: bytes, marks: bytes) -> Iterator[bytes]:
+    """For each slice of the JSON text, those of its characters that are among `marks` and not inside a string."""
+    others, carried, is_in_string = bytes(range(256)).translate(None, b'"' + marks), b"", False
     for start in range(0, len(text), _SLICE_BYTES):
         piece = carried + text[start : start + _SLICE_BYTES]
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         carried = b"\\" if piece.endswith(b"\\") else b""  # an escape that the slice cut in two
-        # Dropping two quotes in a row changes nothing about which brackets are inside a string.
-        parts = piece.translate(_BRACKET_AS_STEP, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-        steps = array("b", b"".join(parts[is_in_string::2]))
-        if max(accumulate(steps, initial=depth)) > limit:
-            return True
-        depth += sum(steps)
+        # Dropping two quotes in a row changes nothing about which marks are inside a string.
+        parts = piece.translate(None, others).replace(b'""', b"").split(b'"')
+        yield b"".join(parts[is_in_string::2])
         is_in_string ^= len(parts) % 2 == 0
-        yield
-    return False

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ LIMIT = {"MCP_GATEWAY_LIMITS__MEMORY": "256MiB"}
 LARGE_RESULTS = """
 import json, sys
 for message in map(json.loads, sys.stdin):
-    result = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
+    result = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
     if message.get("method") == "tools/call":
         result = {"content": [{"type": "text", "text": "x" * 10_000_000}]}
     if "id" in message:
@@ -88,10 +89,35 @@ async def test_new_calls_are_refused_and_parked_ones_can_all_be_answered(rig, st
     parked = [reply for reply in replies if reply.status == 200]
     assert {(r.status, r.error["data"]["reason"]) for r in replies if r.status != 200} == {(503, "memory_limit")}
     assert 40 <= len(parked) == server.runs["deploy"]
-    print("parked:", len(parked))
-    answered = await asyncio.gather(*(client.retry(asked, {"answer": accept(answer="yes")}) for asked in parked))
-    assert {reply.text for reply in answered} == {"yes"}
+    for start in range(0, len(parked), 50):
+        answers = (client.retry(asked, {"answer": accept(answer="yes")}) for asked in parked[start : start + 50])
+        assert {reply.text for reply in await asyncio.gather(*answers)} == {"yes"}
     assert (await client.call("deploy", arguments)).status == 200
+    assert peak_of(gateway) < 256
+
+
+@pytest.mark.slow
+async def test_answers_that_come_together_do_not_send_all_their_arguments_again_at_once(rig, start_gateway):
+    server = await rig.server(MODERN)
+
+    @server.tool
+    async def deploy(turn):
+        server.received.clear()
+        if "inputResponses" in turn.params:
+            return text("done")
+        question = {"method": "elicitation/create", "params": form()}
+        return {"resultType": "input_required", "inputRequests": {"answer": question}}
+
+    gateway = await asyncio.to_thread(start_gateway, "--upstream", server.url, env=LIMIT)
+    parked = []
+    for client in [await rig.legacy(url=gateway.url) for _ in range(200)]:
+        reply = await client.open("tools/call", {"name": "deploy", "arguments": {"data": "x" * 1_000_000}})
+        if "error" in (question := await reply.next()):
+            break
+        parked.append((client, reply, question))
+    assert question["error"]["data"]["reason"] == "memory_limit" and len(parked) >= 40
+    await asyncio.gather(*(client.answer(question, accept(answer="yes")) for client, _, question in parked))
+    assert {(await reply.end()).text for _, reply, _ in parked} == {"done"}
     assert peak_of(gateway) < 256
 
 
@@ -108,7 +134,7 @@ async def test_a_request_of_many_small_values_is_refused_unparsed_and_one_long_v
     message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"_meta": meta, "arguments": ["MANY"]}}
     reply = await (await client.post(json.dumps(message).encode().replace(b'"MANY"', b"{}," * 10**7 + b"{}"))).end()
     assert (reply.status, reply.error["data"]["reason"]) == (413, "memory_limit")
-    assert (await client.call("measure", {"data": "x" * 25_000_000})).text == "25000000"
+    assert (await client.call("measure", {"data": "1,2,[" * 5_000_000})).text == "25000000"
     assert peak_of(gateway) < 256
 
 
@@ -129,6 +155,32 @@ async def test_half_read_messages_take_turns_and_a_stalled_one_loses_its_own(mon
         second.may_read_on(3 * MIB)
     with pytest.raises(LimitFault, match="would need about 150 MiB"):
         first.may_read_on(30 * MIB)
+
+
+async def test_waiting_requests_give_way_when_their_buffers_leave_the_first_no_room(monkeypatch):
+    monkeypatch.setattr(memory, "monotonic", lambda: 1000.0)
+    used = [190 * MIB]
+    budget = memory.MemoryBudget(300 * MIB, lambda: used[0])
+    first, result = memory.MemoryTurn(budget), memory.MemoryTurn(budget)
+    request = memory.MemoryTurn(budget, can_be_sent_again=True)
+    used[0] = 280 * MIB
+    assert first.may_read_on(MIB) and not request.may_read_on(MIB)
+    used[0] = 290 * MIB
+    assert not first.may_read_on(MIB) and not result.may_read_on(MIB)
+    with pytest.raises(LimitFault, match="Try again"):
+        request.may_read_on(MIB)
+
+
+def test_garbage_is_collected_before_work_is_refused(no_collector):
+    class Cycle:
+        pass
+
+    cycle = Cycle()
+    cycle.itself, is_alive = cycle, weakref.ref(cycle)
+    budget = memory.MemoryBudget(200 * MIB, iter([100 * MIB, 199 * MIB, 100 * MIB]).__next__)
+    del cycle
+    budget.check_new_work()
+    assert is_alive() is None
 
 
 @pytest.mark.parametrize(

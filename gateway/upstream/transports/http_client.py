@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 _MAX_REDIRECTS = 3
 _MAX_HEADER_BYTES = 64 * 1024
 _MAX_HEADERS = 256
+# Each response that waits for memory holds several times this.
+_READ_BUFFER_BYTES = 64 * 1024
 _READINESS_SECONDS = 1.0
 _ERROR_BODY_SECONDS = 10.0
 _CHALLENGE_BODY_SECONDS = 1.0
@@ -106,6 +108,7 @@ class HttpClient:
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
             max_headers=_MAX_HEADERS,
+            read_bufsize=_READ_BUFFER_BYTES,
         )
 
     @property
@@ -126,7 +129,8 @@ class HttpClient:
         """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
         if self.wire_log is not None:
             self.wire_log.to_server(message, caller)
-        body = codec.dumps(message)
+        budget = budget_for(self._limits)
+        body = codec.dumps(message) if budget is None else await budget.encode(message)
         is_harmless = message.get("method") in mcp.HARMLESS or message.get("method") == mcp.INITIALIZED
         token = sends_new_work.set(mcp.is_new_work(message))
         try:
