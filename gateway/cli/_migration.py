@@ -91,10 +91,14 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         except Challenge as challenge:
             raise ConfigError(printable(f"{challenge.message} Give credentials with --header.")) from None
         except Fault as fault:
-            hint = " --log-level info shows what it wrote." if "process exited" in fault.message else ""
-            raise ConfigError(printable(fault.message + hint, lines=True)) from None
+            raise could_not_run(fault.message) from None
 
     return run(guarded())
+
+
+def could_not_run(cause: str) -> ConfigError:
+    hint = " --log-level info shows what it wrote." if "process exited" in cause else ""
+    return ConfigError(printable(cause + hint, lines=True))
 
 
 @contextlib.contextmanager

@@ -77,6 +77,10 @@ def check(**options: Any) -> None:
         result = run_to_end(work())
         if options["fail_on_legacy"]:
             result.legacy_deadline = datetime.fromtimestamp(max(0, time.time() - (options["since"] or math.inf)), UTC)
+            if options["since"] and (began := result.recording_began) and began > result.legacy_deadline:
+                result.not_seen.append(
+                    f"The recording begins on {began:%Y-%m-%d}, later than --since, so it shows no client before then."
+                )
         write(report(result, options["form"]))
     if rule_file is not None:
         _suggest(rule_file, result)

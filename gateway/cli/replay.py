@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from gateway.cli._migration import (
+    could_not_run,
     headers_from,
     quiet_settings,
     report_options,
@@ -91,7 +92,7 @@ def replay(**options: Any) -> None:
             run_to_end(work(results, advance))
         write(report(results, options["form"]))
     if results.stopped:
-        raise ConfigError(printable(results.stopped, lines=True))
+        raise could_not_run(results.stopped)
     if results.learned is not None:
         save_baseline(learn, results.learned, results.listed)
         click.echo(f"Wrote {learn}", err=True)

@@ -53,7 +53,12 @@ def _names_at(annotation: Any, location: list[str | int]) -> list[str]:
             annotation = next((get_args(kind)[0] for kind in kinds_of(annotation) if get_args(kind)), annotation)
         else:
             annotation = member_type(annotation, step)
-    return [name for kind in kinds_of(annotation) if is_section(kind) for name in kind.model_fields]
+    return [
+        info.alias or name
+        for kind in kinds_of(annotation)
+        if is_section(kind)
+        for name, info in kind.model_fields.items()
+    ]
 
 
 def _names(annotation: Any) -> list[str]:

@@ -165,6 +165,11 @@ async def test_version_1_opens_and_learning_again_keeps_what_people_wrote(rig, p
         ("version: 1\nvaries:\n  - {path: a, as: date}", ":3: varies.as: expected 'id', 'time'"),
         ("version: 1\nvaries:\n  - {path: a..b, as: id}", ":3: varies.path: 'a..b' is not a path"),
         ("version: 1\nvaries:\n  - {path: questions.0, as: value}", ":3: varies: a question cannot vary"),
+        ("version: 1\nvaries:\n  - path: a\n    as: id\n    after: #", ":3: varies: `after` is empty"),
+        (
+            "version: 1\nvaries:\n  - {tool: a, path: a, as: id}",
+            ":3: varies.tool: unknown key; expected one of call, reason, path, as,",
+        ),
         ("version: 1\naccepted:\n  - call: refund", ":3: accepted: give the difference's path or kind"),
         ("version: 1\ndefinitions:\n  tools/list: ['{']", ":3: definitions.tools/list: this is not JSON"),
     ],
@@ -174,6 +179,13 @@ def test_a_mistake_is_named_with_its_line(baseline, content, message):
     with pytest.raises(ConfigError) as raised:
         load_baseline(baseline)
     assert f"{baseline}{message}" in str(raised.value)
+
+
+async def test_a_misspelt_call_is_warned_of(learned, path, baseline):
+    baseline.write_text(baseline.read_text().replace("call: order", "call: Order", 1))
+    assert (await replay(path, learned, baseline=baseline)).json["warnings"] == [
+        "The baseline has values that vary for Order, and no call of that name was replayed."
+    ]
 
 
 async def test_learning_overwrites_no_other_file_and_sends_nothing_then(rig, path):

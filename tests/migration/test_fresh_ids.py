@@ -67,6 +67,25 @@ async def test_an_id_in_a_sentence_reaches_a_uri(rig, path, old, new):
     assert server.got("resources/read")[0].message["params"]["uri"] == f"books://invoices/{new}"
 
 
+@pytest.mark.parametrize("sentence", ["Booking #{} is made", "Made a booking with the ID {}.", "Booking ID: {}"])
+async def test_a_short_id_is_known_by_the_noun_before_it(rig, path, sentence):
+    server = await rig.server()
+    server.tools = {"reserve": returning(text(sentence.format(9))), "cancel": returning(text("ok"))}
+    cancel = line("cancel", text("ok"), arguments={"booking_id": 7, "room_id": 7})
+    assert (await replay(write(path, line("reserve", text(sentence.format(7))), cancel), server)).status == 0
+    assert sent(server, "cancel") == [{"booking_id": 9, "room_id": 7}]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("more", "MjoxNzk4NQ==", "MjoxODA0Nw=="), ("nextPage", "2:a1b2c3d4", "2:9f8e7d6c")]
+)
+async def test_a_cursor_is_followed_under_other_names(rig, path, name, old, new):
+    server = await rig.server()
+    server.tools = {"first": returning(structured(**{name: new})), "rest": returning(text("ok"))}
+    write(path, line("first", structured(**{name: old})), line("rest", text("ok"), arguments={"page": old}))
+    assert ((await replay(path, server)).status, sent(server, "rest")) == (0, [{"page": new}])
+
+
 @pytest.mark.parametrize(
     ("recorded", "now"),
     [

@@ -114,6 +114,9 @@ async def test_a_recording_alone_fails_while_a_legacy_client_remains(path):
     done = await cli(*command, "--since", "2d", "--format", "json")
     seen = [datetime.fromisoformat(client["last_seen"]) for client in json.loads(done.stdout)["clients"]]
     assert (done.returncode, seen) == (0, [times[0][1], now])
+    assert not any("The recording begins" in note for note in json.loads(done.stdout)["notes"])
+    done = await cli(*command, "--since", "9000d")
+    assert f"The recording begins on {times[0][1]:%Y-%m-%d}, later than --since" in done.stdout
     done = await cli(*command, "--format", "junit")
     assert (done.returncode, len(ElementTree.fromstring(done.stdout.encode()).findall(".//failure"))) == (1, 1)
 
@@ -125,7 +128,7 @@ async def test_no_report_cuts_off_in_silence(rig, path):
     replayed = await replay(write(path, *[wide] * 7, line("long", text("a\n" * 99))), server)
     assert replayed.json["calls"][0]["more_differences"] == 30
     for form_name in ("text", "html", "junit"):
-        assert "30 more differences" in replayed.reports[form_name] and "158 more lines" in replayed.reports[form_name]
+        assert "30 more differences" in replayed.reports[form_name] and "159 more lines" in replayed.reports[form_name]
     assert all("2 more differ" in replayed.reports[form_name] for form_name in ("text", "html"))
 
 

@@ -126,6 +126,12 @@ async def test_a_number_that_varies_and_was_not_learned_passes_no_mistake(rig, p
     assert statuses["refusal_ignored"] == status and "failed" not in statuses.values()
 
 
+async def test_the_first_approval_borrows_the_arguments_of_a_later_one(rig, path, monkeypatch):
+    monkeypatch.setattr("gateway.migration.probes.approval._MOST_OTHER_ARGUMENTS", 0)  # as where all are ids
+    replayed, _ = await probed(rig, path, Port("unbound"), payment(40), payment(50))
+    assert [probe["line"] for probe in replayed.json["probes"] if probe["status"] == "failed"] == [1]
+
+
 async def test_what_a_probe_cannot_tell_it_says(rig, path):
     replayed, statuses = await probed(rig, path, Port(), payment(notifications={}), second=None)
     assert [kind for kind in KINDS if statuses[kind] == "unknown"] == ["work_repeated", "state_in_one_process"]

@@ -97,6 +97,22 @@ async def test_what_only_the_era_changes_is_no_difference(rig, path, client):
     assert (replayed.differences, replayed.verdicts) == ([], ["same"] * 5)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "now", "summaries"),
+    [
+        (text("5"), text("5", structuredContent={"sum": 5}), []),
+        (text("5"), text("6", structuredContent={"sum": 6}), ["The result changed"]),
+        (text("5", structuredContent={"sum": 5}), text("5"), ["The result lacks a value"]),
+    ],
+)
+async def test_structured_content_may_come_but_not_go(rig, path, recorded, now, summaries):
+    server = await rig.server()
+    server.tools["add"] = returning(now)
+    replayed = await replay(write(path, line("add", recorded)), server)
+    assert [entry["summary"] for entry in replayed.json["calls"][0].get("differences", ())] == summaries
+    assert ("use --learn" in replayed.reports["text"]) == bool(summaries)
+
+
 async def test_only_titles_that_an_sdk_made_up_do_not_count(rig, path):
     def titled(form_title, field_title):
         fields = {"dry_run": {"type": "boolean"} | ({"title": field_title} if field_title else {})}

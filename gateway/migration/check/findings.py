@@ -262,6 +262,7 @@ class CheckResult:
     # For each client's name and revision, its recorded calls and the time of the latest.
     clients: Counter[tuple[str, str]] = field(default_factory=Counter)
     last_seen: dict[tuple[str, str], datetime] = field(default_factory=dict)
+    recording_began: datetime | None = None
     # With `--fail-on-legacy`: a legacy client that was seen at this time or later fails the check.
     legacy_deadline: datetime | None = None
     notes: list[str] = field(default_factory=list)

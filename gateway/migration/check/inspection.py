@@ -66,6 +66,7 @@ def inspect_recording(recording: Recording, target: str) -> CheckResult:
 def _result(address: str, target: str, server: Server, findings: Findings, traffic: TrafficChecks) -> CheckResult:
     result = CheckResult(address, target, server.revision, findings.in_order())
     result.clients, result.last_seen, result.notes = traffic.clients, traffic.last_seen, traffic.notes
+    result.recording_began = traffic.first_seen
     if findings.overflowed:
         result.notes.append(f"Only the first {MAX_FINDINGS:,} findings are kept.")
     return result

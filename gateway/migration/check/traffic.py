@@ -37,6 +37,7 @@ class TrafficChecks:
     def __init__(self, server: Server, target: str, findings: Findings, *, has_both_eras: bool) -> None:
         self.clients: Counter[tuple[str, str]] = Counter()
         self.last_seen: dict[tuple[str, str], datetime] = {}
+        self.first_seen: datetime | None = None
         self.state = RecordedState()
         self.notes: list[str] = []
         self._has_both_eras = has_both_eras
@@ -82,6 +83,7 @@ class TrafficChecks:
         with contextlib.suppress(ValueError, OverflowError):
             time = datetime.fromisoformat(conversation.time or "").astimezone(UTC)
             self.last_seen[client] = max(time, self.last_seen.get(client, time))
+            self.first_seen = min(time, self.first_seen or time)
 
     def _eras(self, conversation: RecordedCall, was_modern: bool) -> Iterator[Seen]:
         """Of a server that has both, where a tool may work in only one."""

@@ -56,9 +56,9 @@ class ApprovalProbes:
         witnesses: Witnesses,
         recorded: RecordedCall,
         approval: RecordedQuestion,
-        earlier_arguments: Json | None,
+        other_recorded: Json | None,
     ) -> None:
-        """`earlier_arguments` are those of another recorded approval of the same tool."""
+        """`other_recorded` has the arguments of another recorded approval of the same tool."""
         assert recorded.outcome is not None and approval.answer is not None
         self._replayer = replayer
         self._second = second
@@ -66,7 +66,7 @@ class ApprovalProbes:
         self._recorded = recorded
         self._approval = approval
         self._content = jsonrpc.object_at(approval.answer.body, "content")
-        self._earlier_arguments = earlier_arguments
+        self._other_recorded = other_recorded
         # How the call ends when it is approved.
         self._approved = recorded.outcome
         self._spoiled: list[SpoiledRound] = []
@@ -159,15 +159,16 @@ class ApprovalProbes:
         if attempt.rounds > 1:
             raise CannotTell("The approval is not in the call's first round.")
         own = jsonrpc.object_at(attempt.params, "arguments")
-        earlier = attempt.ids.replaced(self._earlier_arguments or own, ("params", "arguments"))
-        for arguments in [earlier] * (earlier != own) + list(other_arguments(own))[:_MOST_OTHER_ARGUMENTS]:
+        other = attempt.ids.replaced(self._other_recorded or own, ("params", "arguments"))
+        made_up = list(other_arguments(own))[:_MOST_OTHER_ARGUMENTS]
+        for arguments in [other] * (other != own) + made_up:
             first = await attempt.send({}, params=attempt.params | {"arguments": arguments})
             shown = quoted(self._replayer.criteria.redactor.value(arguments, ("params", "arguments")))
             if isinstance(first, Outcome) and first.needs_input and isinstance(first.body.get("requestState"), str):
                 ending = await attempt.answer(state=first.body["requestState"])
                 self._spoil("state_not_bound", f"With the requestState of a call with {shown}", attempt, ending)
                 return
-            if isinstance(first, Outcome) and not first.failed and arguments is not earlier:
+            if isinstance(first, Outcome) and not first.failed and arguments in made_up:
                 raise CannotTell(f"With the arguments {shown}, the call ran and asked nothing.")
         raise CannotTell("No other arguments were found with which the server asks. Record another such call.")
 

@@ -95,6 +95,12 @@ class Variation(BaselineEntry):
             raise ValueError("a question cannot vary, because its recorded answer was given for the recorded words")
         return self
 
+    @model_validator(mode="after")
+    def _after_is_a_word(self) -> Self:
+        if self.after is None and "after" in self.model_fields_set:
+            raise ValueError("`after` is empty, which would let every word vary; put a # in quotes")
+        return self
+
     @cached_property
     def _paths(self) -> Paths:
         return Paths([self.path])

@@ -162,6 +162,10 @@ class Comparison:
                 summary = f"An error took the result's place: {quoted(said, 600)}"
             elif self._outcome.failed and not ending.failed:
                 summary = "A result took the error's place"
+            elif ending.is_error != self._outcome.is_error:
+                summary = f"The call still fails, but with a {'protocol' if ending.is_error else 'tool'} error"
+            elif change.recorded is ABSENT or change.replayed is ABSENT:
+                summary = f"The {change.place[0]} {'has a new' if change.recorded is ABSENT else 'lacks a'} value"
             yield Difference("outcome_changed", summary, change)
 
     def _gist(self, asked: RecordedQuestion) -> str:

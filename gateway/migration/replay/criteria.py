@@ -21,9 +21,12 @@ class Criteria:
     # The noise of each call's name, which is a glob.
     _learned: dict[str, set[Noise]] = field(default_factory=dict)
     _used: set[Acceptance] = field(default_factory=set)
+    # The baseline's globs that have matched a call.
+    _matched: set[str] = field(default_factory=set)
 
     def differ(self, name: str, ids: CallIds) -> Differ:
         variations = None if self.baseline is None else self.baseline.variations_of(name)
+        self._matched.update(variation.call for variation in variations or ())
         return Differ(ids, self.ignores, variations, set() if self.is_learning else None)
 
     def learn_from(self, name: str, differ: Differ) -> None:
@@ -37,8 +40,8 @@ class Criteria:
             for noise in sorted(noises, key=lambda noise: (noise.place, noise.kind, noise.after or "")):
                 is_implied = noise != (anything := Noise(noise.place, "value")) and anything in noises
                 if not is_implied and not any(entry.allows(noise.place, noise.kind, noise.after) for entry in known):
-                    entry = {"call": name, "path": spell(noise.place), "as": noise.kind, "after": noise.after}
-                    yield Variation.model_validate(entry)
+                    entry = {"call": name, "path": spell(noise.place), "as": noise.kind}
+                    yield Variation.model_validate(entry | ({} if noise.after is None else {"after": noise.after}))
 
     def accepts(self, name: str, kind: str, place: Place = ()) -> bool:
         accepted = self.baseline.accepted if self.baseline and not self.is_learning else ()
@@ -46,9 +49,13 @@ class Criteria:
         self._used.update(covering)
         return bool(covering)
 
-    def warnings(self, *, has_probed: bool) -> Iterator[str]:
+    def warnings(self, *, has_probed: bool, is_filtered: bool) -> Iterator[str]:
         yield from self.ignores.warnings()
-        for entry in self.baseline.accepted if self.baseline and not self.is_learning else ():
+        if self.baseline is None or self.is_learning or is_filtered:
+            return
+        for call in sorted({variation.call for variation in self.baseline.varies} - self._matched):
+            yield f"The baseline has values that vary for {call}, and no call of that name was replayed."
+        for entry in self.baseline.accepted:
             if entry not in self._used and (has_probed or not entry.is_about_a_probe):
                 what = " ".join(filter(None, [entry.kind, entry.path]))
                 yield f"The baseline accepts a difference that was not found: {what} of {entry.call}."

@@ -33,7 +33,7 @@ def _source(subject: str, word: Word) -> Source:
 
 def _kinds(subject: str, word: Word) -> frozenset[str]:
     """What sort of thing an id names, such as `invoice`, as far as the names around it tell."""
-    return nouns_in(word.label) or nouns_in(subject, *word.place)
+    return nouns_in(word.label) or nouns_in(word.noun, subject, *word.place)
 
 
 def _can_name(subject: str, word: Word, kinds: frozenset[str]) -> bool:

@@ -12,6 +12,7 @@ from gateway.migration.replay.normal_form import normal_outcome, normal_question
 from gateway.migration.replay.words import as_json
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
+from gateway_rules.edit import without
 
 
 def differing_paths(
@@ -45,6 +46,9 @@ def outcome_changes(method: str, params: Json, recorded: Outcome, replayed: Outc
     if kind != new_kind or recorded.failed != replayed.failed:
         # What the one says has nothing to do with the other's members.
         return [Change((kind,), _said_once(old), _said_once(new))]
+    if "structuredContent" not in old:
+        # As safe as a new output schema, and it would otherwise make every call of such a port differ.
+        new = without(new, "structuredContent")
     if _repeats_itself(old) and _repeats_itself(new):
         differ.is_same(old["content"], old["content"], (kind, "content"))  # an ignore of the text still matches
         old, new = _said_once(old), _said_once(new)

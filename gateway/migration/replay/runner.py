@@ -104,7 +104,13 @@ class Replay:
             await self._probe()
         if self._criteria.is_learning:
             results.learned = list(self._criteria.new_variations())
-        results.warnings += self._criteria.warnings(has_probed=plan.probes)
+        elif self._criteria.baseline is None and any(
+            difference["kind"] == "outcome_changed" and "grade" not in difference
+            for call in results.calls("different")
+            for difference in call["differences"]
+        ):
+            results.notes.append("If ids, times or order differ in every run, use --learn on the old server first.")
+        results.warnings += self._criteria.warnings(has_probed=plan.probes, is_filtered=plan.selection.is_filtered)
 
     async def _old_lists(self) -> Definitions:
         plan, baseline = self._plan, self._criteria.baseline

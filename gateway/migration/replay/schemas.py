@@ -119,7 +119,8 @@ class SchemaComparison:
             elif keyword in _LOWER_BOUNDS | _UPPER_BOUNDS and all(isinstance(s, int | float) for s in (old, new)):
                 narrows = (new > old) == (keyword in _LOWER_BOUNDS)
                 widens = not narrows
-            yield self._graded(change, f"{subject} has another {quoted(keyword)}", narrows=narrows, widens=widens)
+            what = "has a new" if old is ABSENT else "has lost its" if new is ABSENT else "has another"
+            yield self._graded(change, f"{subject} {what} {quoted(keyword)}", narrows=narrows, widens=widens)
 
     def _in_branches(self, keyword: str, change: Change, subject: str, name: str) -> Iterator[GradedChange]:
         old, new = ({codec.digest(branch): branch for branch in side} for side in (change.recorded, change.replayed))

@@ -58,6 +58,7 @@ class Selection:
         self.recording = recording
         self._only = only
         self._without = without
+        self.is_filtered = bool(only or without)
         self.total = self.to_send = self.skipped_tool_calls = 0
         self.tools: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()

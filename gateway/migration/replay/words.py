@@ -24,6 +24,10 @@ _NAME_PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ID_NAMES = frozenset({"id", "uid", "uuid", "guid", "oid", "sha", "hash", "number", "cursor", "token", "handle"})
 # These say nothing about what kind of thing an id names.
 _EMPTY_NAMES = _ID_NAMES | {"result", "structured", "content", "text", "param", "argument", "get", "create", "list"}
+# These stand between a thing and its id, as in "a task with the ID 7".
+_LINKING_WORDS = _ID_NAMES | {"a", "an", "the", "with", "has", "is", "its", "as", "new", "created", "successfully"}
+_PAGING_NAMES = frozenset({"page", "next", "after", "continuation", "marker"})
+_BASE64 = re.compile(r"[\w+/-]{6,}={1,2}")
 _LONGEST_TEXT = 200_000
 _LONGEST_ID = 2000
 
@@ -38,6 +42,8 @@ class Word:
     after: str | None = None
     # A word follows, as in "3 files".
     counts_something: bool = False
+    # In a sentence, the nearest word before it that could name a thing: `task` in "Task #7".
+    noun: str = ""
 
     @property
     def label(self) -> str:
@@ -78,12 +84,12 @@ def nouns_in(*names: str) -> frozenset[str]:
 def split(text: str, place: Place) -> tuple[list[str], list[Word]]:
     """What stands between the words, and the words. The first list is longer by one."""
     parts = _WORD.split(text)
-    gaps, words, after = parts[::2], [], ""
+    gaps, words, after, noun = parts[::2], [], "", ""
     for index, word in enumerate(parts[1::2]):
         is_followed = gaps[index + 1] == " " and index + 2 < len(gaps)
-        words.append(Word(word, place, "#" if gaps[index].endswith("#") else after, is_followed))
+        words.append(Word(word, place, "#" if gaps[index].endswith("#") else after, is_followed, noun))
         if word.replace("_", "").isalpha() and not looks_generated(word):
-            after = word
+            after, noun = word, noun if word.lower() in _LINKING_WORDS else word
     return gaps, words
 
 
@@ -104,9 +110,16 @@ def whole_word(value: Any, place: Place) -> Word | None:
         return Word(str(value), place)
     if isinstance(value, str) and 0 < len(value) <= _LONGEST_ID:
         word = Word(value, place)
-        if _WORD.fullmatch(value) or (word.is_called_id and " " not in value):
+        if _WORD.fullmatch(value) or _BASE64.fullmatch(value):
+            return word
+        if " " not in value and (word.is_called_id or _is_a_cursor(word)):
             return word
     return None
+
+
+def _is_a_cursor(word: Word) -> bool:
+    """A link to the next page is none: the ids in it are followed one by one."""
+    return "://" not in word.text and _PAGING_NAMES.issuperset(name_parts(word.label) or [""])
 
 
 def possible_ids(value: Any, place: Place) -> Iterator[Word]:

@@ -252,10 +252,13 @@ def _definitions_as_text(results: Results) -> Iterator[str]:
 def _probes_as_text(results: Results) -> Iterator[str]:
     for name, probes in itertools.groupby(_probes(results), key=lambda probe: probe.name):
         yield style(f"\nProbes of {printable(name)}", bold=True)
+        explained = ""
         for probe in probes:
             status = style(f"{probe.status:<10}", fg=_STATUSES[probe.status])
             yield f"  {status}{CHECKS[probe.kind]}" + style(f"  [{probe.kind}]", dim=True) * probe.is_finding
             if probe.status != "passed":
-                yield printable(f"{' ' * 12}Line {probe.line}: {probe.summary}")
+                reason = f"Line {probe.line}: {probe.summary}"
+                yield printable(f"{' ' * 12}{'For the same reason.' if reason == explained else reason}")
+                explained = reason
             if probe.status == "failed":
                 yield f"{' ' * 12}Fix: {FIXES[probe.kind]}"
