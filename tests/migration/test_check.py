@@ -139,6 +139,7 @@ async def test_what_only_traffic_shows(rig, tmp_path):
     server = await serving(rig, LEGACY, {})
     result = await check(server, recording=path)
     assert {(rule, name) for rule, name, _ in found(result) - OF_EVERY_LEGACY_SERVER} == {
+        ("deprecated-sampling", "samples"),
         *(("question-as-input-required", name) for name in ("asks", "samples", "nullable", "nested")),
         ("nullable-form-field", "nullable"),
         ("invalid-message", "nested"),

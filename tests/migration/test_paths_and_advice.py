@@ -116,7 +116,7 @@ async def test_a_recording_alone_fails_while_a_legacy_client_remains(path):
     assert (done.returncode, seen) == (0, [times[0][1], now])
     assert not any("The recording begins" in note for note in json.loads(done.stdout)["notes"])
     done = await cli(*command, "--since", "9000d")
-    assert f"The recording begins on {times[0][1]:%Y-%m-%d}, later than --since" in done.stdout
+    assert f"The recording begins on {min(time for _, time in times):%Y-%m-%d}, later than --since" in done.stdout
     done = await cli(*command, "--format", "junit")
     assert (done.returncode, len(ElementTree.fromstring(done.stdout.encode()).findall(".//failure"))) == (1, 1)
 
