@@ -61,7 +61,7 @@ async def test_a_server_of_both_eras_gets_a_process_for_each(rig):
 
 
 async def test_a_crash_ends_its_own_call_and_no_other(rig):
-    await rig.serve(stdio_server("legacy"))
+    await rig.serve(stdio_server("legacy"), {"sessions.state": "none"})
     client = rig.modern()
     asked = await client.call("deploy")
     assert refusal(await client.call("crash")) == (200, -32603, "outcome_unknown")
@@ -69,7 +69,7 @@ async def test_a_crash_ends_its_own_call_and_no_other(rig):
 
 
 async def test_under_a_cap_of_one_an_abandoned_call_restarts_the_process(rig):
-    await rig.serve(stdio_server("legacy"), {"sessions.max_total": 1})
+    await rig.serve(stdio_server("legacy"), {"sessions.max_total": 1, "sessions.state": "none"})
     client = rig.modern()
     first = (await child_of(client))["pid"]
     (await hanging(client)).hang_up()

@@ -25,7 +25,7 @@ async def test_a_tool_that_has_reported_progress_is_not_run_again_whatever_its_e
 
 @pytest.mark.parametrize("status", [500, 502, 504])
 async def test_the_late_question_of_a_call_that_a_proxy_gave_up_on_reaches_no_other_call(rig, status):
-    server = await served(rig)
+    server = await served(rig, settings={"sessions.state": "none"})
 
     @server.tool
     async def slow(turn):

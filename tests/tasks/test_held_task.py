@@ -7,6 +7,7 @@ import random
 import pytest
 
 from gateway.config.load import load_settings
+from gateway.exchange.answer_timeout import AnswerTimeout
 from gateway.exchange.call import LOCAL_CALLER, Call, Client
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.outcome import Outcome
@@ -29,6 +30,7 @@ async def play(chance, settings):
     registry = Registry(settings, clock, Sealer([new_key()]), "replica")
     task = registry.hold(request("tools/call"), work)
     asked, keys, delivered, final = [], {}, [], None
+    timeout = AnswerTimeout(clock, settings.timeouts.silence)
 
     def new_question(number):
         async def deliver(_answer):
@@ -43,7 +45,7 @@ async def play(chance, settings):
     async def answer():
         with contextlib.suppress(NotDelivered):
             some = {key: {"action": "accept"} for key in keys if chance.random() < 0.6}
-            await modern_client.serve(task, request("tasks/update", inputResponses=some))
+            await modern_client.serve(task, request("tasks/update", inputResponses=some), timeout)
 
     for event in chance.choices(list(EVENTS), list(EVENTS.values()), k=25):
         if event == "ask":
@@ -58,7 +60,7 @@ async def play(chance, settings):
         elif event == "finish" and not work.done():
             work.set_result(Outcome({"content": []}))
         elif event == "cancel":
-            await modern_client.serve(task, request("tasks/cancel"))
+            await modern_client.serve(task, request("tasks/cancel"), timeout)
         await asyncio.sleep(0)
 
         details = task.details()
