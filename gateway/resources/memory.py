@@ -1,7 +1,8 @@
 """Keeps the process within `limits.memory`.
 
 It goes by what the process really uses, so everything counts: parked calls, sessions, tasks and buffers. As that
-grows, large messages are first read one at a time, then new work is refused. Nothing under way is ever cancelled.
+grows, large messages are first read one at a time, then copies of what was sent are dropped, then new work is refused.
+Nothing under way is ever cancelled.
 """
 
 import asyncio
@@ -11,6 +12,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
+from typing import Protocol
+from weakref import WeakSet
 
 from gateway.config.limits import LimitSettings
 from gateway.config.values import ConfigError
@@ -37,6 +40,11 @@ _PARSED_BYTES = {b"{": 100, b"[": 64, b":": 60, b",": 40}
 _STATM = Path("/proc/self/statm")
 
 
+class SpareCopies(Protocol):
+    def drop_spare_copies(self) -> None:
+        """Drops the large messages that were sent, and are kept only in case a client asks for them again."""
+
+
 class _Chore:
     """Work that frees memory but holds up every call, so it may take only a small share of the time."""
 
@@ -57,6 +65,8 @@ class MemoryBudget:
 
     def __init__(self, limit: int, measure: Callable[[], int]) -> None:
         self.limit = limit
+        # Each adds itself when it keeps something large.
+        self.spare_copies: WeakSet[SpareCopies] = WeakSet()
         self._measure = measure
         self._used = self._idle_use = measure()
         self._measured_at = 0.0
@@ -75,7 +85,10 @@ class MemoryBudget:
         if more or now - self._measured_at >= _MEASURE_SECONDS:
             self._used, self._measured_at = self._measure(), now
         if self._used + more > self._level(share):
-            has_collected = share > _IN_PARALLEL and self._collection.run_if_due()
+            is_short = share > _IN_PARALLEL and self.could_ever_fit(more)
+            while is_short and self.spare_copies:
+                self.spare_copies.pop().drop_spare_copies()
+            has_collected = is_short and self._collection.run_if_due()
             if self._trim.run_if_due() or has_collected:
                 self._used = self._measure()
         return self._used + more <= self._level(share)

@@ -169,7 +169,7 @@ class Cases:
 
     def _make_room(self) -> None:
         """At a limit, the oldest case whose result was already fetched is dropped first."""
-        most_bytes = max(route.limits.max_kept_bytes for route in self._settings.routes.values())
+        most_bytes = max(route.limits.kept_bytes for route in self._settings.routes.values())
         while (kept := self._collected or self._ended) and (
             self._kept_bytes > most_bytes or len(self._ended) + len(self._collected) >= self._settings.review.max_open
         ):

@@ -15,7 +15,7 @@ from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import LimitFault
 from gateway.resources import memory
-from tests.support.scripted_clients import META, MODERN, accept
+from tests.support.scripted_clients import META, MODERN, accept, until
 from tests.support.scripted_server import event, form, text
 
 MIB = 2**20
@@ -63,7 +63,8 @@ async def test_thirty_large_results_at_once_all_arrive(rig, start_gateway, era, 
     target = ["--upstream", server.url]
     if carrier == "stdio":
         target = ["--upstream-era", "legacy", "--", sys.executable, "-S", "-c", LARGE_RESULTS]
-    gateway = await asyncio.to_thread(start_gateway, *target, env=LIMIT)
+    # Each reply to a legacy client becomes a stream at once, so its session keeps the result for a resumption.
+    gateway = await asyncio.to_thread(start_gateway, *target, env=LIMIT | {"MCP_GATEWAY_TIMEOUTS__FIRST_EVENT": "0.01"})
     headers = [{"Authorization": f"Bearer {number % 10}"} for number in range(30)]
     if era == "modern":
         clients = [rig.modern({}, each, url=gateway.url) for each in headers]
@@ -136,6 +137,46 @@ async def test_a_request_of_many_small_values_is_refused_unparsed_and_one_long_v
     assert (reply.status, reply.error["data"]["reason"]) == (413, "memory_limit")
     assert (await client.call("measure", {"data": "1,2,[" * 5_000_000})).text == "25000000"
     assert peak_of(gateway) < 256
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """What the gateway in this process measures, out of 200 MiB."""
+    used = [100 * MIB]
+    monkeypatch.setattr(memory, "_MEASURE_SECONDS", 0)
+    budget = memory.MemoryBudget(200 * MIB, lambda: used[0])
+    monkeypatch.setattr(memory, "_budget_of_process", lambda limit: budget)
+    return used
+
+
+async def test_copies_of_sent_results_give_way_and_a_result_that_was_never_sent_stays(rig, used):
+    server, may_end = await rig.server(), asyncio.Event()
+
+    @server.tool
+    async def export(turn):
+        await turn.ask("elicitation/create", form())
+        await may_end.wait()
+        return text("x" * 200_000)
+
+    await rig.serve(server, {"limits.memory": "200MiB"})
+    modern, reader, absent, yes = rig.modern(), await rig.legacy(), await rig.legacy(), accept(answer="yes")
+    replies = {client: await client.open("tools/call", {"name": "export"}) for client in (reader, absent)}
+    for client, reply in replies.items():
+        await client.answer(await reply.next(), yes)
+    resume_from = {client: reply.last_event_id for client, reply in replies.items()}
+    replies[absent].hang_up()
+    asked = await modern.call("export")
+    may_end.set()
+    assert (await replies[reader].end()).text == (await modern.retry(asked, {"answer": yes})).text
+    await until(lambda: rig.metric("mcp_gateway_calls_in_flight") == 0)
+    assert (await modern.retry(asked, {"answer": yes})).text
+    used[0] = 199 * MIB
+    assert (await modern.call("export")).status == 503
+    used[0] = 100 * MIB
+    assert (await modern.retry(asked, {"answer": yes})).error
+    assert "limits.memory" in (await (await reader.stream(resume_from[reader])).end()).error["message"]
+    assert len((await (await absent.stream(resume_from[absent])).end()).text) == 200_000
+    assert server.runs == {"export": 3}
 
 
 async def test_half_read_messages_take_turns_and_a_stalled_one_loses_its_own(monkeypatch):

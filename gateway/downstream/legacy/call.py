@@ -118,5 +118,7 @@ class LegacyCall:
         self._on_end(self)
 
     def _dropped_response(self) -> bytes:
-        fault = UnknownOutcome("the call ended, but its response is no longer kept (limits.max_replay_bytes)")
+        fault = UnknownOutcome(
+            "the call ended, but its response is no longer kept (limits.max_replay_bytes, limits.memory)"
+        )
         return codec.dumps(jsonrpc.error(self.request_id, fault.as_error()))

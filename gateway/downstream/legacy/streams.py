@@ -8,6 +8,7 @@ from gateway.config.settings import RouteSettings
 from gateway.exchange.clock import Clock
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.reply import Reply
+from gateway.resources.memory import LARGE_BYTES, budget_for
 
 # What an event costs beyond its text, so that many tiny ones are bounded too.
 _EVENT_OVERHEAD_BYTES = 200
@@ -23,6 +24,7 @@ class Streams:
         # Clients before 2025-11-25 fail on an event with no data.
         self.sends_priming = sends_priming
         self._max_bytes = settings.limits.max_replay_bytes
+        self._memory = budget_for(settings.limits)
         self._ended: Deadlines[Stream] = Deadlines(settings.timeouts.repeat, clock, self.forget)
         # Calls that have sent nothing yet. Until a stream starts, the server's challenge can still be its status.
         self.quiet: Deadlines[Stream] = Deadlines(settings.timeouts.first_event, clock, Stream.start)
@@ -49,6 +51,14 @@ class Streams:
             (oldest, evicted), freed = self._costs.popitem(last=False)
             del oldest.kept[evicted]
             self._bytes -= freed
+        if self._bytes > LARGE_BYTES and self._memory is not None:
+            self._memory.spare_copies.add(self)
+
+    def drop_spare_copies(self) -> None:
+        for stream, sequence in list(self._costs):
+            if self._bytes > LARGE_BYTES and stream.has_sent(sequence):
+                del stream.kept[sequence]
+                self._bytes -= self._costs.pop((stream, sequence))
 
     def forget_later(self, stream: "Stream") -> None:
         self._ended.start(stream)
@@ -99,6 +109,9 @@ class Stream:
     def is_reachable(self) -> bool:
         """The client is reading it, or may come back to it."""
         return self._ending is None and not self.is_json_only and (self.reply is not None or bool(self.name))
+
+    def has_sent(self, sequence: int) -> bool:
+        return sequence <= self._sent
 
     def _take(self, reply: Reply) -> None:
         self.reply = reply
@@ -154,6 +167,7 @@ class Stream:
             self._streams.forget_later(self)
         reply, self.reply = self.reply, None
         if reply is not None:
+            self._sent = self.sequence
             reply.finish(data, status, headers, event_id)
 
     def end(self) -> None:

@@ -10,6 +10,7 @@ from gateway.downstream.modern.lone_askers import LoneAskers
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.deadlines import Deadlines
 from gateway.exchange.faults import Fault
+from gateway.resources.memory import LARGE_BYTES, budget_for
 
 if TYPE_CHECKING:
     from gateway.downstream.modern.call import ModernCall
@@ -74,6 +75,13 @@ class ParkedCalls:
         self._kept_bytes += size
         while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.kept_bytes:
             self.forget(next(iter(self._kept)))
+        if size > LARGE_BYTES and (memory := budget_for(self._limits)) is not None:
+            memory.spare_copies.add(self)
+
+    def drop_spare_copies(self) -> None:
+        for call_id, (size, _) in list(self._kept.items()):
+            if size > LARGE_BYTES and isinstance(self.by_id.get(call_id), FinishedCall):
+                self.forget(call_id)
 
     def forget(self, call_id: str) -> None:
         self._release(call_id)
