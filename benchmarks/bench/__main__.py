@@ -19,21 +19,21 @@ import uvloop
 
 from benchmarks.bench.http import WrongReply
 from benchmarks.bench.report import markdown
-from benchmarks.bench.sections import calls, held, peers, replicas, starting
+from benchmarks.bench.sections import calls, connections, held, large, peers, replicas, starting
 from benchmarks.bench.stage import CannotRun
 from tests.support.processes import unwind_on_signals
 
-SECTIONS = {
+TARGET_SECTIONS = {
     "small": calls.small,
     "elicitation": calls.elicitation,
-    "large": calls.large,
-    "parked": held.parked,
-    "listen": held.listen,
-    "idle": starting.idle,
+    "large": large.large,
+    "stall": large.stall,
+    "https": connections.https,
     "stdio": starting.stdio,
-    "replicas": replicas.replicas,
-    "peers": peers.peers,
+    "parked": held.parked,
+    "idle": starting.idle,
 }
+SECTIONS = TARGET_SECTIONS | {"listen": held.listen, "replicas": replicas.replicas, "peers": peers.peers}
 _WANTED_DESCRIPTORS = 65536
 
 
@@ -47,11 +47,12 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bench", description=__doc__)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    add("--targets", action="store_true", help="only the sections that have a target")
     add("--turns", type=count, default=5, help="measured turns of each contender (default: 5)")
-    add("--calls", type=count, default=2000, help="small calls in a turn; dearer work does fewer (default: 2000)")
+    add("--calls", type=count, default=1000, help="small calls in a turn; dearer work does fewer (default: 1000)")
     add("--server", choices=("legacy", "modern"), help="only servers of this era, where a section has both")
     add("--replies", choices=("json", "sse"), help="only this kind of reply, where a section has both")
-    add("--parked", type=count, default=10_000, help="the most calls to park (default: 10000)")
+    add("--parked", type=count, default=1000, help="calls to park (default: 1000)")
     add("--streams", type=count, default=1000, help="listen streams (default: 1000)")
     add(
         "--gateway",
@@ -96,7 +97,7 @@ def main():
     raise_descriptor_limit()
     unwind_on_signals()
     machine, sections, status = describe_machine(options), {}, 0
-    for name in options.sections or SECTIONS:
+    for name in options.sections or (TARGET_SECTIONS if options.targets else SECTIONS):
         started = time.monotonic()
         try:
             sections[name] = uvloop.run(SECTIONS[name](options))

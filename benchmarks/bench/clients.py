@@ -5,7 +5,7 @@ import itertools
 import orjson
 
 from benchmarks.bench.http import Connection, WrongReply, header
-from benchmarks.bench.payloads import LEGACY, META, MODERN, RESOURCE, table
+from benchmarks.bench.payloads import LEGACY, META, MODERN, RESOURCE, checksum, document, table
 
 _INFO = {"name": "bench", "version": "1"}
 _CAPABILITIES = {"elicitation": {"form": {}}}
@@ -14,6 +14,7 @@ _ENVELOPE = {
     f"{META}clientCapabilities": _CAPABILITIES,
     f"{META}clientInfo": _INFO,
 }
+INITIALIZE = {"protocolVersion": LEGACY, "capabilities": _CAPABILITIES, "clientInfo": _INFO}
 _ASK = "elicitation/create"
 _numbers = itertools.count(1)
 
@@ -47,7 +48,8 @@ def _answer(question, text):
 class _Client:
     """Requests go to `port`, and answers to `answer_port`, which may be another replica's."""
 
-    def __init__(self, port, answer_port=None):
+    def __init__(self, port, answer_port=None, path=b"/mcp"):
+        self._path = path
         self._ports = port, answer_port or port
         self._headers = b""
         self._calls = self._answers = None
@@ -55,7 +57,7 @@ class _Client:
 
     async def connect(self):
         self.close()
-        self._calls = await Connection.open(self._ports[0])
+        self._calls = await Connection.open(self._ports[0], self._path)
         return self
 
     def close(self):
@@ -78,11 +80,22 @@ class _Client:
         _check_text(result, text)
         expect("structuredContent", result.get("structuredContent"), marker)
 
+    async def document(self, size):
+        text = _new_text()
+        self._call(self._calls, "document", {"text": text, "size": size})
+        messages = [data.replace(document(size), orjson.dumps(text), 1) for data in await self._calls.rest()]
+        expect("the content", self._checked(self._calls, messages).get("content"), 2 * [{"type": "text", "text": text}])
+
+    async def upload(self, size):
+        text = _new_text()
+        self._call(self._calls, "upload", {"text": text, "table": orjson.Fragment(table(size))})
+        _check_text(await self._result(self._calls), f"{text}: {checksum(table(size))}")
+
     async def confirm(self):
         await self.answer(await self.ask())
 
     async def _answer_connection(self):
-        self._answers = self._answers or await Connection.open(self._ports[1])
+        self._answers = self._answers or await Connection.open(self._ports[1], self._path)
         return self._answers
 
     def _request(self, connection, method, params, headers=b""):
@@ -155,8 +168,7 @@ class LegacyClient(_Client):
         _check_text(await self._result(self._calls), f"{text}: accept yes to {text}")
 
     async def _initialize(self):
-        params = {"protocolVersion": LEGACY, "capabilities": _CAPABILITIES, "clientInfo": _INFO}
-        self._request(self._calls, "initialize", params)
+        self._request(self._calls, "initialize", INITIALIZE)
         expect("the revision", (await self._result(self._calls)).get("protocolVersion"), LEGACY)
         self._headers += b"MCP-Protocol-Version: %s\r\n" % LEGACY.encode()
         if session := header(self._calls.head, b"mcp-session-id"):

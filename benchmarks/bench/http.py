@@ -18,9 +18,9 @@ class Connection(asyncio.Protocol):
     """One request at a time. A response is a series of messages: its events' data, or else its whole body."""
 
     @classmethod
-    async def open(cls, port):
+    async def open(cls, port, path=b"/mcp"):
         _, connection = await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port)
-        connection._host = b"127.0.0.1:%d" % port
+        connection._host, connection._path = b"127.0.0.1:%d" % port, path
         return connection
 
     def __init__(self):
@@ -28,14 +28,14 @@ class Connection(asyncio.Protocol):
         self._buffer, self._body, self._messages = bytearray(), bytearray(), deque()
         self._waiter, self._lost, self._scanned = None, False, 0
 
-    def post(self, headers, body, path=b"/mcp"):
+    def post(self, headers, body):
         if self._lost:
             raise WrongReply("the connection was closed between two requests")
         self.head = b""
         self._transport.write(
             b"POST %s HTTP/1.1\r\nHost: %s\r\nAccept: application/json, text/event-stream\r\n"
             b"Content-Type: application/json\r\nContent-Length: %d\r\n%s\r\n%s"
-            % (path, self._host, len(body), headers, body)
+            % (self._path, self._host, len(body), headers, body)
         )
 
     @property

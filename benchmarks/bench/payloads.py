@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 
 import orjson
 
@@ -29,3 +30,13 @@ def table(size):
         if length >= size:
             break
     return b'{"rows":[' + b",".join(rows) + b"]}"
+
+
+@functools.cache
+def document(size):
+    """A JSON string of about `size` bytes. It holds a table, as many tools' texts do, so it is full of escapes."""
+    return orjson.dumps(table(int(0.83 * size)).decode())
+
+
+def checksum(data):
+    return f"{len(data)} bytes, {zlib.crc32(data):08x}"

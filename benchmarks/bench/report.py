@@ -3,6 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
+from benchmarks.bench.targets import Target
+
 
 @dataclass
 class Figure:
@@ -18,16 +20,22 @@ class Figure:
     def ratio(cls, values, bases):
         return cls.of([value / base for value, base in zip(values, bases, strict=True)])
 
-    def text(self, unit=""):
-        return f"{number(self.median)}{unit} ({number(self.least)} to {number(self.most)})"
+    def text(self):
+        return f"{number(self.median)} ({number(self.least)} to {number(self.most)})"
 
 
 @dataclass
-class Target:
-    work: str
+class Check:
+    """One case of a target. `wording` has a `{}` for the value. A value with no limit is only reported."""
+
     target: str
-    measured: str
-    reached: bool
+    value: float
+    limit: float | None
+    wording: str
+
+    @property
+    def is_reached(self):
+        return self.limit is None or self.value <= self.limit
 
 
 @dataclass
@@ -36,14 +44,11 @@ class Section:
 
     title: str
     rows: list = field(default_factory=list)
-    targets: list = field(default_factory=list)
+    checks: list = field(default_factory=list)
     notes: list = field(default_factory=list)
 
-    def at_most(self, work, figure, limit, unit):
-        value, text = (
-            (figure.median, figure.text(unit)) if isinstance(figure, Figure) else (figure, f"{number(figure)}{unit}")
-        )
-        self.targets.append(Target(work, f"At most {limit:g}{unit}", text, value <= limit))
+    def at_most(self, target, figure, limit, wording):
+        self.checks.append(Check(target.name, figure.median if isinstance(figure, Figure) else figure, limit, wording))
 
     def markdown(self):
         parts = [f"### {self.title}", _table(self.rows), " ".join(self.notes)]
@@ -70,17 +75,25 @@ def _table(rows):
     return "\n".join([lines[0], "|" + "---|" * len(columns), *lines[1:]])
 
 
+def _target_row(target, checks):
+    """The cases of one quantity are given as a range, and every one of them must be within its limit."""
+    measured = []
+    for wording in dict.fromkeys(check.wording for check in checks):
+        values = [check.value for check in checks if check.wording == wording]
+        measured.append(wording.format(" to ".join(dict.fromkeys([number(min(values)), number(max(values))]))))
+    return {
+        "Work": target.work,
+        "Must reach": target.must_reach,
+        "Measured": "; ".join(measured),
+        "Reached": "yes" if all(check.is_reached for check in checks) else "**no**",
+    }
+
+
 def markdown(machine, sections):
+    checks = [check for section in sections for check in section.checks]
     targets = [
-        {
-            "Work": one.work,
-            "Target": one.target,
-            "Measured": one.measured,
-            "Reached": "yes" if one.reached else "**no**",
-        }
-        for section in sections
-        for one in section.targets
+        _target_row(target, own) for target in Target if (own := [one for one in checks if one.target == target.name])
     ]
     about = "; ".join(f"{name}: {value}" for name, value in machine.items()) + "."
-    parts = [about, targets and f"### Targets\n\n{_table(targets)}", *(section.markdown() for section in sections)]
+    parts = [about, *(section.markdown() for section in sections), targets and f"### Targets\n\n{_table(targets)}"]
     return "\n\n".join(filter(None, parts))

@@ -9,8 +9,11 @@ import time
 import urllib.request
 from pathlib import Path
 
+import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.bench.http import Connection
+from tests.auth.certificates import Authority
 from tests.support.processes import PATIENCE_SECONDS, Process, free_port, is_listening
 from tests.support.tools import ROOT, SEARCH_PATH
 
@@ -38,7 +41,7 @@ class Server(Process):
     def __init__(self, command, port, log_path, env):
         self.port, self.url = port, f"http://127.0.0.1:{port}/mcp"
         self._started = time.perf_counter()
-        super().__init__(command, log_path, env=_LOOPBACK_ONLY | _AS_INSTALLED | (env or {}), cwd=ROOT)
+        super().__init__(command, log_path, env=_LOOPBACK_ONLY | _AS_INSTALLED | env, cwd=ROOT)
 
     def wait_for_port(self):
         while not is_listening(self.port):
@@ -46,6 +49,16 @@ class Server(Process):
                 raise CannotRun(f"{' '.join(self.command)} did not start:\n{self.logs()[-2000:]}")
             time.sleep(0.005)
         self.start_seconds = time.perf_counter() - self._started
+
+
+class Backend(Server):
+    async def control(self, path, message=None):
+        """Posts to one of the server's own pages, over plain HTTP."""
+        connection = await Connection.open(self.port, path)
+        connection.post(b"", orjson.dumps(message))
+        (reply,) = await connection.rest()
+        connection.close()
+        return orjson.loads(reply)
 
 
 class Gateway(Server):
@@ -73,19 +86,27 @@ class Stage(contextlib.ExitStack):
         super().__init__()
         self._options = options
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        self._authority = None
 
     def start(self, command, port, env=None, kind=Server):
-        server = self.enter_context(kind(command, port, self.folder / f"{port}.log", env))
+        trust = {"SSL_CERT_FILE": str(self._authority.file)} if self._authority else {}
+        server = self.enter_context(kind(command, port, self.folder / f"{port}.log", trust | (env or {})))
         server.wait_for_port()
         return server
 
-    def backend(self, era, replies="json"):
-        port = free_port()
-        return self.start(program("backend", port, era, replies), port)
+    def backend(self, era, replies="json", *, tls=False):
+        port, secure_port = free_port(), free_port()
+        if tls:
+            self._authority = self._authority or Authority(self.folder)
+        secure = [secure_port, *self._authority.issue(str(port)).values()] if tls else []
+        backend = self.start(program("backend", port, era, replies, *secure), port, kind=Backend)
+        if tls:
+            backend.url = f"https://127.0.0.1:{secure_port}/mcp"
+        return backend
 
-    def relay(self, backend):
+    def relay(self, *backends):
         port = free_port()
-        return self.start(program("relay", port, backend.url), port)
+        return self.start(program("relay", port, *(backend.url for backend in backends)), port)
 
     def gateway(self, *arguments, env=None):
         """Default settings, apart from the ports. The log goes to a file."""

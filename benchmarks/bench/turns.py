@@ -15,8 +15,8 @@ IN_FLIGHT = 16
 TURN_SECONDS = 1
 PATIENCE_SECONDS = 120
 # Work that follows the last reply, such as writing a log line, belongs to the turn.
-_SETTLE_SECONDS = 0.03
-_SLICES = 10
+_SETTLE_SECONDS = 0.02
+_SLICES = 5
 
 
 @dataclass

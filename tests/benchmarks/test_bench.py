@@ -16,6 +16,7 @@ from benchmarks.bench.clients import ModernClient
 from benchmarks.bench.http import WrongReply
 from benchmarks.bench.payloads import table
 from benchmarks.bench.report import Figure, Section, markdown
+from benchmarks.bench.targets import Target
 from benchmarks.bench.turns import Contender, alternate
 from tests.support.processes import run
 from tests.support.scripted_server import MODERN, ScriptedServer, text
@@ -31,23 +32,31 @@ def bench(*arguments):
 
 
 def test_a_tiny_run_reports_its_figures_and_targets():
-    done = bench("small", "elicitation", "parked", "listen", "--server", "modern", "--json")
+    done = bench("small", "elicitation", "https", "parked", "listen", "--server", "modern", "--json")
 
     assert done.returncode == 0, done.stderr
     sections = json.loads(done.stdout)["sections"]
-    assert {name: len(section["targets"]) for name, section in sections.items()} == {
-        "small": 1,
-        "elicitation": 1,
-        "parked": 2,
-        "listen": 1,
+    assert {name: [check["target"] for check in section["checks"]] for name, section in sections.items()} == {
+        "small": ["SMALL_CALL"],
+        "elicitation": ["LONE_ELICITATION", "ELICITATION"],
+        "https": ["HTTPS_CONNECTIONS"],
+        "parked": 3 * ["PARKED_CALL"],
+        "listen": [],
     }
     direct, relay, gateway = sections["small"]["rows"]
     assert [row["Through"] for row in (direct, relay, gateway)] == ["direct", "relay", "gateway"]
     ratio = gateway["Processor µs"]["median"] / relay["Processor µs"]["median"]
-    assert gateway["Times the relay"]["median"] == pytest.approx(ratio)
-    assert sections["small"]["targets"][0]["reached"] == (ratio <= 1.3)
-    assert sections["parked"]["rows"][0]["Parked"] == 20
-    assert sections["listen"]["targets"][0]["measured"] == "1 upstream, 400 of 400 events"
+    assert gateway["Times the relay"]["median"] == sections["small"]["checks"][0]["value"] == pytest.approx(ratio)
+    assert sections["https"]["checks"][0]["value"] == 1
+    (listening,) = sections["listen"]["rows"]
+    assert (listening["Upstream subscriptions"], listening["Events delivered"]) == (1, 400)
+
+
+def test_the_benchmark_sees_a_new_connection_for_each_call():
+    gateway = ["env", "MCP_GATEWAY_TIMEOUTS__IDLE_CONNECTION=1", sys.executable, "-m", "gateway"]
+    done = bench("https", "--server", "modern", "--gateway", shlex.join(gateway))
+
+    assert done.stdout.endswith("| One connection | 2 | **no** |\n"), done.stderr
 
 
 def test_a_wrong_reply_fails_the_run_and_no_figure_is_printed():
@@ -129,13 +138,19 @@ def test_processor_time_covers_descendants_and_threads_that_ended():
 
 def test_the_table_says_which_targets_were_missed():
     section = Section("Calls", rows=[{"Through": "relay", "Calls/s": 12345.6, "Ratio": None}])
-    section.at_most("Quick", Figure.of([1.1, 1.2, 1.9]), 1.3, "x")
-    section.at_most("Slow", Figure.of([1.1, 1.4, 1.5]), 1.3, "x")
+    for values, target in [
+        ([1.1, 1.2, 1.9], Target.SMALL_CALL),
+        ([1.7], Target.SMALL_CALL),
+        ([3, 3.5, 5], Target.ELICITATION),
+    ]:
+        section.at_most(target, Figure.of(values), 1.6 if target is Target.SMALL_CALL else 4, "{} times")
 
     lines = markdown({"cores": 2}, [section]).splitlines()
 
-    assert "| Quick | At most 1.3x | 1.20x (1.10 to 1.90) | yes |" in lines
-    assert "| Slow | At most 1.3x | 1.40x (1.10 to 1.50) | **no** |" in lines
+    assert lines[-2:] == [
+        f"| A small call | {Target.SMALL_CALL.must_reach} | 1.20 to 1.70 times | **no** |",
+        f"| A whole elicitation | {Target.ELICITATION.must_reach} | 3.50 times | yes |",
+    ]
     assert "| relay | 12,346 |  |" in lines
 
 

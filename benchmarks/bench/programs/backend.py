@@ -1,12 +1,15 @@
-"""A quick Streamable HTTP server of one era. Usage: backend PORT legacy|modern json|sse
+"""A quick Streamable HTTP server of one era. Usage: backend PORT legacy|modern json|sse [TLS_PORT CERT_FILE KEY_FILE]
 
 It reads HTTP by itself, so that it takes little of the machine from what is being measured.
 `POST /publish` sends its body on the GET stream of each subscribed session, and counts the subscriptions.
+`POST /connections` counts the connections that have carried a call.
 """
 
 import asyncio
 import itertools
+import ssl
 import sys
+from functools import partial
 from http import HTTPStatus
 
 import orjson
@@ -101,25 +104,46 @@ class LegacyServer:
 
 
 class Requests(asyncio.Protocol):
+    """One connection."""
+
+    with_calls = 0
+
     def __init__(self, serve, prefers_stream):
-        self._serve, self._prefers_stream, self._buffer = serve, prefers_stream, b""
+        self._serve, self._prefers_stream, self._buffer = serve, prefers_stream, bytearray()
+        self._has_carried_call = False
 
     def connection_made(self, transport):
         self._transport = transport
 
     def data_received(self, data):
         self._buffer += data
-        head, complete, rest = self._buffer.partition(b"\r\n\r\n")
-        if complete and len(rest) >= (length := int(header(head, b"content-length") or 0)):
-            self._buffer = rest[length:]
-            self._serve(head, rest[:length], Reply(self._transport, self._prefers_stream))
+        if (start := self._buffer.find(b"\r\n\r\n") + 4) < 4:
+            return
+        head = bytes(self._buffer[: start - 4])
+        if len(self._buffer) >= (end := start + int(header(head, b"content-length") or 0)):
+            body = bytes(self._buffer[start:end])
+            del self._buffer[:end]
+            self._take(head, body, Reply(self._transport, self._prefers_stream))
+
+    def _take(self, head, body, reply):
+        if head.startswith(b"POST /connections "):
+            return reply.whole(200, orjson.dumps({"with_calls": Requests.with_calls}))
+        if not self._has_carried_call and b'"tools/call"' in body:
+            self._has_carried_call = True
+            Requests.with_calls += 1
+        return self._serve(head, body, reply)
 
 
-async def main(port, era, replies):
+async def main(port, era, replies, secure_port=None, *certificate):
     serve = serve_modern if era == "modern" else LegacyServer()
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Requests(serve, replies == "sse"), "127.0.0.1", int(port), backlog=4096)
-    await server.serve_forever()
+    listen = partial(
+        asyncio.get_running_loop().create_server, partial(Requests, serve, replies == "sse"), "127.0.0.1", backlog=4096
+    )
+    if secure_port is not None:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(*certificate)
+        await listen(int(secure_port), ssl=tls)
+    await (await listen(int(port))).serve_forever()
 
 
 if __name__ == "__main__":

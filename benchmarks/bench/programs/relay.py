@@ -1,4 +1,7 @@
-"""The yardstick: a plain aiohttp and uvloop reverse proxy that translates nothing. Usage: relay PORT UPSTREAM_URL"""
+"""The yardstick: a plain aiohttp and uvloop reverse proxy that translates nothing.
+
+Usage: relay PORT URL [SMALL_URL]. It serves the first server at /mcp, and the second at /small/mcp.
+"""
 
 import sys
 
@@ -10,7 +13,7 @@ from yarl import URL
 
 HOP_BY_HOP = {"connection", "keep-alive", "transfer-encoding", "host"}
 SESSION = web.AppKey("session", aiohttp.ClientSession)
-UPSTREAM = web.AppKey("upstream", URL)
+UPSTREAMS = web.AppKey("upstreams", dict)
 
 
 def end_to_end(headers):
@@ -19,7 +22,7 @@ def end_to_end(headers):
 
 async def relay(request):
     body = await request.read()
-    session, url = request.app[SESSION], request.app[UPSTREAM]
+    session, url = request.app[SESSION], request.app[UPSTREAMS][request.path]
     async with session.request(request.method, url, headers=end_to_end(request.headers), data=body) as upstream:
         response = web.StreamResponse(status=upstream.status, headers=end_to_end(upstream.headers))
         await response.prepare(request)
@@ -39,11 +42,12 @@ async def client_session(app):
         yield
 
 
-def main(port, upstream):
-    app = web.Application()
-    app[UPSTREAM] = URL(upstream)
+def main(port, *upstreams):
+    app = web.Application(client_max_size=32 * 2**20)
+    app[UPSTREAMS] = dict(zip(("/mcp", "/small/mcp"), map(URL, upstreams), strict=False))
     app.cleanup_ctx.append(client_session)
-    app.router.add_route("*", "/mcp", relay)
+    for path in app[UPSTREAMS]:
+        app.router.add_route("*", path, relay)
     web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None, loop=uvloop.new_event_loop())
 
 

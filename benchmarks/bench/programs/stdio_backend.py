@@ -1,6 +1,10 @@
-"""The legacy backend on standard input and output, slow to start as real ones are. Usage: stdio_backend SECONDS"""
+"""The legacy backend on standard input and output. Usage: stdio_backend START_SECONDS CALL_SECONDS
+
+It is slow to start, as real ones are. Its calls run at the same time, and each takes CALL_SECONDS.
+"""
 
 import sys
+import threading
 import time
 
 import orjson
@@ -9,23 +13,28 @@ from benchmarks.bench.programs.tools import LegacySession
 
 
 class Output:
+    _lock = threading.Lock()
+
     def send(self, data):
-        sys.stdout.buffer.write(data + b"\n")
-        sys.stdout.buffer.flush()
+        with self._lock:
+            sys.stdout.buffer.write(data + b"\n")
+            sys.stdout.buffer.flush()
 
     finish = send
 
 
-def main(start_seconds):
-    time.sleep(float(start_seconds))
+def main(start_seconds, call_seconds):
+    time.sleep(start_seconds)
     session = LegacySession()
     for line in sys.stdin.buffer:
         message = orjson.loads(line)
-        if "method" in message and "id" in message:
+        if call_seconds and message.get("method") == "tools/call":
+            threading.Timer(call_seconds, session.request, (message, Output())).start()
+        elif "method" in message and "id" in message:
             session.request(message, Output())
         else:
             session.notice(message)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*map(float, sys.argv[1:]))

@@ -1,21 +1,23 @@
 """The backend's MCP side, whatever the transport.
 
 `echo` returns its text. `confirm` asks one question, and returns its text and the answer. `table` returns its text and
-a structured result of the given size.
+a structured result of the given size, and `document` a second text of that size. `upload` returns its text and the
+checksum of the table that it was given.
 """
 
 import itertools
 
 import orjson
 
-from benchmarks.bench.payloads import META, MODERN, RESOURCE, table
+from benchmarks.bench.payloads import META, MODERN, RESOURCE, checksum, document, table
 
 _INFO = {"name": "backend", "version": "1"}
 _CAPABILITIES = {"tools": {}, "resources": {"subscribe": True}}
+_TOOLS = ("echo", "confirm", "table", "document", "upload")
 _ARGUMENTS = {"type": "object", "properties": {"text": {"type": "string"}, "size": {"type": "integer"}}}
 _FORM = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 _LISTS = {
-    "tools/list": {"tools": [{"name": name, "inputSchema": _ARGUMENTS} for name in ("echo", "confirm", "table")]},
+    "tools/list": {"tools": [{"name": name, "inputSchema": _ARGUMENTS} for name in _TOOLS]},
     "resources/list": {"resources": [{"uri": RESOURCE, "name": "ticker"}]},
     "resources/templates/list": {"resourceTemplates": []},
 }
@@ -42,6 +44,11 @@ def _call(params):
     arguments = params["arguments"]
     if params["name"] == "table":
         return _text(arguments["text"]) | {"structuredContent": orjson.Fragment(table(arguments["size"]))}
+    if params["name"] == "document":
+        texts = arguments["text"], orjson.Fragment(document(arguments["size"]))
+        return {"content": [{"type": "text", "text": text} for text in texts]}
+    if params["name"] == "upload":
+        return _text(f"{arguments['text']}: {checksum(orjson.dumps(arguments['table']))}")
     return _text(arguments["text"])
 
 

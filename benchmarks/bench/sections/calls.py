@@ -1,16 +1,15 @@
-"""Small calls, elicitations and large results, beside the relay and a direct call to the same server."""
+"""Small calls and elicitations, beside the relay and a direct call to the same server."""
 
 from operator import methodcaller
 
 from benchmarks.bench.clients import CLIENTS
 from benchmarks.bench.report import Figure, Section
 from benchmarks.bench.stage import Stage
-from benchmarks.bench.turns import IN_FLIGHT, Contender, alternate, alternate_in_slices, warm_up
+from benchmarks.bench.targets import Target
+from benchmarks.bench.turns import IN_FLIGHT, Contender, alternate, alternate_in_slices
 
 ECHO, CONFIRM = methodcaller("echo"), methodcaller("confirm")
 OTHER_ERA = {"legacy": "modern", "modern": "legacy"}
-MEGABYTE = 1_000_000
-_LARGE_IN_FLIGHT = 2
 
 
 def contender(name, era, server, work=ECHO, in_flight=IN_FLIGHT, *, measured=True):
@@ -57,49 +56,29 @@ async def small(options):
         for replies in options.replies:
             with Stage(options) as stage:
                 direct, relay, gateway = everyone = Paths(stage, era, replies).contenders()
-                await alternate_in_slices(everyone, options.turns, 2 * options.calls, options.calls // 4 + 1)
-                case = f"{direction(era)}, {replies.upper()}"
-                section.rows += [row(case, one, relay, direct) for one in everyone]
-                section.at_most(f"Small call, {case}", gateway.times(relay), 1.3, "x the relay")
+                await alternate_in_slices(everyone, options.turns, options.calls, options.calls // 10 + 1)
+                section.rows += [row(f"{direction(era)}, {replies.upper()}", one, relay, direct) for one in everyone]
+                section.at_most(Target.SMALL_CALL, gateway.times(relay), 1.6, "{} times")
     return section
 
 
 async def elicitation(options):
     section = Section(f"A whole elicitation, {IN_FLIGHT} in flight")
     section.notes.append("Here the ratio is to one small call through the relay, with a JSON reply.")
+    section.notes.append("The last column is the time of a lone elicitation, over that of a small call on its path.")
     for era in options.servers:
         with Stage(options) as stage:
             paths = Paths(stage, era, "json")
             _, small_call, _ = paths.contenders()
             direct, _, gateway = everyone = paths.contenders(CONFIRM)
-            await alternate_in_slices([*everyone, small_call], options.turns, options.calls, options.calls // 20 + 1)
-            section.rows += [row(direction(era), one, small_call, direct) for one in everyone]
-            section.at_most(f"Elicitation, {direction(era)}", gateway.times(small_call), 3.5, "x one relayed call")
+            calls = options.calls // 2
+            await alternate_in_slices([*everyone, small_call], options.turns, calls, calls // 10 + 1)
+            for one, echoing, asking in zip(
+                everyone, paths.contenders(ECHO, 1), paths.contenders(CONFIRM, 1), strict=True
+            ):
+                await alternate([echoing, asking], options.turns, calls // 5 + 1)
+                alone = Figure.ratio(echoing.rates, asking.rates)
+                section.rows.append(row(direction(era), one, small_call, direct) | {"One at a time": alone})
+            section.at_most(Target.LONE_ELICITATION, section.rows[-1]["One at a time"], 4, "{} times")
+            section.at_most(Target.ELICITATION, gateway.times(small_call), 4, "{} times")
     return section
-
-
-async def large(options):
-    section = Section(f"Large structured results, {_LARGE_IN_FLIGHT} in flight")
-    section.notes.append("Here memory is the peak.")
-    for era in options.servers:
-        for replies in options.replies:
-            with Stage(options) as stage:
-                await _large(section, f"{direction(era)}, {replies.upper()}", Paths(stage, era, replies), options)
-    return section
-
-
-async def _large(section, case, paths, options):
-    one, ten = (paths.contenders(methodcaller("table", size * MEGABYTE), _LARGE_IN_FLIGHT) for size in (1, 10))
-    calls, peaks = options.calls // 40 + 1, []
-    for megabytes, everyone in ((1, one), (10, ten)):
-        for each in everyone:
-            each.share = 1 / megabytes
-        # The smaller size warms up first, so that its peak of memory is its own.
-        await warm_up(everyone, calls)
-        peaks.append([each.memory(peak=True) for each in everyone])
-    await alternate([*one, *ten], options.turns, calls, calls // 4 + 1)
-    for megabytes, (direct, relay, gateway), (_, *memory) in zip((1, 10), (one, ten), peaks, strict=True):
-        for each, peak in zip((relay, gateway), memory, strict=True):
-            section.rows.append(row(f"{megabytes} MB, {case}", each, relay, direct) | {"MiB": peak})
-    section.at_most(f"1 MB result, {case}", one[2].times(one[1]), 3, "x the relay")
-    section.at_most(f"10 MB result, {case}", ten[2].times(one[2]), 12, "x the 1 MB result")

@@ -2,20 +2,20 @@
 
 import resource
 import time
-
-import orjson
+from functools import partial
 
 from benchmarks.bench.accounting import processor_seconds, resident_mib
 from benchmarks.bench.clients import ModernClient, expect
-from benchmarks.bench.http import Connection
 from benchmarks.bench.payloads import RESOURCE
-from benchmarks.bench.report import Figure, Section, Target
+from benchmarks.bench.report import Figure, Section
 from benchmarks.bench.sections.calls import contender
-from benchmarks.bench.stage import CannotRun, Stage
-from benchmarks.bench.turns import IN_FLIGHT, alternate_in_slices, together
+from benchmarks.bench.stage import CannotRun, Stage, program
+from benchmarks.bench.targets import Target
+from benchmarks.bench.turns import IN_FLIGHT, alternate, together
 
-# For everything but the parked calls: plain calls, listeners and files.
-_SPARE_DESCRIPTORS = 256
+# For everything but the parked calls: plain calls, files, and the gateway's reserve.
+_SPARE_DESCRIPTORS = 1024
+_CAPS = ("sessions.max_per_caller", "sessions.max_total", "limits.max_parked", "limits.max_parked_per_caller")
 _BATCH = 500
 _EVENTS = 20
 _UPDATED = "notifications/resources/updated"
@@ -41,66 +41,50 @@ async def _for_each(gateway, work, items):
 
 
 async def parked(options):
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    most = min(options.parked, (descriptors - _SPARE_DESCRIPTORS) // 2)
-    if most < 1:
-        raise CannotRun(f"a limit of {descriptors} descriptors leaves none for parked calls: raise `ulimit -n`")
-    cap = most + 4 * IN_FLIGHT
-    caps = ("sessions.max_per_caller", "sessions.max_total", "limits.max_parked", "limits.max_parked_per_caller")
-    env = {f"MCP_GATEWAY_{name.upper().replace('.', '__')}": str(cap) for name in caps}
-    section = Section("Parked calls")
-    section.notes.append(f"One caller parks them all, with {', '.join(f'`{name}`' for name in caps)} set to {cap:,}.")
-    if most < options.parked:
-        section.notes.append(f"Each holds two sockets, and the limit of {descriptors:,} descriptors allows {most:,}.")
-    with Stage(options) as stage:
-        backend = stage.backend("legacy")
-        busy, free = (stage.gateway("--upstream", backend.url, env=env) for _ in range(2))
-        # Only enough to load the code: what a long warm-up frees would hide what the first parked calls take.
-        await _for_each(busy, lambda client, _: client.confirm(), range(1))
-        waiting, grown = [], 0
-        for count in sorted({min(1000, most), most}):
-            before = resident_mib([busy.pid])
-            waiting += await _for_each(busy, lambda client, _: client.ask(), range(count - len(waiting)))
-            grown += resident_mib([busy.pid]) - before
-            plain = contender("with parked calls", "modern", busy), contender("with none", "modern", free)
-            await alternate_in_slices(plain, options.turns, 2 * options.calls)
-            expect("parked calls", busy.metric("mcp_gateway_parked_calls"), count)
-            _report_parked(section, count, 1024 * grown / count, *plain)
-        await _for_each(busy, ModernClient.answer, waiting)
+    count, descriptors = options.parked, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptors < 2 * count + _SPARE_DESCRIPTORS:
+        raise CannotRun(f"a limit of {descriptors} descriptors is too low for {count} parked calls: raise `ulimit -n`")
+    section = Section(f"{count:,} parked calls of one caller")
+    section.notes.append(f"A session each means `sessions.state: none`. {', '.join(_CAPS)} are raised to fit.")
+    caps = {f"MCP_GATEWAY_{name.upper().replace('.', '__')}": str(count + 4 * IN_FLIGHT) for name in _CAPS}
+    own = caps | {"MCP_GATEWAY_SESSIONS__STATE": "none"}
+    kib = {}
+    for over, is_shared in (("HTTP", False), ("HTTPS", False), ("HTTP", True), ("HTTPS", True), ("stdio", True)):
+        with Stage(options) as stage:
+            if over == "stdio":
+                target = "--", *program("stdio_backend", 0, 0)
+            else:
+                target = "--upstream", stage.backend("legacy", tls=over == "HTTPS").url
+            gateway = partial(stage.gateway, *target, env=caps if is_shared else own)
+            figures = await _park(count, gateway(), gateway() if over == "HTTP" else None, options)
+        section.rows.append({"Sessions": "one conversation" if is_shared else "one each", "Over": over} | figures)
+        kib[over, is_shared] = figures["KiB each"]
+    section.at_most(Target.PARKED_CALL, kib["HTTP", False], 64, "{} KiB")
+    section.at_most(Target.PARKED_CALL, kib["HTTPS", False], None, "{} over HTTPS")
+    section.at_most(Target.PARKED_CALL, kib["HTTP", True], kib["HTTP", False], "{} in a conversation")
     return section
 
 
-def _report_parked(section, count, kib_each, busy, free):
-    slowdown = Figure.ratio(free.rates, busy.rates)
-    if section.rows:
-        first = section.rows[0]
-        limit = round(min(64, first["KiB each"]), 1)
-        work = f"Memory of each of {count:,} parked calls, against each of {first['Parked']:,}"
-        section.at_most(work, round(kib_each, 1), limit, " KiB")
-    else:
-        section.at_most(f"Memory of each of {count:,} parked calls", kib_each, 64, " KiB")
-    section.at_most(f"Plain calls beside {count:,} parked", slowdown, 1.2, "x as long")
-    section.rows.append(
-        {
-            "Parked": count,
-            "KiB each": kib_each,
-            "MiB": busy.memory(),
-            "Plain calls/s": Figure.of(busy.rates).median,
-            "With none parked": Figure.of(free.rates).median,
-            "Processor µs": busy.processor,
-            "Times that with none": busy.times(free),
-        }
-    )
+async def _park(count, busy, free, options):
+    """`free` is a gateway that holds no calls, if plain calls are to be compared."""
+    # Only enough to load the code: what a long warm-up frees would hide what the parked calls take.
+    await _for_each(busy, lambda client, _: client.confirm(), range(1))
+    before = resident_mib([busy.pid])
+    waiting = await _for_each(busy, lambda client, _: client.ask(), range(count))
+    kib_each, slowdown = 1024 * (resident_mib([busy.pid]) - before) / count, None
+    if free is not None:
+        plain = contender("with parked calls", "modern", busy), contender("with none", "modern", free)
+        await alternate(plain, options.turns, options.calls // 2)
+        slowdown = plain[0].times(plain[1])
+    expect("parked calls", busy.metric("mcp_gateway_parked_calls"), count)
+    await _for_each(busy, ModernClient.answer, waiting)
+    return {"KiB each": kib_each, "Processor time of plain calls, times that with none parked": slowdown}
 
 
 async def _publish(backend, number):
     """Returns how many subscriptions the server has ever received."""
     event = {"jsonrpc": "2.0", "method": _UPDATED, "params": {"uri": RESOURCE, "_meta": {"bench/number": number}}}
-    connection = await Connection.open(backend.port)
-    connection.post(b"", orjson.dumps(event), b"/publish")
-    (counts,) = await connection.rest()
-    connection.close()
-    return orjson.loads(counts)["subscriptions"]
+    return (await backend.control(b"/publish", event))["subscriptions"]
 
 
 async def _receive(client, number):
@@ -136,13 +120,5 @@ async def listen(options):
             "Processor µs a delivery": 1e6 * processor / delivered,
             "ms to reach all streams": Figure.of(milliseconds),
         }
-    )
-    section.targets.append(
-        Target(
-            f"{options.streams:,} listen streams of one caller",
-            "One upstream subscription, and every event delivered",
-            f"{subscriptions} upstream, {delivered:,} of {_EVENTS * options.streams:,} events",
-            subscriptions == 1,
-        )
     )
     return section

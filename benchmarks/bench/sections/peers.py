@@ -52,12 +52,14 @@ async def peers(options):
             for era in ("legacy", "modern")
             for name, server in proxies
         ]
+        strangers = stage.gateway("--upstream", backend.url, env={"MCP_GATEWAY_SESSIONS__ANONYMOUS": "isolated"})
+        cases.append(("modern to legacy", contender("gateway, with a new session for each call", "modern", strangers)))
         for _, one in cases:
             if one.processes == [node_proxy[1]]:
                 # Node compiles hot code only after thousands of calls.
                 one.warm_up_turns = 5
         everyone = [direct, relay, *(one for _, one in cases)]
-        await alternate(everyone, options.turns, options.calls, options.calls // 4 + 1)
+        await alternate(everyone, min(options.turns, 3), options.calls, options.calls // 10 + 1)
         cases = [("legacy to legacy", direct), ("legacy to legacy", relay), *cases]
         section.rows = [row(case, one, relay, direct) for case, one in cases]
     return section

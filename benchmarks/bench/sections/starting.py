@@ -1,31 +1,38 @@
-"""Start-up, idle memory, and a stdio server's first call."""
+"""Start-up, idle memory, and a stdio server's first calls."""
 
 import asyncio
 import time
 
-from benchmarks.bench.accounting import resident_mib
-from benchmarks.bench.clients import CLIENTS
-from benchmarks.bench.report import Figure, Section, Target
+import orjson
+
+from benchmarks.bench.accounting import resident_mib, with_descendants
+from benchmarks.bench.clients import CLIENTS, INITIALIZE, ModernClient, expect
+from benchmarks.bench.programs.tools import encode
+from benchmarks.bench.report import Figure, Section
 from benchmarks.bench.stage import Stage, program
+from benchmarks.bench.targets import Target
 from benchmarks.bench.turns import together
 from tests.support.processes import wait_until
+from tests.support.tools import ROOT
 
-_REST_SECONDS = 0.5
+_REST_SECONDS = 0.3
 _SERVER_START_SECONDS = 0.5
+_CALL_SECONDS = (0, 0.5)
+_PARALLEL_CALLS = 8
 
 
-async def _first_call(era, server):
-    """Seconds from connecting to the result, a legacy client's handshake included."""
-    client, started = CLIENTS[era](server.port), time.perf_counter()
+async def _first_calls(clients):
+    """Seconds from connecting to the last result, a legacy client's handshake included."""
+    started = time.perf_counter()
 
-    async def call():
-        await (await client.connect()).echo()
+    async def call(client):
+        try:
+            await (await client.connect()).echo()
+        finally:
+            client.close()
 
-    try:
-        await together([call()])
-        return time.perf_counter() - started
-    finally:
-        client.close()
+    await together(map(call, clients))
+    return time.perf_counter() - started
 
 
 async def idle(options):
@@ -38,7 +45,7 @@ async def idle(options):
             for name, era in (("relay", "legacy"), ("gateway", "modern")):
                 with Stage(options) as stage:
                     server = stage.relay(backend) if name == "relay" else stage.gateway("--upstream", backend.url)
-                    await _first_call(era, server)
+                    await _first_calls([CLIENTS[era](server.port)])
                     if turn:
                         await asyncio.sleep(_REST_SECONDS)
                         seconds[name].append(server.start_seconds)
@@ -46,35 +53,64 @@ async def idle(options):
     for name in seconds:
         figures = {"Listening after, s": Figure.of(seconds[name]), "MiB after one call": Figure.of(memory[name])}
         section.rows.append({"Process": name} | figures)
-    section.at_most("Idle memory", Figure.of(memory["gateway"]), 70, " MiB")
-    section.at_most("Time until listening", Figure.of(seconds["gateway"]), 1, " s")
+    section.at_most(Target.IDLE, Figure.of(memory["gateway"]), 70, "{} MiB")
+    section.at_most(Target.IDLE, Figure.of(seconds["gateway"]), 1, "{} s")
     return section
 
 
+async def _direct_first_calls(command):
+    """A client starts the server itself, shakes hands, and sends all its calls at once."""
+    started, pipe = time.perf_counter(), asyncio.subprocess.PIPE
+    server = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, cwd=ROOT)
+    try:
+        server.stdin.write(encode(id=0, method="initialize", params=INITIALIZE) + b"\n")
+        await server.stdout.readline()
+        server.stdin.write(encode(method="notifications/initialized") + b"\n")
+        texts = {number: f"call {number}" for number in range(1, _PARALLEL_CALLS + 1)}
+        for number, text in texts.items():
+            params = {"name": "echo", "arguments": {"text": text}}
+            server.stdin.write(encode(id=number, method="tools/call", params=params) + b"\n")
+        replies = [orjson.loads(await server.stdout.readline()) for _ in texts]
+        expect("the results", {reply["id"]: reply["result"]["content"][0]["text"] for reply in replies}, texts)
+        return time.perf_counter() - started
+    finally:
+        server.kill()
+        await server.wait()
+
+
 async def stdio(options):
-    section = Section("A stdio server's first call")
-    section.notes.append(f"The server sleeps for {_SERVER_START_SECONDS} s when it starts.")
-    command = program("stdio_backend", _SERVER_START_SECONDS)
-    settings = {"spare": {}, "none": {"MCP_GATEWAY_SESSIONS__SPARE": "false"}}
-    milliseconds = {(era, kind): [] for era in CLIENTS for kind in settings}
+    section = Section(f"{_PARALLEL_CALLS} parallel first calls of a modern client to a stdio server")
+    section.notes.append(f"The server takes {_SERVER_START_SECONDS} s to start, which the direct time includes.")
+    commands = {length: program("stdio_backend", _SERVER_START_SECONDS, length) for length in _CALL_SECONDS}
+    setups = {"gateway": {}, "gateway, `sessions.spare` off": {"MCP_GATEWAY_SESSIONS__SPARE": "false"}}
+    cases = [(length, name) for length in commands for name in setups]
+    direct, seconds, processes = {length: [] for length in commands}, {case: [] for case in cases}, {}
     for _ in range(min(options.turns, 3)):
         with Stage(options) as stage:
-            gateways = {case: stage.gateway("--", *command, env=settings[case[1]]) for case in milliseconds}
+            gateways = {case: stage.gateway("--", *commands[case[0]], env=setups[case[1]]) for case in cases}
             for gateway in gateways.values():
                 await asyncio.to_thread(wait_until, gateway.is_ready, "the gateway to be ready")
             # The gateway starts one process to find the era, and then the spare.
-            await asyncio.sleep(5 * _SERVER_START_SECONDS)
+            await asyncio.sleep(3 * _SERVER_START_SECONDS)
+            for length, command in commands.items():
+                direct[length] += await together([_direct_first_calls(command)])
             for case, gateway in gateways.items():
-                milliseconds[case].append(1000 * await _first_call(case[0], gateway))
-    for era in CLIENTS:
-        spare, none = (Figure.of(milliseconds[era, kind]) for kind in settings)
-        section.rows.append({"Client": era, "With a spare, ms": spare, "With `sessions.spare` off, ms": none})
-        section.targets.append(
-            Target(
-                f"A stdio server's first call, {era} client",
-                "No wait for a process start",
-                f"{spare.text(' ms')}; without a spare {none.text(' ms')}",
-                spare.median < 1000 * _SERVER_START_SECONDS / 4,
-            )
+                seconds[case].append(await _first_calls([ModernClient(gateway.port) for _ in range(_PARALLEL_CALLS)]))
+                processes[case] = max(processes.get(case, 0), len(with_descendants([gateway.pid])) - 1)
+    for case in cases:
+        length, name = case
+        ratio = Figure.ratio(seconds[case], direct[length])
+        section.rows.append(
+            {
+                "Each call takes, s": length,
+                "Through": name,
+                "Processes": processes[case],
+                "Seconds": Figure.of(seconds[case]),
+                "Direct, s": Figure.of(direct[length]).median,
+                "Times the direct time": ratio,
+            }
         )
+        if name == "gateway":
+            section.at_most(Target.FIRST_CALLS, processes[case], 1, "{} process")
+            section.at_most(Target.FIRST_CALLS, ratio, 1.2, "{} times")
     return section

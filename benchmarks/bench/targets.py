@@ -1,0 +1,18 @@
+"""What the gateway must reach. Each is one row of the table that ends a run."""
+
+from enum import Enum
+
+
+class Target(Enum):
+    LONE_ELICITATION = "A whole elicitation, one at a time", "At most 4 times as long as one small call"
+    HTTPS_CONNECTIONS = "Calls 5 s apart to an HTTPS server", "One connection"
+    FIRST_CALLS = "Eight parallel first calls to a stdio server", "One process, and at most 1.2 times the direct time"
+    SMALL_CALL = "A small call", "At most 1.6 times the relay's processor time"
+    ELICITATION = "A whole elicitation", "At most 4 times the processor time of one relayed call"
+    LARGE_RESULT = "A 10 MB result", "At most twice the relay's processor time, and 2.5 times its size in memory"
+    STALL = "Small calls while 30 MB crosses", "None takes over 100 ms"
+    PARKED_CALL = "A parked call", "At most 64 KiB with a session of its own over HTTP, and less in a conversation"
+    IDLE = "Idle", "At most 70 MiB, and listening within 1 s"
+
+    def __init__(self, work, must_reach):
+        self.work, self.must_reach = work, must_reach
