@@ -1,9 +1,11 @@
 """Messages that are large enough to be parsed in steps, left as text, and written in slices."""
 
+import gc
 import tracemalloc
 
 import pytest
 
+from gateway.exchange.call import Call
 from gateway.wire import codec, sse
 from gateway.wire.large_json import loads_from_server
 from tests.faults.pairs import across
@@ -70,3 +72,20 @@ def test_a_structured_result_is_in_memory_twice_at_most(is_event):
         tracemalloc.stop()
     assert written == message
     assert peak < 2.25 * len(message)
+
+
+@across()
+async def test_a_call_and_its_result_are_freed_without_the_collector(pair):
+    def calls_in_memory():
+        return sum(type(each) is Call for each in gc.get_objects())
+
+    client = await pair.start()
+    await client.call("echo")  # detection may leave cycles, once
+    gc.disable()
+    try:
+        before = calls_in_memory()
+        for _ in range(5):
+            assert (await client.call("echo")).text == "hello"
+        assert calls_in_memory() <= before + 1  # the latest may still be ending
+    finally:
+        gc.enable()
