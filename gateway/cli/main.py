@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from typing import Any
 
 import click
@@ -14,6 +15,16 @@ class CouldNotRun(click.ClickException):
     exit_code = 2
 
 
+def _import_structlog_without_rich() -> None:
+    """structlog loads rich for tracebacks that the gateway never draws, which costs 4 MiB and a tenth of the start."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("structlog")
+        finally:
+            del sys.modules["rich"]
+
+
 class Commands(click.Group):
     """Each module of this package that is named after a command holds it, and is imported only when it runs."""
 
@@ -24,6 +35,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
+        _import_structlog_without_rich()
         command: click.Command = getattr(importlib.import_module(f"{cli.__name__}.{cmd_name}"), cmd_name)
         return command
 
