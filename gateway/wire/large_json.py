@@ -24,7 +24,7 @@ LARGE_RESULT_BYTES = 32 * 1024
 LARGE_REQUEST_BYTES = 1024 * 1024
 # A slice stays in the processor's cache while it is looked at.
 _SLICE_BYTES = 256 * 1024
-_LONGEST_TURN_SECONDS = 0.02
+_LONGEST_TURN_SECONDS = 0.015
 # A small call needs several turns of the event loop, and a round trip to its server.
 _PAUSE_SECONDS = 0.004
 # As signed bytes, these are the changes of depth: 1 and -1.

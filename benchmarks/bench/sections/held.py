@@ -9,7 +9,7 @@ from benchmarks.bench.clients import ModernClient, expect
 from benchmarks.bench.payloads import RESOURCE
 from benchmarks.bench.report import Figure, Section
 from benchmarks.bench.sections.calls import contender
-from benchmarks.bench.stage import CannotRun, Stage, program
+from benchmarks.bench.stage import CannotRun, Stage
 from benchmarks.bench.targets import Target
 from benchmarks.bench.turns import IN_FLIGHT, alternate, together
 
@@ -49,13 +49,10 @@ async def parked(options):
     caps = {f"MCP_GATEWAY_{name.upper().replace('.', '__')}": str(count + 4 * IN_FLIGHT) for name in _CAPS}
     own = caps | {"MCP_GATEWAY_SESSIONS__STATE": "none"}
     kib = {}
-    for over, is_shared in (("HTTP", False), ("HTTPS", False), ("HTTP", True), ("HTTPS", True), ("stdio", True)):
+    for over, is_shared in (("HTTP", False), ("HTTPS", False), ("HTTP", True), ("HTTPS", True)):
         with Stage(options) as stage:
-            if over == "stdio":
-                target = "--", *program("stdio_backend", 0, 0)
-            else:
-                target = "--upstream", stage.backend("legacy", tls=over == "HTTPS").url
-            gateway = partial(stage.gateway, *target, env=caps if is_shared else own)
+            backend = stage.backend("legacy", tls=over == "HTTPS")
+            gateway = partial(stage.gateway, "--upstream", backend.url, env=caps if is_shared else own)
             figures = await _park(count, gateway(), gateway() if over == "HTTP" else None, options)
         section.rows.append({"Sessions": "one conversation" if is_shared else "one each", "Over": over} | figures)
         kib[over, is_shared] = figures["KiB each"]
