@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,23 +10,24 @@ from typing import TYPE_CHECKING, Any, Self
 from gateway import __version__
 from gateway.admin.console.console import Console
 from gateway.admin.front import AdminFront
-from gateway.auth.authenticator import build_authenticator
 from gateway.cluster.replicas import Replicas
+from gateway.config.changes import own_copy
 from gateway.config.load import settings_from_values
 from gateway.config.settings import DEFAULT_ROUTE, Settings
+from gateway.config.source import SettingsSource
 from gateway.config.values import ConfigError, HostPort
-from gateway.conversations.cookies import CookieSetter
-from gateway.conversations.signs import SignReader
 from gateway.conversations.warnings import warn_where_state_is_not_kept
 from gateway.drain import drain
 from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.log import log
 from gateway.listeners.http import HttpFront
 from gateway.listeners.server import HttpServer
-from gateway.listeners.site import Site
 from gateway.migration.recorder import Recorder
+from gateway.migration.shadow.stage import Shadows
 from gateway.pipeline import Shared, Stage, checking_outcomes
+from gateway.reload import Reloader
 from gateway.route import Route
+from gateway.route_table import RouteTable
 from gateway.signals import Signals
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.metrics import Metrics
@@ -58,13 +58,18 @@ class Gateway:
         """
         if command is not None:
             upstream = {**({"url": upstream} if isinstance(upstream, str) else upstream or {}), "command": command}
-        loaded = settings_from_values({"upstream": upstream, **settings}, None if config is None else Path(config))
-        given = loaded.model_fields_set
-        if "log" in given:
+        path = None if config is None else Path(config).absolute()
+
+        def load() -> Settings:
+            loaded = settings_from_values({"upstream": upstream, **settings}, path)
+            has_address = "listen" in loaded.model_fields_set
+            return loaded if has_address else loaded.model_copy(update={"listen": HostPort("127.0.0.1", 0)})
+
+        source = SettingsSource(path, load)
+        loaded = load()
+        if "log" in loaded.model_fields_set:
             configure_logs(loaded.log)
-        if "listen" not in given:
-            loaded = loaded.model_copy(update={"listen": HostPort("127.0.0.1", 0)})
-        return cls(loaded, stages=stages, with_admin="admin_listen" in given)
+        return cls(loaded, stages=stages, with_admin="admin_listen" in loaded.model_fields_set, source=source)
 
     def __init__(
         self,
@@ -74,10 +79,12 @@ class Gateway:
         *,
         stages: Sequence[Stage] = (),
         with_admin: bool = True,
+        source: SettingsSource | None = None,
     ) -> None:
-        """`store` stands in for the one that `settings.store` names."""
+        """`store` stands in for the one that `settings.store` names. With a `source`, the settings can be reloaded."""
+        self._source = source
         self._with_admin = with_admin
-        self.settings = settings
+        self.settings = settings = own_copy(settings)
         self.shared = shared = Shared(settings, clock, is_serving=True)
         self.clock = shared.clock
         self.metrics = Metrics()
@@ -87,16 +94,20 @@ class Gateway:
         self._recorder = Recorder(settings.record, self.clock, settings)
         console = Console(settings, self.clock)
         outer = [self._traces.server_stage, console.stage, self._recorder.stage, *map(checking_outcomes, stages)]
-        inner = [self._traces.client_stage]
-        self.routes = {
-            name: Route(name, shared, self.metrics, self.cluster.links(name), outer, inner, self.reviews)
-            for name in settings.routes
-        }
-        self.admin = AdminFront(self.metrics, {name: r.pipeline.upstream.is_ready for name, r in self.routes.items()})
-        self.admin.pages |= console.pages(self.routes)
+        self._shadows = Shadows(settings, self.clock, self.metrics)
+        inner = [self._shadows.stage, self._traces.client_stage]
+
+        def make_route(name: str) -> Route:
+            return Route(name, shared, self.metrics, self.cluster.links(name), outer, inner, self.reviews)
+
+        self._table = RouteTable(shared, self.cluster, make_route)
+        self.routes = self._table.routes
+        self.admin = AdminFront(self.metrics, self.routes)
+        self.admin.pages |= console.pages(self.routes, self._shadows.rows)
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None
         self._front: HttpFront | None = None
+        self._reloader: Reloader | None = None
         self._servers: list[HttpServer] = []
 
     async def __aenter__(self) -> Self:
@@ -130,7 +141,7 @@ class Gateway:
 
     async def serve_http(self) -> None:
         await self.cluster.start()
-        self._front = HttpFront(self.settings, [self._site(route) for route in self.routes.values()], self.clock)
+        self._front = self._table.open_front()
         handler = self._front if self.reviews is None else self.reviews.beside(self._front)
         self._servers.append(server := HttpServer(handler, self.settings.http))
         self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
@@ -142,6 +153,19 @@ class Gateway:
             route.pipeline.switch.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
             warn_where_state_is_not_kept(self.settings, route.name)
+        if self._source is not None and self._source.path is not None:
+            self._reloader = Reloader(self._source, self.shared, self._table, self._shadows, self.metrics, self.address)
+
+    def reload(self) -> None:
+        """Reads the configuration file and the rules again, as on SIGHUP. A wrong file changes nothing."""
+        if self._reloader is not None:
+            self._reloader.reload()
+        self.shared.policy.reload()
+
+    def _stop_reloading(self) -> None:
+        if self._reloader is not None:
+            self._reloader.close()
+            self._reloader = None
 
     def _open_cluster(self, store: "Store | None") -> Replicas:
         if store is None and self.settings.store.url is None:
@@ -168,22 +192,6 @@ class Gateway:
             # The public URL cannot lead to a port that was chosen by chance.
             self.reviews.start("http", address, self.settings.public_base if review.listen.port else None)
 
-    def _site(self, route: Route) -> Site:
-        prefix = self.settings.prefix_of(route.name)
-        sessions, switch = route.settings.sessions, route.pipeline.switch
-        authenticator = SignReader(
-            build_authenticator(self.settings, route.name, self.clock), sessions.conversation_header
-        )
-        site = Site(route.name, prefix, route.endpoint, authenticator, route.settings.limits, route.observer.refused)
-        site = self.cluster.join(route, site)
-
-        def needs_cookie() -> bool:
-            return sessions.sets_cookies and switch.known_era("modern") != "modern"
-
-        has_tls = self.settings.http.tls is not None
-        endpoint = CookieSetter(site.endpoint, self.shared.replica, needs_cookie, has_tls=has_tls)
-        return replace(site, endpoint=route.with_wire_log(endpoint))
-
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))
         try:
@@ -198,11 +206,12 @@ class Gateway:
 
     async def serve_forever(self) -> None:
         """Handles signals as the `serve` command does, and returns when they have stopped the gateway."""
-        with contextlib.closing(Signals()) as signals:
+        with contextlib.closing(Signals(reloads=True)) as signals:
             await self.drain_on(signals)
 
     async def drain_on(self, signals: Signals) -> None:
         """Waits for a signal or the `drain` command, and drains unless a signal asks to stop now."""
+        signals.on_reload(self.reload)
         await asyncio.wait([signals.any, self.admin.drain_requested], return_when=asyncio.FIRST_COMPLETED)
         if signals.urgent.done():
             return
@@ -219,6 +228,7 @@ class Gateway:
         if not self._servers:
             raise RuntimeError("The gateway has nothing to drain until `async with` has started it.")
         self.admin.is_draining = True
+        self._stop_reloading()
         await drain(self.settings.drain, self.clock, self.routes.values(), self._servers[0], self.cluster)
         await self._close_routes()
 
@@ -226,10 +236,11 @@ class Gateway:
         if self.admin.drained.done():
             return
         self.admin.is_draining = True
+        self._stop_reloading()
         self.cluster.hand_over()
         if self.reviews is not None:
             await self.reviews.close()
-        await asyncio.gather(*(route.close() for route in self.routes.values()))
+        await asyncio.gather(self._table.close(), self._shadows.close())
         await self.cluster.close()
         resolve(self.admin.drained)
 

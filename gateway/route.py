@@ -84,6 +84,8 @@ class Route:
             links.handover,
         )
         self.endpoint = DualEndpoint(self.context, links.share_call)
+        # By a reload. It then serves only what carries on earlier calls.
+        self.is_removed = False
         self._refuses: Literal["none", "old_sse", "all"] = "none"
         metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.calls.parked))
         metrics.client_sessions.labels(name).set_function(lambda: len(self.endpoint.legacy.sessions))
@@ -97,8 +99,9 @@ class Route:
 
     def _run(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
         # The observer logs and counts a refusal as it does any other call.
-        handler = self.observer.stage(_refuse) if self._is_refused(call) else self.pipeline.handler
-        return handler(call, channel)
+        if self._is_refused(call):
+            return self.observer.stage(_refuse_removed if self.is_removed else _refuse)(call, channel)
+        return self.pipeline.handler(call, channel)
 
     def with_wire_log(self, endpoint: Endpoint) -> Endpoint:
         """Returns the endpoint itself unless `log.wire` is on."""
@@ -110,14 +113,14 @@ class Route:
         self._refuses = "old_sse" if port_is_closed else "all"
 
     def _is_refused(self, call: Call) -> bool:
-        if self._refuses == "none" or call.is_internal or call.is_notification:
+        if (self._refuses == "none" and not self.is_removed) or call.is_internal or call.is_notification:
             return False
         if call.retry or call.method in mcp.TASK_METHODS or call.method in _READS:
             return False
         if self._reviews is not None and self._reviews.continues_a_call(call):
             return False
         session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
-        return self._refuses == "all" or (session is not None and not session.is_over_http)
+        return self.is_removed or self._refuses == "all" or (session is not None and not session.is_over_http)
 
     @property
     def has_work(self) -> bool:
@@ -137,6 +140,10 @@ class Route:
     async def close(self) -> None:
         self.endpoint.close()
         await self.pipeline.close()
+
+
+async def _refuse_removed(call: Call, channel: Channel) -> Outcome:
+    raise NotDelivered("route_removed", "The operator has removed this server from the gateway.", status=404)
 
 
 async def _refuse(call: Call, channel: Channel) -> Outcome:

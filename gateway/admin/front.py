@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gateway.config.values import is_loopback
 from gateway.exchange.clock import resolve
+from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
 from gateway.wire import codec
 
@@ -32,7 +33,7 @@ def _is_plainly_local(request: web.BaseRequest) -> bool:
 
 
 class AdminFront:
-    def __init__(self, metrics: Metrics, readiness: Mapping[str, Callable[[], Awaitable[bool]]]) -> None:
+    def __init__(self, metrics: Metrics, routes: Mapping[str, Route]) -> None:
         loop = asyncio.get_running_loop()
         self.drain_requested: asyncio.Future[None] = loop.create_future()
         self.drained: asyncio.Future[None] = loop.create_future()
@@ -40,7 +41,7 @@ class AdminFront:
         self.pages: dict[str, Page] = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._metrics}
         self.pages |= {"/drain": self._drain, "/drained": self._drained}
         self._registry = metrics.registry
-        self._readiness = readiness
+        self._routes = routes
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         page = self.pages.get(request.path.removesuffix("/") or "/")
@@ -53,12 +54,13 @@ class AdminFront:
 
     async def _ready(self, request: web.BaseRequest) -> web.StreamResponse:
         """One route that is down must not take the others out of service."""
-        verdicts = await asyncio.gather(*(is_ready() for is_ready in self._readiness.values()))
+        routes = {name: route for name, route in self._routes.items() if not route.is_removed}
+        verdicts = await asyncio.gather(*(route.pipeline.upstream.is_ready() for route in routes.values()))
         is_ready = any(verdicts) and not self.is_draining
         body = {
             "ready": is_ready,
             "draining": self.is_draining,
-            "routes": dict(zip(self._readiness, verdicts, strict=True)),
+            "routes": dict(zip(routes, verdicts, strict=True)),
         }
         return web.Response(status=200 if is_ready else 503, body=codec.dumps(body), content_type="application/json")
 

@@ -18,8 +18,7 @@ class Admission:
     """The stage that refuses a call when its caller or its route has too many in flight, or memory is short."""
 
     def __init__(self, limits: LimitSettings, clock: Clock) -> None:
-        self._most = limits.max_calls
-        self._most_per_caller = limits.max_calls_per_caller
+        self._limits = limits
         self._memory = budget_for(limits)
         self._in_flight = 0
         self._by_caller: dict[str, int] = {}
@@ -34,7 +33,7 @@ class Admission:
                 self._memory.check_new_work()
             owner = principal_of(call.caller.id if call.session is None else call.session.owner)
             own = by_caller.get(owner, 0)
-            if own >= self._most_per_caller or self._in_flight >= self._most:
+            if own >= self._limits.max_calls_per_caller or self._in_flight >= self._limits.max_calls:
                 self._check_reserve(call, own)
             by_caller[owner] = own + 1
             self._in_flight += 1
@@ -56,10 +55,10 @@ class Admission:
         def is_full(count: int, most: int) -> bool:
             return count >= most + (max(most, _LEAST_RESERVE) if carries_on else 0)
 
-        if is_full(own, self._most_per_caller):
+        if is_full(own, self._limits.max_calls_per_caller):
             cause = f"This caller has {own} calls in flight (limits.max_calls_per_caller). Try again later."
             raise LimitFault("call_limit", cause)
-        if is_full(self._in_flight, self._most):
+        if is_full(self._in_flight, self._limits.max_calls):
             cause = f"The gateway has {self._in_flight} calls in flight (limits.max_calls). Try again later."
             raise LimitFault("call_limit", cause, status=503)
 

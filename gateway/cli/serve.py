@@ -1,6 +1,7 @@
 """`mcp-era-gateway serve`."""
 
 import asyncio
+import os
 from typing import Any
 
 import click
@@ -8,7 +9,9 @@ import click
 from gateway.app import Gateway
 from gateway.cli._options import review_option, settings_from, target_options
 from gateway.cli._process import run, tune_collector
+from gateway.config.load import config_path
 from gateway.config.settings import Settings
+from gateway.config.source import SettingsSource
 from gateway.signals import Signals
 from gateway.telemetry.logs import configure_logs
 
@@ -32,14 +35,15 @@ _HOOK_SECONDS = 2.0
 )
 def serve(**options: Any) -> None:
     """Serve clients of both eras over HTTP, at /mcp and /sse."""
-    settings = settings_from(options)
+    source = SettingsSource(config_path(options["config"], os.environ), lambda: settings_from(options))
+    settings = source.load()
     configure_logs(settings.log)
-    run(_serve(settings))
+    run(_serve(settings, source))
 
 
-async def _serve(settings: Settings) -> None:
-    signals = Signals()
-    async with Gateway(settings) as gateway:
+async def _serve(settings: Settings, source: SettingsSource) -> None:
+    signals = Signals(reloads=True)
+    async with Gateway(settings, source=source) as gateway:
         tune_collector()
         await gateway.drain_on(signals)
         # A preStop hook dies with its container, so it gets a moment to report that the drain is over.

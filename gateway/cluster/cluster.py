@@ -103,6 +103,9 @@ class Cluster(Replicas):
         prefix = f"{self.membership.replica}."
         return replace(site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams)
 
+    def leave(self, route: str) -> None:
+        del self._endpoints[route], self._streams[route]
+
     def share_reviews(self) -> "OtherReplicas":
         from gateway.cluster.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
 

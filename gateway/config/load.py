@@ -72,14 +72,17 @@ def load_settings(
 
     `warn` hears of what a host's file asks for and the gateway does not do.
     """
-    if config is None and environment.get(CONFIG_VARIABLE):
-        config = Path(environment[CONFIG_VARIABLE])
+    config = config_path(config, environment)
     document = _read(config, environment, warn) if config else None
     variables, given = _variables(environment), {path: value for path, value in flags.items() if value is not None}
     origins = {path: name for path, (name, _) in variables.items()} | dict.fromkeys(given, "command line")
     with _explaining_mistakes(document, origins):
         from_variables = conform(_tree({path: value for path, (_, value) in variables.items()}), _TOP_LEVEL, None)
         return Settings.model_validate(_routed(_from_file(document), [from_variables, _tree(given)]))
+
+
+def config_path(flag: Path | None, environment: Mapping[str, str]) -> Path | None:
+    return Path(environment[CONFIG_VARIABLE]) if flag is None and environment.get(CONFIG_VARIABLE) else flag
 
 
 def settings_from_values(values: Mapping[str, Any], config: Path | None = None) -> Settings:

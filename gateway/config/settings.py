@@ -89,7 +89,7 @@ class RouteSettings(Section):
                 "sessions.state: shared runs one process for all callers, which would get the first caller's "
                 "variables from auth.header_env. Remove one of the two"
             )
-        if self.sessions.state == "shared" and self.upstream.url and self.auth.forward_query:
+        if self.sessions.state == "shared" and self.auth.forward_query and any(each.url for each in self.servers):
             raise ValueError(
                 "sessions.state: shared opens one session for all callers, which may keep the first caller's "
                 "parameters from auth.forward_query. Remove one of the two"
@@ -115,6 +115,7 @@ class Settings(Section):
         default=[], repr=False, description="Base64 32-byte keys for `requestState`. The first seals, and all open."
     )
     rules: Path | None = Field(default=None, description="The operator's rule file.")
+    watch_config: bool = Field(default=True, description="Reloads the configuration file when it changes.")
     review: ReviewSettings = ReviewSettings()
     store: StoreSettings = StoreSettings()
     drain: DrainSettings = DrainSettings()

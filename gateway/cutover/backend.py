@@ -70,6 +70,10 @@ class Backend:
         if call.session is not None:
             self._sessions_with_tasks.add(call.session)
 
+    @property
+    def expects_follow_ups(self) -> bool:
+        return self._needed_until > self._target.clock.now()
+
     def let_conversation_go(self, call: Call) -> None:
         """The call's conversation has moved to another server."""
         assert call.conversation is not None
@@ -108,7 +112,7 @@ class Backend:
     def _finish_if_unused(self) -> None:
         if self._in_flight:
             return  # its last call starts the timer again
-        if self._needed_until > self._target.clock.now():
+        if self.expects_follow_ups:
             self._finish_later()
         elif self._on_finished is not None:
             self._on_finished(self)

@@ -148,6 +148,10 @@ class Switch:
         assert call.session is not None
         return await self._homes.of_session.get(call.session, self.main).connector.connect(call, channel)
 
+    @property
+    def expects_follow_ups(self) -> bool:
+        return any(backend.expects_follow_ups for backend in self.backends.values())
+
     def warm(self) -> None:
         for backend in filter(None, (self.main, self.candidate)):
             backend.upstream.warm()

@@ -7,7 +7,7 @@ from gateway.downstream.legacy.downstream import LegacyDownstream
 from gateway.downstream.modern.downstream import ModernDownstream
 from gateway.downstream.modern.machine import CallState
 from gateway.downstream.modern.sharing import CallSharing
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, Caller
 from gateway.exchange.faults import as_fault, invalid_request
 from gateway.exchange.reply import Incoming, Reply, refuse
 from gateway.wire import headers, jsonrpc, mcp
@@ -51,11 +51,11 @@ class DualEndpoint:
             return True
         return any(session.calls and session.questions.need_this_process for session in self.legacy.sessions.values())
 
-    def end_streams(self) -> None:
+    def end_streams(self, whose: Callable[[Caller], bool] = lambda caller: True) -> None:
         """Ends the streams that only wait for news, which their clients can open again elsewhere."""
-        self.modern.end_listens()
+        self.modern.end_listens(whose)
         for session in self.legacy.sessions.values():
-            if session.is_over_http and not session.questions:
+            if session.is_over_http and not session.questions and whose(session.state.caller):
                 session.own_stream.detach()
 
     def close(self) -> None:

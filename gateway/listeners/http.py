@@ -1,16 +1,16 @@
 """The HTTP front: finds a request's route and transport, checks where it came from, and who sent it."""
 
-import asyncio
 import re
 import ssl
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 
 from gateway.auth.query import QueryAllowlist
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.resource import ENDPOINTS, WELL_KNOWN, Resource
 from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
@@ -24,6 +24,7 @@ from gateway.listeners.messages import refusal
 from gateway.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.listeners.origins import OriginGuard
 from gateway.listeners.rate import FailedSignIns, RateLimited
+from gateway.listeners.replaced import ReplacedParts
 from gateway.listeners.server_pages.proxy import ServerPages, ServerPagesFront
 from gateway.listeners.site import Site
 from gateway.listeners.streamable import StreamableListener
@@ -52,6 +53,18 @@ class _Page(NamedTuple):
     listener: _Listener | None
 
 
+@dataclass(slots=True)
+class _RouteFront:
+    """The listeners hold clients' streams, so they outlive a reload."""
+
+    site: Site
+    authenticator: Authenticator
+    resource: Resource
+    streamable: StreamableListener
+    streams: OldSseStreams
+    messages: OldSseMessages
+
+
 class HttpFront:
     """Handles every HTTP request on the public port."""
 
@@ -59,28 +72,52 @@ class HttpFront:
         self.tls: ssl.SSLContext | None = listener_context(settings.http.tls, clock) if settings.http.tls else None
         self.scheme = "https" if self.tls else "http"
         self._settings = settings
-        self._guard = OriginGuard(settings)
+        self._clock = clock
         self._bodies = BodyReader(settings.http.read_timeout, clock)
         self._sign_ins = FailedSignIns(settings.http.failed_sign_ins_per_minute, clock)
-        self._pages: dict[str, _Page] = {}
-        self._old_streams: list[OldSseStreams] = []
-        self._routes = [(site, Resource(settings, site.name, clock)) for site in sites]
-        self._queries = {name: QueryAllowlist(name, route) for name, route in settings.routes.items()}
-        for site, resource in self._routes:
-            self._add_transports(site, resource, clock)
-            self._add_metadata(site, resource)
-        self._server_pages = ServerPagesFront(settings, self._bodies, clock)
+        self._routes: dict[str, _RouteFront] = {}
+        self._server_pages = ServerPagesFront(self._bodies, clock)
+        self._replaced = ReplacedParts(clock)
+        self.follow(sites)
 
-    def _add_transports(self, site: Site, resource: Resource, clock: Clock) -> None:
-        if site.limits.requests_per_second is not None:
-            site = replace(site, endpoint=RateLimited(site.endpoint, site.limits, clock, site.on_refusal))
-        keep_alive, public_path = self._settings.http.keep_alive, urlsplit(self._settings.public_base or "").path
+    def follow(self, sites: Iterable[Site]) -> None:
+        """Serves these sites, as they and the settings are now. Of two with one prefix, the later is served."""
+        earlier, self._routes = self._routes, {}
+        for site in sites:
+            self._routes[site.name] = route = earlier.pop(site.name, None) or self._open(site)
+            if route.authenticator is not site.authenticator:  # the resource is made from the same settings
+                self._replaced.close_later(route.authenticator, route.resource)
+                route.authenticator = site.authenticator
+                route.resource = Resource(self._settings, site.name, self._clock)
+        for route in earlier.values():
+            route.streams.close()
+            self._replaced.close_later(route.authenticator, route.resource)
+        self._guard = OriginGuard(self._settings)
+        self._queries = {name: QueryAllowlist(name, self._settings.routes[name]) for name in self._routes}
+        self._pages: dict[str, _Page] = {}
+        for route in self._routes.values():
+            self._add_transports(route)
+            self._add_metadata(route.site, route.resource)
+        self._replaced.close_later(*self._server_pages.follow(self._settings, self._routes))
+
+    def _open(self, site: Site) -> _RouteFront:
+        clock, keep_alive = self._clock, self._settings.http.keep_alive
+        site.endpoint = RateLimited(site.endpoint, site.limits, clock, site.on_refusal)
+        streams, resource = OldSseStreams(site, clock, keep_alive), Resource(self._settings, site.name, clock)
         streamable = StreamableListener(site, clock, keep_alive, self._bodies)
-        streams = OldSseStreams(site, clock, keep_alive, f"{public_path}{quote(site.prefix)}/messages")
-        self._old_streams.append(streams)
-        self._pages[f"{site.prefix}/mcp"] = _Page(site, resource, "/mcp", streamable)
-        self._pages[f"{site.prefix}/sse"] = _Page(site, resource, "/sse", streams)
-        self._pages[f"{site.prefix}/messages"] = _Page(site, resource, "/sse", OldSseMessages(streams, self._bodies))
+        return _RouteFront(
+            site, site.authenticator, resource, streamable, streams, OldSseMessages(streams, self._bodies)
+        )
+
+    def _add_transports(self, route: _RouteFront) -> None:
+        site, resource, public_path = route.site, route.resource, urlsplit(self._settings.public_base or "").path
+        route.streams.messages_path = f"{public_path}{quote(site.prefix)}/messages"
+        self._pages[f"{site.prefix}/mcp"] = _Page(site, resource, "/mcp", route.streamable)
+        self._pages[f"{site.prefix}/sse"] = _Page(site, resource, "/sse", route.streams)
+        self._pages[f"{site.prefix}/messages"] = _Page(site, resource, "/sse", route.messages)
+
+    def end_old_streams(self, route: str, whose: Callable[[Caller], bool]) -> None:
+        self._routes[route].streams.close(whose)
 
     def _add_metadata(self, site: Site, resource: Resource) -> None:
         """Challenges name the address under the public URL's path. RFC 9728 has clients look above that path."""
@@ -120,6 +157,7 @@ class HttpFront:
         return response
 
     async def _identify(self, request: web.BaseRequest, page: _Page) -> Caller:
+        allowlist = self._queries[page.site.name]  # a reload may remove the route meanwhile
         try:
             caller = await page.site.authenticator.identify(request.headers)
         except Challenge as refusal:
@@ -130,7 +168,7 @@ class HttpFront:
         query = request.rel_url.raw_query_string
         if isinstance(page.listener, OldSseMessages):  # its first parameter is the gateway's own
             query = query.partition("&")[2]
-        return self._queries[page.site.name].add_to(caller, query) if query else caller
+        return allowlist.add_to(caller, query) if query else caller
 
     async def _serve_server_page(self, request: web.BaseRequest, pages: ServerPages, path: str) -> web.StreamResponse:
         """The server judges `Origin` itself: identity providers post to callbacks, and pages fetch tokens."""
@@ -139,7 +177,8 @@ class HttpFront:
             return await pages.serve(request, path, self._base_of(request))
         except Exception as error:
             fault = as_fault(error)
-            next(site for site, _ in self._routes if site.name == pages.route).on_refusal(fault)
+            if (route := self._routes.get(pages.route)) is not None:
+                route.site.on_refusal(fault)
             # A call's unknown outcome has the status 200, which a browser would take for the page.
             return fault_response(fault) if fault.status >= 400 else json_response(refusal(fault), 502)
 
@@ -169,6 +208,7 @@ class HttpFront:
     async def close(self) -> None:
         self._bodies.close()
         await self._server_pages.close()
-        for streams in self._old_streams:
-            streams.close()
-        await asyncio.gather(*(part.close() for site, own in self._routes for part in (site.authenticator, own)))
+        for route in self._routes.values():
+            route.streams.close()
+            self._replaced.close_later(route.authenticator, route.resource)
+        await self._replaced.close()

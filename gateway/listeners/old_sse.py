@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from aiohttp import web
 
@@ -31,12 +31,12 @@ class OldSseStreams:
 
     methods = ("GET",)
 
-    def __init__(self, site: Site, clock: Clock, keep_alive: float, messages_path: str) -> None:
+    def __init__(self, site: Site, clock: Clock, keep_alive: float) -> None:
         self.site = site
         self.clients: dict[str, tuple[SingleStreamClient, Caller, Outbox]] = {}
         self._per_caller: Counter[str] = Counter()
         self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
-        self._messages_path = messages_path
+        self.messages_path = ""
 
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
@@ -54,7 +54,7 @@ class OldSseStreams:
         self._per_caller[owner] += 1
         try:
             # The query comes back with each POST, which is then from the same caller.
-            address = f"{self._messages_path}?session={stream_id}" + (f"&{caller.query}" if caller.query else "")
+            address = f"{self.messages_path}?session={stream_id}" + (f"&{caller.query}" if caller.query else "")
             opening = sse.encode(address.encode(), name=b"endpoint")
             return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
         finally:
@@ -65,9 +65,10 @@ class OldSseStreams:
             outbox.finish(None)
             client.close()
 
-    def close(self) -> None:
-        for _, _, outbox in self.clients.values():
-            outbox.finish(None)
+    def close(self, whose: Callable[[Caller], bool] = lambda caller: True) -> None:
+        for _, caller, outbox in self.clients.values():
+            if whose(caller):
+                outbox.finish(None)
 
 
 class OldSseMessages:

@@ -61,19 +61,30 @@ class RateLimited:
     def __init__(
         self, inner: Endpoint, limits: LimitSettings, clock: Clock, on_refusal: Callable[[Fault], None]
     ) -> None:
-        assert limits.requests_per_second is not None
         self._inner = inner
         self._on_refusal = on_refusal
-        self._max_batch = limits.max_batch
-        self._rate = rate = limits.requests_per_second
-        burst = limits.request_burst or max(10, math.ceil(2 * rate))
-        self._new = Buckets(rate, burst, clock)
-        self._follow_ups = Buckets(rate * _FOLLOW_UP_FACTOR, burst * _FOLLOW_UP_FACTOR, clock)
+        self._limits = limits
+        self._clock = clock
+        self._rate: float | None = None
+        self._burst: int | None = None
+
+    def _follow_limits(self, rate: float) -> None:
+        if (rate, self._limits.request_burst) != (self._rate, self._burst):
+            self._rate, self._burst = rate, self._limits.request_burst
+            burst = self._burst or max(10, math.ceil(2 * rate))
+            self._new = Buckets(rate, burst, self._clock)
+            self._follow_ups = Buckets(rate * _FOLLOW_UP_FACTOR, burst * _FOLLOW_UP_FACTOR, self._clock)
 
     def handle(self, incoming: Incoming, reply: Reply) -> None:
+        if self._limits.requests_per_second is None:
+            self._inner.handle(incoming, reply)
+            return
+        self._follow_limits(self._limits.requests_per_second)
         message, caller = incoming.message, incoming.caller
         members = message if isinstance(message, list) else [message]
-        requests = [member for member in members if _is_request(member)] if len(members) <= self._max_batch else []
+        requests = (
+            [member for member in members if _is_request(member)] if len(members) <= self._limits.max_batch else []
+        )
         if requests:
             buckets = self._follow_ups if _follows_up(message, incoming) else self._new
             if wait := buckets.take("" if caller.stranger else principal_of(caller.id), len(requests)):

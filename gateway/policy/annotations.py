@@ -1,6 +1,7 @@
-"""Asks the server which tools are destructive, for rules that match on `destructiveHint`."""
+"""Asks the server which tools are destructive and which only read, for the rules that depend on that."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
@@ -21,10 +22,18 @@ def is_destructive(tool: Json) -> bool:
     return hints.get("readOnlyHint") is not True and hints.get("destructiveHint") is not False
 
 
+class _Hints(NamedTuple):
+    is_destructive: bool
+    is_read_only: bool
+
+
+_UNLISTED = _Hints(is_destructive=True, is_read_only=False)
+
+
 @dataclass(slots=True)
 class _ListedHints:
     fetched_at: float
-    destructive: dict[str, bool]
+    tools: dict[str, _Hints]
 
 
 class ToolAnnotations:
@@ -39,20 +48,31 @@ class ToolAnnotations:
 
     async def is_destructive(self, call: Call, inner: Handler) -> bool:
         """The call has the server's name for its tool. A tool that the server does not list counts as destructive."""
+        return (await self._hints(call, inner)).is_destructive
+
+    async def is_read_only(self, call: Call, inner: Handler) -> bool:
+        return (await self._hints(call, inner)).is_read_only
+
+    def may_be_read_only(self, call: Call) -> bool:
+        """By the latest list, without asking the server."""
+        latest = next(reversed(self._lists.values()), None)
+        return latest is None or latest.tools.get(call.name or "", _UNLISTED).is_read_only
+
+    async def _hints(self, call: Call, inner: Handler) -> _Hints:
         name, lists, now = call.name or "", self._lists, self._clock.now()
         key = codec.digest([call.caller.owner_and_query, call.session and call.session.id, call.client.capabilities])
         listed = lists.get(key)
-        if listed is None or name not in listed.destructive or now - listed.fetched_at >= FRESH_SECONDS:
+        if listed is None or name not in listed.tools or now - listed.fetched_at >= FRESH_SECONDS:
             listed = _ListedHints(now, await _fetch(call, inner))
             lists.pop(key, None)
             lists[key] = listed  # if `forget` was called meanwhile, nobody will find it
             if len(lists) > _MAX_LISTS:
                 del lists[next(iter(lists))]
-        return listed.destructive.get(name, True)
+        return listed.tools.get(name, _UNLISTED)
 
 
-async def _fetch(call: Call, inner: Handler) -> dict[str, bool]:
-    destructive: dict[str, bool] = {}
+async def _fetch(call: Call, inner: Handler) -> dict[str, _Hints]:
+    found: dict[str, _Hints] = {}
     params: Json = {}
     for _ in range(_MAX_PAGES):
         listing = call.aside(mcp.LIST_TOOLS, params)
@@ -62,8 +82,12 @@ async def _fetch(call: Call, inner: Handler) -> dict[str, bool]:
             break
         for tool in tools if isinstance(tools := page.body.get("tools"), list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
-                destructive[name] = destructive.get(name, False) or is_destructive(tool)
+                only_reads = jsonrpc.object_at(tool, "annotations").get("readOnlyHint") is True
+                namesake = found.get(name, _Hints(is_destructive=False, is_read_only=True))
+                found[name] = _Hints(
+                    namesake.is_destructive or is_destructive(tool), namesake.is_read_only and only_reads
+                )
         if page.body.get("nextCursor") in (None, "", params.get("cursor")):
             break
         params = {"cursor": page.body["nextCursor"]}
-    return destructive
+    return found

@@ -1,9 +1,12 @@
 """The operator's rules for one process."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
+from gateway.config.values import ConfigError
+from gateway.config.watching import BeforeReading, FileWatcher, stamp
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.handover import NO_HANDOVER, Handover
@@ -24,27 +27,68 @@ class Policy:
     """
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
-        self._watcher = None
         self._has_reviews = settings.review.access is not None
         self._settings = settings
+        self._clock = clock
         self._routes: dict[str, RoutePolicy] = {}
-        has_lists = any(route.hidden_tools or route.only_tools is not None for route in settings.routes.values())
-        if settings.rules is not None or has_lists:
-            # Imported here because a gateway with no rules never needs them.
-            from gateway.policy import stage
-            from gateway.policy.reload import RuleWatcher
+        self._path: Path | None = None
+        self._watcher: FileWatcher[list[LoadedRule]] | None = None
+        self._rules: Sequence[LoadedRule] = []
+        self.prepare(settings, lambda path: None)()
 
-            self._routes = {name: stage.RoutePolicy(name, route, clock) for name, route in settings.routes.items()}
-            if settings.rules is None:
-                self._adopt([])
-            else:
-                self._watcher = RuleWatcher(settings.rules, clock, self._adopt)
+    def prepare(self, new: Settings, before_reading: BeforeReading) -> Callable[[], None]:
+        """Reads the rule file if it is another one. Call the result once the settings are in force."""
+        if new.rules == self._path:
+            return lambda: self._adopt(self._rules)
+        watcher, rules = None, []
+        if (path := new.rules) is not None:
+            from gateway.policy.loading import load_rules  # a gateway with no rules never needs it
+
+            watcher = FileWatcher(
+                self._clock, lambda note: load_rules(path, before_reading=note), self._reloaded, _reject
+            )
+            try:
+                rules = watcher.load()
+            except ConfigError:
+                before_reading(path)  # the configuration is tried again when this file is put right
+                raise
+
+        def follow() -> None:
+            self.close()
+            self._path, self._watcher = path, watcher
+            if watcher is not None:
+                watcher.start()
+            self._adopt(rules)
+
+        return follow
+
+    def reload(self) -> None:
+        if self._watcher is not None and self._path is not None and stamp(self._path) is not None:
+            self._watcher.reload()
+
+    def _reloaded(self, rules: Sequence["LoadedRule"]) -> None:
+        self._adopt(rules)
+        log.info("rules_reloaded", file=str(self._path), rules=len(rules))
 
     def _adopt(self, rules: Sequence["LoadedRule"]) -> None:
+        routes = self._settings.routes
+        has_lists = any(route.hidden_tools or route.only_tools is not None for route in routes.values())
+        if self._path is None and not has_lists and not self._routes:
+            return
+        from gateway.policy.stage import RoutePolicy
         from gateway.policy.tool_lists import rules_of_tool_lists
 
-        for name, route in self._routes.items():
-            route.adopt([*rules, *rules_of_tool_lists(self._settings.routes[name])])
+        self._rules = rules
+        for name, route in routes.items():
+            if name not in self._routes or self._routes[name].settings is not route:
+                self._routes[name] = RoutePolicy(name, route, self._clock)
+            self._routes[name].adopt([*rules, *rules_of_tool_lists(route)])
+        with_candidate = [name for name, route in routes.items() if route.candidate is not None]
+        moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]
+        if stranded := [rule.label for rule in moving if not any(map(rule.covers_route, with_candidate))]:
+            log.warning(
+                "no_candidate", rules=stranded, error="These rules do nothing until their route has a candidate."
+            )
         wanting = [rule.label for rule in rules if rule.values.get("review", "never") != "never"]
         if wanting and not self._has_reviews:
             log.warning("reviews_off", rules=wanting, error="These rules do nothing until --review is given.")
@@ -56,18 +100,16 @@ class Policy:
         return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
 
     def stage(self, inner: Handler, handover: Handover = NO_HANDOVER) -> Handler:
-        if not self._routes:
-            return inner
-
-        async def apply_rules(call: Call, channel: Channel) -> Outcome:
-            return await self._routes[call.route].run(call, channel, inner, handover)
+        # A reload may bring the first rules. It is not a coroutine, so that until then a call gains no frame.
+        def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:
+            if not self._routes:
+                return inner(call, channel)
+            return self._routes[call.route].run(call, channel, inner, handover)
 
         return apply_rules
 
     def confirming_stage(self, inner: Handler, handover: Handover) -> Handler:
         """Asks what the rules have put in `call.confirmation`. It is a stage of its own, so that the audit sees it."""
-        if not self._routes:
-            return inner
 
         def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
             if call.confirmation is None:
@@ -79,3 +121,7 @@ class Policy:
     def close(self) -> None:
         if self._watcher is not None:
             self._watcher.close()
+
+
+def _reject(error: ConfigError) -> None:
+    log.error("rules_rejected", problems=str(error).splitlines(), effect="the old rules stay in force")

@@ -31,6 +31,7 @@ class RoutePolicy:
 
     def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
         self._route = route
+        self.settings = settings
         self._keeps_tool_errors = settings.keep_tool_errors
         self._annotations = ToolAnnotations(clock)
         self._rules = RouteRules([], route)
@@ -63,7 +64,7 @@ class RoutePolicy:
     async def _run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
         rules, shown_name = self._rules, call.name or ""
         own = lend_capabilities(call, rules)
-        call.placement.share = rules.verdict(None, "", client_name(call)).get("candidate") or 0
+        _place(call, rules, Verdict())
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
             require_scopes(call, rules.verdict(None))
             return await _serve_app(call, app, inner)
@@ -77,7 +78,7 @@ class RoutePolicy:
                 call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
         elif call.method == mcp.LIST_TOOLS:
             self._annotations.forget()  # the rules must not know less than the client does
-        _place(call, verdict)
+        _place(call, rules, verdict)
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
             call.promotes_tasks = True
         elif call.method in mcp.ASKING:
@@ -107,11 +108,21 @@ class RoutePolicy:
         if not can_be_asked(call):
             return cannot_ask(as_tool_error=self._keeps_tool_errors)
         # Nobody is asked on behalf of a caller whom the server would turn away.
-        return (
-            await _refusal_by_server(call, inner)
-            or await ask_to_confirm(call, confirmation, channel, handover)
-            or await inner(call, channel)
-        )
+        asked_under = self._rules
+        if refusal := await _refusal_by_server(call, inner) or await ask_to_confirm(
+            call, confirmation, channel, handover
+        ):
+            return refusal
+        if self._rules is not asked_under:
+            await self._place_again(call, self._rules, inner)
+        return await inner(call, channel)
+
+    async def _place_again(self, call: Call, rules: RouteRules, inner: Handler) -> None:
+        """No server has heard of the call yet, so it follows a cut-over or a rollback that came while it waited."""
+        _place(call, rules, Verdict())
+        tool = call.name or ""
+        is_destructive = await self._annotations.is_destructive(call, inner) if rules.needs_annotations(tool) else None
+        _place(call, rules, rules.verdict("tool", tool, client_name(call), is_destructive))
 
     async def _forward(self, call: Call, channel: RuledChannel, inner: Handler) -> Outcome:
         if call.method == mcp.LISTEN:
@@ -136,12 +147,13 @@ class RoutePolicy:
             call.session.on_close.append(lambda: self._listening.discard(channel))
 
 
-def _place(call: Call, verdict: Verdict) -> None:
+def _place(call: Call, rules: RouteRules, verdict: Verdict) -> None:
+    placement = call.placement
+    placement.share = rules.verdict(None, "", client_name(call)).get("candidate") or 0
+    placement.own_share = verdict.get("candidate")
+    placement.shadow = (call.method == mcp.CALL_TOOL and verdict.get("shadow")) or False
     if "candidate" in verdict.rules:
         note(call, verdict.rules["candidate"])
-        call.placement.own_share = verdict.get("candidate")
-    if call.method == mcp.CALL_TOOL and verdict.get("shadow"):
-        call.placement.shadow = verdict.get("shadow")
 
 
 def _set_up(call: Call, verdict: Verdict, own: Json) -> None:

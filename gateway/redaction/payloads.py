@@ -13,9 +13,11 @@ from urllib.parse import unquote, urlsplit
 
 from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
+from gateway.config.changes import ServersSeen
 from gateway.config.record import SECRET_KEYS
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
+from gateway.config.values import ConfigError
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.wire import codec
@@ -47,14 +49,24 @@ class PayloadFilter:
         self.cut_mark = cut_mark
         self._keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in keys))
         self._patterns = [re.compile(pattern) for pattern in settings.record.redact_patterns]
-        upstreams = {name: route.upstream for name, route in settings.routes.items()}
-        self._headers = {name: OwnHeaders(upstream, clock) for name, upstream in upstreams.items() if upstream.url}
-        self._fixed = [settings.console.token or "", *settings.state_keys]
-        self._fixed += [secret for upstream in upstreams.values() for secret in _fixed_credentials(upstream)]
+        self._clock = clock
+        self._servers = ServersSeen(settings)
+        self._headers: dict[str, list[OwnHeaders]] = {}
+        self._fixed = {settings.console.token or "", *settings.state_keys}
+        for route in settings.routes:
+            self._learn_new_servers(route)
+
+    def _learn_new_servers(self, route: str) -> None:
+        for upstream in self._servers.new_on(route):
+            with contextlib.suppress(ConfigError):  # the upstream reports it
+                self._fixed.update(_fixed_credentials(upstream))
+                if upstream.url:
+                    self._headers.setdefault(route, []).append(OwnHeaders(upstream, self._clock))
 
     def credentials(self, route: str, caller: Caller) -> set[str]:
         """A server may echo what it was sent, with or without a scheme such as `Bearer`."""
-        own = self._headers[route].current().values() if route in self._headers else ()
+        self._learn_new_servers(route)
+        own = [value for headers in self._headers.get(route, ()) for value in headers.current().values()]
         values = [*self._fixed, *own, *caller.crossing_values]
         values += issued_tokens(caller)
         spellings = {spelling for value in values for spelling in (value, value.rpartition(" ")[2])}

@@ -69,11 +69,12 @@ class SignIn:
         self._metadata: Json = {}
         self._fetched_at = 0.0
         self._emails = {approver.lower() for approver in own.approvers}
-        self._routes_of_callers = routes_whose_callers_answer(settings)
+        self._settings = settings
 
     def may_answer(self, account: Account, facts: CaseFacts) -> bool:
         is_listed = account.subject in self._own.approvers or (account.email or "").lower() in self._emails
-        return is_listed or (facts.route in self._routes_of_callers and account.subject == facts.caller_name)
+        is_caller = facts.route in routes_whose_callers_answer(self._settings) and account.subject == facts.caller_name
+        return is_listed or is_caller
 
     def account_of(self, request: web.BaseRequest, case_id: str) -> Account | None:
         cookie = self._open(request.cookies.get(_ACCOUNT_COOKIE), f"account.{case_id}")

@@ -33,7 +33,7 @@ class Ledger:
 
     def __init__(self, settings: RouteSettings, clock: Clock) -> None:
         self._limits = settings.limits
-        self._usual_ttl = settings.timeouts.task_ttl
+        self._timeouts = settings.timeouts
         self._clock = clock
         self._entries: dict[_Key, _ServerTask] = {}
         self._of_account: dict[str, dict[_Key, _ServerTask]] = {}
@@ -63,7 +63,9 @@ class Ledger:
         if outcome.is_error or not isinstance(task_id := task.get("taskId"), str):
             return
         ttl = task.get("ttl")
-        life = min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._usual_ttl
+        life = (
+            min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._timeouts.task_ttl
+        )
         key, entry = (call.caller.id, task_id), _ServerTask(scopes.needed_by(call), self._clock.now() + life)
         self._entries[key] = self._of_account.setdefault(principal_of(call.caller.id), {})[key] = entry
 

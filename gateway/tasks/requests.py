@@ -61,7 +61,7 @@ class TaskRequests:
         registry: Registry,
         sealed_ids: SealedIds,
         ledger: Ledger,
-        answer_timeout: AnswerTimeout,
+        answer_timeout: Callable[[], AnswerTimeout],
     ) -> None:
         self._inner = inner
         self._gates = gates
@@ -100,7 +100,7 @@ class TaskRequests:
         await self._check_caller(call, task.call)
         task.call.caller = call.caller
         if call.session is None:
-            return await modern_client.serve(task, call, self._answer_timeout)
+            return await modern_client.serve(task, call, self._answer_timeout())
         return await LegacyView.of(task).serve(call, channel)
 
     async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:

@@ -43,7 +43,7 @@ class Tasks:
         self._on_end = on_end
         self._limits = settings.limits
         self._clock = clock
-        self._answer_timeout = AnswerTimeout(clock, settings.timeouts.silence)
+        self._answer_timeout = lambda: AnswerTimeout(clock, settings.timeouts.silence)
         self._registry = Registry(settings, clock, sealer, replica)
         self._sealed_ids = SealedIds(sealer)
         self._ledger = Ledger(settings, clock)

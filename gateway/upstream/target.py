@@ -4,7 +4,10 @@ import asyncio
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from yarl import URL
+
 from gateway import __version__
+from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
 from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
@@ -13,6 +16,7 @@ from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import NotDelivered
 from gateway.exchange.handover import Handover
+from gateway.resources.memory import budget_for
 from gateway.upstream.oauth.choice import token_source_for
 from gateway.upstream.pool import Pool
 from gateway.upstream.transports.http_client import HttpClient
@@ -46,6 +50,18 @@ def _with_credentials(settings: RouteSettings) -> RouteSettings:
         update={"env": settings.upstream.env | child_credentials(settings.upstream)}
     )
     return settings.model_copy(update={"upstream": upstream})
+
+
+def check_target(settings: RouteSettings, clock: Clock) -> None:
+    """Raises the `ConfigError` that a `Target` would, and leaves nothing open."""
+    client_context("upstream.tls", settings.upstream.tls, clock)
+    token_source_for(settings, clock)
+    budget_for(settings.limits)
+    if settings.upstream.url:
+        OwnHeaders(settings.upstream, clock)
+        proxy_for(URL(settings.upstream.url), settings.upstream.proxy)
+    else:
+        child_credentials(settings.upstream)
 
 
 class Target:

@@ -40,6 +40,9 @@ publicUrl: ""
 
 # Any other setting, as in the gateway's configuration file. It goes into a ConfigMap, so keep secrets in `env`.
 config: {}
+# If true, pods reload a change to the servers, routes, keys and limits, and are not replaced for it. Leave it off where
+# such a change needs a change to the pod, because the old pods would apply it too.
+reloadConfig: false
 
 rules:
   # The content of the operator's rule file...

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from gateway.policy.reload import POLL_SECONDS
+from gateway.config.watching import POLL_SECONDS
 from tests.apps.hosts import APP_HOST, MIME_TYPE, UI, server_capabilities
 from tests.policy.helpers import answers_in, connect, converse, every_pairing, every_server, rule_file, serve
 from tests.support.scripted_clients import accept

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.bridging.helpers import BOTH_ERAS, LEGACY, TOOLS_CHANGED, YES, listening, refusal, served, stocked
+from tests.support import scripted_server
 from tests.support.deployments import redeploy
 from tests.support.scripted_clients import PATIENCE_SECONDS
 from tests.support.scripted_server import MODERN
@@ -86,8 +87,36 @@ async def test_a_pinned_era_is_used_for_every_client(rig, pin, era):
 @pytest.mark.parametrize(("pin", "revision"), [("legacy", MODERN), ("modern", LEGACY)])
 async def test_a_wrong_pin_is_an_error_and_not_a_guess(rig, pin, revision):
     server = await served(rig, revision, {"upstream.era": pin})
-    assert (await rig.modern().call("where")).status == 502
+    reply = await rig.modern().call("where")
+    assert reply.status == 502
+    assert f"pinned to {pin} (--upstream-era" in reply.error["message"]
     assert server.runs["where"] == 0
+
+
+@pytest.mark.parametrize("sign", ["lost session", "new version", "refused connection"])
+async def test_a_server_that_is_replaced_at_its_address_is_noticed_by_the_next_call(rig, monkeypatch, sign):
+    server = await served(rig)
+    client, newcomer = rig.modern(), rig.modern(headers={"Authorization": "Bearer new"})
+    assert await era_reached(client) == LEGACY
+    if sign == "refused connection":
+        await server.close()
+        assert (await newcomer.call("where")).error["data"]["reason"] == "upstream_unreachable"
+        await server.start(server.port)
+    await learn_the_modern_era(rig, server)
+    if sign == "lost session":
+        redeploy(server, LEGACY)
+    elif sign == "new version":
+        monkeypatch.setitem(scripted_server._INFO, "version", "2")
+    reply = await (client if sign == "lost session" else newcomer).call("where")
+    assert (reply.text, server.runs["where"]) == ("modern", 1)
+    assert ("mcp-era-gateway/state" in reply.result.get("_meta", {})) == (sign == "lost session")
+
+
+async def test_an_unchanged_legacy_server_is_not_probed_for_each_new_session(rig):
+    server = await served(rig)
+    for number in range(3):
+        await rig.modern(headers={"Authorization": f"Bearer {number}"}).call("where")
+    assert (len(server.got("initialize")), len(server.got("server/discover"))) == (3, 1)
 
 
 async def test_a_server_that_adds_the_modern_era_is_noticed_and_parked_calls_still_finish(rig):

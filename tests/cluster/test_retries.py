@@ -141,6 +141,18 @@ async def test_a_replay_that_asks_otherwise_gets_no_answer(rig, replicas, replay
     assert all(answer.message["result"] == {"action": "cancel"} for answer in server.answers())
 
 
+async def test_a_call_is_taken_over_on_the_candidate_that_asked_after_a_rollback(rig, replicas, tmp_path):
+    main, candidate = await legacy_server(rig), await resumable_server(rig)
+    (rules := tmp_path / "rules.yaml").write_text("rules: [candidate: true]")
+    (owner,) = await replicas.start(main, 1, {"candidate.url": candidate.url, "rules": rules})
+    (rolled_back,) = await replicas.start(main, 1, {"candidate.url": candidate.url})
+    asked = await rig.modern(url=owner.url).call("approve")
+    await replicas.cut_off(owner)
+    client = rig.modern(url=rolled_back.url)
+    assert (await client.retry(await client.retry(asked, FIRST), SECOND)).text == "a b"
+    assert (main.runs, main.answers(), candidate.runs) == ({}, [], {"approve": 1})
+
+
 async def test_with_the_store_down_the_owner_goes_on_and_the_rest_recovers(rig, replicas):
     server = await legacy_server(rig)
     gateways = await replicas.start(server)

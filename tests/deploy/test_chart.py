@@ -27,6 +27,19 @@ def test_the_chart_has_the_gateways_version():
     assert chart["version"] == chart["appVersion"] == __version__
 
 
+@pytest.mark.parametrize("reloads", [False, True])
+def test_pods_are_replaced_for_a_setting_that_they_do_not_reload(helm, reloads):
+    def pod(**config):
+        return pod_of(helm.render(**UPSTREAM, reloadConfig=reloads, config=config))
+
+    plain, url = pod(), "http://orders-v2:8000/mcp"
+    reloading = pod(candidate=url, limits={"max_calls": 9}, routes={"a": url, "b": {"upstream": url}})
+    assert (reloading == plain) == reloads
+    assert pod(limits={"memory": "1Gi"}) != plain
+    assert pod(routes={"b": {"upstream": url, "sessions": {"state": "none"}}}) != plain
+    assert ({"name": "MCP_GATEWAY_WATCH_CONFIG", "value": "false"} in plain["spec"]["containers"][0]["env"]) != reloads
+
+
 @pytest.mark.parametrize("name", VALUE_FILES)
 def test_lint(helm, name):
     helm("lint", "--strict", CHART, "--values", VALUE_FILES[name])

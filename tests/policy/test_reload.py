@@ -4,7 +4,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from gateway.config.values import ConfigError
-from gateway.policy.reload import POLL_SECONDS
+from gateway.config.watching import POLL_SECONDS
 from tests.policy.helpers import answers_in, rule_file, serve, tool_pages
 from tests.support.scripted_clients import accept
 

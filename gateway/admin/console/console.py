@@ -17,6 +17,7 @@ from gateway.route import Route
 
 if TYPE_CHECKING:
     from gateway.admin.console.pages import ConsolePages
+    from gateway.migration.shadow.tally import ShadowRow
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -42,7 +43,7 @@ class Console:
     def stage(self, inner: Handler) -> Handler:
         return inner if self._journal is None else self._journal.stage(inner)
 
-    def pages(self, routes: Mapping[str, Route]) -> dict[str, Page]:
+    def pages(self, routes: Mapping[str, Route], shadows: "Callable[[], list[ShadowRow]]") -> dict[str, Page]:
         if (journal := self._journal) is None:
             return {"/console": _needs_token} if self._settings.console.enabled else {}
 
@@ -50,7 +51,7 @@ class Console:
         def loaded() -> "ConsolePages":
             from gateway.admin.console.pages import ConsolePages  # Jinja loads at the first visit
 
-            return ConsolePages(self._settings, routes, journal)
+            return ConsolePages(self._settings, routes, journal, shadows)
 
         views = {
             "/": lambda request: web.Response(status=302, headers={"Location": "/console"}),

@@ -40,7 +40,7 @@ class Journal:
         # The channel of `initialize` goes on as its session's, and carries the questions that belong to no call.
         self.sessions: set[ConsoleTap] = set()
         self.relayed = RelayedApprovals()
-        self._timeouts = {name: route.timeouts for name, route in settings.routes.items()}
+        self._routes = settings.routes
         # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
         self._ended: dict[tuple[bool, bool], deque[CallRecord]] = {
             (asked, failed): deque(maxlen=settings.console.max_calls)
@@ -82,7 +82,7 @@ class Journal:
             finally:
                 self._end(tap, ending)
             if ending.kind == "input_required":
-                timeout = call.park_timeout or self._timeouts[call.route].park
+                timeout = call.park_timeout or self._routes[call.route].timeouts.park
                 self.relayed.await_retry(call, tap.record, outcome.body, earlier_round, timeout)
             return outcome
 
@@ -104,7 +104,7 @@ class Journal:
             retry_actions=_actions_of_retry(call) if call.retry else None,
             request_payload=None if payloads is None else payloads.request,
         )
-        tap = ConsoleTap(call, channel, record, self.clock, self._timeouts[call.route].question_window, payloads)
+        tap = ConsoleTap(call, channel, record, self.clock, self._routes[call.route].timeouts.question_window, payloads)
         self.running.add(tap)
         return tap
 

@@ -30,6 +30,7 @@ class RouteRow:
     sessions: int
     calls: int
     legacy_calls: int
+    candidate: str | None
 
 
 @dataclass(slots=True)
@@ -52,6 +53,7 @@ def route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journal
     rows = []
     for name, route in routes.items():
         upstream, configured = route.pipeline.upstream, route.settings.upstream
+        candidate = route.settings.candidate
         eras = (upstream.known_era("modern"), upstream.known_era("legacy"))
         transport = upstream.legacy.dialer.transport
         if transport == "auto" and "modern" in eras:
@@ -67,6 +69,7 @@ def route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journal
                 sessions=len(route.endpoint.legacy.sessions),
                 calls=calls[name, True] + calls[name, False],
                 legacy_calls=calls[name, False],
+                candidate=None if candidate is None else _server_of(candidate.url, candidate.command),
             )
         )
     return rows

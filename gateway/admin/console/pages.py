@@ -1,7 +1,7 @@
 """Renders the console as plain HTML. It works without its script, and every value is escaped."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from importlib.resources import files
 
@@ -14,6 +14,7 @@ from gateway.admin.console import ladder, overview
 from gateway.admin.console.journal import Journal
 from gateway.admin.console.selection import KINDS, CallFilter
 from gateway.config.settings import Settings
+from gateway.migration.shadow.tally import ShadowRow
 from gateway.route import Route
 from gateway_rules import is_modern
 
@@ -25,7 +26,10 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class ConsolePages:
-    def __init__(self, settings: Settings, routes: Mapping[str, Route], journal: Journal) -> None:
+    def __init__(
+        self, settings: Settings, routes: Mapping[str, Route], journal: Journal, shadows: Callable[[], list[ShadowRow]]
+    ) -> None:
+        self._shadows = shadows
         self._settings = settings
         self._routes = routes
         self._journal = journal
@@ -50,6 +54,7 @@ class ConsolePages:
             "overview.html",
             wanted,
             routes=overview.route_rows(self._settings, self._routes, journal),
+            shadows=self._shadows(),
             clients=overview.client_rows(journal),
             waiting=matching[:_MAX_WAITING_ROWS],
             waiting_count=len(waiting),

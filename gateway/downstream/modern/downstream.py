@@ -12,7 +12,7 @@ from gateway.downstream.modern.request_state import RequestState, expired, open_
 from gateway.downstream.modern.rounds import CallRounds, answers_of
 from gateway.downstream.modern.sharing import CallSharing
 from gateway.exchange.background import spawn
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, Caller
 from gateway.exchange.faults import StateFault, as_fault, foreign_state, invalid_request, shutting_down
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
@@ -102,10 +102,10 @@ class ModernDownstream:
             "The call has ended and its outcome is no longer kept (timeouts.repeat). Check before you start it again.",
         )
 
-    def end_listens(self) -> None:
+    def end_listens(self, whose: Callable[[Caller], bool] = lambda caller: True) -> None:
         """Ends each with a result, which tells its client that it may listen again elsewhere."""
         for running in list(self.calls.running):
-            if running.call.method == mcp.LISTEN:
+            if running.call.method == mcp.LISTEN and whose(running.call.caller):
                 running.interrupt("shutdown", Outcome({}))
 
     def close(self) -> None:

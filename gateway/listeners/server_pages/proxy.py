@@ -1,7 +1,7 @@
 """Passes one request for a page to the server, and its response back."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -39,6 +39,7 @@ class ServerPages:
         self.route = route
         self.prefix = quote(settings.prefix_of(route))
         self._settings = own = settings.routes[route]
+        self._upstream = own.upstream
         self._paths = own.upstream.pass_paths
         # Clients put a well-known name before an issuer's path (RFC 8414), where the server has it at its root.
         issuer_path = urlsplit(settings.public_base or "").path + self.prefix
@@ -49,6 +50,10 @@ class ServerPages:
         self._bodies = bodies
         self._clock = clock
         self._in_flight = 0
+
+    def is_current(self, settings: Settings) -> bool:
+        is_same_server = settings.routes[self.route].upstream is self._upstream
+        return is_same_server and quote(settings.prefix_of(self.route)) == self.prefix
 
     def server_path(self, raw_path: str) -> str | None:
         """None unless the path is one of these pages."""
@@ -129,10 +134,19 @@ class ServerPages:
 class ServerPagesFront:
     """Finds the route whose server has a page."""
 
-    def __init__(self, settings: Settings, bodies: BodyReader, clock: Clock) -> None:
-        names = [name for name, route in settings.routes.items() if route.upstream.pass_paths]
+    def __init__(self, bodies: BodyReader, clock: Clock) -> None:
+        self._bodies = bodies
+        self._clock = clock
+        self._routes: list[ServerPages] = []
+
+    def follow(self, settings: Settings, routes: Iterable[str]) -> list[ServerPages]:
+        """Serves the pages of these routes, as the settings are now. Returns those that it no longer uses."""
+        names = [name for name in routes if settings.routes[name].upstream.pass_paths]
         names.sort(key=lambda name: len(settings.prefix_of(name)), reverse=True)
-        self._routes = [ServerPages(settings, name, bodies, clock) for name in names]
+        earlier = self._routes
+        kept = {pages.route: pages for pages in earlier if pages.is_current(settings)}
+        self._routes = [kept.get(name) or ServerPages(settings, name, self._bodies, self._clock) for name in names]
+        return [pages for pages in earlier if pages not in self._routes]
 
     def find(self, raw_path: str) -> tuple[ServerPages, str] | None:
         """The route's pages, and the path at its server."""

@@ -24,6 +24,10 @@ env:
       secretKeyRef:
         name: {{ default (include "mcp-era-gateway.fullname" .) $values.stateKeys.existingSecret | quote }}
         key: {{ $values.stateKeys.key | quote }}
+  {{- if not $values.reloadConfig }}
+  - name: MCP_GATEWAY_WATCH_CONFIG
+    value: "false"
+  {{- end }}
   {{- with include "mcp-era-gateway.storeSecret" . }}
   - name: MCP_GATEWAY_STORE__PASSWORD
     valueFrom:
@@ -123,9 +127,28 @@ preStop:
 {{- end }}
 {{- end }}
 
-{{/* A new configuration replaces the pods. New rules do not, because the gateway reloads them. */}}
+{{/* Takes the settings of a route, and gives them without those that the gateway reloads. */}}
+{{- define "mcp-era-gateway.restartSettings" -}}
+{{- $kept := omit . "prefix" "upstream" "candidate" "shadow" "auth" "hidden_tools" "only_tools" "limits" "timeouts" }}
+{{- $fixed := merge (pick (default dict .limits) "memory") (pick (default dict .timeouts) "connect" "idle_connection" "repeat") }}
+{{- merge $kept $fixed | toYaml }}
+{{- end }}
+
+{{/* A new configuration replaces the pods, unless they reload it. They always reload new rules. */}}
 {{- define "mcp-era-gateway.podAnnotations" -}}
-checksum/mcp-era-gateway: {{ include "mcp-era-gateway.config" . | sha256sum | quote }}
+{{- $checked := include "mcp-era-gateway.config" . }}
+{{- if .Values.reloadConfig }}
+{{- $config := fromYaml $checked }}
+{{- $checked = include "mcp-era-gateway.restartSettings" (omit $config "routes") }}
+{{- range $name, $route := $config.routes }}
+{{- if kindIs "map" $route }}
+{{- with include "mcp-era-gateway.restartSettings" $route | fromYaml }}
+{{- $checked = printf "%s\n%s" $checked (dict $name . | toYaml) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end -}}
+checksum/mcp-era-gateway: {{ sha256sum $checked | quote }}
 {{- end }}
 
 {{/* Service links are off because a Service named mcp-gateway-store would set MCP_GATEWAY_STORE_PORT and the like. */}}

@@ -1,0 +1,101 @@
+"""Which settings a reload can change, and how the change reaches the running gateway.
+
+The gateway's parts hold their sections, and read a value each time that they need it. So a reload changes the sections
+in place. A setting that some part copies when it starts needs a restart, and so does any that is not listed here.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gateway.config.limits import LimitSettings
+from gateway.config.settings import RouteSettings, Settings
+from gateway.config.upstream import TimeoutSettings, UpstreamSettings
+from gateway.config.values import ConfigError, Section
+
+S = TypeVar("S", bound=Section)
+
+# For each setting that reloads, None. For a section, the members that do.
+_Reloading = Mapping[str, Collection[str] | None]
+_OF_PROCESS: _Reloading = {
+    **dict.fromkeys(("rules", "drain")),
+    "http": ("allowed_hosts", "allowed_origins"),
+}
+_OF_ROUTE: _Reloading = {
+    **dict.fromkeys(("prefix", "upstream", "candidate", "shadow", "auth", "hidden_tools", "only_tools")),
+    "limits": LimitSettings.model_fields.keys() - {"memory"},
+    "timeouts": TimeoutSettings.model_fields.keys() - {"connect", "idle_connection", "repeat"},
+    "sessions": ("max_per_caller", "max_total", "conversation_header", "anonymous", "prefer_legacy", "multiplex"),
+}
+
+
+class ServersSeen:
+    """For a part that keeps servers' credentials out of its output, and so must learn those that a reload brings."""
+
+    def __init__(self, running: Settings) -> None:
+        self._routes = running.routes
+        self._seen: dict[str, list[UpstreamSettings]] = {}
+
+    def new_on(self, route: str) -> list[UpstreamSettings]:
+        seen = self._seen.setdefault(route, [])
+        new = [server for server in self._routes[route].servers if server not in seen] if route in self._routes else []
+        seen += new
+        return new
+
+
+def own_copy(settings: Settings) -> Settings:
+    """Routes share their default sections with each other and with other gateways, so each is copied by itself."""
+    routes = {name: route.model_copy(deep=True) for name, route in settings.routes.items()}
+    return settings.model_copy(update={"routes": {}}).model_copy(update={"routes": routes}, deep=True)
+
+
+def without_restart(running: Settings, new: Settings, open_routes: Collection[str]) -> tuple[Settings, list[str]]:
+    """Returns the settings that a reload would put in force, and the changed ones that it cannot."""
+    waiting: list[str] = []
+    routes = dict(new.routes)
+    for name in (name for name in new.routes if name in open_routes):
+        where = "" if len(new.routes) == 1 else f"routes.{name}."
+        route = _merged(running.routes[name], new.routes[name], _OF_ROUTE, where, waiting)
+        try:  # old and new values may be wrong together
+            routes[name] = RouteSettings.model_validate(vars(route))
+        except ValidationError as error:
+            raise ConfigError(f"route {name}, until a restart: {error.errors()[0]['msg']}") from None
+    merged = _merged(running, new.model_copy(update={"routes": running.routes}), _OF_PROCESS, "", waiting)
+    return own_copy(merged.model_copy(update={"routes": routes})), waiting
+
+
+def _merged(running: S, new: S, reloading: _Reloading, where: str, waiting: list[str]) -> S:
+    changes: dict[str, Any] = {}
+    for name, value in vars(new).items():
+        if name not in reloading:
+            if _plain(value) != _plain(getattr(running, name)):
+                waiting.append(where + name)
+        elif (members := reloading[name]) is None:
+            changes[name] = value
+        else:
+            changes[name] = _merged(getattr(running, name), value, dict.fromkeys(members), f"{where}{name}.", waiting)
+    return running.model_copy(update=changes)
+
+
+def _plain(value: object) -> object:
+    """A default that is written out is no change."""
+    return value.model_dump() if isinstance(value, Section) else value
+
+
+def put_in_force(running: Settings, new: Settings, open_routes: Collection[str]) -> None:
+    """`new` is from `without_restart`. A removed route stays in `running`, for the records that still name it."""
+    _overwrite(running, new, _OF_PROCESS)
+    for name, route in new.routes.items():
+        if name in open_routes:
+            _overwrite(running.routes[name], route, _OF_ROUTE)
+        else:
+            running.routes[name] = route
+
+
+def _overwrite(running: Section, new: Section, reloading: _Reloading) -> None:
+    for name, members in reloading.items():
+        if members is not None:
+            _overwrite(getattr(running, name), getattr(new, name), dict.fromkeys(members))
+        elif _plain(getattr(running, name)) != _plain(getattr(new, name)):
+            vars(running)[name] = getattr(new, name)

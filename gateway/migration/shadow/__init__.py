@@ -1,0 +1,1 @@
+"""Copies live calls to a route's candidate server, and compares the two."""

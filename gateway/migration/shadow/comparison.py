@@ -1,0 +1,62 @@
+"""Compares how two servers first responded to a call: with an outcome, or with a question."""
+
+from dataclasses import dataclass, field
+
+from gateway.config.shadow import ShadowSettings
+from gateway.config.values import ConfigError
+from gateway.config.watching import BeforeReading
+from gateway.exchange.outcome import Outcome
+from gateway.exchange.relayed_rounds import requests_in
+from gateway.migration.paths import Paths
+from gateway.migration.replay.baseline import Baseline, load_baseline
+from gateway.migration.replay.outcomes import differing_paths, differing_question_paths
+from gateway.wire import codec, jsonrpc, mcp, tasks
+from gateway.wire.codec import Json
+
+
+@dataclass(slots=True, frozen=True)
+class FirstQuestion:
+    method: str
+    params: Json = field(repr=False)
+
+
+FirstResponse = Outcome | FirstQuestion
+
+
+class ShadowComparison:
+    """A wrong baseline or path raises `ConfigError`."""
+
+    def __init__(self, settings: ShadowSettings, before_reading: BeforeReading) -> None:
+        self._settings = settings
+        self._baseline: Baseline | None = None
+        try:
+            Paths(settings.ignore)
+        except ConfigError as error:
+            raise ConfigError(f"shadow.ignore: {error}") from None
+        if settings.baseline is not None:
+            before_reading(settings.baseline)
+            self._baseline = load_baseline(settings.baseline)
+
+    def comparable(self, params: Json, response: FirstResponse) -> FirstResponse | None:
+        """A round that the client drives stands for its first question. None if there is nothing to compare."""
+        if isinstance(response, Outcome) and response.needs_input:
+            asked = [each for each in requests_in(response.body).values() if each["method"] != mcp.LIST_ROOTS]
+            if not asked:
+                return None
+            response = FirstQuestion(asked[0]["method"], jsonrpc.object_at(asked[0], "params"))
+        body = response.body if isinstance(response, Outcome) else response.params
+        is_task = isinstance(response, Outcome) and (tasks.is_creation(body) or ("task" in params and "task" in body))
+        return None if is_task or len(codec.dumps(body)) > self._settings.max_bytes else response
+
+    def differences(self, params: Json, main: FirstResponse, shadow: FirstResponse) -> list[str]:
+        """They quote no value."""
+        if isinstance(main, Outcome):
+            if isinstance(shadow, FirstQuestion):
+                return ["only the candidate asks a question"]
+            ignore = self._settings.ignore
+            return differing_paths(mcp.CALL_TOOL, params, main, shadow, baseline=self._baseline, ignore=ignore)
+        if isinstance(shadow, Outcome):
+            return [f"the candidate {'fails' if shadow.failed else 'succeeds'} without asking the question"]
+        if main.method != shadow.method:
+            return ["questions[0].method"]
+        return differing_question_paths(main.method, main.params, shadow.params)
