@@ -18,10 +18,10 @@ class QueryAllowlist:
     """A server may read its options from the query, as in `?read_only=true`, so none is dropped without a word."""
 
     def __init__(self, route: str, settings: RouteSettings) -> None:
-        url = settings.upstream.url
+        urls = [server.url for server in settings.servers if server.url is not None]
         self._route = route
-        self._is_http = url is not None
-        self._operators_names = {name for name, _ in _parameters(urlsplit(url or "").query)}
+        self._is_http = bool(urls)
+        self._operators_names = {name for url in urls for name, _ in _parameters(urlsplit(url).query)}
         self._crossing = set(settings.auth.forward_query) - self._operators_names if self._is_http else set()
         self._logged: set[str] = set()
 

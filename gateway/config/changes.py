@@ -26,7 +26,15 @@ _OF_ROUTE: _Reloading = {
     **dict.fromkeys(("prefix", "upstream", "candidate", "shadow", "auth", "hidden_tools", "only_tools")),
     "limits": LimitSettings.model_fields.keys() - {"memory"},
     "timeouts": TimeoutSettings.model_fields.keys() - {"connect", "idle_connection", "repeat"},
-    "sessions": ("max_per_caller", "max_total", "conversation_header", "anonymous", "prefer_legacy", "multiplex"),
+    "sessions": (
+        "max_per_caller",
+        "max_total",
+        "conversation_header",
+        "anonymous",
+        "prefer_legacy",
+        "multiplex",
+        "default_log_level",
+    ),
 }
 
 

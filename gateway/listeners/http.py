@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
 
-from gateway.auth.query import QueryAllowlist
 from gateway.auth.authenticator import Authenticator
+from gateway.auth.query import QueryAllowlist
 from gateway.auth.resource import ENDPOINTS, WELL_KNOWN, Resource
 from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
