@@ -43,7 +43,7 @@ class Console:
     def stage(self, inner: Handler) -> Handler:
         return inner if self._journal is None else self._journal.stage(inner)
 
-    def pages(self, routes: Mapping[str, Route], shadows: "Callable[[], list[ShadowRow]]") -> dict[str, Page]:
+    def pages(self, routes: Mapping[str, Route], shadows: "Callable[[], list[ShadowRow]]" = list) -> dict[str, Page]:
         if (journal := self._journal) is None:
             return {"/console": _needs_token} if self._settings.console.enabled else {}
 
