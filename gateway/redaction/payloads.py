@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.secret_sources import OwnHeaders, child_credentials
@@ -68,7 +68,7 @@ class PayloadFilter:
         self._learn_new_servers(route)
         own = [value for headers in self._headers.get(route, ()) for value in headers.current().values()]
         values = [*self._fixed, *own, *caller.crossing_values]
-        values += issued_tokens(caller)
+        values += [*issued_tokens(caller), *(value for _, value in parse_qsl(caller.query))]
         spellings = {spelling for value in values for spelling in (value, value.rpartition(" ")[2])}
         spellings |= {json.dumps(spelling)[1:-1] for spelling in spellings}
         return {spelling for spelling in spellings if len(spelling) >= SHORTEST_SECRET}

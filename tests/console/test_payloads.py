@@ -109,3 +109,12 @@ async def test_a_calls_payloads_are_bounded(rig, big):
     request, result = (node.raw for node in (await page(rig)).all("pre"))
     assert "console.max_payload_bytes" in request and "echo" in result
     assert len((request + result).encode()) <= 2048
+
+
+async def test_a_forwarded_query_parameter_is_hidden_like_a_header(rig):
+    await asking_server(rig, settings=ON | {"auth.forward_query": "tenant"})
+    client = rig.modern(url=rig.gateway.url + "?tenant=leak-in-query")
+    assert (await client.call("echo", {"note": "visible leak-in-query"})).status == 200
+    shown = (await page(rig)).text
+    assert "visible [hidden]" in shown
+    assert "leak" not in shown
