@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from gateway.auth.secret_sources import REREAD_SECONDS
+from gateway.config.record import RecordSettings
 from gateway.config.values import ConfigError
 from gateway.migration.recording import line_redactor, rounds
 from gateway.migration.recording.reader import Recording
@@ -248,6 +249,14 @@ async def test_a_long_line_is_redacted_the_same_by_another_process(rig, serve, p
     await rig.modern().call("large")
     redacted = text("[redacted] [redacted] [redacted]", structuredContent={"password": "[redacted]"} | rest)
     assert (await lines_of(path, 1))[0]["result"] == redacted
+
+
+def test_a_line_that_needs_too_much_memory_is_given_up():
+    redactor = line_redactor.LineRedactor(RecordSettings(), [], 100 * 2**20)
+    fits = b'{"result":{"text":"%s"}}' % (b"x" * 3_000_000)
+    assert redactor.redact(fits, []) == fits
+    with pytest.raises(OSError, match="a line of 6 MiB could not be redacted"):
+        redactor.redact(b'{"result":{"rows":[%s{}]}}' % (b"{}," * 2_000_000), [])
 
 
 async def test_large_results_keep_every_digit(rig, serve, path):

@@ -4,6 +4,7 @@ A thread would not do: parsing or searching many megabytes holds the interpreter
 """
 
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -17,28 +18,36 @@ _TIMEOUT_SECONDS = 300
 
 
 class LineRedactor:
-    def __init__(self, settings: RecordSettings, own_credentials: Iterable[str]) -> None:
+    def __init__(self, settings: RecordSettings, own_credentials: Iterable[str], memory: int | None) -> None:
+        """`memory` bounds the other process, so that it fails before the container is killed for it."""
         credentials = list(own_credentials)
         self._redactor = Redactor(settings, credentials)
-        self._set_up = [settings.model_dump(mode="json"), credentials]
+        self._set_up = [settings.model_dump(mode="json"), credentials, memory]
 
     def redact(self, line: bytes, credentials: list[str]) -> bytes:
         """It blocks."""
         if len(line) < LONG_LINE_BYTES:
             return codec.dumps(self._redactor.line(codec.loads(line), credentials))
-        return subprocess.run(
+        done = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
             input=b"\n".join([codec.dumps([*self._set_up, credentials]), line]),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             capture_output=True,
             timeout=_TIMEOUT_SECONDS,
-            check=True,
+            check=False,
             start_new_session=True,  # Ctrl-C is for the gateway, which waits for this line
-        ).stdout
+        )
+        if done.returncode:
+            raise OSError(
+                0, f"a line of {len(line) / 2**20:.0f} MiB could not be redacted, probably for lack of memory"
+            )
+        return done.stdout
 
 
 def _main() -> None:
-    settings, own_credentials, credentials = codec.loads(sys.stdin.buffer.readline())
+    settings, own_credentials, memory, credentials = codec.loads(sys.stdin.buffer.readline())
+    if memory is not None:
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     redactor = Redactor(RecordSettings.model_validate(settings), own_credentials)
     sys.stdout.buffer.write(codec.dumps(redactor.line(codec.loads(sys.stdin.buffer.read()), credentials)))
 

@@ -44,7 +44,7 @@ class Redactor:
         keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in settings.redact_keys) or "(?!)")
         self._is_secret = functools.lru_cache(4096)(lambda name: keys.match(_plain(name[-64:])) is not None)
         self._paths = Paths(settings.redact_paths)
-        self._patterns = [_BEARER, *map(re.compile, settings.redact_patterns)]
+        self._patterns = list(map(re.compile, settings.redact_patterns))
         self._credentials = {spelling for credential in credentials for spelling in spellings(credential)}
 
     def line(self, line: Json, credentials: Collection[str] = ()) -> Json:
@@ -100,13 +100,17 @@ class Redactor:
             return [self._scrub(item, secrets) for item in value]
         if not isinstance(value, str) or value == REDACTED:
             return value
-        value = self._scrub_non_strings(value)  # first, while the JSON is still well formed
+        if '"' in value:
+            value = self._scrub_non_strings(value)  # first, while the JSON is still well formed
         for secret in secrets:
             value = value.replace(secret, REDACTED)
+        if "Bearer " in value:
+            value = _BEARER.sub(REDACTED, value)
         for pattern in self._patterns:
             value = pattern.sub(REDACTED, value)
-        for names, values in _NAMED_IN_TEXT:
-            value = self._scrub_named(names, values, value)
+        if '"' in value or "=" in value:
+            for names, values in _NAMED_IN_TEXT:
+                value = self._scrub_named(names, values, value)
         return _URL_PASSWORD.sub(rf"\1{REDACTED}", value) if "://" in value else value
 
     def _scrub_non_strings(self, text: str) -> str:

@@ -24,7 +24,7 @@ from gateway.migration.recording.files import RotatingFile
 from gateway.migration.recording.line_redactor import LineRedactor
 from gateway.migration.recording.notifications import NotificationSorter
 from gateway.migration.recording.rounds import Draft, WaitingDrafts
-from gateway.migration.recording.writer import Writer
+from gateway.migration.recording.writer import MAX_BACKLOG_BYTES, Writer
 from gateway.wire import codec, jsonrpc, mcp
 from gateway.wire.codec import Json
 
@@ -36,8 +36,11 @@ class RecordingStage:
 
     def __init__(self, file: Path, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
         self._rotating = RotatingCredentials(whole)
+        memory = min(filter(None, (route.limits.memory_bytes for route in whole.routes.values())), default=None)
         self._writer = Writer(
-            RotatingFile(file, settings.max_size, settings.max_files), LineRedactor(settings, own_credentials(whole))
+            RotatingFile(file, settings.max_size, settings.max_files),
+            LineRedactor(settings, own_credentials(whole), memory and memory // 2),
+            MAX_BACKLOG_BYTES if memory is None else min(MAX_BACKLOG_BYTES, memory // 8),
         )
         self._clock = clock
         self._waiting = WaitingDrafts(clock, lambda draft: self._write(draft, "abandoned"))

@@ -14,7 +14,8 @@ _CLOSE_SECONDS = 15.0
 class Writer:
     """Owns the recording's file, and the thread that writes to it."""
 
-    def __init__(self, file: RotatingFile, redactor: LineRedactor) -> None:
+    def __init__(self, file: RotatingFile, redactor: LineRedactor, max_backlog: int) -> None:
+        self._max_backlog = max_backlog
         self._file = file
         self._redactor = redactor
         self._lines: queue.SimpleQueue[tuple[bytes, list[str]] | None] = queue.SimpleQueue()
@@ -26,7 +27,7 @@ class Writer:
     def append(self, line: bytes, credentials: list[str]) -> None:
         """The line is not redacted yet. `credentials` are those that its server was given."""
         backlog = self._bytes_queued - self._bytes_taken
-        if backlog and backlog + len(line) > MAX_BACKLOG_BYTES:
+        if backlog and backlog + len(line) > self._max_backlog:
             self._dropped += 1
             _warn(self._dropped, "calls come faster than they can be written")
             return
