@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 
 from benchmarks.bench.http import Connection
+from benchmarks.soak.replicated.trace import trace
 
 _JSON = b"Accept: application/json, text/event-stream\r\nContent-Type: application/json\r\n"
 
@@ -51,15 +52,18 @@ class Balancer:
                 return port, (await opening(ReplicaConnection, "127.0.0.1", port, ssl=self._trust))[1]
 
     @contextlib.asynccontextmanager
-    async def request(self, verb, path, headers, body=b""):
+    async def request(self, sender, verb, path, headers, body=b""):
         """Gives the connection, whose response must be read to its end."""
         port, connection = await self._connect()
         try:
+            trace.debug("%s sends to %d: %s %s %s", sender, port, verb, path, body)
             connection.send(verb, path, headers, body)
             yield connection
-        except BaseException:
+        except BaseException as error:
+            trace.debug("%s lost %d: %r", sender, port, error)
             connection.close()
             raise
+        trace.debug("%s has %s from %d", sender, connection.head[9:12], port)
         self._idle[port].append(connection)
 
     def close(self):

@@ -12,6 +12,7 @@ from benchmarks.bench.http import WrongReply, header
 from benchmarks.bench.programs.tools import encode
 from benchmarks.soak.ledger import SECRET
 from benchmarks.soak.replicated.ledger import BROKE, CALL_TAG, DECLINED, RESULT, approval_of
+from benchmarks.soak.replicated.trace import trace
 from gateway.conversations.stage import META_STATE
 from gateway.wire.tasks import EXTENSION
 from tests.support.scripted_clients import META, MODERN, accept
@@ -63,7 +64,11 @@ class SoakClient:
             self._ledger.crossed(f"{call.tag} got the result {response}")
         return RESULT
 
+    def _http(self, *request):
+        return self._balancer.request(f"{self._call.tag} of {self._name}", *request)
+
     def _read(self, data):
+        trace.debug("%s of %s reads %s", self._call.tag, self._name, data)
         message = orjson.loads(data)
         # A legacy session's question may come on any of its streams.
         allowed = self._own_tags if "method" in message else (self._call.tag.encode(),)
@@ -109,7 +114,7 @@ class SoakClient:
     async def _answer_on_page(self, path, question):
         """Returns False if the person must try again."""
         with contextlib.suppress(WrongReply):
-            async with self._balancer.request(b"GET", path, b"") as page:
+            async with self._http(b"GET", path, b"") as page:
                 html, status = b"".join(await page.rest()), page.status
             if set(CALL_TAG.findall(html)) - {self._call.tag.encode()}:
                 self._ledger.crossed(f"{self._call.tag} was shown the review of another call")
@@ -117,7 +122,7 @@ class SoakClient:
                 answer = (await self._decide(question))["content"]["answer"]
                 body = urlencode({"number": number[1], "action": "accept", "field0": answer}).encode()
                 kind = b"Content-Type: application/x-www-form-urlencoded\r\n"
-                async with self._balancer.request(b"POST", path, kind, body) as page:
+                async with self._http(b"POST", path, kind, body) as page:
                     await page.rest()
                 if (status := page.status) in (200, 303):
                     self._note_accepted(question)
@@ -139,7 +144,7 @@ class ModernSoakClient(SoakClient):
         headers = f"Mcp-Method: {method}\r\nMcp-Name: {params.get('name') or params['taskId']}\r\n".encode()
         body = encode(id=1, method=method, params=params | {"_meta": self._meta})
         try:
-            async with self._balancer.request(b"POST", self._path, self._headers + headers, body) as reply:
+            async with self._http(b"POST", self._path, self._headers + headers, body) as reply:
                 messages = [self._read(data) for data in await reply.rest()]
         except WrongReply:
             return _BROKEN
@@ -196,7 +201,7 @@ class LegacySoakClient(SoakClient):
         while True:
             with contextlib.suppress(WrongReply):
                 body = encode(id=0, method="initialize", params=params)
-                async with self._balancer.request(b"POST", self._path, self._headers, body) as reply:
+                async with self._http(b"POST", self._path, self._headers, body) as reply:
                     await reply.rest()
                 if name := header(reply.head, b"mcp-session-id"):
                     self._session = b"%sMCP-Protocol-Version: 2025-11-25\r\nMcp-Session-Id: %s\r\n" % (
@@ -210,7 +215,7 @@ class LegacySoakClient(SoakClient):
     async def _post(self, session, body):
         """The status of a message that has no response, or None if the connection broke."""
         with contextlib.suppress(WrongReply):
-            async with self._balancer.request(b"POST", self._path, session, body) as reply:
+            async with self._http(b"POST", self._path, session, body) as reply:
                 await reply.rest()
             return reply.status
         return None
@@ -241,7 +246,7 @@ class LegacySoakClient(SoakClient):
         request = b"POST", self._path, session, encode(id=request_id, method=method, params=params)
         while True:
             with contextlib.suppress(WrongReply):
-                async with self._balancer.request(*request) as reply:
+                async with self._http(*request) as reply:
                     while (data := await reply.next()) is not None:
                         if "method" not in (message := self._read(data)):
                             response = message

@@ -10,6 +10,7 @@ import redis
 
 from benchmarks.soak.replicated.clients import CONVERSATION_HEADER
 from benchmarks.soak.replicated.mix import RULES
+from benchmarks.soak.replicated.trace import trace
 from tests.auth.certificates import Authority
 from tests.cluster.stores import UnderSentinel, ask, wait_for_copy
 from tests.support.deployments import KEY
@@ -109,6 +110,7 @@ class Fleet:
             self.ports.remove(victim.port)
             victim.send_signal(signal.SIGKILL)
             self._ledger.killed()
+            trace.debug("fault: killed %d", victim.port)
             struck()
             successor = self._start_replica()
             await asyncio.to_thread(successor.wait_listening, successor.port)
@@ -118,16 +120,20 @@ class Fleet:
     async def freeze(self, struck):
         async with self._victims:
             (victim := self._take_victim()).send_signal(signal.SIGSTOP)
+            trace.debug("fault: froze %d", victim.port)
             struck()
             await asyncio.sleep(next(self._freezes))
             victim.send_signal(signal.SIGCONT)
+            trace.debug("fault: thawed %d", victim.port)
             self._sound.append(victim)
 
     async def fail_over(self, struck):
         async with self._failing_over:
             primary = await asyncio.to_thread(self._store.cut_off_copy)
+            trace.debug("fault: cut off the store's copy")
             await asyncio.sleep(self._rng.uniform(0, _MOST_LOST_SECONDS))
             primary.kill()
+            trace.debug("fault: killed the store's primary")
             struck()
             await asyncio.to_thread(self._store.replace, primary)
 

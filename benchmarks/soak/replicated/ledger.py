@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 
 from benchmarks.soak.ledger import SECRET
+from benchmarks.soak.replicated.trace import trace
 
 CALL_TAG = re.compile(rb"call-[0-9]+")
 RESULT, DECLINED, HUNG, BROKE = "result", "declined", "hung", "connection broke"
@@ -30,6 +31,7 @@ class ReplicaLedger:
         self.by_feature, self.events = defaultdict(Counter), Counter()
 
     def ran(self, tag, round_number=0, *, session=None, conversation=None):
+        trace.debug("%s of %s runs round %d in %s", tag, conversation, round_number, session)
         self._runs[tag, round_number] += 1
         if conversation is not None:
             self._session_of[tag] = session
@@ -38,6 +40,7 @@ class ReplicaLedger:
 
     def delivered(self, question, answer):
         """`answer` is the text of an approval, or None for any other answer."""
+        trace.debug("%s is answered at the server: %s", question, answer)
         self._delivered[question] += 1
         if answer is not None:
             self._approved.add(question)

@@ -20,6 +20,7 @@ from benchmarks.soak.replicated.ledger import HUNG, ReplicaLedger
 from benchmarks.soak.replicated.mix import plan_calls
 from benchmarks.soak.replicated.results import FAULTS, VERSION
 from benchmarks.soak.replicated.servers import LegacySoakServer, ModernSoakServer
+from benchmarks.soak.replicated.trace import write_trace_to
 from benchmarks.soak.report import log_violations
 
 WORKERS = 64
@@ -86,11 +87,13 @@ async def _start_servers(stack, ledger):
 
 
 async def run_part(calls, seed, logs=None):
-    """Returns the part's result. `logs` is a new folder in which to keep what the processes wrote."""
+    """Returns the part's result. `logs` is a new folder in which to keep a trace, and what the processes wrote."""
     ledger = ReplicaLedger()
     with contextlib.ExitStack() as stack:
         folder = (logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
         folder.mkdir(parents=True, exist_ok=True)
+        if logs:
+            write_trace_to(folder / "trace.log")
         fleet = Fleet(stack, folder, await _start_servers(stack, ledger), ledger, seed)
         stack.callback((balancer := Balancer(fleet.ports, fleet.trust, seed)).close)
         load, started = Load(fleet, balancer, ledger, calls, seed), time.monotonic()
