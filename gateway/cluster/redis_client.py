@@ -23,6 +23,7 @@ class RedisClient:
         scheme = settings.url.partition("://")[0]
         self.mode = scheme.partition("+")[2] or "single"
         self._sentinels: list[Redis] = []
+        self._first_primary: _Address | None = None
         self._nodes: set[_Address] = set()
         is_tls = scheme.startswith("rediss")
         # The store repeats commands itself, and times them.
@@ -64,6 +65,14 @@ class RedisClient:
         self._sentinels = sentinel.sentinels
         primary: Redis = sentinel.master_for(name, db=int(database))
         return primary
+
+    async def has_new_primary(self) -> bool:
+        """Whether Sentinel now names another primary than the one that this client began with."""
+        assert isinstance(self.redis, Redis)
+        pool: Any = self.redis.connection_pool
+        self._first_primary = self._first_primary or pool.master_address
+        named = await pool.sentinel_manager.discover_master(pool.service_name)
+        return self._first_primary not in (None, named)
 
     def _known_nodes(self) -> set[_Address]:
         assert isinstance(self.redis, RedisCluster)

@@ -78,6 +78,15 @@ class RedisStore:
         # In a cluster only one shard may be down, so `ping` asks the one that failed.
         self._failed_key = "probe"
         self._reported: str | None = None
+        self._following = spawn(self._follow_sentinel()) if self._client.mode == "sentinel" else None
+
+    async def _follow_sentinel(self) -> None:
+        """A primary that was replaced while it runs takes writes for some seconds more, and then loses them."""
+        while True:
+            await asyncio.sleep(self._settings.lease / 6)
+            with contextlib.suppress(*_FAILURES):  # the store works without its Sentinels
+                if await (client := self._client).has_new_primary() and client is self._client:
+                    self._go_down(self._failed_key, "Sentinel names another primary")
 
     def _beside(self, key: str) -> str:
         """A new key in the same slot of a cluster. Braces choose the slot, and a prefix may have its own."""
@@ -200,4 +209,7 @@ class RedisStore:
         return await self._once(_RETRACT, queue, item)
 
     async def close(self) -> None:
+        if self._following is not None:
+            self._following.cancel()
+            await asyncio.wait([self._following])
         await self._client.close()

@@ -1,5 +1,7 @@
 """Real stores that can fail over: a primary with a copy, the same under Sentinel, and a cluster of two such shards."""
 
+import contextlib
+
 import redis
 
 from tests.support.processes import free_port, wait_until
@@ -37,7 +39,8 @@ class UnderSentinel:
         config.write_text(
             f"bind 127.0.0.1\nport {port}\ndir {folder}\nrequirepass watchword\n"
             f"sentinel monitor main 127.0.0.1 {self.primary.port} 1\n"
-            "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 2000\n"
+            # Sentinel pings once a second, so with a second or less it finds a healthy primary down.
+            "sentinel down-after-milliseconds main 1500\nsentinel failover-timeout main 2000\n"
         )
         sentinel = start_process([self.primary.command[0], config, "--sentinel"], port=port)
         wait_until(lambda: "+slave" in sentinel.logs(), "Sentinel to find the copy")
@@ -49,6 +52,16 @@ class UnderSentinel:
     def fail_over(self):
         wait_for_copy(self.primary)
         self.primary.kill()
+
+    def hand_over(self):
+        """As for maintenance. The old primary runs on, and takes writes until Sentinel makes it a copy."""
+        with redis.Redis("127.0.0.1", self.sentinel_port, password="watchword", protocol=2) as sentinel:
+
+            def has_begun():
+                with contextlib.suppress(redis.ResponseError):  # until Sentinel has heard from the copy
+                    return sentinel.execute_command("SENTINEL", "FAILOVER", "main")
+
+            wait_until(has_begun, "the planned failover")
 
 
 class Sharded:

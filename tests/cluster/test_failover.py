@@ -67,6 +67,19 @@ async def test_the_stores_tests_and_a_parked_call_pass_through_a_failover(
     assert (server.runs["approve"], len(server.answers())) == (1, 2)
 
 
+async def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_takes_writes(
+    rig, start_redis, start_process, tmp_path
+):
+    servers = await asyncio.to_thread(UnderSentinel, start_redis, start_process, tmp_path)
+    store = RedisStore(StoreSettings(**servers.settings, lease=1))
+    rig.stack.push_async_callback(store.close)
+    await store.check()
+    await asyncio.to_thread(servers.hand_over)
+    await until(lambda: not store.is_up)  # with no command of its own that could have failed
+    await until_up(store)
+    assert (await store.primary("any")).process == ask(servers.copy, "INFO")["run_id"]
+
+
 @pytest.fixture
 async def parked(rig, start_redis):
     """A call that could be taken over, on a store with a copy. Its owner then seems dead to the others."""
