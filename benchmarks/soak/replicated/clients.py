@@ -54,7 +54,7 @@ class SoakClient:
         arguments = {"tag": call.tag, "user": self._user, "conversation": self.conversation}
         arguments |= {"questions": call.questions, "is_resumable": call.is_resumable}
         response = await self._call_tool({"name": call.kind.tool, "arguments": arguments})
-        if "hitl" in _details(response):
+        while "hitl" in _details(response):
             response = await self._review(_details(response)["hitl"])
         if reason := _reason(response) or _details(response).get("reason"):
             return reason
@@ -103,19 +103,15 @@ class SoakClient:
             self._ledger.accepted(question)
 
     async def _review(self, hitl):
-        link, params = urlsplit(hitl["review_url"]), {"name": "await_review", "arguments": {"case_id": hitl["case_id"]}}
-        while not await self._answer_on_page(f"{link.path}?{link.query}", hitl["prompt"]):  # noqa: ASYNC110
-            await asyncio.sleep(_PAUSE_SECONDS)
-        while True:
-            response = await self._request("tools/call", params, can_repeat=True)
-            if "hitl" not in _details(response):
-                return response
+        link = urlsplit(hitl["review_url"])
+        await self._answer_on_page(f"{link.path}?{link.query}", hitl["prompt"])
+        params = {"name": "await_review", "arguments": {"case_id": hitl["case_id"]}}
+        return await self._request("tools/call", params, can_repeat=True)
 
     async def _answer_on_page(self, path, question):
-        """Returns False if the person must try again."""
         with contextlib.suppress(WrongReply):
             async with self._http(b"GET", path, b"") as page:
-                html, status = b"".join(await page.rest()), page.status
+                html = b"".join(await page.rest())
             if set(CALL_TAG.findall(html)) - {self._call.tag.encode()}:
                 self._ledger.crossed(f"{self._call.tag} was shown the review of another call")
             if number := re.search(rb'name="number" value="([0-9]+)"', html):
@@ -124,10 +120,8 @@ class SoakClient:
                 kind = b"Content-Type: application/x-www-form-urlencoded\r\n"
                 async with self._http(b"POST", path, kind, body) as page:
                     await page.rest()
-                if (status := page.status) in (200, 303):
+                if page.status in (200, 303):
                     self._note_accepted(question)
-            return status != 503
-        return False
 
 
 class ModernSoakClient(SoakClient):

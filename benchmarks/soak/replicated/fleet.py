@@ -57,9 +57,16 @@ class FailingStore:
         """Returns the primary, whose writes from now on will be lost."""
         wait_until(lambda: ask(self._nodes[self._primary_port()], "INFO").get("slave0"), "the store's copy")
         wait_for_copy(primary := self._nodes[self._primary_port()])
-        ask(primary, "ACL", "SETUSER", "default", "-psync", "-sync")
+        self._copy_of(primary).send_signal(signal.SIGSTOP)
         ask(primary, "CLIENT", "KILL", "TYPE", "replica")
         return primary
+
+    def _copy_of(self, primary):
+        return next(node for node in self._nodes.values() if node is not primary)
+
+    def kill(self, primary):
+        primary.kill()
+        self._copy_of(primary).send_signal(signal.SIGCONT)
 
     def replace(self, primary):
         """Waits for Sentinel to promote the copy, and gives that one a copy of its own."""
@@ -132,7 +139,7 @@ class Fleet:
             primary = await asyncio.to_thread(self._store.cut_off_copy)
             trace.debug("fault: cut off the store's copy")
             await asyncio.sleep(self._rng.uniform(0, _MOST_LOST_SECONDS))
-            primary.kill()
+            self._store.kill(primary)
             trace.debug("fault: killed the store's primary")
             struck()
             await asyncio.to_thread(self._store.replace, primary)
