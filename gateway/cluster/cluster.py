@@ -73,7 +73,7 @@ class Cluster(Replicas):
         return ReplicaLinks(
             self._share_call(route),
             self._new_id_prefix,
-            partial(keep_task, self.records),
+            partial(keep_task, self.records, self.membership),
             partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
             self.handover,
         )

@@ -1,6 +1,9 @@
 """A finished task's result in the store, so that its client can fetch it after its replica has gone."""
 
+import asyncio
+
 from gateway.auth import scopes
+from gateway.cluster.membership import Membership
 from gateway.cluster.records import MAX_KEPT_BYTES, Records
 from gateway.cluster.services import Services
 from gateway.downstream.modern.envelope import open_envelope
@@ -19,8 +22,9 @@ def _key(route: str, task_id: object, whose: str) -> str:
     return f"task:{codec.digest([route, task_id, whose])}"
 
 
-def keep_task(records: Records, task: HeldTask) -> None:
-    if task.size > MAX_KEPT_BYTES:
+def keep_task(records: Records, membership: Membership, task: HeldTask) -> None:
+    """The record goes when its replica drops the task, so the task limits bound the store too. A shutdown leaves it."""
+    if task.size > MAX_KEPT_BYTES or (task.is_forgotten and not membership.is_draining):
         return
     kept: Json
     if (session := task.call.session) is None:
@@ -30,7 +34,22 @@ def keep_task(records: Records, task: HeldTask) -> None:
         whose, kept = session.id, {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
     if task.scopes:
         kept = kept | {"scopes": list(task.scopes)}
-    records.in_background(records.write(_key(task.call.route, task.id, whose), kept, task.ttl))
+    key, in_order = _key(task.call.route, task.id, whose), asyncio.Lock()
+
+    async def write(value: Json, size: int, ttl: float) -> None:
+        async with in_order:
+            await records.write_result(key, value, size, ttl)
+
+    async def delete() -> None:
+        async with in_order:
+            await records.store.delete(key)
+
+    def forget() -> None:
+        if not membership.is_draining:
+            records.in_background(delete())
+
+    records.in_background(write(kept, task.size, task.ttl))
+    task.on_forget.append(forget)
 
 
 class KeptTasks:

@@ -8,6 +8,7 @@ from typing import Any
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault
+from gateway.exchange.log import log
 from gateway.wire import codec
 from gateway.wire.codec import Json
 from gateway.wire.sealing import BrokenSealError, Sealer
@@ -15,6 +16,11 @@ from gateway.wire.sealing import BrokenSealError, Sealer
 VERSION = 1
 # A larger result is kept only by the replica that got it.
 MAX_KEPT_BYTES = 4 * 2**20
+# Results may fill this share of a store that has a memory limit. The rest is for approvals and relayed messages.
+_SHARE_FOR_RESULTS = 0.5
+# A result this small is not worth asking the store about its memory.
+_SMALL_BYTES = 4096
+_LARGE_WRITES_AT_ONCE = 4
 _MAX_SWAP_ATTEMPTS = 20
 _MAX_BACKGROUND_WRITES = 10_000
 
@@ -47,6 +53,8 @@ class Records:
         self._sealer = sealer
         self._seal_header = sealer.seal("", b"").rpartition(".")[0].encode()
         self._writes: set[asyncio.Task[Any]] = set()
+        self._large_writes = asyncio.Semaphore(_LARGE_WRITES_AT_ONCE)
+        self._has_warned = False
 
     async def read(self, key: str, extend: float | None = None) -> Json | None:
         """A record whose time to live is extended may outlive its state key, so it is sealed again with the first."""
@@ -59,6 +67,18 @@ class Records:
 
     async def write(self, key: str, value: Json, ttl: float) -> None:
         await self.store.put(key, seal_record(self._sealer, key, value), ttl)
+
+    async def write_result(self, key: str, value: Json, size: int, ttl: float) -> None:
+        """For a copy of what this replica still has. It is left out if approvals may need the room."""
+        if size <= _SMALL_BYTES:
+            await self.write(key, value, ttl)
+            return
+        async with self._large_writes:
+            if (await self.store.primary(key)).fullness < _SHARE_FOR_RESULTS:
+                await self.write(key, value, ttl)
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning("store_half_full", error="Large results will not outlive this replica until there is room.")
 
     async def update(self, key: str, change: Callable[[Json | None], Json | None], ttl: float) -> Json | None:
         """Changes a record atomically, and returns it as it now is.

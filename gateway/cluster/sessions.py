@@ -88,7 +88,7 @@ class SessionDispatcher:
         if message.kind is Kind.ANSWER:
             await self._route_answer(message, reply)
             return
-        if await self._waiting.try_to_serve(message, reply) or await self._try_issuer(message, reply):
+        if await self._try_waiting_call(message, reply) or await self._try_issuer(message, reply):
             return
         message.drop_last_event()
         record = await self.records.find(message.session_id, message.incoming.caller)
@@ -105,6 +105,15 @@ class SessionDispatcher:
                     return
                 record = await self.records.find(message.session_id, message.incoming.caller)
             raise StoreDown
+
+    async def _try_waiting_call(self, message: SessionMessage, reply: Reply) -> bool:
+        """A killed replica looks alive until its lease ends, and clients resume a stream only a few times."""
+        try:
+            return await self._waiting.try_to_serve(message, reply)
+        except RelayBroke as broke:
+            if not broke.unread:
+                raise
+        return await self._waiting.try_to_serve(message, reply)
 
     async def _route_answer(self, message: SessionMessage, reply: Reply) -> None:
         """A client does not send an answer again, so this waits a while for an issuer that may only be frozen."""

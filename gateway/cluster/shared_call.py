@@ -121,12 +121,14 @@ class SharedCall(CallSharing):
 
     def save_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
         if not self._has_left and size <= MAX_KEPT_BYTES:
-            self._records.in_background(self._write_reply(call_id, round_, reply, is_late=is_late))
+            self._records.in_background(self._write_reply(call_id, round_, reply, size, is_late=is_late))
 
-    async def _write_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, *, is_late: bool) -> None:
+    async def _write_reply(
+        self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool
+    ) -> None:
         if is_late and not await self.claim():
             return
         outcome = Outcome(reply.as_error(), is_error=True) if isinstance(reply, Fault) else reply
         kept = {"keys": round_.keys, "given": round_.given, "body": outcome.body, "is_error": outcome.is_error}
         ttl = self._record_ttl if is_late else self._timeouts.repeat
-        await self._records.write(outcome_key(call_id, round_.number), kept, ttl)
+        await self._records.write_result(outcome_key(call_id, round_.number), kept, size, ttl)

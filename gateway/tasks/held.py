@@ -49,6 +49,9 @@ class HeldTask:
         self.is_collected = False
         # Told of each change of the status, the message or the questions.
         self.watchers: list[Callable[[HeldTask], None]] = []
+        # Whether the route no longer holds it, and who is told when that happens.
+        self.is_forgotten = False
+        self.on_forget: list[Callable[[], object]] = []
         # Takes the server's notifications, where the client's era has a place for them.
         self.on_notification: Callable[[str, Json], None] | None = None
         # The `LegacyView` that serves the task, if its client is a legacy one.
@@ -64,6 +67,11 @@ class HeldTask:
         self._ending = b""
         self._is_error = False
         work.add_done_callback(self._work_done)
+
+    def mark_forgotten(self) -> None:
+        self.is_forgotten = True
+        while self.on_forget:
+            self.on_forget.pop()()
 
     @property
     def is_over(self) -> bool:

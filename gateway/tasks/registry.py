@@ -107,6 +107,7 @@ class Registry:
             del self._of_account[entry.account]
         if self._finished.pop(task.id, None) is not None:
             self._kept_bytes -= task.size
+        task.mark_forgotten()
 
     def drop(self, task: HeldTask, why: str, fault: Fault) -> None:
         self.forget(task)

@@ -1,8 +1,12 @@
 """Requests about a task land on any replica."""
 
+import pytest
+
 from tests.cluster.servers import legacy_server, modern_server
-from tests.support.deployments import at
+from tests.cluster.stores import ask
+from tests.support.deployments import KEY, at
 from tests.support.scripted_clients import EVERYTHING, accept
+from tests.support.scripted_server import text
 
 EXTENSION = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 
@@ -43,3 +47,43 @@ async def test_a_legacy_clients_task_likewise(rig, replicas):
     await a.drain()
     assert (await at(client, b).request("tasks/get", about)).result["status"] == "completed"
     assert (await at(client, c).request("tasks/result", about)).result == fetch.result
+
+
+async def fetch_reports(server, client, count):
+    """Runs tasks with results of 200 KB, one after another. Returns what names the last."""
+
+    @server.tool
+    async def report(turn):
+        return text("x" * 200_000)
+
+    for _ in range(count):
+        created = await client.request("tools/call", {"name": "report", "task": {}})
+        about = {"taskId": created.result["task"]["taskId"]}
+        assert len((await client.request("tasks/result", about)).text) == 200_000
+    return about
+
+
+@pytest.mark.parametrize("limit", [{"limits.max_tasks": 3}, {"limits.max_kept_bytes": 700_000}])
+async def test_the_task_limits_bound_the_store(rig, replicas, limit):
+    server = await modern_server(rig)
+    server.capabilities = server.capabilities | EXTENSION
+    a, b = await replicas.start(server, settings=limit)
+    client = await rig.legacy(url=a.url)
+    last = await fetch_reports(server, client, 10)
+    await a.drain()
+    assert len(replicas.keys("task")) == 3
+    assert len((await at(client, b).request("tasks/result", last)).text) == 200_000
+
+
+async def test_results_leave_a_small_store_room_for_approvals(rig, start_redis):
+    redis, server = start_redis("--maxmemory", "10mb"), await modern_server(rig)
+    server.capabilities = server.capabilities | EXTENSION
+    a, b = [await rig.serve(server, {"state_keys": KEY, "store.url": redis.url, "store.timeout": 30}) for _ in range(2)]
+    client = await rig.legacy(url=a.url)
+    await fetch_reports(server, client, 60)
+    reply = await client.open("tools/call", {"name": "approve"})
+    for answer in (accept(first="a"), accept(second="b")):
+        assert (await at(client, b).answer(await reply.next(), answer)).status == 202
+    assert (await reply.end()).text == "a b"
+    assert 0 < len(ask(redis, "KEYS", "*:task:????????????????????????????????")) < 30
+    assert "errorstat_OOM" not in ask(redis, "INFO", "errorstats")

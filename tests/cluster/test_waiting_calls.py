@@ -307,3 +307,28 @@ async def test_records_of_version_1_are_still_carried_on(rig, replicas):
         await (await Page.open(rig.http, link)).press(field0=answer)
     await until(lambda: len(server.finished) == 2)
     assert ((await stream.end()).text, server.finished, sent(server)) == ("a b", ["x", "y"], [1, 1, 1, 1])
+
+
+@pytest.mark.slow
+async def test_an_approval_and_a_review_outlive_kill_9_of_the_only_replica(rig, start_gateway, start_redis):
+    server, redis = await modern_server(rig), start_redis()
+    options = "--upstream", server.url, "--store", redis.url, "--review", "link"
+    env = {"MCP_GATEWAY_STATE_KEYS": KEY, "MCP_GATEWAY_STORE__LEASE": "3"}
+    first = await asyncio.to_thread(start_gateway, *options, env=env)
+    client, formless = await rig.legacy(url=first.url), await client_of(rig, url=first.url)
+    question = await (reply := await client.open("tools/call", {"name": "approve", "arguments": {"label": "x"}})).next()
+    case = hitl(await formless.call("approve", {"label": "y"}))
+    await until(lambda: len(ask(redis, "KEYS", "*:waiting:" + "?" * 32)) == 2)
+    first.kill()
+
+    second = await asyncio.to_thread(start_gateway, *options, env=env)
+    link = str(URL(case["review_url"]).with_port(URL(second.url).port))
+    client, formless = at(client, second), at(formless, second)
+    stream, page = await asyncio.gather(client.stream(reply.last_event_id), Page.open(rig.http, link))
+    await client.answer(question, A)
+    await client.answer(await stream.next(), B)
+    assert (await stream.end()).text == "a b"
+    async with rig.http.post(link, data=page.hidden | {"action": "accept", "field0": "a"}, allow_redirects=False):
+        await (await Page.open(rig.http, link)).press(field0="b")
+    assert (await await_review(formless, case)).text == "a b"
+    assert (sent(server), server.finished) == ([0, 0, 1, 1, 1, 1], ["x", "y"])
