@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import random
 from pathlib import Path
 
 import pytest
 from yarl import URL
 
 from gateway.cluster.records import open_record
+from gateway.cluster.store import Primary
 from tests.cluster.servers import modern_server
 from tests.cluster.store_contract import SEALER
 from tests.cluster.stores import ask, primary_and_copy, wait_for_copy
@@ -332,3 +334,50 @@ async def test_an_approval_and_a_review_outlive_kill_9_of_the_only_replica(rig, 
         await (await Page.open(rig.http, link)).press(field0="b")
     assert (await await_review(formless, case)).text == "a b"
     assert (sent(server), server.finished) == ([0, 0, 1, 1, 1, 1], ["x", "y"])
+
+
+async def test_a_living_owner_makes_its_call_movable_again_after_a_failover(rig, replicas):
+    server, primary = await modern_server(rig), Primary("first", uptime=1000, copies=[0])
+
+    async def current_primary(key):
+        return primary
+
+    replicas.store.primary = current_primary
+    a, b = await replicas.start(server, settings=QUICK)
+    client = await rig.legacy(url=a.url)
+    _, question = await asked(replicas, client)
+    replicas.wires[a].cut()
+    primary = Primary("second", uptime=1000, copies=[0])
+    await replicas.reconnect(a)
+    await until(lambda: records(replicas)[0]["primary"]["process"] == "second")
+    await replicas.cut_off(a)
+    assert (await at(client, b).answer(question, A)).status == 202
+    await until(lambda: sent(server) == [0, 1])
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_answers_that_race_on_all_replicas_reach_the_server_once(rig, replicas, seed):
+    server, chance = await modern_server(rig), random.Random(seed)
+    gateways = await replicas.start(server, 3, QUICK)
+    client = await rig.legacy(url=gateways[0].url)
+    calls = [await client.open("tools/call", {"name": "approve", "arguments": {"label": n}}) for n in range(10)]
+    questions = [await reply.next() for reply in calls]
+    await until(lambda: len(replicas.keys("waiting")) == len(calls))
+    for wire in replicas.wires.values():
+        wire.latency = lambda: chance.random() / 200
+    await replicas.cut_off(gateways[0])
+
+    async def soon(work):
+        await asyncio.sleep(chance.random() / 3)
+        await work
+
+    answers = [at(client, gateway).answer(question, A) for gateway in gateways for question in questions]
+    await asyncio.gather(*map(soon, [*answers, replicas.reconnect(gateways[0])]))
+
+    def answered():
+        given = (call.message["params"] for call in server.got("tools/call"))
+        return sorted(params["arguments"]["label"] for params in given if "inputResponses" in params)
+
+    await until(lambda: len(answered()) >= len(calls))
+    await asyncio.gather(*(gateway.close() for gateway in gateways))
+    assert answered() == list(range(len(calls)))

@@ -43,9 +43,14 @@ class LegacyCall:
         self._on_end = on_end
         # As the client sent them, because the operator's rules replace the call's.
         self._params = call.params
-        self.work = asyncio.ensure_future(context.handler(call, self))
-        self._task: asyncio.Future[Outcome] | None = self.work
+        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(context.handler(call, self))
         self._task.add_done_callback(self._task_done)
+
+    @property
+    def work(self) -> "asyncio.Future[Outcome]":
+        """Only until the call has ended."""
+        assert self._task is not None
+        return self._task
 
     def notify(self, method: str, params: Json) -> None:
         if self._task is not None:
