@@ -10,6 +10,7 @@ from gateway import __version__
 from gateway.auth.proxies import proxy_for
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
+from gateway.exchange.network_errors import describe_os_error
 from gateway.wire import codec
 
 _MAX_BYTES = 2**20
@@ -76,15 +77,20 @@ async def require_document(
                     url = target
     except TimeoutError:
         raise UnavailableError(f"no answer within {_SECONDS:g} s") from None
-    except aiohttp.ClientConnectorCertificateError as error:
-        raise UnavailableError(f"its certificate was refused: {error.certificate_error}") from None
-    except aiohttp.ClientHttpProxyError as error:
-        raise UnavailableError(f"the proxy answered HTTP {error.status}") from None
-    except ConfigError as error:
-        raise UnavailableError(str(error)) from None
-    except (aiohttp.ClientError, OSError, ValueError) as error:
-        raise UnavailableError(f"the request failed with {type(error).__name__}") from None
+    except (aiohttp.ClientError, OSError, ValueError, ConfigError) as error:
+        raise UnavailableError(cause_of(error)) from None
     raise NoDocumentError(f"it redirected more than {_MAX_REDIRECTS} times")
+
+
+def cause_of(error: Exception) -> str:
+    """aiohttp's own messages are not used, because some quote the URL with its secrets."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate was refused: {error.certificate_error}"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {error.status}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return describe_os_error(error.os_error)
+    return str(error) if isinstance(error, ConfigError) else f"the request failed with {type(error).__name__}"
 
 
 async def _read(response: aiohttp.ClientResponse) -> codec.Json:

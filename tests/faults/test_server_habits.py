@@ -248,3 +248,12 @@ async def test_a_notification_may_get_a_body_and_a_reply_may_be_compressed(pair)
 
     pair.server.intercept = acknowledge
     assert (await (await pair.start()).call("packed")).text == "found"
+
+
+@across(["legacy-http"], ["modern"])
+async def test_a_wrong_path_is_named_as_the_likely_cause(pair):
+    async def nothing_here(request, message):
+        return web.Response(status=404)
+
+    pair.server.intercept = nothing_here
+    assert "Check the path of its URL" in (await (await pair.start()).call("echo")).error["message"]

@@ -11,6 +11,7 @@ from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
 from tests.auth.parts import LEGACY, YES, connect, each_client, each_server, tool_server
 from tests.oauth.parts import CLIENT_ID, CLIENT_SECRET, CONFIDENTIAL, EXCHANGE
+from tests.support.processes import free_port
 from tests.support.scripted_clients import accept
 from tests.support.scripted_server import text
 
@@ -195,3 +196,19 @@ def test_settings_that_cannot_work_stop_the_start(flags, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         build_authenticator(load_settings({"upstream.url": "https://server.test"} | flags, {}), "default", Clock())
     assert CLIENT_SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ({"token_url": "{closed}/token"}, "cannot reach {closed}: connection refused."),
+        ({"issuer": "{closed}"}, "oauth-authorization-server: connection refused."),
+        ({"token_url": "{issuer}/oauth/token?key=hunter2"}, "HTTP 404 at {issuer}/oauth/token."),
+        ({"client_secret": "wrong"}, "Check upstream.oauth.client_id and upstream.oauth.client_secret"),
+    ],
+)
+async def test_a_mistake_in_the_settings_is_named(rig, issuer, mistake, cause):
+    places = {"closed": f"http://127.0.0.1:{free_port()}", "issuer": issuer.url}
+    oauth = {"grant": "client_credentials", **CONFIDENTIAL} | {n: v.format(**places) for n, v in mistake.items()}
+    await rig.serve(issuer.guard(await tool_server(rig, LEGACY)), {"upstream.oauth": oauth})
+    assert cause.format(**places) in (await rig.modern().call("hello")).error["message"]

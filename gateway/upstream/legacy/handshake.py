@@ -108,4 +108,6 @@ def _offered_revision(error: Json) -> str | None:
 
 def _cause(fault: Fault) -> str:
     cause = getattr(fault, "cause", None)
+    if isinstance(fault, HttpError) and fault.http_status == 404:
+        return f"{cause}. Check the path of its URL, which is often /mcp."
     return f"{cause}." if cause else fault.message

@@ -184,7 +184,10 @@ class AuthorizationCodeFlow:
                 return self._response.result()
             if showing.done():
                 showing.result()  # raises the reason why the page could not be shown
-            raise TokenUnavailable(f"nobody signed in within {seconds:g} s (upstream.oauth.sign_in_timeout)")
+            cause = f"nobody signed in within {seconds:g} s (upstream.oauth.sign_in_timeout)"
+            if self._settings.client_id is not None:  # an issuer reports these two only on its own page
+                cause += ". If the page showed an error, check the client's id and its redirect URL"
+            raise TokenUnavailable(cause)
         finally:
             showing.cancel()
 

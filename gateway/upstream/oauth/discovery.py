@@ -18,7 +18,10 @@ class NoAuthorizationServer(TokenUnavailable):
     """The server may want another kind of credential, such as an API key."""
 
     def __init__(self) -> None:
-        super().__init__("the server names no OAuth authorization server (upstream.oauth.issuer)")
+        super().__init__(
+            "the server names no OAuth authorization server, so it may need no sign-in, or a key. If it does use "
+            "OAuth, check its URL or set upstream.oauth.issuer"
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
         # Otherwise a server could get a token that is meant for another.
         raise TokenUnavailable(
             f"the server's metadata describes another resource{quoted(resource)}. If that is this server's public "
-            "name, and so its tokens' audience, give it as upstream.oauth.resource"
+            "name, and so its tokens' audience, give it as the upstream or as upstream.oauth.resource"
         )
     candidates = [issuer] if issuer else _strings(document.get("authorization_servers"))
     if candidates:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
 from gateway import __version__
-from gateway.auth.documents import UnavailableError, fetch_document, session_for
+from gateway.auth.documents import UnavailableError, cause_of, fetch_document, session_for
 from gateway.auth.secret_sources import read_secret
 from gateway.auth.tls import client_context
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
@@ -116,6 +116,8 @@ class AuthorizationEndpoints:
         status, _, body = await self._post(URL(address), {}, json=metadata)
         if status not in (200, 201) or not isinstance(body.get("client_id"), str):
             cause = f"the authorization server refused to register the gateway with HTTP {status}{_explanation(body)}"
+            if "scope" in _explanation(body).lower():
+                raise TokenUnavailable(f"{cause}. Check --scope and upstream.oauth.scopes")
             raise TokenUnavailable(f"{cause}. Register a client there, and set upstream.oauth.client_id")
         return body
 
@@ -165,6 +167,10 @@ class AuthorizationEndpoints:
                 break
         hidden = [secret, *(given.get(name) for name in _SECRET_FIELDS)]
         cause = f"the authorization server answered HTTP {status}{_explanation(body, *hidden)}"
+        if body.get("error") == "invalid_client" and not client.is_self_registered:
+            cause += ". Check upstream.oauth.client_id and upstream.oauth.client_secret"
+        elif "error" not in body:  # it may be no OAuth endpoint at all
+            cause += f" at {URL(address).with_user(None).with_query(None)}"
         raise TokenUnavailable(cause, _lasting_error(status, body.get("error")))
 
     async def _post(self, url: URL, headers: Mapping[str, str], **content: Any) -> tuple[int, list[str], Json]:
@@ -183,12 +189,8 @@ class AuthorizationEndpoints:
                 return response.status, response.headers.getall("WWW-Authenticate", []), await _json_in(response)
         except TimeoutError:
             cause = f"no answer within {_SECONDS:g} s"
-        except aiohttp.ClientConnectorCertificateError as error:
-            cause = f"its certificate was refused: {error.certificate_error}"
-        except ConfigError as error:
-            cause = str(error)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            cause = f"the request failed with {type(error).__name__}"
+        except (aiohttp.ClientError, OSError, ValueError, ConfigError) as error:
+            cause = cause_of(error)
         raise TokenUnavailable(f"cannot reach {url.with_user(None).origin()}: {cause}")
 
 

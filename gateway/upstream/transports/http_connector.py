@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import re
 import select
 import socket
@@ -18,6 +17,7 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from gateway.exchange.faults import NotDelivered, UnknownOutcome
+from gateway.exchange.network_errors import describe_os_error
 from gateway.resources.descriptors import NO_CONNECTION_LEFT, descriptor_limits
 
 # A parked call's streams are silent for minutes. These probes notice a vanished server within a minute, and keep
@@ -121,11 +121,11 @@ class ServerConnector(aiohttp.BaseConnector):
         if isinstance(error, aiohttp.ClientHttpProxyError):
             cause, advice = f"the proxy answered HTTP {error.status}", "Check upstream.proxy and the proxy variables."
         elif isinstance(error, aiohttp.ClientProxyConnectionError):
-            cause, advice = _describe(error.os_error), "Check that the proxy is running."
+            cause, advice = describe_os_error(error.os_error), "Check that the proxy is running."
         elif isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = f"its certificate was refused: {error.certificate_error}"
         elif isinstance(error, aiohttp.ClientConnectorError):
-            cause = _describe(error.os_error)
+            cause = describe_os_error(error.os_error)
         elif isinstance(error, TimeoutError):
             cause = "no connection within timeouts.connect"
         else:
@@ -158,9 +158,3 @@ def _socket_with_keep_alive(address: aiohttp.AddrInfoType) -> socket.socket:
         with contextlib.suppress(AttributeError, OSError):
             opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return opened
-
-
-def _describe(error: OSError) -> str:
-    if error.errno and not isinstance(error, ssl.SSLError | socket.gaierror):
-        return os.strerror(error.errno).lower()
-    return str(error) or "the connection was reset"
