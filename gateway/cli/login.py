@@ -18,6 +18,7 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.exchange.clock import Clock
 from gateway.migration.text import printable
 from gateway.upstream.oauth.account import ServerAccount
+from gateway.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
 from gateway.upstream.oauth.token_file import StoredSignIn
 
 _PASTE_ADVICE = (
@@ -44,7 +45,10 @@ def login(**options: Any) -> None:
 async def _sign_in(upstream: UpstreamSettings, scopes: frozenset[str], *, opens_browser: bool) -> StoredSignIn:
     account = ServerAccount(upstream, Clock())
     challenge = await account.endpoints.ask_server_for_challenge()
-    found = await account.discover(challenge)
+    try:
+        found = await account.discover(challenge)
+    except NoAuthorizationServer:  # only here, where a person has said that the server has a sign-in
+        found = default_endpoints(account.endpoints)
     return await account.sign_in(found, challenge, partial(_show, opens_browser=opens_browser), scopes)
 
 

@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 from mcp import Client, StdioServerParameters
 from playwright.async_api import async_playwright
 from yarl import URL
 
 from tests.auth.parts import tool_server
+from tests.oauth.parts import GuardingIssuer
 from tests.support.gateways import gateway_command
 from tests.support.processes import free_port
 from tests.support.tools import require
@@ -153,3 +155,21 @@ async def test_a_server_that_wants_a_key_or_was_given_one_opens_no_page(rig, iss
     ):
         assert (status, "Give credentials with --header" in output) == (2, True), output
     assert desktop.pages == []
+
+
+class ServerWithNoMetadata(GuardingIssuer):
+    paths = ()
+
+    async def _serve(self, request):
+        if request.path in self.paths:
+            return await super()._serve(request)
+        return web.Response(status=401 if request.path == "/mcp" else 404)
+
+
+async def test_login_tries_the_default_endpoints_of_a_server_with_no_metadata(rig, desktop):
+    server = await rig.stack.enter_async_context(ServerWithNoMetadata(rig.clock))
+    status, output = await cli("login", "--upstream", url := f"{server.url}/mcp")
+    assert (status, "names no OAuth authorization server" in output, desktop.pages) == (2, True, [])
+    server.paths = ("/authorize", "/token", "/register")
+    status, output = await desktop.agree(rig.http, cli("login", "--upstream", url))
+    assert (status, [facts["resource"] for facts in server.access.values()]) == (0, [url])

@@ -14,7 +14,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.exchange.clock import Clock
-from gateway.upstream.oauth.discovery import Discovery
+from gateway.upstream.oauth.discovery import Discovery, NoAuthorizationServer
 from gateway.upstream.oauth.endpoints import AuthorizationEndpoints, OAuthClient
 from gateway.upstream.oauth.source import TokenUnavailable, quoted
 from gateway.upstream.oauth.token_file import StoredSignIn
@@ -99,7 +99,12 @@ class AuthorizationCodeFlow:
                 f"its authorization server{quoted(found.issuer)} does not register clients by itself. Register one "
                 "there, and give it as upstream.oauth.client_id and upstream.oauth.redirect_url"
             )
-        return await self._register(address, redirect_uri, scopes | found.resource_scopes)
+        try:
+            return await self._register(address, redirect_uri, scopes | found.resource_scopes)
+        except TokenUnavailable:
+            if found.is_guessed:
+                raise NoAuthorizationServer from None
+            raise
 
     async def _register(self, address: str, redirect_uri: str, scopes: frozenset[str]) -> OAuthClient:
         supported = self._found.listed("token_endpoint_auth_methods_supported")

@@ -32,6 +32,8 @@ class Discovery:
     resource_scopes: frozenset[str]
     issuer: str
     metadata: Json
+    # The server published nothing, so it may not use OAuth at all.
+    is_guessed: bool = False
 
     def listed(self, name: str) -> list[str]:
         return _strings(self.metadata.get(name))
@@ -77,6 +79,18 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
             raise NoAuthorizationServer
         metadata = own
     return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), metadata["issuer"], metadata)
+
+
+def default_endpoints(endpoints: AuthorizationEndpoints) -> Discovery:
+    """Where revision 2025-03-26 puts them for a server with no metadata. That revision requires PKCE."""
+    origin = str(endpoints.server_url.origin())
+    metadata: Json = {
+        "authorization_endpoint": f"{origin}/authorize",
+        "token_endpoint": f"{origin}/token",
+        "registration_endpoint": f"{origin}/register",
+        "code_challenge_methods_supported": ["S256"],
+    }
+    return Discovery(default_resource(endpoints), frozenset(), origin, metadata, is_guessed=True)
 
 
 async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRefusal) -> Json | None:
