@@ -41,6 +41,16 @@ async def test_listed_parameters_go_with_every_request_and_cannot_replace_the_op
     assert {query for _, query in seen} == {"team=a%3Ab&read_only=true&tag=z%3Badmin%3D1&tag=%C3%A9%20%FF"}
 
 
+@across(["modern-http"], ["modern"])
+async def test_nor_can_they_replace_those_in_a_candidates_url(pair, tmp_path):
+    seen = queries_seen(pair.server)
+    (rules := tmp_path / "rules.yaml").write_text("rules: [{match: {tool: echo}, candidate: true}]")
+    settings = {"candidate": {"url": f"{pair.server.url}?read_only=true"}, "rules": rules}
+    await pair.rig.serve(await pair.rig.server(), LISTED | settings)
+    assert (await (await client_at(pair, "read_only=false&tag=a")).call("echo")).text == "hello"
+    assert seen[-1][1] == "read_only=true&tag=a"
+
+
 @across(["legacy-sse"])
 async def test_a_server_on_http_sse_gets_them_with_its_stream(pair):
     seen = queries_seen(pair.server)

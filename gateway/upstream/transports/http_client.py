@@ -8,7 +8,7 @@ import re
 import ssl
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, quote, urljoin, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -123,7 +123,11 @@ class HttpClient:
 
     def path_for(self, caller: Caller) -> str:
         """The server's endpoint, with the operator's query and then the caller's."""
-        return f"{self.path}{'&' if '?' in self.path else '?'}{caller.query}" if caller.query else self.path
+        if not caller.query:
+            return self.path
+        # A candidate's or a shadow's URL may set a parameter that the route's main server leaves to callers.
+        pairs = [pair for pair in caller.query.split("&") if unquote(pair.partition("=")[0]) not in self.url.query]
+        return "&".join([self.path, *pairs]) if "?" in self.path else f"{self.path}?{caller.query}"
 
     async def post(self, path: str, caller: Caller, headers: Mapping[str, str], message: codec.Json) -> Response:
         """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
