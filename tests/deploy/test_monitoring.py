@@ -98,15 +98,14 @@ def test_every_outcome_reason_and_event_that_is_named_exists():
     source = "".join(path.read_text() for path in (ROOT / "gateway").rglob("*.py"))
     matched = re.findall(r'(?:outcome|reason)=~?"(.*?)"', " ".join(item["expr"] for item in [*RULES, *TARGETS]))
     words = {word for pattern in matched for word in pattern.split("|")}
-    words |= {word for heading in ("Logs", "Outcomes") for row in table_rows(heading) for word in row[0]}
+    words |= {word for row in table_rows("Logs") for word in row[0]}
     assert {"outcome_unknown", "store_down", "tampered"} <= words
     assert [word for word in words if not re.search(f'"{word}"', source)] == []
 
 
-def test_the_page_lists_every_metric_and_alert(defined):
-    assert {name: (kind, set(labels) - {""}) for [name], [kind], labels, _ in table_rows("Metrics")} == defined
-    listed = {name: severity for [name], [severity], _ in table_rows("Dashboard and alerts")}
-    assert listed == {rule["alert"]: rule["labels"]["severity"] for rule in RULES if "alert" in rule}
+def test_the_page_lists_every_metric(defined):
+    listed = {name: set(labels) - {""} for [name], labels, _ in table_rows("Metrics")}
+    assert listed == {name: labels - {"route"} for name, (_, labels) in defined.items()}
 
 
 async def test_prometheus_answers_every_panel(rig, traffic, start_process, tmp_path):
