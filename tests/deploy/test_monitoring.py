@@ -27,7 +27,13 @@ SCRAPE_LABELS = {"job", "instance", "namespace"}
 async def defined():
     """Each of the gateway's own metrics, by its exposed name: its type and its labels."""
     collectors = Metrics().registry._collector_to_names
-    return {
+    exposed = {
+        f"{family.name}_total": ("counter", set())
+        for family in Metrics().registry.collect()
+        if family.type == "counter" and family.name.startswith("mcp_")
+    }
+    # A collector of the gateway's own has no labels. The library's metrics know theirs before any sample does.
+    return exposed | {
         metric._name + ("_total" if metric._type == "counter" else ""): (metric._type, set(metric._labelnames))
         for metric in collectors
         if isinstance(metric, MetricWrapperBase)
