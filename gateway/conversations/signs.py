@@ -66,4 +66,5 @@ def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation 
 def _apart_from_token(caller: Caller) -> object:
     """An unverified caller is a digest of its credentials. The cookie outlives a new token, and no other change."""
     headers = sorted((name, name == "authorization" or value) for name, value in caller.headers.items())
-    return headers, sorted(caller.environment.items()), caller.query, caller.stranger, caller.id == LOCAL_CALLER.id
+    query = [caller.query] if caller.query else []  # the digest is a key in the store, which must stay as it was
+    return headers, sorted(caller.environment.items()), *query, caller.stranger, caller.id == LOCAL_CALLER.id

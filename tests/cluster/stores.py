@@ -88,9 +88,15 @@ class Sharded:
         # The only address that the gateway is given will fail.
         self.settings = {"url": f"redis+cluster://127.0.0.1:{self.nodes[0].port}"}
 
+    @staticmethod
+    def _knows_both_copies(node):
+        return sum("slave" in other["flags"] for other in ask(node, "CLUSTER NODES").values()) == 2
+
     def fail_over(self):
         """One primary dies, and the other hands over as it does for maintenance."""
         (primary, copy), (_, other_copy) = self.shards
+        # A primary ignores the request, or withholds its vote, until it has heard that the node is a copy.
+        wait_until(lambda: all(self._knows_both_copies(node) for node in self.nodes), "the nodes to know the copies")
         ask(other_copy, "CLUSTER", "FAILOVER")
         wait_until(lambda: ask(other_copy, "INFO")["role"] == "master", "the planned failover")
         wait_for_copy(primary)
