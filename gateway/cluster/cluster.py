@@ -105,6 +105,7 @@ class Cluster(Replicas):
 
     def leave(self, route: str) -> None:
         del self._endpoints[route], self._streams[route]
+        self.handover.remove_route(route)
 
     def share_reviews(self) -> "OtherReplicas":
         from gateway.cluster.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on

@@ -76,6 +76,9 @@ class StoreHandover(Handover):
     def add_route(self, route: Route) -> None:
         self.routes[route.name] = route
 
+    def remove_route(self, name: str) -> None:
+        del self.routes[name]
+
     # Requests that are open on a legacy server. `SharedCall` saves them, and `RetryDispatcher` takes them over.
 
     def offer_request(self, call: Call, describe: Callable[[], Json | None]) -> None:
