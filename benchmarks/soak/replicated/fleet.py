@@ -12,7 +12,7 @@ from benchmarks.soak.replicated.clients import CONVERSATION_HEADER
 from benchmarks.soak.replicated.mix import RULES
 from benchmarks.soak.replicated.trace import trace
 from tests.auth.certificates import Authority
-from tests.cluster.stores import UnderSentinel, ask, wait_for_copy
+from tests.cluster.stores import UnderSentinel, ask, make_lag, wait_for_copy
 from tests.support.deployments import KEY
 from tests.support.gateways import Gateway
 from tests.support.processes import Process, free_port, wait_until
@@ -53,12 +53,11 @@ class FailingStore:
     def _primary_port(self):
         return int(self._sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")[1])
 
-    def cut_off_copy(self):
+    def hold_back_copy(self):
         """Returns the primary, whose writes from now on will be lost."""
         wait_until(lambda: ask(self._nodes[self._primary_port()], "INFO").get("slave0"), "the store's copy")
         wait_for_copy(primary := self._nodes[self._primary_port()])
-        self._copy_of(primary).send_signal(signal.SIGSTOP)
-        ask(primary, "CLIENT", "KILL", "TYPE", "replica")
+        make_lag(self._copy_of(primary))
         return primary
 
     def _copy_of(self, primary):
@@ -66,7 +65,8 @@ class FailingStore:
 
     def kill(self, primary):
         primary.kill()
-        self._copy_of(primary).send_signal(signal.SIGCONT)
+        ask(copy := self._copy_of(primary), "CLIENT", "KILL", "TYPE", "master")  # with all that it has not applied
+        ask(copy, "CLIENT", "UNPAUSE")
 
     def replace(self, primary):
         """Waits for Sentinel to promote the copy, and gives that one a copy of its own."""
@@ -136,8 +136,8 @@ class Fleet:
 
     async def fail_over(self, struck):
         async with self._failing_over:
-            primary = await asyncio.to_thread(self._store.cut_off_copy)
-            trace.debug("fault: cut off the store's copy")
+            primary = await asyncio.to_thread(self._store.hold_back_copy)
+            trace.debug("fault: held back the store's copy")
             await asyncio.sleep(self._rng.uniform(0, _MOST_LOST_SECONDS))
             self._store.kill(primary)
             trace.debug("fault: killed the store's primary")

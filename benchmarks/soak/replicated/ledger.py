@@ -11,7 +11,7 @@ from benchmarks.soak.replicated.trace import trace
 
 CALL_TAG = re.compile(rb"call-[0-9]+")
 RESULT, DECLINED, HUNG, BROKE = "result", "declined", "hung", "connection broke"
-UNKNOWN = ("outcome_unknown", "review_unknown", BROKE)
+UNKNOWN = ("outcome_unknown", "review_unknown", "ended", BROKE)
 
 
 def approval_of(question):
