@@ -7,6 +7,7 @@ whether the conversation `has_state`, and how many `losses` it has had because a
 import contextlib
 from functools import partial
 
+from gateway.cluster import failover
 from gateway.cluster.endpoint import modern_method
 from gateway.cluster.membership import Membership
 from gateway.cluster.relay import RelayBroke
@@ -126,6 +127,8 @@ class ConversationDispatcher:
         if wanted != seen:
             record = await services.records.update(record_key, partial(_if_still, seen, wanted), self._life) or wanted
         if record["owner"] == services.replica:
+            if record != self._owned.get(key):
+                await failover.require_everywhere(services.records, record_key, record)
             self._note_owned(key, record)
         return str(record["owner"])
 

@@ -2,14 +2,16 @@
 
 Two writes let a replica act in another's place: taking over a round, and taking back a relayed request. Each counts
 only if it was made on the primary that has the original, and has reached all of that primary's copies.
+Likewise a server's state is built up only once every copy knows which replica holds it.
 """
 
 import asyncio
 
+from gateway.cluster.records import Records
 from gateway.cluster.store import Primary, Store, StoreDown
 from gateway.wire.codec import Json
 
-# A copy reports its progress once a second.
+# Unless it is prompted, a copy reports its progress once a second.
 _CONFIRM_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 
@@ -27,14 +29,23 @@ async def confirm(store: Store, key: str, mark: Json) -> bool:
     """Waits until no failover can lose the writes so far. Returns False if there has been one since the mark."""
     first = now = await store.primary(key)
     needed = max(mark["copies"], len(first.copies))
-    for _ in range(round(_CONFIRM_SECONDS / _POLL_SECONDS)):
+    for attempt in range(round(_CONFIRM_SECONDS / _POLL_SECONDS)):
         if not is_same(now, mark):
             return False
         if sum(offset >= first.offset for offset in now.copies) >= needed:
             return True
-        await asyncio.sleep(_POLL_SECONDS)
+        await (asyncio.sleep(_POLL_SECONDS) if attempt else store.prompt_copies(key, needed))
         now = await store.primary(key)
     raise StoreDown
+
+
+async def require_everywhere(records: Records, key: str, members: Json) -> None:
+    """Returns once no failover can lose these members of a record, and raises `StoreDown` if one may have."""
+    if not (mark := mark_of(await records.store.primary(key)))["copies"]:
+        return
+    record = await records.read(key) or {}
+    if not members.items() <= record.items() or not await confirm(records.store, key, mark):
+        raise StoreDown
 
 
 def has_confirmed_writes(primary: Primary, mark: Json, age: float) -> bool:

@@ -27,6 +27,7 @@ from gateway.exchange.log import log
 _MAX_CONNECTIONS = 32
 _MAX_SENDS = 4
 _FROZEN_SECONDS = 0.5
+_PROMPT_MILLISECONDS = 50
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 # KEYS are the key and the receipt. The last of ARGV is the receipt's time to live.
@@ -178,6 +179,14 @@ class RedisStore:
             copies=[int(found[1]) for found in online if found],
             fullness=int(info.get("used_memory", 0)) / (int(info.get("maxmemory", 0)) or math.inf),
         )
+
+    async def prompt_copies(self, key: str, copies: int) -> None:
+        """WAIT prompts them, but only after a write on its own connection, which a cluster's client cannot promise."""
+        if self._client.mode != "cluster":
+            commands = self._client.redis.pipeline(transaction=False)
+            commands.execute_command("SET", self._beside(key), 1, "PX", 1)
+            commands.execute_command("WAIT", copies, _PROMPT_MILLISECONDS)
+            await self._run(key, partial(commands.execute, raise_on_error=False))  # a store may forbid WAIT
 
     async def get(self, key: str, extend: float | None = None) -> bytes | None:
         name = self._prefix + key

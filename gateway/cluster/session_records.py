@@ -6,6 +6,7 @@ import hashlib
 from dataclasses import replace
 from functools import partial
 
+from gateway.cluster import failover
 from gateway.cluster.records import UnreadableRecord
 from gateway.cluster.services import Services
 from gateway.cluster.store import StoreDown
@@ -151,7 +152,9 @@ class SessionRecords:
         if not (was_owner and self.is_owner(session_id)):
             session.restore(record["log_level"], record["subscriptions"])
         if self.is_owner(session_id):
-            self._superseded.discard(session_id)
+            if session_id in self._superseded:  # it has come back, without what the server kept for it elsewhere
+                self._superseded.remove(session_id)
+                self._report_loss(session)
             return
         session.own_stream.detach()
         if was_owner:
@@ -205,6 +208,9 @@ class SessionRecords:
     async def _open_from_record(self, session_id: str, record: Json, incoming: Incoming) -> None:
         """Toward a legacy server this opens a new upstream session, with the log level and subscriptions restored."""
         try:
+            if record["server_era"] == "legacy":  # or a failover could give it back to an owner that only seemed dead
+                owner = {"owner": self._services.replica}
+                await failover.require_everywhere(self._services.records, self._key(session_id), owner)
             opener = replace(incoming.caller, **record["opener"])
             legacy = self._services.route.endpoint.legacy
             session = legacy.open_session(replace(incoming, caller=opener), record["handshake"], session_id)
@@ -217,11 +223,14 @@ class SessionRecords:
                 session.state.close()
                 raise
             self._register(session, record)
-            target = self._services.route.pipeline.upstream.target
-            if target.settings.sessions.state in ("auto", "kept", "handles"):
-                target.lost_states.add(conversation_of_session(session.state).key, StateLoss("gateway"))
+            self._report_loss(session)
         finally:
             del self._openings[session_id]
+
+    def _report_loss(self, session: ServedSession) -> None:
+        target = self._services.route.pipeline.upstream.target
+        if target.settings.sessions.state in ("auto", "kept", "handles"):
+            target.lost_states.add(conversation_of_session(session.state).key, StateLoss("gateway"))
 
     def _closed(self, session_id: str) -> None:
         """The session idled out here, or was closed at a limit.

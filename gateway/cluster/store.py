@@ -49,6 +49,9 @@ class Store(Protocol):
 
     async def primary(self, key: str) -> Primary: ...
 
+    async def prompt_copies(self, key: str, copies: int) -> None:
+        """Asks the copies of the key's primary to report their progress now, and gives that many a moment to."""
+
     async def get(self, key: str, extend: float | None = None) -> bytes | None:
         """With `extend`, the value gets that time to live anew."""
 
@@ -90,6 +93,9 @@ class MemoryStore:
 
     async def primary(self, key: str) -> Primary:
         return Primary()
+
+    async def prompt_copies(self, key: str, copies: int) -> None:
+        """It has none."""
 
     def _value(self, key: str) -> bytes | None:
         now = self._clock.now()

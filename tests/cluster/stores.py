@@ -25,6 +25,11 @@ def wait_for_copy(primary):
     wait_until(has_all, "the copy")
 
 
+def make_lag(copy):
+    """It stays attached, and applies no more writes."""
+    ask(copy, "CLIENT", "PAUSE", 600_000, "WRITE")
+
+
 def primary_and_copy(start_redis):
     primary = start_redis(*_QUICK_COPY)
     copy = start_redis("--replicaof", "127.0.0.1", primary.port, "--repl-diskless-load", "swapdb")

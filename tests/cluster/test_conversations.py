@@ -107,3 +107,16 @@ async def test_a_cookie_of_version_1_still_leads_to_its_record(rig, replicas):
 
 def test_a_handle_of_version_1_still_names_its_replica():
     assert replica_of_handle(VERSION_1["handle"]) == VERSION_1["handle_replica"]
+
+
+async def test_a_legacy_client_is_told_when_its_session_returns_to_a_replica_that_still_had_it_open(rig, replicas):
+    a, b = await replicas.start(await stocked(rig))
+    client = await rig.legacy(url=a.url)
+    await (await client.open("tools/call", {"name": "deploy"})).next()  # its open question keeps the session open
+    await replicas.cut_off(a)
+    await where(at(client, b))
+    await replicas.reconnect(a)
+    await until(lambda: f"replica:{a.shared.replica}" in replicas.keys("replica"))
+    assert "_meta" not in (await client.call("where")).result
+    await replicas.cut_off(b)
+    assert (await client.call("where")).result["_meta"] == {"mcp-era-gateway/state": "lost"}

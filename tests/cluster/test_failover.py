@@ -9,10 +9,12 @@ from gateway.cluster.redis_store import RedisStore
 from gateway.cluster.store import StoreDown
 from gateway.config.cluster import StoreSettings
 from gateway.config.values import ConfigError
+from tests.bridging.helpers import stocked
 from tests.cluster import store_contract
 from tests.cluster.servers import legacy_server, resumable_server
-from tests.cluster.stores import Sharded, UnderSentinel, ask, primary_and_copy, wait_for_copy
-from tests.support.deployments import KEY
+from tests.cluster.stores import Sharded, UnderSentinel, ask, make_lag, primary_and_copy, wait_for_copy
+from tests.conversations.helpers import where
+from tests.support.deployments import KEY, at
 from tests.support.scripted_clients import accept, until
 
 FIRST, SECOND = {"first": accept(first="a")}, {"second": accept(second="b")}
@@ -127,6 +129,25 @@ async def test_an_owner_does_not_trust_a_store_that_came_back_from_a_snapshot(ri
     assert "outcome is" in refused.error["message"]
     await owner.close()
     assert server.answers() == server.got("notifications/cancelled") == []
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_no_state_is_built_up_on_a_replica_that_a_failover_could_forget(rig, start_redis, monkeypatch, era):
+    monkeypatch.setattr("gateway.cluster.failover._CONFIRM_SECONDS", 0.2)
+    primary, copy = await asyncio.to_thread(primary_and_copy, start_redis)
+    server, settings = await stocked(rig), {"state_keys": KEY, "store.url": primary.url, "sessions.state": "kept"}
+    first, second = [await rig.serve(server, settings) for _ in range(2)]
+    client = at(rig.modern() if era == "modern" else await rig.legacy(url=first.url), second)
+    await first.cluster.membership.leave()
+    make_lag(copy)
+    for _ in range(2):  # the second finds itself the owner already
+        assert (await client.call("where")).error["data"]["reason"] == "store_down"
+    assert server.runs["where"] == 0
+    monkeypatch.undo()
+    ask(copy, "CLIENT", "UNPAUSE")
+    if era == "legacy":
+        assert (await client.call("where")).error["data"]["reason"] == "state_lost"
+    assert await where(client)
 
 
 class Dropper:
