@@ -28,11 +28,12 @@ USERS = 8
 HUNG_SECONDS = 45
 CALLS_PER_FAULT = 5000
 _CALLS_PER_CONVERSATION = 100
+_CALLS_WITHIN_A_PAIR = 500
 _MOST_CASES = 20
 
 
 class Load:
-    """Workers that make one call after another. Faults come at even steps of the count, and may overlap."""
+    """Workers that make one call after another. A fault begins with a certain call."""
 
     def __init__(self, fleet, balancer, ledger, calls, seed):
         self._balancer, self._ledger, self._rng = balancer, ledger, random.Random(seed)
@@ -40,7 +41,11 @@ class Load:
         count = max(len(FAULTS), calls // CALLS_PER_FAULT)
         kinds = list(zip(FAULTS, (fleet.kill, fleet.freeze, fleet.fail_over), strict=True))
         order = itertools.chain.from_iterable(self._rng.sample(kinds, len(kinds)) for _ in itertools.count())
-        self._schedule = {calls * (step + 1) // (count + 1): next(order) for step in range(count)}
+        self._schedule, gap = {}, calls // (count + 1)
+        for step in range(count):
+            # Every second fault comes soon after another, so that the two often overlap.
+            after = self._rng.randint(1, min(gap, _CALLS_WITHIN_A_PAIR)) if step % 2 else gap
+            self._schedule[step * gap + after] = next(order)
         self.faults, self.calls_met = Counter(), Counter()
 
     async def run(self):
