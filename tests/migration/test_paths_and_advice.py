@@ -42,11 +42,13 @@ async def test_the_modern_path_is_tested_unless_another_is_chosen(half_ported, p
     replayed = await replay(path, half_ported)
     assert (replayed.json["tested"], replayed.differences) == (["modern"], [("outcome_changed", "result")])
     assert "its modern path" in replayed.reports["text"] and "`era: legacy`" in replayed.reports["text"]
+    assert "The legacy path was not tested" in replayed.reports["text"]
     for era in ("legacy", "auto"):
         replayed = await replay(path, half_ported, flags={"upstream.era": era})
         assert (replayed.status, replayed.json["tested"]) == (0, ["legacy"])
         assert "The modern path was not tested" in replayed.reports["text"]
     replayed = await replay(path, half_ported, both_eras=True)
+    assert "was not tested" not in replayed.reports["text"]
     assert [(call["era"], call["verdict"]) for call in replayed.json["calls"]] == [
         ("modern", "different"),
         ("legacy", "same"),

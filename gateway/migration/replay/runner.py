@@ -100,6 +100,15 @@ class Replay:
         if not results.totals["same"] + results.totals["different"]:
             results.stopped = "Every call was skipped, so nothing was compared."
             return
+        if (
+            plan.selection.has_legacy_clients
+            and plan.eras == ["prefer-modern"]
+            and all(map(is_modern, results.revisions))
+        ):
+            results.notes.append(
+                "The legacy path was not tested. Legacy clients take it, if the server has one, unless a gateway with "
+                "--upstream-era modern is in between. --both-eras tests it."
+            )
         if plan.probes:
             await self._probe()
         if self._criteria.is_learning:

@@ -8,6 +8,7 @@ from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, Rec
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.ids import IdSources
 from gateway.wire import codec, mcp
+from gateway_rules import is_modern
 
 MAX_SUBJECTS = 1000
 OTHERS = "(others)"
@@ -64,7 +65,7 @@ class Selection:
         self.skipped: Counter[str] = Counter()
         # The list changes that the server announced, each with the first line that has it.
         self.list_changes: dict[str, int] = {}
-        self.has_notifications = False
+        self.has_notifications = self.has_legacy_clients = False
         self.approvals = 0
         sources = IdSources()
         for line, conversation in self:
@@ -75,6 +76,7 @@ class Selection:
                 self.skipped_tool_calls += conversation.method == mcp.CALL_TOOL
                 continue
             self.to_send += 1
+            self.has_legacy_clients |= not is_modern(conversation.client_revision)
             self.approvals += len(approvals_in(conversation))
             self.has_notifications |= bool(conversation.notifications.as_json())
             for method in LIST_CHANGED.intersection(conversation.notifications.list_changes):
