@@ -15,6 +15,7 @@ from gateway.config.schema import config_schema, schema_of
 from gateway.config.settings import VARIABLE_PREFIX, Settings
 from gateway.config.values import ConfigError
 from gateway.exchange.clock import Clock
+from gateway.migration.shadow.comparison import ShadowComparison
 from gateway.policy.format import RuleFile
 from gateway.policy.loading import load_rules
 from gateway.reviews.checks import check_reviews
@@ -66,6 +67,11 @@ async def _refusals_to_serve(settings: Settings) -> list[str]:
     """The checks that `serve` makes, apart from those that need secrets, which may be elsewhere."""
     refusals = []
     for name, route in settings.routes.items():
+        if route.candidate is not None:
+            try:
+                ShadowComparison(route.shadow, lambda path: None)
+            except ConfigError as error:
+                refusals.append(str(error))
         auth = route.auth
         if any(key.value is None for key in auth.keys.values()) or (
             auth.jwt and (auth.jwt.ca_file or auth.jwt.token_file)

@@ -14,7 +14,7 @@ from gateway.exchange.question import Channel
 from gateway.upstream.detection import DetectingUpstream
 from gateway.upstream.legacy.session import LegacySession
 from gateway.upstream.oauth.choice import allowing_for_sign_in
-from gateway.upstream.pooled import PooledSession
+from gateway.upstream.pooled import ALL_CALLERS, PooledSession
 
 
 def server_id(settings: UpstreamSettings) -> str:
@@ -78,6 +78,9 @@ class Backend:
         """The call's conversation has moved to another server."""
         assert call.conversation is not None
         self._give_up(self._target.pool.sessions(call.session or call.conversation.key))
+        for session in self._target.pool.sessions(ALL_CALLERS):
+            if isinstance(session, LegacySession):
+                session.let_conversation_go(call.conversation.key)
 
     def _give_up(self, sessions: Iterable[PooledSession]) -> None:
         """A modern child stays, because it may hold the key to a `requestState`."""

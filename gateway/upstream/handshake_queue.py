@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from gateway.config.sessions import SessionSettings
+from gateway.config.upstream import TimeoutSettings
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import LimitFault
 
@@ -16,8 +17,8 @@ _WEIGHT = 0.1
 class HandshakeQueue:
     """A server that gets more handshakes than it can finish serves none of them in time. This keeps it at its peak."""
 
-    def __init__(self, settings: SessionSettings, startup_timeout: float, clock: Clock) -> None:
-        self._startup_timeout = startup_timeout
+    def __init__(self, settings: SessionSettings, timeouts: TimeoutSettings, clock: Clock) -> None:
+        self._timeouts = timeouts
         self._most = settings.max_opening
         # The other half is for the handshake itself, and for the call.
         self._longest_wait = settings.wait / 2
@@ -46,8 +47,8 @@ class HandshakeQueue:
         queued = self._clock.now()
         async with self._places:
             # A burst is admitted before the server's pace is known. A hung server would hold it for very long.
-            if self._clock.now() - queued >= self._startup_timeout:
-                cause = f"The server began no session for this call within {self._startup_timeout:g} s"
+            if self._clock.now() - queued >= self._timeouts.startup:
+                cause = f"The server began no session for this call within {self._timeouts.startup:g} s"
                 raise LimitFault("session_cap", f"{cause} (sessions.max_opening). Try again later.", status=503)
             self._latest_starts.append(started := self._clock.now())
             try:

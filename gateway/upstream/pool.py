@@ -53,7 +53,7 @@ class Pool:
         self._conversation_expiry = Deadlines(self._settings.conversation_timeout, clock, self._expire)
         self._closing: dict[PooledSession | None, asyncio.Task[None]] = {}
         self._queue: dict[_SessionRequest, asyncio.Future[None]] = {}
-        self._handshakes = HandshakeQueue(self._settings, settings.timeouts.startup, clock)
+        self._handshakes = HandshakeQueue(self._settings, settings.timeouts, clock)
         self._emptied = asyncio.Event()
         self._closed = False
 

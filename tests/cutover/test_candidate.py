@@ -1,8 +1,10 @@
 """Rules move calls to a route's candidate, and back."""
 
 import pytest
+from click.testing import CliRunner
 
 from gateway.auth.authenticator import build_authenticator
+from gateway.cli.main import main
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from gateway.cutover.switch import is_in_share
@@ -68,6 +70,15 @@ async def test_a_conversation_that_moves_is_told_each_time_and_finds_no_stale_st
         seen += [(reply.text, was_told_of_loss(reply)) for reply in replies]
     assert seen == [("1", False), ("2", False), *[("1", True), ("2", False)] * 2]
     await until(lambda: len(old.sessions) == 1)
+
+
+async def test_a_conversation_that_leaves_a_shared_session_is_told_and_the_session_goes_on(rig, tmp_path):
+    *_, deployment = await deployed(rig, tmp_path, sessions={"state": "shared"})
+    moving, staying = await rig.legacy(), rig.modern()
+    assert [(await client.call("count")).text for client in (moving, staying)] == ["1", "2"]
+    deployment.set_rules({"match": {"client": "scripted"}, "candidate": True})
+    moved, stayed = await moving.call("where"), await staying.call("count")
+    assert [(reply.text, was_told_of_loss(reply)) for reply in (moved, stayed)] == [("new", True), ("3", False)]
 
 
 @either_client
@@ -152,6 +163,14 @@ async def test_a_candidate_with_the_gateways_credentials_is_not_served_to_anyone
     config = Deployment(rig, tmp_path, upstream=url, candidate=candidate, listen="0.0.0.0:0").config_file
     with pytest.raises(ConfigError, match="the gateway's own credentials"):
         build_authenticator(load_settings({}, {}, config), "default", rig.clock)
+
+
+def test_validate_reads_the_shadows_baseline(tmp_path):
+    (tmp_path / "baseline.yaml").write_text("version: 7")
+    servers = "upstream: http://127.0.0.1:1/mcp\ncandidate: http://127.0.0.1:2/mcp\n"
+    (config := tmp_path / "gateway.yaml").write_text(servers + "shadow: {baseline: baseline.yaml}")
+    result = CliRunner().invoke(main, ["validate", "--config", str(config)])
+    assert (result.exit_code, "baseline.yaml:1: version" in result.output) == (1, True)
 
 
 def test_a_candidate_has_the_short_forms_of_an_upstream(tmp_path):

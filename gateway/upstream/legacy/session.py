@@ -160,6 +160,11 @@ class LegacySession(PooledSession):
         for key in self._conversations:
             self.target.lost_states.add(key, self._loss)
 
+    def let_conversation_go(self, key: str) -> None:
+        """One conversation has moved to another server, and the session goes on for the rest."""
+        if self._conversations.pop(key, None):
+            self.target.lost_states.add(key, StateLoss("replaced"))
+
     def lost(self, fault: Fault) -> None:
         if self.opening is not None and self.opening.done():
             self.target.may_have_changed = True
