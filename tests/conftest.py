@@ -1,5 +1,6 @@
 """Fixtures that start real processes, and the rule that CI skips nothing. tests/support/__init__.py is the guide."""
 
+import gc
 import itertools
 import os
 import shlex
@@ -34,6 +35,11 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         items[:] = filter(is_quick, items)
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all the tests and the SDKs that they import, for up to a second.
+    gc.freeze()
 
 
 @pytest.fixture

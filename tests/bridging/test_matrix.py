@@ -150,6 +150,7 @@ def test_the_samples_need_translating(newer, older):
     assert not validator(older, "CallToolResult").is_valid(samples.results(newer)["tools/call"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server_revision", REVISIONS)
 @pytest.mark.parametrize("client_revision", REVISIONS)
 async def test_every_message_fits_its_receiver(rig, client_revision, server_revision):

@@ -11,6 +11,8 @@ import pytest
 from tests.cluster.servers import legacy_server, modern_server
 from tests.support.scripted_clients import accept, until
 
+pytestmark = pytest.mark.slow
+
 
 class Balancer:
     """Stands in for an HTTP client. Like nginx, it tries another replica only if the connection was refused."""

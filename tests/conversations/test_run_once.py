@@ -9,6 +9,8 @@ from tests.bridging.helpers import ALICE, BOB
 from tests.conversations.helpers import connected, where
 from tests.support.processes import free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def once(tmp_path):

@@ -158,6 +158,7 @@ def figures():
     return f"{counts['asked']:,} loose questions", f"{100 * counts['refused'] / counts['asked']:.1f}% were refused"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [("alice",), ("alice", "bob")], ids=len)
 def test_no_question_reaches_the_wrong_call_and_no_call_is_left_waiting(groups):
     for seed in SEEDS:
