@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
 
 from multidict import CIMultiDict
 
@@ -48,7 +50,7 @@ def conversation_of_call(call: Call) -> Conversation | None:
 
 
 def conversation_of_session(session: ClientSession) -> Conversation:
-    return Conversation("session", digest("session", session.id))
+    return _conversation_of("session", session.id)
 
 
 def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation | None:
@@ -60,7 +62,12 @@ def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation 
         return Conversation("header", digest(sign, caller.owner_and_query))
     if sign.startswith("cookie:"):
         return Conversation("cookie", digest(sign, caller.id if caller.verified else _apart_from_token(caller)))
-    return None if caller.stranger else Conversation("caller", digest("caller", caller.id, codec.key_of(capabilities)))
+    return None if caller.stranger else _conversation_of("caller", caller.id, codec.key_of(capabilities))
+
+
+@lru_cache(1024)
+def _conversation_of(sign: Literal["session", "caller"], *names: str) -> Conversation:
+    return Conversation(sign, digest(sign, *names))
 
 
 def _apart_from_token(caller: Caller) -> object:

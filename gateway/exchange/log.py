@@ -57,18 +57,19 @@ class Log:
         )
 
     def debug(self, event: str, **fields: Any) -> None:
-        self._write("debug", event, **fields)
+        self._write("debug", event, fields)
 
     def info(self, event: str, **fields: Any) -> None:
-        self._write("info", event, **fields)
+        self._write("info", event, fields)
 
     def warning(self, event: str, **fields: Any) -> None:
-        self._write("warning", event, **fields)
+        self._write("warning", event, fields)
 
     def error(self, event: str, **fields: Any) -> None:
-        self._write("error", event, **fields)
+        self._write("error", event, fields)
 
-    def _write(self, level: str, event: str, /, about: "Call | None" = None, **fields: Any) -> None:
+    def _write(self, level: str, event: str, fields: dict[str, Any]) -> None:
+        about = fields.pop("about", None)
         if about is None and (subject := _subject.get()) is not None:
             about = subject.call
         if about is not None:

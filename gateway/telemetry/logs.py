@@ -4,7 +4,7 @@ import atexit
 import functools
 import logging
 import sys
-from datetime import UTC, datetime
+import time
 from typing import Any
 
 import structlog
@@ -44,11 +44,17 @@ def _as_json(logger: Any, level: str, event: Any) -> bytes:
     if "exc_info" in event:
         event = structlog.processors.format_exc_info(logger, level, event)
     event["level"] = level
-    event["timestamp"] = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    milliseconds = time.time_ns() // 1_000_000
+    event["timestamp"] = f"{_second_as_text(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
     try:
         return codec.dumps(event)
     except TypeError:
         return codec.dumps({name: repr(value) for name, value in event.items()})
+
+
+@functools.lru_cache(1)
+def _second_as_text(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 def _escaped(logger: Any, level: str, event: Any) -> Any:

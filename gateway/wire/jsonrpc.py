@@ -2,7 +2,7 @@
 
 from typing import Any, TypeGuard
 
-from gateway.wire.codec import Json, plain
+from gateway.wire.codec import Json, LazyObject
 
 RequestId = int | str
 
@@ -17,7 +17,6 @@ UNSUPPORTED_VERSION = -32022
 URL_ELICITATION_REQUIRED = -32042
 
 _LONGEST_OWN_ID = 16
-_OPTIONAL_MEMBERS = ("id", "method", "result", "error")
 
 
 def is_id(value: object) -> TypeGuard[RequestId]:
@@ -46,7 +45,9 @@ def error(request_id: RequestId | None, value: Json) -> Json:
 
 def object_at(parent: Any, name: str) -> Json:
     """The member if it is an object, else an empty one: peers send null, or nothing, for either."""
-    member = plain(parent.get(name)) if isinstance(parent, dict) else None
+    member = parent.get(name) if isinstance(parent, dict) else None
+    if isinstance(member, LazyObject):
+        return member.parsed()
     return member if isinstance(member, dict) else {}
 
 
@@ -64,7 +65,7 @@ def as_number(value: object) -> object:
 
 def without_nulls(message: object) -> Any:
     """Some serializers write every member, with null for those that a kind of message lacks."""
-    if not isinstance(message, dict) or not any(message.get(name, True) is None for name in _OPTIONAL_MEMBERS):
+    if not isinstance(message, dict) or None not in message.values():
         return message
     absent = {name for name in ("method", "error") if message.get(name) is None}
     if message.get("result") is None and (message.get("method") is not None or message.get("error") is not None):

@@ -119,8 +119,6 @@ class Participation:
             self._turns.cancelled(self._recipient)
         else:
             self.server_ended_call()
-            # They point back to the connection, and would keep the call's result until the next garbage collection.
-            del self._recipient, self._has_open_question
 
     def _step_outside(self) -> None:
         self._stop_burst_timer()

@@ -85,10 +85,17 @@ class Turns(Generic[C]):
         self._queue: dict[C, _QueuedCall] = {}
         self._timer: Timer | None = None
 
+    @property
+    def _is_empty(self) -> bool:
+        return not (self._turns or self._queue or self._cancelled)
+
     def before_request(self, call: C, tool: Tool, go: Callable[[], object]) -> None:
         """Calls `go` once the request may be sent, which is usually at once."""
-        self._queue[call] = _QueuedCall(tool, self._clock.now(), go)
-        self.advance()
+        if self._is_empty and not self._length_of_turn(tool):
+            go()
+        else:
+            self._queue[call] = _QueuedCall(tool, self._clock.now(), go)
+            self.advance()
 
     def before_answer(self, call: C, tool: Tool, go: Callable[[], object]) -> None:
         if call in self._turns or not self._habits.has_asked_loosely:
@@ -98,6 +105,8 @@ class Turns(Generic[C]):
 
     def end(self, call: C) -> None:
         """The call waits for an answer, or has ended."""
+        if self._is_empty:
+            return
         self._queue.pop(call, None)
         self._cancelled.pop(call, None)
         if (turn := self._turns.pop(call, None)) is not None:

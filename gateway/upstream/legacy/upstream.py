@@ -82,15 +82,14 @@ class LegacyUpstream:
             return ALL_CALLERS
         if call.session is not None:
             return call.session
-        of_caller = (call.caller.id, codec.key_of(call.client.capabilities))
         if self._settings.state == "none" or conversation is None:
-            return of_caller
+            return _key_of_caller(call)
         if pool.has(conversation.key) or call.caller.stranger:
             return conversation.key
         # Until a conversation does something, it looks through a session that any of its caller's can then take.
         if not may_change_state(call) and call.method != mcp.LISTEN:
-            return of_caller
-        pool.change_key(of_caller, conversation.key)
+            return _key_of_caller(call)
+        pool.change_key(_key_of_caller(call), conversation.key)
         return conversation.key
 
     async def _acquire(self, call: Call, use: Use) -> LegacySession:
@@ -119,6 +118,10 @@ class LegacyUpstream:
             "clientInfo": GATEWAY_INFO if is_for_all else GATEWAY_INFO | (call.client.info or {}),
         }
         return LegacySession(self._route, call, handshake, is_for_all_callers=is_for_all)
+
+
+def _key_of_caller(call: Call) -> Hashable:
+    return call.caller.id, codec.key_of(call.client.capabilities)
 
 
 def _for_all_clients(first: Json) -> Json:

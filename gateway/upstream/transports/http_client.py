@@ -85,6 +85,7 @@ class HttpClient:
         has_tokens = tokens is not None and not (upstream.oauth and upstream.oauth.open_browser)
         self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate or has_tokens)
         self._origin = url.with_user(None).origin()
+        self._endpoint = URL(f"{self._origin}{self.path}", encoded=True)
         self._socket = upstream.socket
         self._proxy = None if upstream.socket else proxy_for(url, upstream.proxy)
         self._tls = (tls or ssl.create_default_context()) if url.scheme == "https" else None
@@ -154,7 +155,8 @@ class HttpClient:
         self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and which must be released."""
-        headers = _merged({**caller.headers, **self._own_headers.current()}, headers)
+        if given := {**caller.headers, **self._own_headers.current()}:
+            headers = _merged(given, headers)
         headers = {**self._default_headers, **headers}
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._send_with_token(method, path, caller, headers, body)
@@ -186,7 +188,7 @@ class HttpClient:
             raise NotDelivered("illegal_header", "A header for the server holds illegal characters.")
         if self._session.closed:
             raise refuse_while_closing()
-        url = URL(f"{self._origin}{path}", encoded=True)
+        url = self._endpoint if path == self.path else URL(f"{self._origin}{path}", encoded=True)
         sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
         response = Response(await sent, budget_for(self._limits))
         if self.wire_log is not None:
