@@ -40,9 +40,10 @@ async def through(rules, method, params, caller=LOCAL_CALLER):
     return call
 
 
-def test_with_no_rule_file_there_is_no_stage():
-    inner = object()
-    assert Policy(load_settings({"upstream.command": ["unused"]}, {}), ManualClock()).stage(inner) is inner
+def test_with_no_rule_file_a_call_passes_untouched_and_gains_no_frame():
+    call, channel = object(), object()
+    stage = Policy(load_settings({"upstream.command": ["unused"]}, {}), ManualClock()).stage
+    assert stage(lambda *given: given)(call, channel) == (call, channel)
 
 
 @every_server
