@@ -180,6 +180,8 @@ class ClientSession:
     # Requests and streams that the client has open.
     activity: int = 0
     task_offer: TaskOffer | None = None
+    # A legacy server has run a call that may have left state in this client's own session there.
+    has_server_state: bool = False
     closed: bool = False
     on_close: list[Callable[[], object]] = field(default_factory=list)
 

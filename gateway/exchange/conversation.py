@@ -7,7 +7,7 @@ from gateway.exchange.faults import Fault
 
 # What tells a conversation from the others. "session" is a legacy client's own session.
 Sign = Literal["session", "connection", "handle", "header", "cookie", "caller"]
-LossCause = Literal["idle", "evicted", "server", "gateway", "replaced"]
+LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client"]
 
 _MAX_LOSSES = 100_000
 _EXPLANATIONS: dict[LossCause, str] = {
@@ -16,6 +16,7 @@ _EXPLANATIONS: dict[LossCause, str] = {
     "server": "the server ended it or was restarted",
     "gateway": "it belonged to a gateway process that has stopped or cannot be reached",
     "replaced": "the operator has moved the conversation to another server",
+    "client": "the client's session ended while the call waited for its confirmation",
 }
 
 

@@ -64,7 +64,9 @@ class LegacySession(PooledSession):
         # How many calls each conversation has run here. These are the ones to tell if the session is lost.
         self._conversations: Counter[str] = Counter()
         self._loss: StateLoss | None = None
-        if self.client_session is not None:
+        if self.client_session is not None and self.client_session.closed:
+            self.is_disposable = True
+        elif self.client_session is not None:
             self.client_session.on_close.append(self._leave_with_client)
 
     @property
@@ -131,6 +133,8 @@ class LegacySession(PooledSession):
         self.calls += 1
         if (key := self._key_to_tell(call)) is not None:
             self._conversations[key] += 1
+            if self.client_session is not None:
+                self.client_session.has_server_state = True
             if len(self._conversations) > _MAX_CONVERSATIONS:
                 del self._conversations[next(iter(self._conversations))]
 
@@ -141,6 +145,8 @@ class LegacySession(PooledSession):
             self._conversations[key] -= 1
             if not self._conversations[key]:
                 del self._conversations[key]
+                if self.client_session is not None:
+                    self.client_session.has_server_state = False
                 if self._loss is not None:
                     self.target.lost_states.remove(key, self._loss)
 

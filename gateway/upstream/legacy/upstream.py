@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable
 
-from gateway.exchange.call import Call
+from gateway.exchange.call import Call, ClientSession
+from gateway.exchange.conversation import StateLoss
 from gateway.exchange.faults import HandshakeRefused, NotDelivered
 from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
@@ -41,7 +42,7 @@ class LegacyUpstream:
         if (point := self._target.handover.inherited_request(call)) is not None:
             return await adopt(self._route, call, channel, point)
         if call.session is not None and call.session.closed:
-            raise NotDelivered("session_closed", "The client's session has ended.")
+            _go_on_without_client(call, call.session)
         self._look_for_loss(call)  # before the wait too, since a call beside this one may report it meanwhile
         use = self._use_of(call)
         session = await self._acquire(call, use)
@@ -122,6 +123,15 @@ class LegacyUpstream:
 
 def _key_of_caller(call: Call) -> Hashable:
     return call.caller.id, codec.key_of(call.client.capabilities)
+
+
+def _go_on_without_client(call: Call, client: ClientSession) -> None:
+    """A call that was confirmed in a review outlives its client's session, and gets a new one on the server."""
+    is_preparation = call.is_internal and call.method in (mcp.DISCOVER, mcp.LIST_TOOLS)
+    if call.confirmation is None and not is_preparation:
+        raise NotDelivered("session_closed", "The client's session has ended.")
+    if call.confirmation is not None and client.has_server_state:
+        call.state_loss = call.state_loss or StateLoss("client")
 
 
 def _for_all_clients(first: Json) -> Json:
