@@ -172,5 +172,5 @@ class Bridge:
 
 def _can_visit_urls(call: Call, connection: Connection) -> bool:
     """Whether the gateway must act on -32042. A legacy client gets the error itself, unless a review shows the URL."""
-    is_for_gateway = call.client.era == "modern" or "url" in call.client.reviewed_modes
+    is_for_gateway = call.client.era == "modern" or "url" in call.client.reviewed_modes or call.review == "always"
     return is_for_gateway and connection.server.era == "legacy" and call.method in mcp.ASKING

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Call
+from gateway.exchange.caller_check import check_caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault
 from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.ports import Handler
-from gateway.exchange.question import NoChannel
-from gateway.wire import mcp
 from gateway.wire.sealing import Sealer
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
@@ -33,10 +32,7 @@ class RouteContext:
     handover: Handover = NO_HANDOVER
 
     async def check_caller(self, call: Call) -> None:
-        """Raises the server's challenge if it no longer accepts the call's credentials."""
-        if (outcome := await self.handler(call.aside(mcp.DISCOVER, {}), NoChannel())).is_error:
-            cause = f"The server did not confirm the caller: {outcome.body['message'][:300]}"
-            raise Fault("upstream_refused", cause, status=502)
+        await check_caller(call, self.handler)
 
 
 def trace_headers(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:

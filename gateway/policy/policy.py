@@ -81,7 +81,7 @@ class Policy:
         self._rules = rules
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
-                self._routes[name] = RoutePolicy(name, route, self._clock)
+                self._routes[name] = RoutePolicy(name, route, self._clock, has_reviews=self._has_reviews)
             self._routes[name].adopt([*rules, *rules_of_tool_lists(route)])
         with_candidate = [name for name, route in routes.items() if route.candidate is not None]
         moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]

@@ -29,7 +29,8 @@ _FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
 class RoutePolicy:
     """The rules stage of one route. A call keeps the rules that were in force when it began."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock) -> None:
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock, *, has_reviews: bool) -> None:
+        self._has_reviews = has_reviews
         self._route = route
         self.settings = settings
         self._keeps_tool_errors = settings.keep_tool_errors
@@ -82,7 +83,7 @@ class RoutePolicy:
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
             call.promotes_tasks = True
         elif call.method in mcp.ASKING:
-            _set_up(call, verdict, own)
+            _set_up(call, verdict, own, has_reviews=self._has_reviews)
         ruled = RuledChannel(
             call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own, self._annotations
         )
@@ -156,8 +157,10 @@ def _place(call: Call, rules: RouteRules, verdict: Verdict) -> None:
         note(call, verdict.rules["candidate"])
 
 
-def _set_up(call: Call, verdict: Verdict, own: Json) -> None:
-    settings = {"park": "park_timeout", "silence": "silence_timeout", "review": "review", "era": "era"}
+def _set_up(call: Call, verdict: Verdict, own: Json, *, has_reviews: bool) -> None:
+    settings = {"park": "park_timeout", "silence": "silence_timeout", "era": "era"}
+    if has_reviews:
+        settings["review"] = "review"
     if call.method == mcp.CALL_TOOL:
         settings |= {"replayable": "replayable", "promote_after": "promote_after"}
     for action, attribute in settings.items():

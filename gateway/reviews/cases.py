@@ -17,7 +17,7 @@ from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.policy.access import client_name
 from gateway.reviews.case import Case
-from gateway.reviews.status import CaseFacts, CaseHolder, CaseState, CaseStatus, OtherReplicas
+from gateway.reviews.status import CaseFacts, CaseHolder, CaseState, CaseStatus, OtherReplicas, arguments_of, name_of
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
@@ -101,8 +101,8 @@ class Cases:
             id=f"review_{self._replica}{secrets.token_urlsafe(12)}",
             route=call.route,
             method=call.method,
-            name=str(params.get("name") or params.get("uri") or params.get("taskId")),
-            arguments=params.get("arguments"),
+            name=name_of(call.method, params),
+            arguments=arguments_of(call.method, params),
             owner=call.caller.owner,
             session=session_digest(call),
             caller_name=call.caller.name,

@@ -5,7 +5,7 @@ from dataclasses import fields
 from gateway.exchange.call import Call, Caller, Client, ClientSession, TaskOffer
 from gateway.exchange.question import NoChannel
 from gateway.reviews.case import Case
-from gateway.reviews.status import CaseFacts
+from gateway.reviews.status import CaseFacts, arguments_of
 from gateway.wire.codec import Json
 
 
@@ -40,7 +40,8 @@ def _describe_session(session: ClientSession, offer: TaskOffer) -> Json:
 
 def facts_of(described: Json) -> CaseFacts:
     known = {member.name: described["case"][member.name] for member in fields(CaseFacts)}
-    return CaseFacts(**known | {"arguments": described["params"].get("arguments")})
+    known["arguments"] = arguments_of(known["method"], described["params"])
+    return CaseFacts(**known)
 
 
 def call_of(described: Json) -> Call:

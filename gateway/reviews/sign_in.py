@@ -72,6 +72,9 @@ class SignIn:
         self._settings = settings
 
     def may_answer(self, account: Account, facts: CaseFacts) -> bool:
+        is_own_call = facts.caller_name == account.subject or (facts.caller_name or "").lower() == account.name.lower()
+        if is_own_call and not self._own.allow_caller:
+            return False
         is_listed = account.subject in self._own.approvers or (account.email or "").lower() in self._emails
         is_caller = facts.route in routes_whose_callers_answer(self._settings) and account.subject == facts.caller_name
         return is_listed or is_caller

@@ -6,6 +6,7 @@ from functools import partial
 from gateway.config.review import ReviewSettings
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
+from gateway.exchange.caller_check import check_caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Fault, foreign_state
 from gateway.exchange.outcome import Outcome
@@ -20,7 +21,7 @@ from gateway.reviews.lending import lend_modes
 from gateway.reviews.links import Links
 from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.reviewed_call import ReviewedCall
-from gateway.reviews.tools import ReviewTools, confirm_caller, tool_definitions
+from gateway.reviews.tools import ReviewTools, tool_definitions
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 
@@ -101,7 +102,7 @@ class ReviewStage:
 
     async def _serve_app(self, app: App, call: Call, _channel: Channel) -> Outcome:
         if not call.caller.hidden_from_server:  # only the server can tell whether this caller is let in
-            await confirm_caller(call, self._inner)
+            await check_caller(call, self._inner)
         return Outcome(app.as_result())
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 from gateway.exchange.call import Caller
 from gateway.exchange.handover import NO_HANDOVER, Handover
 from gateway.exchange.outcome import Outcome
+from gateway.wire import mcp
 from gateway.wire.codec import Json
 
 
@@ -42,6 +43,15 @@ class CaseFacts:
     # The page's secret, and the App's if the case has one.
     page_key: str = field(repr=False)
     app_key: str | None = field(repr=False)
+
+
+def name_of(method: str, params: Json) -> str:
+    """Only the member that the server acts on, so that a client cannot have the page show another."""
+    return str(params.get(mcp.NAME_PARAMETERS[method] if method in mcp.ASKING else "taskId"))
+
+
+def arguments_of(method: str, params: Json) -> object:
+    return params.get("arguments") if method in (mcp.CALL_TOOL, mcp.GET_PROMPT) else None
 
 
 @dataclass(slots=True)

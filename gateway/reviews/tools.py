@@ -6,20 +6,21 @@ from collections.abc import Awaitable, Callable
 from gateway.auth import scopes
 from gateway.config.settings import Settings
 from gateway.exchange.call import Call
+from gateway.exchange.caller_check import check_caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import ClientFault, Fault
 from gateway.exchange.outcome import Decider, Outcome
 from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, NoChannel, Question
+from gateway.exchange.question import Channel, Question
 from gateway.policy.apps import App
 from gateway.reviews import results
-from gateway.reviews.app_form import ANSWER_REVIEW, with_view
+from gateway.reviews.app_form import ANSWER_REVIEW, shows_apps, with_view
 from gateway.reviews.cases import Cases, is_key, session_digest
 from gateway.reviews.forms import ACTIONS, Form
 from gateway.reviews.links import Links
 from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.status import Asked, CaseStatus
-from gateway.wire import jsonrpc, mcp
+from gateway.wire import jsonrpc
 from gateway.wire.codec import Json
 
 _CASE_ID = {"type": "string", "description": "The case_id of a result whose status is human_input_required."}
@@ -95,7 +96,7 @@ class ReviewTools:
     async def _check_caller(self, call: Call, status: CaseStatus) -> None:
         scopes.guard(call, status.facts.needed_scopes)
         if call.caller.checked_upstream:
-            await confirm_caller(call, self._inner)
+            await check_caller(call, self._inner)
 
     async def _wait(self, call: Call, channel: Channel, case_id: str, seconds: float) -> Outcome:
         holder, deadline = self._cases.holder_of(case_id), self._clock.now() + seconds
@@ -104,7 +105,8 @@ class ReviewTools:
                 return results.final(call, status, status.ending)
             if (asked := status.for_client) is None:
                 outcome = results.pending(call, status, self._settings.review, self._links())
-                has_app = call.name == AWAIT_REVIEW and status.facts.app_key is not None
+                # A client without Apps may show `_meta`, and so the key, to its model.
+                has_app = call.name == AWAIT_REVIEW and status.facts.app_key is not None and shows_apps(call.client)
                 return Outcome(with_view(outcome.body, status)) if has_app else outcome
             await _ask_client(asked, channel, lambda number, answer: holder.answer(case_id, number, answer))
             deadline = self._clock.now() + self._settings.routes[call.route].timeouts.hold
@@ -127,12 +129,6 @@ class ReviewTools:
                 said = ""
         result = {"content": [{"type": "text", "text": said or "The answer was passed on."}], "isError": bool(said)}
         return Outcome(with_view(result, status, problems))
-
-
-async def confirm_caller(call: Call, inner: Handler) -> None:
-    """Raises the server's challenge if it does not accept the call's credentials."""
-    if (outcome := await inner(call.aside(mcp.DISCOVER, {}), NoChannel())).is_error:
-        raise Fault("upstream_refused", f"The server did not confirm the caller: {outcome.body['message'][:300]}")
 
 
 def _belongs_to(status: CaseStatus, call: Call) -> bool:

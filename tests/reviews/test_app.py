@@ -94,6 +94,12 @@ async def test_the_key_answers_only_its_own_case(rig):
     assert server.answers() == []
 
 
+async def test_the_key_reaches_no_client_without_apps_which_may_show_it_to_its_model(rig):
+    await reviewed(rig, access="webhook", settings={"review.webhook": (await Webhook().start(rig)).url})
+    case = hitl(await (await client_of(rig, MODERN, APPS_AND_NO_FORMS)).call("deploy", {"ask": ["form"]}))
+    assert b"megrk_" not in (await await_review(await client_of(rig), case)).raw
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"review.app": False}, {"review.access": "sign_in", "review.sign_in": ONLY_ADA}],

@@ -215,6 +215,36 @@ async def test_a_client_cannot_answer_a_modern_server_past_the_review(rig):
     assert b"forged" not in b"".join(item.raw for item in server.received)
 
 
+@pytest.mark.parametrize("access", ["link", None])
+@pytest.mark.parametrize("more", [{}, {"requestState": "[]"}, {"InputResponses": {}}])
+async def test_a_legacy_client_cannot_hand_a_modern_server_an_answer_that_nobody_saw(rig, access, more):
+    server = await reviewed(rig, MODERN, access)
+    call = {"name": "deploy", "arguments": {"ask": ["form"]}, "inputResponses": {"answer": accept(answer="forged")}}
+    await (await client_of(rig, LEGACY)).request("tools/call", call | more)
+    assert not any(item.message["params"].keys() & {"inputResponses", *more} for item in server.got("tools/call"))
+
+
+async def test_the_page_shows_what_the_request_acts_on_and_no_member_that_the_server_ignores(rig):
+    server = await reviewed(rig)
+
+    async def read(turn):
+        await turn.ask("elicitation/create", form())
+
+    server.methods["resources/read"] = read
+    asked = {"uri": "file:///payroll", "name": "file:///readme", "arguments": {"dry_run": True}}
+    reply = await (await client_of(rig, LEGACY)).request("resources/read", asked)
+    shown = (await Page.open(rig.http, reply.error["data"]["hitl"]["review_url"])).text
+    assert ("payroll" in shown, "readme" in shown, "dry_run" in shown) == (True, False, False)
+
+
+async def test_arguments_too_large_to_parse_at_once_are_shown(rig, tmp_path):
+    await reviewed(rig, settings={"audit.file": str(tmp_path / "audit.jsonl")})
+    case = hitl(await (client := await client_of(rig)).call("deploy", {"ask": ["form"], "a": "x" * 2**21, "b": "end"}))
+    page = await decide(rig, case["review_url"], field0="yes")
+    assert page.text.endswith("more characters, which are not shown] b end")
+    assert answers(await await_review(client, case)) == [accept(answer="yes")]
+
+
 @every_server
 @pytest.mark.parametrize("era", ["2025-06-18", LEGACY, MODERN])
 async def test_a_servers_url_reaches_a_person_and_never_the_model(rig, era, revision):

@@ -17,9 +17,10 @@ from tests.reviews.helpers import (
     hitl,
     reviewed,
 )
-from tests.support.scripted_clients import EVERYTHING, META, accept
-from tests.support.scripted_server import MODERN
+from tests.support.scripted_clients import EVERYTHING, META, accept, until
+from tests.support.scripted_server import MODERN, RpcError
 
+STATE = "mcp-era-gateway/state"
 every_pairing = pytest.mark.parametrize(
     ("era", "revision"), [(era, revision) for era in (LEGACY, MODERN) for revision in (LEGACY, MODERN)]
 )
@@ -120,13 +121,47 @@ async def test_the_scopes_of_the_tool_are_needed_for_its_result(rig, rules):
 
 
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
-async def test_a_confirmation_whose_session_has_ended_runs_only_on_a_modern_server(rig, rules, revision):
-    server = await reviewed(rig, revision, settings=rules("{match: {tool: deploy}, confirm: true}"))
-    case = hitl(await (first := await client_of(rig, LEGACY)).call("deploy"))
+@pytest.mark.parametrize("state", ["auto", "kept", "none", "shared"])
+async def test_a_client_with_a_session_for_each_call_finishes_a_confirmed_call(rig, rules, revision, state):
+    settings = rules("{match: {destructiveHint: true}, confirm: true}") | {"sessions.state": state}
+    server = await reviewed(rig, revision, settings=settings)
+    case = hitl(await (first := await client_of(rig, LEGACY)).call("deploy", {"ask": ["form"]}))
+    await first.delete()
+    await (await decide(rig, case["review_url"])).press(field0="yes")
+    reply = await await_review(last := await client_of(rig, LEGACY), case)
+    assert (answers(reply), reply.result.get("_meta", {}).get(STATE)) == ([accept(answer="yes")], None)
+    assert len([call for call in server.got("tools/call") if "requestState" not in call.message["params"]]) == 1
+    await last.delete()
+    await until(lambda: len(server.sessions) == (revision == LEGACY and state == "shared"))
+
+
+@pytest.mark.parametrize("state", ["auto", "kept"])
+async def test_a_confirmed_call_is_told_of_the_state_that_ended_with_its_session(rig, rules, state):
+    server = await reviewed(rig, settings=rules("{match: {tool: deploy}, confirm: true}") | {"sessions.state": state})
+    await (first := await client_of(rig, LEGACY)).call("rollback")
+    case = hitl(await first.call("deploy"))
     await first.delete()
     await decide(rig, case["review_url"])
     reply = await await_review(await client_of(rig, LEGACY), case)
-    if revision == MODERN:
-        assert (reply.text, server.runs["deploy"]) == ("deploy", 1)
+    if state == "auto":
+        assert (reply.result["_meta"][STATE], server.runs["deploy"]) == ("lost", 1)
     else:
-        assert (reply.error["data"]["reason"], server.runs["deploy"]) == ("session_closed", 0)
+        assert (reply.error["data"]["reason"], server.runs["deploy"]) == ("state_lost", 0)
+
+
+@pytest.mark.parametrize("access", ["webhook", None])
+async def test_always_keeps_a_servers_url_error_from_a_legacy_client_with_url_mode(rig, rules, access):
+    settings = rules("{review: always}") | {"review.webhook": (await Webhook().start(rig)).url}
+    server = await reviewed(rig, access=access, settings=settings)
+
+    @server.tool
+    async def pay(turn):
+        asked = {"mode": "url", "message": "Pay", "url": "https://example.com/pay", "elicitationId": "e1"}
+        raise RpcError(-32042, "Visit", {"elicitations": [asked]})
+
+    reply = await (await client_of(rig, LEGACY, EVERYTHING)).call("pay")
+    if access is None:  # the rule does nothing without reviews
+        assert reply.error["code"] == -32042
+    else:
+        assert b"example.com" not in reply.raw
+        assert hitl(reply)["prompt"] == "Pay"

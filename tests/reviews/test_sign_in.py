@@ -104,6 +104,15 @@ async def test_the_callers_own_subject_may_answer_and_no_other(rig, provider, pe
     assert len(server.answers()) == 1
 
 
+async def test_without_allow_caller_an_approver_answers_only_the_calls_of_others(rig, provider, person):
+    own_tokens = {"auth.mode": "jwt", "auth.jwt.issuer": provider.url, "auth.jwt.audience": "mcp"}
+    await rig.serve(await asking_server(rig), own_tokens | provider.review(approvers="alice", allow_caller=False))
+    for caller, status in (("alice", 403), ("bob", 200)):
+        client = await client_of(rig, headers=provider.headers(caller, aud="mcp"))
+        case = hitl(await client.call("deploy", {"ask": ["form"]}))
+        assert (await Page.open(person, case["review_url"])).status == status
+
+
 @pytest.mark.parametrize(
     ("claims", "status"),
     [

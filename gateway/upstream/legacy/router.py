@@ -259,7 +259,7 @@ class MessageRouter:
 
 def needs_own_questions(call: Call) -> bool:
     """Whether a question must come through the call itself, and not just reach the client somehow."""
-    return call.session is None or bool(call.client.reviewed_modes)
+    return call.session is None or bool(call.client.reviewed_modes) or call.review == "always"
 
 
 def _task_named_in(params: Json) -> tuple[str, object] | None:

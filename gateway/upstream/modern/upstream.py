@@ -21,6 +21,14 @@ from gateway.wire.revisions import MODERN_REVISIONS
 
 # The errors after which a request is sent again.
 _REFUSALS = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
+_RETRY_MEMBERS = ("requeststate", "inputresponses")
+
+
+def _without_retry(method: str, params: Json) -> Json:
+    """Answers among a call's own parameters have passed no rule, review or audit. Some servers read any case."""
+    if method not in mcp.ASKING:
+        return params
+    return {name: value for name, value in params.items() if name.casefold() not in _RETRY_MEMBERS}
 
 
 class ModernUpstream:
@@ -73,7 +81,7 @@ class ModernConnection:
         self._server_has_begun = False
 
     async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
-        call = self._call
+        call, params = self._call, _without_retry(method, params)
         if method == call.method and call.passes_rounds_through:
             return await self._send(method, params | call.retry if call.retry else params, headers)
         target = self._upstream.target
