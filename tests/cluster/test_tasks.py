@@ -49,6 +49,22 @@ async def test_a_legacy_clients_task_likewise(rig, replicas):
     assert (await at(client, c).request("tasks/result", about)).result == fetch.result
 
 
+async def test_a_new_fetch_gets_the_question_that_went_through_a_replica_that_died(rig, replicas):
+    server = await modern_server(rig)
+    server.capabilities = server.capabilities | EXTENSION
+    a, b = await replicas.start(server)
+    client = await rig.legacy(url=a.url)
+    created = await client.request("tools/call", {"name": "approve", "task": {}})
+    about = {"taskId": created.result["task"]["taskId"]}
+    question = await (await at(client, b).open("tasks/result", about)).next()
+    await replicas.cut_off(b)
+    fetch = await client.open("tasks/result", about)
+    assert await fetch.next() == question
+    await client.answer(question, accept(first="a"))
+    await client.answer(await fetch.next(), accept(second="b"))
+    assert (await fetch.end()).text == "a b"
+
+
 async def fetch_reports(server, client, count):
     """Runs tasks with results of 200 KB, one after another. Returns what names the last."""
 

@@ -112,11 +112,14 @@ class OpenQuestions:
                 self._send(asked, stream)
 
     def move_to_new_fetch(self, fetch: Call, stream: Stream) -> None:
-        """A client whose `tasks/result` was cut off may send another instead of resuming it."""
+        """A client whose `tasks/result` was cut off may send another instead of resuming it.
+
+        The first may still look open here, as when the replica that relayed it has died.
+        """
         if stream.is_json_only:
             return
         for asked in list(self._open.values()):
-            if asked.call is None or asked.stream is None or asked.stream.reply is not None:
+            if asked.call is None or asked.stream is None or asked.stream is stream:
                 continue
             is_same = (asked.call.method, asked.call.params.get("taskId")) == (fetch.method, fetch.params.get("taskId"))
             if is_same and scopes.holds(fetch.caller, scopes.needed_by(asked.call)):
