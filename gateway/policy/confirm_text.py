@@ -1,7 +1,9 @@
 """The text of a `confirm` question. Arguments come from a model, so none can pass for the gateway's own words."""
 
+import json
 import re
 import string
+import unicodedata
 
 from gateway.exchange.faults import ClientFault
 from gateway.wire import codec
@@ -11,8 +13,8 @@ TOOL, ARGUMENTS = "$tool", "$arguments"
 DEFAULT_TEMPLATE = "Run the tool {$tool}?\n\n{$arguments}"
 _LONGEST_VALUE = 2000
 _MAX_ARGUMENTS = 100
-# Line breaks, controls, invisible marks, marks that reorder the text around them, and halves of characters.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]")
+# Letters and marks that are drawn as nothing: fillers, and the variation selectors that no emoji uses.
+_BLANK = re.compile("[\u034f\u115f\u1160\u3164\uffa0\ufe00-\ufe0d\U000e0100-\U000e01ef]")
 _MISSING = object()
 
 
@@ -68,4 +70,15 @@ def _listed(arguments: Json) -> str:
 
 def _shown(text: str) -> str:
     rest = f" [{len(text) - _LONGEST_VALUE} more characters are not shown]" if len(text) > _LONGEST_VALUE else ""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text[:_LONGEST_VALUE]) + rest
+    return spelled_out(text[:_LONGEST_VALUE]) + rest
+
+
+def spelled_out(text: str, keep: str = "") -> str:
+    """Escapes line breaks, and the characters that are invisible or that reorder text, apart from those in `keep`."""
+    if text.isascii() and text.isprintable():
+        return text
+    return "".join(json.dumps(char)[1:-1] if char not in keep and _is_hidden(char) else char for char in text)
+
+
+def _is_hidden(char: str) -> bool:
+    return unicodedata.category(char) in ("Cc", "Cf", "Cs", "Zl", "Zp") or _BLANK.match(char) is not None

@@ -5,7 +5,7 @@ from pathlib import Path
 from gateway.exchange.call import Client
 from gateway.policy.apps import BUILT_IN_APPS, EXTENSION, MIME_TYPE, App
 from gateway.reviews.status import CaseStatus
-from gateway.reviews.wording import argument_rows, closing_words
+from gateway.reviews.wording import argument_rows, closing_words, question_text, visible
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway.wire.jsonrpc import object_at
@@ -34,10 +34,12 @@ def with_apps_offered(description: Json) -> Json:
 def with_view(result: Json, status: CaseStatus, problems: dict[str, str] | None = None) -> Json:
     """Hosts give `_meta` to the App and keep it from the model, so the right to answer travels only there."""
     facts, asked = status.facts, status.for_person
-    arguments = "\n".join(f"{name}: {value}" for name, value in argument_rows(facts))
+    # A value's further lines are indented, so that none can pass for another argument.
+    arguments = "\n".join(f"{name}: {value}".replace("\n", "\n  | ") for name, value in argument_rows(facts))
     view: Json = {"caseId": facts.id, "name": facts.name, "arguments": arguments, "link": status.link}
     if asked is None:
         view["closed"] = " ".join(closing_words(status))
     else:
-        view |= {"key": facts.app_key, "number": asked.number, "question": asked.params, "problems": problems or {}}
+        question = asked.params | {"message": visible(question_text(asked))}
+        view |= {"key": facts.app_key, "number": asked.number, "question": question, "problems": problems or {}}
     return mcp.with_meta(result, _META_KEY, view)

@@ -14,7 +14,7 @@ from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock, Timer, resolve
 from gateway.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
 from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
+from gateway.exchange.question import ConfirmationQuestion, Question
 from gateway.reviews.status import Asked, CaseEnding, CaseFacts, CaseState, CaseStatus, Decision
 from gateway.wire.codec import Json
 
@@ -122,7 +122,8 @@ class Case:
             number, seconds = self.last_number, self._timeout
         else:
             number, seconds = earlier["number"], earlier["expires_at"] - self._clock.wall()
-        asked = Asked(number, question.method, question.params, self._clock.wall() + seconds)
+        summary = question.confirmation.summary if isinstance(question, ConfirmationQuestion) else None
+        asked = Asked(number, question.method, question.params, self._clock.wall() + seconds, summary)
         expiry = self._clock.call_later(seconds, lambda: self._expire(asked.number))
         self._open[asked.number] = _CaseQuestion(asked, question, for_person, expiry)
         question.when_settled(lambda _: self._close(asked.number))

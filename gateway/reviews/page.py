@@ -72,6 +72,7 @@ class ReviewPage:
             loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True
         )
         templates.filters["visible"] = wording.visible
+        templates.filters["question_text"] = wording.question_text
         self._template = templates.get_template("page.html", globals={"style": Markup(style)})
         style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
         self._headers = {
@@ -197,7 +198,7 @@ class ReviewPage:
         return self._render(
             http_status,
             asked=asked,
-            message=str(asked.params.get("message") or "The server needs an answer."),
+            message=wording.question_text(asked),
             address=web_address(asked),
             fields=fields,
             entries=entries,

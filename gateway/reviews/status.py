@@ -62,6 +62,8 @@ class Asked:
     method: str
     params: Json = field(repr=False)
     expires_at: float
+    # A confirmation's message without its list of arguments, which the page and the App show by themselves.
+    summary: str | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)

@@ -1,26 +1,31 @@
 """A case in words for a person, on the page and in the App."""
 
-import json
-import unicodedata
+import re
 from collections.abc import Mapping
 
-from gateway.reviews.status import CaseFacts, CaseStatus
+from gateway.policy.confirm_text import spelled_out
+from gateway.reviews.status import Asked, CaseFacts, CaseStatus
 from gateway.wire import codec
 
 _LONGEST_ARGUMENTS = 200_000
+_LIKE_JSON = re.compile(r'|true|false|null|-?\d+(\.\d+)?|\[.*\]|\{.*\}|".*"')
 _DECIDED = {"accept": "Accepted", "decline": "Declined", "cancel": "Cancelled"}
 
 
 def visible(text: str) -> str:
     """Spells out the characters that are invisible or that reorder text, so that a person sees what they approve."""
-    if text.isascii() and text.isprintable():
-        return text
-    return "".join(json.dumps(char)[1:-1] if _is_hidden(char) else char for char in text)
-
-
-def _is_hidden(char: str) -> bool:
     # The two joiners are part of ordinary Persian and Indic words, and of emoji.
-    return char not in "\n\t\u200c\u200d" and unicodedata.category(char) in ("Cc", "Cf", "Cs")
+    return spelled_out(text, keep="\n\t\u200c\u200d")
+
+
+def question_text(asked: Asked) -> str:
+    return asked.summary or str(asked.params.get("message") or "The server needs an answer.")
+
+
+def _needs_quotes(text: str) -> bool:
+    """Bare, it would hide its outer spaces, or pass for a number, a switch or a list."""
+    has_outer_space = text != text.strip() and "\n" not in text.strip()  # a file's text stays readable
+    return has_outer_space or _LIKE_JSON.fullmatch(text) is not None
 
 
 def argument_rows(facts: CaseFacts) -> list[tuple[str, str]]:
@@ -28,7 +33,7 @@ def argument_rows(facts: CaseFacts) -> list[tuple[str, str]]:
     arguments = facts.arguments if isinstance(facts.arguments, Mapping) else {"arguments": facts.arguments}
     rows, room = [], _LONGEST_ARGUMENTS
     for name, value in arguments.items() if facts.arguments else ():
-        text = value if isinstance(value, str) and value else codec.dumps_text(value)
+        text = value if isinstance(value, str) and not _needs_quotes(value) else codec.dumps_text(value)
         shown = max(room, 200)
         more = f"\n[… and {len(text) - shown:,} more characters, which are not shown]" if len(text) > shown else ""
         rows.append((visible(name), visible(text[:shown]) + more))
@@ -56,6 +61,8 @@ def closing_words(status: CaseStatus) -> tuple[str, str]:
         return heading, "The call was interrupted afterwards, so its outcome is unknown."
     if status.link is not None:
         return heading, "The rest happens on the server's own page."
-    if ending is not None:
-        return heading, "This request is already decided, and the call has ended. Its result goes to the agent."
-    return heading, "This question is already decided, and the server has the answer."
+    if ending is None:
+        return heading, "This question has been decided, and the call goes on."
+    if decision.action == "accept" and (ending.is_error or ending.body.get("isError") is True):
+        return heading, "This request has been decided, but the call then failed. Its error goes to the agent."
+    return heading, "This request has been decided, and the call has ended. Its result goes to the agent."

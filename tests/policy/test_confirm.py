@@ -302,6 +302,7 @@ def test_switch_words_are_not_taken_for_a_question(tmp_path, word, asks):
 def test_the_question_shows_values_and_says_what_it_leaves_out():
     arguments = {"a": {"b": [1, None]}, "text": "x\n\u202e{a}", "long": "y" * 2500}
     assert fill("{{{$tool}}} {a.b} {a.b.c} {text}", "t", arguments) == r"{t} [1,null] (not given) x\n\u202e{a}"
+    assert fill("{a}", "t", {"a": "é\xad\U000e0041\u3164"}) == r"é\u00ad\udb40\udc41\u3164"
     assert fill("{long}", "t", arguments).endswith("y [500 more characters are not shown]")
     assert fill("{$arguments}", "t", dict.fromkeys(map(str, range(103)))).endswith("[3 more arguments are not shown]")
 

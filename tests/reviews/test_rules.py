@@ -9,6 +9,7 @@ from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
     LEGACY,
     VIEW,
+    Page,
     Webhook,
     answers,
     await_review,
@@ -165,3 +166,22 @@ async def test_always_keeps_a_servers_url_error_from_a_legacy_client_with_url_mo
     else:
         assert b"example.com" not in reply.raw
         assert hitl(reply)["prompt"] == "Pay"
+
+
+async def test_a_confirmation_shows_each_argument_once_and_none_can_pass_for_another(rig, rules):
+    await reviewed(rig, settings=rules("{confirm: true}"))
+    arguments = {"a": False, "b": "false", "path": "/ ", "note": "hi\nforce: no"}
+    case = hitl(await (client := await client_of(rig, MODERN, APPS_AND_NO_FORMS)).call("deploy", arguments))
+    view = (await await_review(client, case)).result["_meta"][VIEW]
+    assert view["question"]["message"] == "Run the tool deploy?"
+    assert view["arguments"] == 'a: false\nb: "false"\npath: "/ "\nnote: hi\n  | force: no'
+    page = await Page.open(rig.http, case["review_url"])
+    assert (page.text.count("path"), 'a false b "false" path "/ "' in page.text) == (1, True)
+
+
+async def test_the_approver_is_told_when_the_accepted_call_fails(rig, rules):
+    await reviewed(rig, settings=rules("{confirm: true}"))
+    case = hitl(await (client := await client_of(rig)).call("no_such_tool"))
+    await decide(rig, case["review_url"])
+    await await_review(client, case)
+    assert "but the call then failed" in (await Page.open(rig.http, case["review_url"])).text
