@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Caller
 
 _MAX_OWNERS = 10_000
@@ -22,8 +23,7 @@ def note_shared_token(server: str, token: str) -> None:
 def note_callers_token(caller: Caller, token: str) -> None:
     _of_caller.setdefault(caller.id, deque(maxlen=_TOKENS_KEPT)).append(token)
     _of_caller.move_to_end(caller.id)
-    if len(_of_caller) > _MAX_OWNERS:
-        _of_caller.popitem(last=False)
+    drop_oldest(_of_caller, keep=_MAX_OWNERS)
 
 
 def issued_tokens(caller: Caller | None = None) -> list[str]:

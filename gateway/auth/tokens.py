@@ -13,6 +13,7 @@ from gateway.auth.claims import claim_at, scopes_in, values_of
 from gateway.auth.identity import digest
 from gateway.auth.jwks import KeySet
 from gateway.config.auth import JwtSettings
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Challenge, ExpiredToken
@@ -40,8 +41,7 @@ class TokenVerifier:
         known = self._remembered.get(token)
         if known is None or self._clock.wall() >= known[1]:
             known = self._remembered[token] = await self._verify(token)
-            if len(self._remembered) > MAX_REMEMBERED:
-                self._remembered.popitem(last=False)
+            drop_oldest(self._remembered, keep=MAX_REMEMBERED)
         return known[0]
 
     async def _verify(self, token: str) -> tuple[Caller, float]:

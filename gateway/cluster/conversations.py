@@ -16,6 +16,7 @@ from gateway.cluster.store import StoreDown
 from gateway.config.sessions import SessionSettings
 from gateway.conversations.handles import replica_of_handle
 from gateway.conversations.signs import conversation_of_request
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.conversation import StateLoss
 from gateway.exchange.reply import Incoming, Reply
 from gateway.wire import jsonrpc, mcp
@@ -137,8 +138,7 @@ class ConversationDispatcher:
         if record["losses"] > (0 if known is None else known["losses"]):
             self._route.pipeline.upstream.target.lost_states.add(key, StateLoss("gateway"))
         self._owned[key] = record
-        if len(self._owned) > _MAX_OWNED:
-            del self._owned[next(iter(self._owned))]
+        drop_oldest(self._owned, keep=_MAX_OWNED)
 
     def _write_again(self) -> None:
         """The store may have come back empty."""

@@ -11,6 +11,7 @@ from gateway.cluster import failover
 from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.faults import Fault, as_fault
 from gateway.exchange.log import log
 from gateway.wire.codec import Json
@@ -77,8 +78,7 @@ class Mailbox:
     def _queue(self, peer: str) -> _PeerQueue:
         if peer not in self._queues:
             self._queues[peer] = _PeerQueue()
-            if len(self._queues) > _MAX_PEERS:
-                self._queues.popitem(last=False)
+            drop_oldest(self._queues, keep=_MAX_PEERS)
         self._queues.move_to_end(peer)
         return self._queues[peer]
 

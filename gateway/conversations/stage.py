@@ -6,6 +6,7 @@ from gateway.config.sessions import SessionSettings
 from gateway.conversations.cookies import replica_that_set_cookie
 from gateway.conversations.handles import Handles
 from gateway.conversations.signs import conversation_of_call
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call, Era
 from gateway.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.exchange.faults import Fault, method_not_found
@@ -92,8 +93,7 @@ class ConversationStage:
         if await self._has_stopped(replica) and key not in self._foreign_cookies:
             self._lost_states.add(key, StateLoss("gateway"))
         self._foreign_cookies[key] = None
-        if len(self._foreign_cookies) > _MAX_FOREIGN_COOKIES:
-            del self._foreign_cookies[next(iter(self._foreign_cookies))]
+        drop_oldest(self._foreign_cookies, keep=_MAX_FOREIGN_COOKIES)
 
     def _warn_of_anonymous_call(self, call: Call) -> None:
         is_legacy = call.server is not None and call.server.era == "legacy"

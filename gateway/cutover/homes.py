@@ -5,6 +5,7 @@ from functools import partial
 from gateway.bridge.feed import Feed
 from gateway.cutover.backend import Backend
 from gateway.cutover.listen import MovableListen
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Channel
@@ -41,8 +42,7 @@ class Homes:
         key = call.conversation.key
         earlier = self._of_conversation.pop(key, usual)
         self._of_conversation[key] = home
-        if len(self._of_conversation) > _MAX_CONVERSATIONS:
-            del self._of_conversation[next(iter(self._of_conversation))]
+        drop_oldest(self._of_conversation, keep=_MAX_CONVERSATIONS)
         if earlier is not home:
             earlier.let_conversation_go(call)
             for listen in self._listens.get(key, ()):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable
 
 from gateway.cutover.backend import Backend
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call
 from gateway.exchange.faults import Fault
 from gateway.exchange.outcome import Outcome
@@ -32,8 +33,7 @@ class TaskServers:
 
     def _remember(self, key: tuple[str, str], backend: Backend) -> None:
         self._known[key] = backend.id
-        if len(self._known) > _MAX_TASKS:
-            del self._known[next(iter(self._known))]
+        drop_oldest(self._known, keep=_MAX_TASKS)
 
     async def find(self, call: Call, backends: Iterable[Backend]) -> Backend | None:
         if not isinstance(task_id := call.params.get("taskId"), str):

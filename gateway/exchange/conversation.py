@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.faults import Fault
 
 # What tells a conversation from the others. "session" is a legacy client's own session.
@@ -55,8 +56,7 @@ class LostStates:
 
     def add(self, key: str, loss: StateLoss) -> None:
         self._losses.setdefault(key, loss)
-        if len(self._losses) > _MAX_LOSSES:
-            del self._losses[next(iter(self._losses))]
+        drop_oldest(self._losses, keep=_MAX_LOSSES)
 
     def remove(self, key: str, loss: StateLoss) -> None:
         """A later loss of the same conversation stays."""

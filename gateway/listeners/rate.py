@@ -8,6 +8,7 @@ from typing import Any
 
 from gateway.auth.identity import principal_of
 from gateway.config.limits import LimitSettings
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.clock import Clock
 from gateway.exchange.faults import Challenge, ExpiredToken, Fault
 from gateway.exchange.reply import Endpoint, Incoming, Reply
@@ -35,8 +36,7 @@ class Buckets:
         level, then = self._levels.pop(caller, (self._burst, now))
         level = min(self._burst, level + (now - then) * self._rate)
         self._levels[caller] = (level - cost if level >= 1 else level, now)
-        if len(self._levels) > _MAX_CALLERS:
-            self._levels.popitem(last=False)
+        drop_oldest(self._levels, keep=_MAX_CALLERS)
         return max(0, 1 - level) / self._rate
 
 

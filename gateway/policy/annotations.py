@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.ports import Handler
@@ -66,8 +67,7 @@ class ToolAnnotations:
             listed = _ListedHints(now, await _fetch(call, inner))
             lists.pop(key, None)
             lists[key] = listed  # if `forget` was called meanwhile, nobody will find it
-            if len(lists) > _MAX_LISTS:
-                del lists[next(iter(lists))]
+            drop_oldest(lists, keep=_MAX_LISTS)
         return listed.tools.get(name, _UNLISTED)
 
 

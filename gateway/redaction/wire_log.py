@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from gateway.config.settings import Settings
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
@@ -137,8 +138,7 @@ class _RecentSecrets:
             if len(secret) <= _LONGEST_STRING:
                 self._secrets[secret] = None
                 self._secrets.move_to_end(secret)
-        while len(self._secrets) > _REMEMBERED:
-            self._secrets.popitem(last=False)
+        drop_oldest(self._secrets, keep=_REMEMBERED)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._secrets)

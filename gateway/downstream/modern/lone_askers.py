@@ -3,6 +3,7 @@
 A wrong guess costs one more round: a question that misses a round goes out in the next.
 """
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call
 
 _ROUNDS_TO_LEARN = 3
@@ -28,8 +29,7 @@ class LoneAskers:
 
     def _remember(self, call: Call, rounds: int | None) -> None:
         self._rounds[_key_of(call)] = rounds
-        if len(self._rounds) > _MAX_TOOLS:
-            del self._rounds[next(iter(self._rounds))]
+        drop_oldest(self._rounds, keep=_MAX_TOOLS)
 
 
 def _key_of(call: Call) -> int:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.words import (
@@ -47,8 +48,7 @@ def _can_name(subject: str, word: Word, kinds: frozenset[str]) -> bool:
 
 def _keep(table: OrderedDict[str, Any], key: str, value: Any) -> None:
     table[key] = value
-    if len(table) > MAX_IDS:
-        table.popitem(last=False)
+    drop_oldest(table, keep=MAX_IDS)
 
 
 class IdSources:

@@ -8,6 +8,7 @@ import asyncio
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call, Client
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.outcome import BY_EXPIRY, Outcome
@@ -84,8 +85,7 @@ class RelayedDecisions:
         if result.get("status") not in tasks.TERMINAL:
             known.questions = self._questions_in(call, result) or known.questions
             self._tasks[key] = known
-        if len(self._tasks) > MAX_REMEMBERED:
-            del self._tasks[next(iter(self._tasks))]
+        drop_oldest(self._tasks, keep=MAX_REMEMBERED)
 
     def _questions_in(self, call: Call, result: Json) -> dict[str, Json]:
         answers = jsonrpc.object_at(call.retry, "inputResponses")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Call, Caller, Server
 from gateway.exchange.conversation import LossCause, StateLoss
 from gateway.exchange.faults import Fault, Stale
@@ -135,8 +136,7 @@ class LegacySession(PooledSession):
             self._conversations[key] += 1
             if self.client_session is not None:
                 self.client_session.has_server_state = True
-            if len(self._conversations) > _MAX_CONVERSATIONS:
-                del self._conversations[next(iter(self._conversations))]
+            drop_oldest(self._conversations, keep=_MAX_CONVERSATIONS)
 
     def note_not_delivered(self, call: Call) -> None:
         """Takes `note_call` back, even if that very call has shown the session to be lost."""

@@ -8,6 +8,7 @@ from gateway.auth.challenges import bearer_challenge
 from gateway.auth.issued_tokens import note_callers_token, note_shared_token
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
+from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
@@ -120,8 +121,7 @@ class UnattendedTokens:
         log.debug("token_obtained", grant=self._settings.grant, resource=endpoint.resource)
         token = self._held[subject] = _HeldToken(issued.access_token, issued.renew_at, added_scopes)
         self._held.move_to_end(subject)
-        if len(self._held) > _MAX_TOKENS:
-            self._held.popitem(last=False)
+        drop_oldest(self._held, keep=_MAX_TOKENS)
         return token
 
     async def _discover(self) -> _TokenEndpoint:
