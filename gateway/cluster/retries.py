@@ -134,7 +134,7 @@ class RetryDispatcher:
             self._services.records.in_background(_shared(call).leave_if_taken())
 
     def _open_to_takeover(self) -> list[ModernCall]:
-        calls = self._calls.by_id.values()
+        calls = self._calls.by_state_id.values()
         return [call for call in calls if isinstance(call, ModernCall) and call.sharing.can_be_taken_over]
 
     def hand_over(self) -> None:

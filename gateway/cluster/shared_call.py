@@ -26,12 +26,12 @@ from gateway.wire.codec import Json
 _MAX_ANSWER_BYTES = 64 * 1024
 
 
-def call_key(call_id: str) -> str:
-    return f"call:{call_id}"
+def call_key(state_id: str) -> str:
+    return f"call:{state_id}"
 
 
-def outcome_key(call_id: str, round_number: int) -> str:
-    return f"outcome:{call_id}:{round_number}"
+def outcome_key(state_id: str, round_number: int) -> str:
+    return f"outcome:{state_id}:{round_number}"
 
 
 class SharedCall(CallSharing):
@@ -85,7 +85,7 @@ class SharedCall(CallSharing):
             point = None  # the gateway itself asked some of them
         if (point is None and self.answers_to_carry() is None) or not self._records.store.is_up:
             return None
-        key, margin = call_key(rounds.call_id), self._timeouts.repeat
+        key, margin = call_key(rounds.state_id), self._timeouts.repeat
         self.open_round = SavedRound(self._claims, key, rounds.latest, rounds.expires_at, margin)
         self._let_go = weakref.WeakMethod(let_go)  # a cycle would keep the ended call in memory
         if point is not None:
@@ -119,16 +119,16 @@ class SharedCall(CallSharing):
         if self._let_go is not None and (let_go := self._let_go()) is not None:
             let_go()
 
-    def save_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
+    def save_reply(self, state_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
         if not self._has_left and size <= MAX_KEPT_BYTES:
-            self._records.in_background(self._write_reply(call_id, round_, reply, size, is_late=is_late))
+            self._records.in_background(self._write_reply(state_id, round_, reply, size, is_late=is_late))
 
     async def _write_reply(
-        self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool
+        self, state_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool
     ) -> None:
         if is_late and not await self.claim():
             return
         outcome = Outcome(reply.as_error(), is_error=True) if isinstance(reply, Fault) else reply
         kept = {"keys": round_.keys, "given": round_.given, "body": outcome.body, "is_error": outcome.is_error}
         ttl = self._record_ttl if is_late else self._timeouts.repeat
-        await self._records.write_result(outcome_key(call_id, round_.number), kept, size, ttl)
+        await self._records.write_result(outcome_key(state_id, round_.number), kept, size, ttl)

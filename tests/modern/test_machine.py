@@ -169,7 +169,7 @@ async def test_in_any_order_of_events_every_request_ends_and_no_answer_goes_twic
             for _ in range(5):
                 await asyncio.sleep(0)
             await world.clock.advance(1801)
-        assert (world.calls.running, world.calls.by_id, errors) == (set(), {}, []), seed
+        assert (world.calls.running, world.calls.by_state_id, errors) == (set(), {}, []), seed
         assert all(reply.is_finished for reply in world.replies), seed
         assert len(world.taken) == len(set(world.taken)), seed
     possible = {(state, event) for state, events in TRANSITIONS.items() for event in events}

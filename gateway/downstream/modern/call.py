@@ -143,7 +143,7 @@ class ModernCall:
         self._move(CallEvent.ROUND_DUE)
         self._calls.park(self, principal_of(self.call.caller.id))  # it counts against the limits while it is saved
         state = self._new_state()._replace(
-            replica=context.replica, call=rounds.call_id, round=rounds.latest, answers=self.sharing.answers_to_carry()
+            replica=context.replica, call=rounds.state_id, round=rounds.latest, answers=self.sharing.answers_to_carry()
         )
         result: Json = {"resultType": "input_required"} | ({"inputRequests": questions} if questions else {})
         result["requestState"] = state.seal(context.sealer)
@@ -170,7 +170,7 @@ class ModernCall:
     def _respond(self, reply: Outcome | Fault) -> None:
         if (round_ := self.rounds.answering) is not None:
             round_.reply, self.rounds.answering = reply, None
-            self.sharing.save_reply(self.rounds.call_id, round_, reply, self._ending_size, is_late=False)
+            self.sharing.save_reply(self.rounds.state_id, round_, reply, self._ending_size, is_late=False)
         requests, self._requests = self._requests, []
         for request in requests:
             request.finish(reply)
@@ -209,7 +209,7 @@ class ModernCall:
         elif self._ending is not None:  # the server gave up first
             round_.given, round_.reply = given, self._ending
             request.finish(self._ending)
-            self._calls.keep(self.rounds.call_id, self._ending_size)
+            self._calls.keep(self.rounds.state_id, self._ending_size)
         else:
             deliveries = self.rounds.deliveries(round_, answers)
             self._move(CallEvent.RETRIED)
@@ -217,7 +217,7 @@ class ModernCall:
             self.call.caller = retry.caller
             if retry.client != self._client:
                 self._client = self.call.client = retry.client
-            self._calls.unpark(self.rounds.call_id)
+            self._calls.unpark(self.rounds.state_id)
             self._attach(request)
             self._delivering = spawn(self._deliver(round_, given, deliveries))
 
@@ -252,19 +252,19 @@ class ModernCall:
     def let_go(self) -> None:
         """Forgets the call, which another replica has taken or may take."""
         self.interrupt("handed_over", UnknownOutcome("the call went to another replica; send the retry again"))
-        if self._calls.find(self.rounds.call_id) is self:
-            self._calls.forget(self.rounds.call_id)
+        if self._calls.find(self.rounds.state_id) is self:
+            self._calls.forget(self.rounds.state_id)
 
     def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
         self._calls.running.discard(self)
         error = UnknownOutcome("the call was cancelled") if task.cancelled() else task.exception()
         if self.state is not CallState.ENDED:
             self._end(CallEvent.FINISHED, task.result() if error is None else as_fault(cast(Exception, error)))
-        if self._calls.find(self.rounds.call_id) is not self:
+        if self._calls.find(self.rounds.state_id) is not self:
             return
         # Only the outcome counts against the limit on what is kept, so the rest is dropped.
         if rounds := self.rounds.all_replied_to():
-            self._calls.by_id[self.rounds.call_id] = FinishedCall(rounds)
+            self._calls.by_state_id[self.rounds.state_id] = FinishedCall(rounds)
         else:
             self._params = self.call.params = {}
             self.call.retry = None
@@ -278,10 +278,10 @@ class ModernCall:
             timer = clock.call_later(self._context.settings.timeouts.connect, self._delivering.cancel)
             self._delivering.add_done_callback(lambda _: timer.cancel())
         if rounds.latest:
-            self._calls.unpark(rounds.call_id)
-            self._calls.keep(rounds.call_id, self._ending_size, rounds.expires_at - clock.now() if was_parked else 0)
+            self._calls.unpark(rounds.state_id)
+            self._calls.keep(rounds.state_id, self._ending_size, rounds.expires_at - clock.now() if was_parked else 0)
         if was_parked and event is not CallEvent.EXPIRED:
-            self.sharing.save_reply(rounds.call_id, rounds.get(rounds.latest), ending, self._ending_size, is_late=True)
+            self.sharing.save_reply(rounds.state_id, rounds.get(rounds.latest), ending, self._ending_size, is_late=True)
         self._respond(ending)
 
     def _for_client(self, ending: Outcome | Fault) -> Outcome | Fault:

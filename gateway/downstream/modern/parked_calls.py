@@ -23,7 +23,7 @@ class ParkedCalls:
         # The calls whose handler has not returned, parked ones included.
         self.running: set[ModernCall] = set()
         # The calls that have had a round, and can therefore be retried.
-        self.by_id: dict[str, ModernCall | FinishedCall] = {}
+        self.by_state_id: dict[str, ModernCall | FinishedCall] = {}
         # For each call whose client is away: its caller, and since when.
         self.parked: dict[str, tuple[str, float]] = {}
         self.lone_askers = LoneAskers()
@@ -39,10 +39,10 @@ class ParkedCalls:
     def add(self, call: "ModernCall") -> None:
         self.running.add(call)
         if call.rounds.latest:  # it was taken over
-            self.by_id[call.rounds.call_id] = call
+            self.by_state_id[call.rounds.state_id] = call
 
-    def find(self, call_id: str | None) -> "ModernCall | FinishedCall | None":
-        return self.by_id.get(call_id or "")
+    def find(self, state_id: str | None) -> "ModernCall | FinishedCall | None":
+        return self.by_state_id.get(state_id or "")
 
     def check_room(self, caller: str) -> None:
         if self._parked_by[caller] >= self._limits.max_parked_per_caller:
@@ -54,24 +54,24 @@ class ParkedCalls:
         raise Fault("parked_limit", f"The call needed an answer and was cancelled, because {cause}.")
 
     def park(self, call: "ModernCall", caller: str) -> None:
-        self.by_id[call.rounds.call_id] = call
-        self.parked[call.rounds.call_id] = (caller, self._clock.now())
+        self.by_state_id[call.rounds.state_id] = call
+        self.parked[call.rounds.state_id] = (caller, self._clock.now())
         self._parked_by[caller] += 1
 
-    def unpark(self, call_id: str) -> None:
-        if (entry := self.parked.pop(call_id, None)) is not None:
+    def unpark(self, state_id: str) -> None:
+        if (entry := self.parked.pop(state_id, None)) is not None:
             self._parked_by[entry[0]] -= 1
             if not self._parked_by[entry[0]]:
                 del self._parked_by[entry[0]]
 
-    def keep(self, call_id: str, size: int, at_least: float = 0) -> None:
+    def keep(self, state_id: str, size: int, at_least: float = 0) -> None:
         """Holds an ended call for repeated and late retries. At a limit the oldest is dropped first."""
-        self._release(call_id)
+        self._release(state_id)
         if at_least > self._repeat:
-            self._kept[call_id] = (size, self._clock.call_later(at_least, partial(self.forget, call_id)))
+            self._kept[state_id] = (size, self._clock.call_later(at_least, partial(self.forget, state_id)))
         else:
-            self._kept[call_id] = (size, None)
-            self._expiry.start(call_id)
+            self._kept[state_id] = (size, None)
+            self._expiry.start(state_id)
         self._kept_bytes += size
         while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.kept_bytes:
             self.forget(next(iter(self._kept)))
@@ -79,23 +79,23 @@ class ParkedCalls:
             memory.spare_copies.add(self)
 
     def drop_spare_copies(self) -> None:
-        for call_id, (size, _) in list(self._kept.items()):
-            if size > LARGE_BYTES and isinstance(self.by_id.get(call_id), FinishedCall):
-                self.forget(call_id)
+        for state_id, (size, _) in list(self._kept.items()):
+            if size > LARGE_BYTES and isinstance(self.by_state_id.get(state_id), FinishedCall):
+                self.forget(state_id)
 
-    def forget(self, call_id: str) -> None:
-        self._release(call_id)
-        self.by_id.pop(call_id, None)
+    def forget(self, state_id: str) -> None:
+        self._release(state_id)
+        self.by_state_id.pop(state_id, None)
 
-    def _release(self, call_id: str) -> None:
-        if (kept := self._kept.pop(call_id, None)) is not None:
+    def _release(self, state_id: str) -> None:
+        if (kept := self._kept.pop(state_id, None)) is not None:
             size, timer = kept
             self._kept_bytes -= size
-            self._expiry.stop(call_id)
+            self._expiry.stop(state_id)
             if timer is not None:
                 timer.cancel()
 
     def clear(self) -> None:
         self._expiry.close()
-        for call_id in list(self.by_id):
-            self.forget(call_id)
+        for state_id in list(self.by_state_id):
+            self.forget(state_id)

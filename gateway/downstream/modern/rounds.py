@@ -49,9 +49,9 @@ class Delivery:
 class CallRounds:
     """The open questions and the recent rounds of one call."""
 
-    def __init__(self, call_id: str | None = None) -> None:
+    def __init__(self, state_id: str | None = None) -> None:
         # Names the call in its `requestState` and in the store. It is not `Call.id`, which logs and errors show.
-        self.call_id = call_id or secrets.token_urlsafe(12)
+        self.state_id = state_id or secrets.token_urlsafe(12)
         self.questions: dict[str, Question] = {}
         # The number of the latest round, and when it expires. Both are 0 before the first.
         self.latest = 0

@@ -28,5 +28,5 @@ class CallSharing:
         """Returns what to wait for before the client hears of the round. Calls `let_go` if the call is taken over."""
         return None
 
-    def save_reply(self, call_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
+    def save_reply(self, state_id: str, round_: Round, reply: Outcome | Fault, size: int, *, is_late: bool) -> None:
         """Keeps what a round's retry was told. A late reply is for a retry that has not come yet."""
