@@ -25,8 +25,8 @@ LARGE_REQUEST_BYTES = 1024 * 1024
 # A slice stays in the processor's cache while it is looked at.
 _SLICE_BYTES = 256 * 1024
 _LONGEST_TURN_SECONDS = 0.015
-# A small call needs several turns of the event loop, and a round trip to its server.
-_PAUSE_SECONDS = 0.004
+# The calls that came during a turn each need several turns of the event loop, and a round trip to their server.
+_LONGEST_PAUSE_SECONDS = 0.02
 # As signed bytes, these are the changes of depth: 1 and -1.
 _BRACKET_AS_STEP = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _UNSPLITTABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, codec.InvalidJsonError)
@@ -57,8 +57,8 @@ async def in_steps(steps: Steps[T]) -> T:
         except StopIteration as end:
             result: T = end.value
             return result
-        if time.perf_counter() - turn_began > _LONGEST_TURN_SECONDS:
-            await asyncio.sleep(_PAUSE_SECONDS)
+        if (turn := time.perf_counter() - turn_began) > _LONGEST_TURN_SECONDS:
+            await asyncio.sleep(min(turn / 3, _LONGEST_PAUSE_SECONDS))
             turn_began = time.perf_counter()
 
 

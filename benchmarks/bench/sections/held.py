@@ -45,7 +45,9 @@ async def parked(options):
     if descriptors < 2 * count + _SPARE_DESCRIPTORS:
         raise CannotRun(f"a limit of {descriptors} descriptors is too low for {count} parked calls: raise `ulimit -n`")
     section = Section(f"{count:,} parked calls of one caller")
-    section.notes.append(f"A session each means `sessions.state: none`. {', '.join(_CAPS)} are raised to fit.")
+    section.notes.append(
+        "A session each means `sessions.state: none`. The caps on sessions and calls are raised to fit."
+    )
     caps = {f"MCP_GATEWAY_{name.upper().replace('.', '__')}": str(count + 4 * IN_FLIGHT) for name in _CAPS}
     own = caps | {"MCP_GATEWAY_SESSIONS__STATE": "none"}
     kib = {}
