@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.cluster.store import MemoryStore, StoreDown
+from gateway.cluster.store import StoreDown
 from tests.support.clock import ManualClock
 from tests.support.deployments import KEY
+from tests.support.memory_store import MemoryStore
 from tests.support.processes import free_port
 from tests.support.scripted_clients import until
 from tests.support.tools import require

@@ -10,10 +10,11 @@ import pytest
 
 from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.redis_store import RedisStore
-from gateway.cluster.store import MemoryStore, StoreDown
+from gateway.cluster.store import StoreDown
 from gateway.config.cluster import StoreSettings
 from gateway.exchange.faults import Fault
 from tests.cluster.store_contract import CHECKS, SEALER
+from tests.support.memory_store import MemoryStore
 from tests.support.processes import free_port
 from tests.support.tools import require
 

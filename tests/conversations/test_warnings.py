@@ -3,9 +3,9 @@
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.cluster.store import MemoryStore
 from tests.bridging.helpers import served, stocked
 from tests.support.deployments import KEY
+from tests.support.memory_store import MemoryStore
 
 PUBLIC = {"public_url": "https://mcp.example"}
 REPLICAS = {"store.url": "redis://127.0.0.1:1", "state_keys": KEY}

@@ -1,9 +1,9 @@
 import pytest
 
-from gateway.cluster.store import MemoryStore
 from tests.support.browser import page  # noqa: F401
 from tests.support.clock import ManualClock
 from tests.support.deployments import KEY
+from tests.support.memory_store import MemoryStore
 
 
 @pytest.fixture

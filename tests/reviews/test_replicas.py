@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from yarl import URL
 
-from gateway.cluster.store import MemoryStore, StoreDown
+from gateway.cluster.store import StoreDown
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
     LEGACY,
@@ -19,6 +19,7 @@ from tests.reviews.helpers import (
     details,
     hitl,
 )
+from tests.support.memory_store import MemoryStore
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN
 
