@@ -13,10 +13,10 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import AnswerTranslation, Channel, Question
 from gateway.wire import codec, mcp
 from gateway.wire.codec import Json
-from gateway_rules import RULES, Rule, Translation, Untranslatable, missing_capability
+from gateway.wire.revisions import RULES_BY_ID
+from gateway_rules import Rule, Translation, Untranslatable, missing_capability
 
 _COMPLETIONS_KEPT = 1000
-_RULES = {rule.id: rule for rule in RULES}
 
 
 class Tap(Protocol):
@@ -79,7 +79,7 @@ class Relay:
 
     def applied(self, rule_id: str) -> None:
         """For a rule that is only described, because the gateway does the work."""
-        self._fired(self._call, _RULES[rule_id])
+        self._fired(self._call, RULES_BY_ID[rule_id])
 
     def allow_silence(self, seconds: float) -> None:
         if self.silence is not None:

@@ -169,6 +169,10 @@ def shutting_down() -> UnknownOutcome:
     return UnknownOutcome("the gateway shut down before the call ended")
 
 
+def refused_while_closing() -> NotDelivered:
+    return NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+
+
 def as_fault(error: Exception) -> Fault:
     """Any other exception is a bug in the gateway: the log gets the traceback, and the client does not."""
     if isinstance(error, Fault):

@@ -26,8 +26,6 @@ _LONGEST_REPLY_BYTES = 256 * 1024
 _REMEMBERED = 512
 _LONGEST_BATCH = 100
 _FRAME = ("jsonrpc", "id", "method")
-# The gateway's own tool, by which a review's App sends a person's answer.
-_ANSWER_REVIEW = "answer_review"
 # The protocol's own words in an answer, which must not be hidden in every later message.
 _PROTOCOL_MEMBERS = ("role", "type", "model", "stopReason", "mimeType", "code", "_meta")
 _COOKIE_HEADERS = ("cookie", "set-cookie")
@@ -110,7 +108,7 @@ class WireLog:
             self._hide_answer(answer)
         if isinstance(state := params.get("requestState"), str) and len(state) >= SHORTEST_SECRET:
             self._credentials.add([state])
-        if params.get("name") == _ANSWER_REVIEW and "arguments" in params:
+        if params.get("name") == mcp.ANSWER_REVIEW and "arguments" in params:
             arguments = jsonrpc.object_at(params, "arguments")
             answer = {name: arguments[name] for name in ("action", "content") if name in arguments}
             return message | {"params": params | {"arguments": self._hide_answer(answer)}}

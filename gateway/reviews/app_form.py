@@ -10,7 +10,6 @@ from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway.wire.jsonrpc import object_at
 
-ANSWER_REVIEW = "answer_review"
 _META_KEY = "mcp-era-gateway/review"
 
 

@@ -15,8 +15,6 @@ from gateway.wire import codec
 from gateway.wire.codec import Json
 from gateway.wire.jsonrpc import object_at
 
-ACTIONS = ("accept", "decline", "cancel")
-
 Kind = Literal[
     "switch", "choice", "choices", "lines", "integer", "number", "text", "long", "email", "uri", "date", "date-time",
     "unknown",

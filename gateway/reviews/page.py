@@ -21,7 +21,7 @@ from gateway.exchange.log import log
 from gateway.exchange.outcome import Decider, Outcome
 from gateway.reviews import wording
 from gateway.reviews.cases import Cases, is_key
-from gateway.reviews.forms import ACTIONS, Form
+from gateway.reviews.forms import Form
 from gateway.reviews.hitl import poll_response, timestamp
 from gateway.reviews.links import PATH, SIGNED_IN, Links
 from gateway.reviews.status import CaseStatus, web_address
@@ -147,7 +147,7 @@ class ReviewPage:
         facts, asked = status.facts, status.for_person
         key, number, action = (entries.get(name, [""])[0] for name in ("key", "number", "action"))
         # A browser adds the sign-in's cookie to any request, but only the page knows the key.
-        if (self._sign_in is not None and not is_key(key, facts.page_key)) or action not in ACTIONS:
+        if (self._sign_in is not None and not is_key(key, facts.page_key)) or action not in mcp.ELICIT_ACTIONS:
             raise PageNotice(400, "Nothing was decided.", "Open the review's link, and use one of its buttons.")
         if asked is None or number != str(asked.number):
             return self._show_as_too_late(status, approver)

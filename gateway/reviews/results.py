@@ -9,9 +9,9 @@ from gateway.reviews.links import Links
 from gateway.reviews.status import Asked, CaseEnding, CaseStatus
 from gateway.wire import codec, mcp, tasks
 from gateway.wire.codec import Json
+from gateway.wire.mcp import AWAIT_REVIEW
 from gateway_rules import Translation
 
-AWAIT_REVIEW = "await_review"
 # The methods whose result is a tool's. Others cannot carry a pending result, so they get an error.
 TOOL_METHODS = (mcp.CALL_TOOL, tasks.RESULT)
 _WHERE = {

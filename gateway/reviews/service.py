@@ -14,15 +14,14 @@ from gateway.exchange.log import log
 from gateway.exchange.ports import Handler
 from gateway.policy.policy import Policy
 from gateway.reviews.announcing import Announcer
-from gateway.reviews.app_form import ANSWER_REVIEW
 from gateway.reviews.cases import Cases
 from gateway.reviews.checks import check_reviews
 from gateway.reviews.links import PATH, SIGNED_IN, Links
 from gateway.reviews.page import ReviewPage
-from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.stage import ReviewStage
 from gateway.reviews.status import NoOtherReplicas, OtherReplicas
 from gateway.wire import mcp
+from gateway.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
 from gateway.wire.sealing import Sealer
 
 if TYPE_CHECKING:

@@ -15,15 +15,15 @@ from gateway.exchange.question import Channel, Question
 from gateway.policy.apps import App
 from gateway.policy.policy import Policy
 from gateway.reviews.announcing import Announcer
-from gateway.reviews.app_form import ANSWER_REVIEW, load_app, shows_apps, with_apps_offered
+from gateway.reviews.app_form import load_app, shows_apps, with_apps_offered
 from gateway.reviews.cases import Cases
 from gateway.reviews.lending import lend_modes
 from gateway.reviews.links import Links
-from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.reviewed_call import ReviewedCall
 from gateway.reviews.tools import ReviewTools, tool_definitions
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
+from gateway.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
 
 _RESOURCE_LISTS = {"resources/list": "resources", "resources/templates/list": "resourceTemplates"}
 

@@ -14,14 +14,14 @@ from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
 from gateway.policy.apps import App
 from gateway.reviews import results
-from gateway.reviews.app_form import ANSWER_REVIEW, shows_apps, with_view
+from gateway.reviews.app_form import shows_apps, with_view
 from gateway.reviews.cases import Cases, is_key, session_digest
-from gateway.reviews.forms import ACTIONS, Form
+from gateway.reviews.forms import Form
 from gateway.reviews.links import Links
-from gateway.reviews.results import AWAIT_REVIEW
 from gateway.reviews.status import Asked, CaseStatus
-from gateway.wire import jsonrpc
+from gateway.wire import jsonrpc, mcp
 from gateway.wire.codec import Json
+from gateway.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
 
 _CASE_ID = {"type": "string", "description": "The case_id of a result whose status is human_input_required."}
 _UNKNOWN = (
@@ -45,7 +45,7 @@ def tool_definitions(app: App | None) -> list[Json]:
         "case_id": _CASE_ID,
         "key": {"type": "string"},
         "number": {"type": "integer"},
-        "action": {"type": "string", "enum": list(ACTIONS)},
+        "action": {"type": "string", "enum": list(mcp.ELICIT_ACTIONS)},
         "content": {"type": "object"},
     }
     answering = {
@@ -116,7 +116,7 @@ class ReviewTools:
         facts, asked, action = status.facts, status.for_person, arguments.get("action")
         if not is_key(arguments.get("key"), facts.app_key):
             return results.failure(call, "review_forbidden", "Only a person can answer, in the form. Nothing changed.")
-        if action not in ACTIONS:
+        if action not in mcp.ELICIT_ACTIONS:
             return results.failure(call, "invalid_params", "The action must be accept, decline or cancel.")
         said, problems = "This question is no longer open, so this answer was not used.", None
         if asked is not None and asked.number == arguments.get("number"):

@@ -13,7 +13,7 @@ from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.conversation import LossCause
 from gateway.exchange.deadlines import Deadlines
-from gateway.exchange.faults import Fault, LimitFault, NotDelivered
+from gateway.exchange.faults import Fault, LimitFault, refused_while_closing
 from gateway.resources.descriptors import descriptor_limits
 from gateway.upstream.handshake_queue import HandshakeQueue
 from gateway.upstream.pooled import PooledSession, SessionGroup, Use
@@ -89,7 +89,7 @@ class Pool:
     async def acquire(self, key: Hashable, owner: str, use: Use, create: Callable[[], S]) -> S:
         """Returns an open session, which the caller must release."""
         if self._closed:
-            raise _shutting_down()
+            raise refused_while_closing()
         request = _SessionRequest(key, principal_of(owner), use, create)
         try:
             if not self._place(request):
@@ -99,7 +99,7 @@ class Pool:
             if not session.opening.done():
                 await asyncio.wait([session.opening])
             if session.opening.cancelled():
-                raise _shutting_down()
+                raise refused_while_closing()
             session.opening.result()
         except BaseException:
             if request.session is not None:
@@ -304,7 +304,7 @@ class Pool:
         """Cancelled calls get `grace` seconds to tell their server, and handshakes to finish."""
         self._closed = True
         while self._queue:
-            self._queue.popitem()[1].set_exception(_shutting_down())
+            self._queue.popitem()[1].set_exception(refused_while_closing())
         self._expiry.close()
         self._conversation_expiry.close()
         for session in list(self._sessions):
@@ -321,7 +321,3 @@ class Pool:
     async def wait_for_closing(self) -> None:
         if self._closing:
             await asyncio.wait(self._closing.values())
-
-
-def _shutting_down() -> NotDelivered:
-    return NotDelivered("shutting_down", "The gateway is shutting down.", status=503)

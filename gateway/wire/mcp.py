@@ -52,7 +52,10 @@ KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COM
 # Running one of these twice changes nothing.
 HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
-_REVIEW_TOOLS = ("await_review", "answer_review")
+# The gateway's own tools for reviews. An App sends a person's answer by the second.
+AWAIT_REVIEW = "await_review"
+ANSWER_REVIEW = "answer_review"
+_REVIEW_TOOLS = (AWAIT_REVIEW, ANSWER_REVIEW)
 ELICIT_ACTIONS = ("accept", "decline", "cancel")
 QUESTION_KINDS = {ELICIT: "elicitation", SAMPLE: "sampling", LIST_ROOTS: "roots"}
 

@@ -16,12 +16,11 @@ from gateway.admin.console.records import (
 from gateway.bridge.session_methods import SESSION_METHODS
 from gateway.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.wire import jsonrpc, mcp
-from gateway_rules import RULES, Rule, is_modern
+from gateway.wire.revisions import RULES_BY_ID
+from gateway_rules import Rule, is_modern
 
 Path = Literal["from-client", "to-client", "to-server", "from-server", "note"]
 Kind = Literal["request", "result", "question", "answer", "notification", "error", "note"]
-
-_RULES = {rule.id: rule for rule in RULES}
 
 
 @dataclass(slots=True, frozen=True)
@@ -46,10 +45,11 @@ def rules_of(record: CallRecord) -> list[Rule]:
         eras = (is_modern(record.client_revision), is_modern(record.server_revision))
         if eras == (True, False):
             carried = [
-                _RULES["url-elicitation-required" if q.by == "error" else "question-as-input-required"] for q in asked
+                RULES_BY_ID["url-elicitation-required" if q.by == "error" else "question-as-input-required"]
+                for q in asked
             ]
         elif eras == (False, True):
-            carried = [_RULES["input-required-as-question"]]
+            carried = [RULES_BY_ID["input-required-as-question"]]
     return list({rule.id: rule for rule in (*carried, *record.rules)}.values())
 
 

@@ -9,7 +9,8 @@ from gateway.migration.check.state import StateAssessment
 from gateway.migration.text import shorten
 from gateway.wire import mcp
 from gateway.wire.codec import Json
-from gateway_rules import RULES, Rule, is_modern
+from gateway.wire.revisions import RULES_BY_ID
+from gateway_rules import Rule, is_modern
 from gateway_rules.model import SPECIFICATION
 
 Severity = Literal["error", "warning", "info"]
@@ -19,7 +20,6 @@ SERVER = ("server", None)
 Subject = tuple[str, str | None]
 
 MAX_FINDINGS = 10_000
-_RULE_BY_ID = {rule.id: rule for rule in RULES}
 
 
 @dataclass(slots=True, frozen=True)
@@ -183,7 +183,7 @@ _ONLY_DEGRADE = frozenset(
 
 
 def of_rule(rule: Rule | str, severity: Severity | None = None, *, covered: bool = True) -> Check:
-    rule = _RULE_BY_ID[rule] if isinstance(rule, str) else rule
+    rule = RULES_BY_ID[rule] if isinstance(rule, str) else rule
     severity = severity or ("warning" if rule.id in _ONLY_DEGRADE else "error")
     return Check(rule.id, severity, covered, rule.advice or rule.summary, rule.spec, rule.loses if covered else None)
 

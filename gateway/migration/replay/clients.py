@@ -17,12 +17,11 @@ from gateway.exchange.question import Question, no_answer
 from gateway.migration.driver import Answering, Driver, client_of, pages
 from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
 from gateway.migration.replay.definitions import items_in
-from gateway.wire import codec, jsonrpc, mcp
+from gateway.wire import codec, jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
 from gateway_rules.edit import without_inside
 
 NO_ANSWER = "The recording holds no answer to this question."
-_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 _LISTEN_SECONDS = 5.0
 
 
@@ -86,7 +85,7 @@ class RecordedClients:
             if len(self._clients) >= self._most_clients:
                 self._clients.popitem(last=False)[1].disconnect()
             # Without the extension, a call that becomes a task still ends in its outcome.
-            capabilities = without_inside(recorded.capabilities, "extensions", _TASKS_EXTENSION)
+            capabilities = without_inside(recorded.capabilities, "extensions", tasks.EXTENSION)
             client = client_of(recorded.client_revision, capabilities, recorded.client_name)
             runs_once = self.driver.settings.sessions.max_total == 1
             caller = self.driver.caller() if runs_once or not recorded.caller else self.driver.caller(recorded.caller)

@@ -7,6 +7,7 @@ from typing import Protocol
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call, ClientSession
 from gateway.exchange.faults import Fault, Stale, UnknownOutcome
+from gateway.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.question import Question
@@ -16,8 +17,6 @@ from gateway.upstream.target import Target
 from gateway.upstream.transports.link import Link, Sender
 from gateway.wire import jsonrpc, mcp, tasks
 from gateway.wire.codec import Json
-
-_ELICITATION_COMPLETE = "notifications/elicitation/complete"
 
 
 class Recipient(Protocol):
@@ -94,7 +93,7 @@ class MessageRouter:
             if self._called(("progress", token)) is None and self._called(("progress", jsonrpc.as_number(token))):
                 params = params | {mcp.PROGRESS_TOKEN: jsonrpc.as_number(token)}
             name: tuple[str, object] | None = ("progress", params.get(mcp.PROGRESS_TOKEN))
-        elif method == _ELICITATION_COMPLETE:
+        elif method == ELICITATION_COMPLETE:
             name = ("elicitation", params.get("elicitationId"))
         else:
             name = _task_named_in(params)
@@ -106,7 +105,7 @@ class MessageRouter:
             return
         elif method == mcp.PROGRESS:
             recipient = self._called(name)
-        elif name is None or method == _ELICITATION_COMPLETE:
+        elif name is None or method == ELICITATION_COMPLETE:
             recipient = recipient or self._sole_candidate()
         if recipient is not None:
             recipient.take_notification(method, params)

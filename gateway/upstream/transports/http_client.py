@@ -19,7 +19,7 @@ from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
-from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
+from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome, refused_while_closing
 from gateway.exchange.log import log
 from gateway.resources.memory import budget_for
 from gateway.upstream.oauth.source import TokenSource
@@ -29,7 +29,6 @@ from gateway.upstream.transports.http_connector import (
     ServerConnector,
     TcpServerConnector,
     UnixServerConnector,
-    refuse_while_closing,
     sends_new_work,
 )
 from gateway.upstream.transports.http_errors import HttpError, reason_in
@@ -187,7 +186,7 @@ class HttpClient:
         if _ILLEGAL_IN_HEADER.search("".join([*headers, *headers.values()])):
             raise NotDelivered("illegal_header", "A header for the server holds illegal characters.")
         if self._session.closed:
-            raise refuse_while_closing()
+            raise refused_while_closing()
         url = self._endpoint if path == self.path else URL(f"{self._origin}{path}", encoded=True)
         sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
         response = Response(await sent, budget_for(self._limits))

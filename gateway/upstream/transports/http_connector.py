@@ -16,7 +16,7 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
-from gateway.exchange.faults import NotDelivered, UnknownOutcome
+from gateway.exchange.faults import NotDelivered, UnknownOutcome, refused_while_closing
 from gateway.exchange.network_errors import describe_os_error
 from gateway.resources.descriptors import NO_CONNECTION_LEFT, descriptor_limits
 
@@ -58,7 +58,7 @@ class ServerConnector(aiohttp.BaseConnector):
             try:
                 connection = await super().connect(req, traces, timeout)
             except (aiohttp.ClientError, OSError, UnicodeError) as error:
-                raise refuse_while_closing() if self.closed else self._unreachable(error) from None
+                raise refused_while_closing() if self.closed else self._unreachable(error) from None
             protocol = connection.protocol
             assert protocol is not None
             if protocol in self._idle_since:
@@ -142,10 +142,6 @@ class TcpServerConnector(ServerConnector, aiohttp.TCPConnector):
 
 class UnixServerConnector(ServerConnector, aiohttp.UnixConnector):
     pass
-
-
-def refuse_while_closing() -> NotDelivered:
-    return NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
 
 
 def _socket_with_keep_alive(address: aiohttp.AddrInfoType) -> socket.socket:
