@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from jsonschema import Draft202012Validator, SchemaError
 
 from gateway.wire import codec
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, without_none
 from gateway.wire.jsonrpc import object_at
 
 Kind = Literal[
@@ -149,7 +149,7 @@ class Form:
 
     def read(self, entries_of: Callable[[str], list[str]]) -> Json:
         values = {item.name: item.read(entries_of(item.control)) for item in self.fields}
-        return {name: value for name, value in values.items() if value is not None}
+        return without_none(values)
 
     def problems(self, content: Json) -> dict[str, str]:
         """By the name of the field."""

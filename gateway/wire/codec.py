@@ -214,6 +214,10 @@ def _spell(root: object, *, sort: bool) -> bytes:
     return b"".join(parts)
 
 
+def without_none(members: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in members.items() if value is not None}
+
+
 def nests_deeper_than(limit: int, value: object) -> bool:
     level = [value]
     for _ in range(limit + 1):

@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 
 from gateway.exchange.outcome import Outcome
 from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, without_none
 from gateway_rules import REVISIONS
 
 T = TypeVar("T")
@@ -143,7 +143,7 @@ class RecordedCall:
             "route": self.route,
             "caller": self.caller,
             "session": self.session,
-            "client": _present(client | {"roots": self.roots}),
+            "client": without_none(client | {"roots": self.roots}),
             "server": self.server_revision and {"revision": self.server_revision},
             "method": self.method,
             "params": without_envelope(self.params),
@@ -152,7 +152,9 @@ class RecordedCall:
         }
         if (outcome := self.outcome) is not None:
             line |= {"error": outcome.body} if outcome.is_error else {"result": without_envelope(outcome.body)}
-        return _present(line | {"incomplete": self.incomplete, "rules": self.rules, "duration_ms": self.duration_ms})
+        return without_none(
+            line | {"incomplete": self.incomplete, "rules": self.rules, "duration_ms": self.duration_ms}
+        )
 
     @classmethod
     def from_json(cls, line: object) -> Self:
@@ -185,10 +187,6 @@ class RecordedCall:
         if conversation.outcome is None and conversation.incomplete is None:
             raise MalformedLine("it has none of 'result', 'error' and 'incomplete'")
         return conversation
-
-
-def _present(members: Json) -> Json:
-    return {name: value for name, value in members.items() if value is not None}
 
 
 def _optional(parent: Json, name: str, kind: type[T]) -> T | None:

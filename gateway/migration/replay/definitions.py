@@ -9,7 +9,7 @@ from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.normal_form import LIST_ITEMS, normal_outcome
 from gateway.migration.replay.schemas import GradedChange, SchemaComparison
 from gateway.wire import mcp
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, without_none
 
 # For each list's method, all of its items.
 Definitions = dict[str, list[Json]]
@@ -52,7 +52,7 @@ def _by_name(method: str, items: list[Json]) -> dict[str, Json]:
     member, identity = LIST_ITEMS[method]
     unique = {item[identity]: item for item in items_in(method, Outcome({member: items}))}
     named: dict[str, Json] = normal_outcome(method, {}, Outcome({member: list(unique.values())}))[1][member]
-    return {name: {key: value for key, value in item.items() if value is not None} for name, item in named.items()}
+    return {name: without_none(item) for name, item in named.items()}
 
 
 def _in_item(old: Json, new: Json, outer: Place) -> Iterator[GradedChange]:

@@ -5,7 +5,7 @@ from typing import Any
 from gateway.exchange.outcome import Outcome
 from gateway.migration.recording.conversation import URL_REQUIRED, RecordedQuestion, without_envelope
 from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, without_none
 from gateway_rules import LATEST, LATEST_LEGACY, Translation
 from gateway_rules.edit import edit_items, edit_object, without
 from gateway_rules.shapes import choices, edit_fields
@@ -26,7 +26,7 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
     body = _plain(outcome.body)
     if outcome.is_error:
         return "error", _normal_error(method, params, body)
-    result = _without_nulls(without_envelope(_upward.result(method, params, body)))
+    result = without_none(without_envelope(_upward.result(method, params, body)))
     if result.get("isError") is False:
         del result["isError"]
     if "nextCursor" in result:
@@ -41,7 +41,7 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
 
 
 def normal_question(params: Json, method: str) -> Json:
-    bare = _without_nulls(without_envelope(_upward.question(method, _plain(params))[0]))
+    bare = without_none(without_envelope(_upward.question(method, _plain(params))[0]))
     if bare.get("mode") == "form":
         del bare["mode"]
     return edit_object(edit_fields(bare, _normal_field), "requestedSchema", _untitled)
@@ -63,10 +63,6 @@ def _plain(value: Json) -> Json:
     return plain
 
 
-def _without_nulls(value: Json) -> Json:
-    return {name: member for name, member in value.items() if member is not None}
-
-
 def _normal_error(method: str, params: Json, error: Json) -> Json:
     code = error["code"]
     if code in (jsonrpc.METHOD_NOT_FOUND, jsonrpc.MISSING_CAPABILITY):
@@ -76,7 +72,7 @@ def _normal_error(method: str, params: Json, error: Json) -> Json:
     if method == mcp.READ_RESOURCE and error["code"] == jsonrpc.INVALID_PARAMS and names_uri:
         return {"code": error["code"], "message": "(the resource was not found)"}
     # The Python 1.x SDK gives code 0 to an exception in a handler.
-    return _without_nulls(error | {"code": error["code"] or jsonrpc.INTERNAL_ERROR})
+    return without_none(error | {"code": error["code"] or jsonrpc.INTERNAL_ERROR})
 
 
 def _by_identity(items: Any, identity: str) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gateway.migration.recording.conversation import Notifications
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.wire import mcp
-from gateway.wire.codec import Json
+from gateway.wire.codec import without_none
 
 
 def log_level_for(recorded: Notifications) -> str | None:
@@ -17,16 +17,16 @@ def log_level_for(recorded: Notifications) -> str | None:
 def notification_changes(recorded: Notifications, heard: Notifications, differ: Differ) -> Iterator[tuple[str, Change]]:
     yield from _in_logs(recorded, heard, differ)
     if recorded.progress is not None:
-        progress = ABSENT if heard.progress is None else _present(heard.progress)
+        progress = ABSENT if heard.progress is None else without_none(heard.progress)
         summary = "Progress is no longer reported" if progress is ABSENT else "The last progress report changed"
-        for change in differ.changes(_present(recorded.progress), progress, ("notifications", "progress")):
+        for change in differ.changes(without_none(recorded.progress), progress, ("notifications", "progress")):
             yield summary, change
 
 
 def _in_logs(recorded: Notifications, heard: Notifications, differ: Differ) -> Iterator[tuple[str, Change]]:
     strict = replace(differ, learned=None)
     places = [("notifications", "logs", str(index)) for index in range(len(recorded.logs))]
-    expected, others = list(map(_present, recorded.logs)), list(map(_present, heard.logs))
+    expected, others = list(map(without_none, recorded.logs)), list(map(without_none, heard.logs))
     missing = []
     for log, place in zip(expected, places, strict=True):
         if (same := next((other for other in others if strict.is_same(log, other, place)), None)) is None:
@@ -48,7 +48,3 @@ def _in_logs(recorded: Notifications, heard: Notifications, differ: Differ) -> I
         else:
             others.remove(like)
             yield from (("A log line changed", change) for change in differ.changes(log, like, place))
-
-
-def _present(params: Json) -> Json:
-    return {name: value for name, value in params.items() if value is not None}

@@ -10,7 +10,7 @@ from gateway.exchange.call import Call
 from gateway.exchange.outcome import Decider, Outcome
 from gateway.telemetry.observer import loggable_name
 from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
+from gateway.wire.codec import Json, without_none
 
 VERSION = 1
 # Roots are not a decision.
@@ -76,7 +76,7 @@ def entry_of(call: Call, about: AuditedCall, question: Json | None, action: str,
         "arguments_digest": about.arguments_digest,
         "question": question,
         "action": action,
-        "decided_by": {name: value for name, value in decided_by.items() if value is not None},
+        "decided_by": without_none(decided_by),
     }
 
 
