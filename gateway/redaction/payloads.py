@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import fnmatch
 import json
 import math
 import os
@@ -20,12 +19,11 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
+from gateway.redaction.secrets import SHORTEST_SECRET, SecretNames, spellings
 from gateway.wire import codec
 
 HIDDEN = "[hidden]"
 _ALWAYS_HIDDEN = ("requestState", "inputResponses", "taskId")
-# Shorter values would be found by chance in unrelated text.
-SHORTEST_SECRET = 6
 _DEEPEST = 32
 _LONGEST_NUMBER = 100
 _IN_TEXT = (
@@ -47,7 +45,7 @@ class PayloadFilter:
         """`cut_mark` stands where something was left out for lack of room."""
         keys = (*_ALWAYS_HIDDEN, *SECRET_KEYS, *settings.record.redact_keys)
         self.cut_mark = cut_mark
-        self._keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in keys))
+        self.is_secret = SecretNames(keys).match
         self._patterns = [re.compile(pattern) for pattern in settings.record.redact_patterns]
         self._clock = clock
         self._servers = ServersSeen(settings)
@@ -69,12 +67,9 @@ class PayloadFilter:
         own = [value for headers in self._headers.get(route, ()) for value in headers.current().values()]
         values = [*self._fixed, *own, *caller.crossing_values]
         values += [*issued_tokens(caller), *(value for _, value in parse_qsl(caller.query))]
-        spellings = {spelling for value in values for spelling in (value, value.rpartition(" ")[2])}
-        spellings |= {json.dumps(spelling)[1:-1] for spelling in spellings}
-        return {spelling for spelling in spellings if len(spelling) >= SHORTEST_SECRET}
-
-    def is_secret(self, name: str) -> bool:
-        return self._keys.match(_plain(name[-64:])) is not None
+        found = {spelling for value in values for spelling in spellings(value)}
+        found |= {json.dumps(spelling)[1:-1] for spelling in found}
+        return {spelling for spelling in found if len(spelling) >= SHORTEST_SECRET}
 
     def scrub(self, text: str, credentials: list[str], room: int) -> str:
         # Cutting first could leave the start of a credential, or a password without the @ that marks it.
@@ -144,7 +139,3 @@ def _fixed_credentials(upstream: UpstreamSettings) -> Iterator[str]:
         yield password or user
         with contextlib.suppress(UnicodeEncodeError):
             yield base64.b64encode(f"{user}:{password}".encode()).decode()
-
-
-def _plain(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")

@@ -12,7 +12,8 @@ from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
 from gateway.exchange.reply import Endpoint, Incoming, Reply
-from gateway.redaction.payloads import HIDDEN, SHORTEST_SECRET, BoundedCopy, PayloadFilter
+from gateway.redaction.payloads import HIDDEN, BoundedCopy, PayloadFilter
+from gateway.redaction.secrets import SHORTEST_SECRET
 from gateway.telemetry.echoes import values_in
 from gateway.wire import codec, headers, jsonrpc, mcp
 from gateway.wire.codec import Json

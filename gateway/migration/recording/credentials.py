@@ -15,15 +15,11 @@ from gateway.config.settings import Settings
 from gateway.config.upstream import CredentialSettings, UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.exchange.call import Caller
+from gateway.redaction.secrets import spellings
 
 _NAMES_CREDENTIAL = re.compile("auth|token|secret|key|pass|cookie|credential|(^|_)pat$", re.IGNORECASE)
 # A file's earlier secret stays in use for a moment, and in a long call for longer.
 _VERSIONS_KEPT = 4
-
-
-def spellings(credential: str) -> set[str]:
-    """With and without a scheme such as `Bearer`."""
-    return {credential, credential.rpartition(" ")[2]}
 
 
 def credentials_of(caller: Caller) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Keeps secrets out of a recording and out of the reports that quote one."""
 
-import fnmatch
 import functools
 import itertools
 import json
@@ -12,14 +11,12 @@ from gateway.auth.issued_tokens import issued_tokens
 from gateway.config.record import RecordSettings
 from gateway.migration.paths import Paths, Place
 from gateway.migration.recording.conversation import REDACTED
-from gateway.migration.recording.credentials import spellings
+from gateway.redaction.secrets import SHORTEST_SECRET, SecretNames, spellings
 from gateway.wire import codec
 from gateway.wire.codec import Json
 
 _PAYLOADS = ("params", "questions", "notifications", "result", "error")
 _TASK_PARTS = (("result", "result"), ("result", "error"))
-# Shorter values would be found by chance in unrelated text.
-_SHORTEST_SECRET = 6
 # Each is looked for in every string of the call.
 _MOST_SECRETS = 256
 # Hiding a whole answer or result must not hide these in the rest of the conversation.
@@ -41,8 +38,7 @@ class Redactor:
     """Replaces credentials, and the values that the settings name, wherever a conversation holds them."""
 
     def __init__(self, settings: RecordSettings, credentials: Iterable[str] = ()) -> None:
-        keys = re.compile("|".join(fnmatch.translate(_plain(key)) for key in settings.redact_keys) or "(?!)")
-        self._is_secret = functools.lru_cache(4096)(lambda name: keys.match(_plain(name[-64:])) is not None)
+        self._is_secret = functools.lru_cache(4096)(SecretNames(settings.redact_keys).match)
         self._paths = Paths(settings.redact_paths)
         self._patterns = list(map(re.compile, settings.redact_patterns))
         self._credentials = {spelling for credential in credentials for spelling in spellings(credential)}
@@ -135,10 +131,6 @@ class Redactor:
         return "".join([*parts, text[done:]])
 
 
-def _plain(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
-
-
 def _is_frame(place: Place) -> bool:
     """Whether this place is part of a line's structure, which a reader needs and which is never hidden."""
     if place[0] == "questions":
@@ -158,5 +150,5 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _longest_first(found: set[str]) -> list[str]:
     """The secrets, longest first, and each also as JSON spells it: results repeat their structured content as text."""
-    secrets = {secret for secret in found if len(secret) >= _SHORTEST_SECRET and secret not in _PROTOCOL_WORDS}
+    secrets = {secret for secret in found if len(secret) >= SHORTEST_SECRET and secret not in _PROTOCOL_WORDS}
     return sorted(secrets | {codec.dumps_text(secret)[1:-1] for secret in secrets}, key=len, reverse=True)
