@@ -134,11 +134,12 @@ class JwtSettings(Section):
         return self
 
 
-class ApiKeySettings(Section):
-    value: str | None = Field(default=None, repr=False, description="The key itself. A bare string means this.")
-    file: Path | None = Field(default=None, description="A file with the key, or one key a line. Changes are noticed.")
-    env: VariableName | None = Field(default=None, description="The environment variable that holds the key.")
-    scopes: Scopes = Field(default=[], description="The scopes that this key has, for rules that require some.")
+class SecretSettings(Section):
+    """A secret from exactly one source. Subclasses describe the fields in their own words."""
+
+    value: str | None = None
+    file: Path | None = None
+    env: VariableName | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -150,6 +151,13 @@ class ApiKeySettings(Section):
         if [self.value, self.file, self.env].count(None) != 2:
             raise ValueError("give exactly one of value, file and env")
         return self
+
+
+class ApiKeySettings(SecretSettings):
+    value: str | None = Field(default=None, repr=False, description="The key itself. A bare string means this.")
+    file: Path | None = Field(default=None, description="A file with the key, or one key a line. Changes are noticed.")
+    env: VariableName | None = Field(default=None, description="The environment variable that holds the key.")
+    scopes: Scopes = Field(default=[], description="The scopes that this key has, for rules that require some.")
 
 
 class AuthSettings(Section):

@@ -1,12 +1,12 @@
 """Settings for the OAuth tokens that the gateway gets for a server."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from gateway.config.auth import Scopes, VariableName
+from gateway.config.auth import Scopes, SecretSettings, VariableName
 from gateway.config.values import Duration, HttpUrl, Section, is_loopback
 
 
@@ -23,21 +23,10 @@ def _document_url(url: str) -> str:
     return url
 
 
-class OAuthSecretSettings(Section):
+class OAuthSecretSettings(SecretSettings):
     value: str | None = Field(default=None, repr=False, description="The secret itself. A bare string means this.")
     file: Path | None = Field(default=None, description="A file that holds the secret. Changes are noticed.")
     env: VariableName | None = Field(default=None, description="The environment variable that holds the secret.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_value(cls, value: Any) -> Any:
-        return {"value": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if [self.value, self.file, self.env].count(None) != 2:
-            raise ValueError("give exactly one of value, file and env")
-        return self
 
 
 class OAuthSettings(Section):
