@@ -6,9 +6,9 @@ import contextlib
 import io
 import re
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, quote, unquote, urljoin, urlsplit
+from urllib.parse import unquote, urljoin
 
 import aiohttp
 from yarl import URL
@@ -23,7 +23,6 @@ from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutco
 from gateway.exchange.log import log
 from gateway.resources.memory import budget_for
 from gateway.upstream.oauth.source import TokenSource
-from gateway.upstream.transports.cookies import joined_cookies
 from gateway.upstream.transports.http_connector import (
     ReusedConnectionClosed,
     ServerConnector,
@@ -32,6 +31,7 @@ from gateway.upstream.transports.http_connector import (
     sends_new_work,
 )
 from gateway.upstream.transports.http_errors import HttpError, reason_in
+from gateway.upstream.transports.http_request import merged_headers, path_of, secrets_in, shown_address
 from gateway.upstream.transports.http_response import Response
 from gateway.upstream.transports.link import too_large, with_own_id
 from gateway.wire import codec, jsonrpc, mcp
@@ -48,13 +48,11 @@ _READ_BUFFER_BYTES = 64 * 1024
 _READINESS_SECONDS = 1.0
 _ERROR_BODY_SECONDS = 10.0
 _CHALLENGE_BODY_SECONDS = 1.0
-_PLAIN_HEADERS = ("accept", "accept-encoding", "content-type", "host", "mcp-method", "mcp-name", "mcp-protocol-version")
 # A request that crosses the server's closing of an idle connection has an unknown outcome, so the gateway should
 # close first. Application servers wait 5 s, and the load balancers that end TLS wait a minute or more.
 _DEFAULT_IDLE_SECONDS = {"http": 4.0, "https": 50.0}
 # A modern server also sends these with the error of a tool that has run, and only the body tells.
 _MAY_CARRY_OUTCOME = (400, 404)
-_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 # Control characters, and bytes that were not UTF-8, which aiohttp would leave out without a word.
 _ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
@@ -73,7 +71,7 @@ class HttpClient:
         upstream = settings.upstream
         assert upstream.url is not None
         self.url = url = URL(upstream.url)
-        self.path = _path_of(upstream.url)
+        self.path = path_of(upstream.url)
         self.wire_log = wire_log
         self._limits = settings.limits
         self._own_headers = own_headers
@@ -155,7 +153,7 @@ class HttpClient:
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and which must be released."""
         if given := {**caller.headers, **self._own_headers.current()}:
-            headers = _merged(given, headers)
+            headers = merged_headers(given, headers)
         headers = {**self._default_headers, **headers}
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._send_with_token(method, path, caller, headers, body)
@@ -203,7 +201,7 @@ class HttpClient:
             address = urljoin(f"{self._origin}{path}", reference)
             target, own = URL(address), self._origin
             is_same_origin = (target.scheme, target.host, target.port) == (own.scheme, own.host, own.port)
-            return _path_of(address) if reference and is_same_origin else None
+            return path_of(address) if reference and is_same_origin else None
         except ValueError:
             return None
 
@@ -239,7 +237,7 @@ class HttpClient:
             self.wire_log.from_server(body, status=status)
         # The page of a 5xx may be a stack trace, which is not for clients.
         is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
-        secrets = [*_secrets_in(path, sent), *issued_tokens(caller)]
+        secrets = [*secrets_in(path, sent), *issued_tokens(caller)]
         reason = reason_in(raw, response.headers.get("Content-Type", ""), secrets)
         if status in (401, 403):
             raise self._refused_credentials(response, caller, reason)
@@ -284,33 +282,3 @@ class HttpClient:
 
     async def close(self) -> None:
         await self._session.close()
-
-
-def _path_of(address: str) -> str:
-    """Escapes only what a request line cannot hold. yarl would also turn `%3A` into `:`, which breaks signed URLs."""
-    parts = urlsplit(address)
-    path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-    return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
-
-
-def shown_address(address: str) -> str:
-    """Without a user or a query, which may hold credentials."""
-    return re.sub(r"[^/]*@", "", re.split(r"[?#]", address)[0])[:200]
-
-
-def _secrets_in(path: str, headers: Mapping[str, str]) -> Iterator[str]:
-    yield from (value for _, value in parse_qsl(path.partition("?")[2]))
-    for name, value in headers.items():
-        if name.lower() not in _PLAIN_HEADERS:
-            yield from (value, *re.split(r"[ ;=]", value)[1:])
-
-
-def _merged(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:
-    """`given` has the caller's and the operator's headers, in lower case. They give way to the protocol's."""
-    cookie = given.get("cookie")
-    for name in (*map(str.lower, protocol), *_FRAMING_HEADERS):
-        given.pop(name, None)
-    given.update(protocol)
-    if cookie and "cookie" in protocol:  # a load balancer's cookie must not displace the one that signs in
-        given["cookie"] = joined_cookies(cookie, protocol["cookie"])
-    return given

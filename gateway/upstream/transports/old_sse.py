@@ -7,9 +7,10 @@ from typing import Any
 from gateway.exchange.background import spawn
 from gateway.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_client import HttpClient, shown_address
+from gateway.upstream.transports.http_client import HttpClient
 from gateway.upstream.transports.http_errors import HttpError
 from gateway.upstream.transports.http_reply import is_stream
+from gateway.upstream.transports.http_request import shown_address
 from gateway.upstream.transports.http_response import Response
 from gateway.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
 from gateway.wire import codec, large_json, sse
