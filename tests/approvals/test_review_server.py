@@ -10,10 +10,11 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from mcp import Client, types
 
-from tests.approvals.waiting import HOLD, eventually, held_open
+from tests.approvals.waiting import HOLD, held_open
 from tests.support.clients import call, run_client
 from tests.support.peers import everything_command, peer_program
 from tests.support.processes import free_port
+from tests.support.scripted_clients import until
 from tests.tasks.official import TasksExtension
 
 HERE = Path(__file__).parent
@@ -65,7 +66,7 @@ async def test_the_modern_client_gets_the_decision_as_a_task_hours_later(rig, tm
     options = {"elicitation_callback": elicit, "extensions": [extension]}
     async with Client(gateway.url_of("default"), mode="2026-07-28", **options) as client:
         calling = asyncio.ensure_future(client.call_tool("send_emails", {"count": 3}))
-        await eventually(lambda: calling.done() or (links and extension.statuses[-1] == "working"))
+        await until(lambda: calling.done() or (links and extension.statuses[-1] == "working"))
         await rig.clock.advance(3 * 3600)
         await decide(rig, links[0], "confirm")
         assert (await calling).content[0].text == "review_1: confirm, 0 page visits"
@@ -91,7 +92,7 @@ async def test_the_legacy_client_gets_the_decision_of_a_modern_server(rig):
 
     step = call("send_emails", count=3)
     calling = asyncio.ensure_future(asyncio.to_thread(run_client, "py1", gateway.url_of("default"), step))
-    await eventually(lambda: calling.done() or rig.metric("mcp_gateway_questions_total", action="accept"))
+    await until(lambda: calling.done() or rig.metric("mcp_gateway_questions_total", action="accept"))
     link = f"http://127.0.0.1:{port}/review/review_1?token=known-token"
     await asyncio.sleep(0.5)  # lets the server repeat its URL
     await decide(rig, link, "confirm")
@@ -115,6 +116,6 @@ async def test_error_32042_of_server_everything_which_never_reports_completion(r
         calling = asyncio.ensure_future(client.call_tool("trigger-url-elicitation", arguments))
         await held_open(rig)
         await rig.clock.advance(HOLD)
-        await eventually(calling.done)
+        await until(calling.done)
         assert "User completed the URL elicitation" in (await calling).content[0].text
     assert links[1:] == [arguments["url"]]

@@ -9,20 +9,12 @@ from gateway.auth.authenticator import build_authenticator
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from tests.bridging.helpers import ALICE, BOB, LOG, YES, hanging, refusal, stdio_server
+from tests.support.processes import process_exists
 from tests.support.scripted_clients import META
 
 
 async def child_of(client):
     return json.loads((await client.call("about")).text)
-
-
-def exists(pid):
-    """True of a zombie too."""
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 async def test_a_child_gets_a_minimal_environment_and_what_was_asked_for(rig, monkeypatch):
@@ -50,8 +42,8 @@ async def test_children_are_kept_for_their_callers_and_reaped_at_the_end(rig, er
     alice, bob, again = [(await child_of(rig.modern(headers=who)))["pid"] for who in (ALICE, BOB, ALICE)]
     assert alice == again != bob
     await rig.gateway.close()
-    assert not exists(alice)
-    assert not exists(bob)
+    assert not process_exists(alice)
+    assert not process_exists(bob)
 
 
 async def test_a_server_of_both_eras_gets_a_process_for_each(rig):
@@ -74,7 +66,7 @@ async def test_under_a_cap_of_one_an_abandoned_call_restarts_the_process(rig):
     first = (await child_of(client))["pid"]
     (await hanging(client)).hang_up()
     assert (await child_of(client))["pid"] != first
-    assert not exists(first)
+    assert not process_exists(first)
 
 
 async def test_a_modern_childs_log_line_is_forwarded_only_when_one_call_can_own_it(rig):

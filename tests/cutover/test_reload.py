@@ -12,6 +12,7 @@ from structlog.testing import capture_logs
 from gateway.app import Gateway
 from gateway.config.watching import POLL_SECONDS
 from tests.cutover.helpers import LEGACY, Deployment, begin_deploy, client_of, named_server, was_told_of_loss
+from tests.support.processes import process_exists
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
 
@@ -274,14 +275,6 @@ for line in sys.stdin:
 """
 
 
-def is_running(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
 async def test_sighup_replaces_a_child_and_never_stops_the_gateway(rig, tmp_path, start_gateway):
     def write(name):
         upstream = {"command": [sys.executable, "-c", CHILD, name]}
@@ -301,4 +294,4 @@ async def test_sighup_replaces_a_child_and_never_stops_the_gateway(rig, tmp_path
     write("new")
     await hang_up("config_reloaded")
     assert (await client.call("where")).text.startswith("new ")
-    await until(lambda: not is_running(int(first.split()[1])))
+    await until(lambda: not process_exists(int(first.split()[1])))

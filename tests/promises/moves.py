@@ -71,8 +71,8 @@ class Moves:
 
         self._owe_anyway(story, "the call reaches the server", has_begun)
 
-    def _new_question(self, story, **options):
-        question = Question(f"{story.tag}/{len(story.questions)}", story, **options)
+    def _new_question(self, story):
+        question = Question(f"{story.tag}/{len(story.questions)}", story)
         self.world.questions[question.name] = question
         story.questions.append(question)
         return question
@@ -101,7 +101,7 @@ class Moves:
     async def ask_undeclared(self, story):
         if "sampling" in story.user.client.capabilities or story.user.era == self.world.server.era:
             return
-        question = self._new_question(story, is_declared=False)
+        question = self._new_question(story)
         params = {"messages": [], "maxTokens": 1, "systemPrompt": question.name}
         await self._put(story, {question.name: {"method": "sampling/createMessage", "params": params}})
         if self.world.server.era == "modern":

@@ -21,7 +21,6 @@ class User:
 class Question:
     name: str
     story: "Story"
-    is_declared: bool = True
     # The request id, or the key in `inputRequests`, once the client has the question.
     handle: object = None
     # What the person answered first. Nothing else may reach the server as consent.

@@ -47,6 +47,15 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def process_exists(pid):
+    """True of a zombie too."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 def wait_until(condition, what, timeout=PATIENCE_SECONDS):
     """Polls `condition` and returns its first true value. It blocks: from async code, use `asyncio.to_thread`."""
     deadline = time.monotonic() + timeout
