@@ -110,10 +110,7 @@ def _signing_key(secret: str | None) -> bytes | None:
 
 
 def _message(facts: CaseFacts, asked: Asked, link: str) -> bytes:
-    who = facts.caller_name or facts.client_name or "An agent"
-    text = (
-        f"{_quoted(who[:200])} needs an answer to run {_quoted(facts.name[:200])}: {_quoted(prompt_of(asked))}\n{link}"
-    )
+    text = f"{_who(facts)} needs an answer to run {_quoted(facts.name[:200])}: {_quoted(prompt_of(asked))}\n{link}"
     return codec.dumps(
         {
             "type": "review.requested",
@@ -129,6 +126,13 @@ def _message(facts: CaseFacts, asked: Asked, link: str) -> bytes:
             "expires_at": timestamp(asked.expires_at),
         }
     )
+
+
+def _who(facts: CaseFacts) -> str:
+    """A client can give any name, so that must not pass for a verified caller's."""
+    if facts.caller_name:
+        return _quoted(facts.caller_name[:200])
+    return f"An unverified client, {_quoted(facts.client_name[:200])}," if facts.client_name else "An unverified client"
 
 
 def _quoted(text: str) -> str:

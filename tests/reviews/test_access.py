@@ -30,7 +30,7 @@ from tests.reviews.helpers import (
     reviewed,
     try_all_that_the_model_saw,
 )
-from tests.support.scripted_clients import accept, until
+from tests.support.scripted_clients import META, accept, until
 from tests.support.scripted_server import MODERN, form
 from tests.support.tools import ROOT
 
@@ -92,12 +92,14 @@ async def test_the_webhook_is_signed_and_its_text_stays_text(rig):
     secret = "whsec_" + base64.b64encode(KEY).decode()
     await reviewed(rig, access="webhook", settings={"review.webhook": webhook.url, "review.webhook_secret": secret})
     asked = ["elicitation/create", form("<!channel> `see`\n<https://example.com|this>")]
-    await (await client_of(rig)).call("deploy", {"ask": [asked], "password": "hunter2"})
+    named = {f"{META}clientInfo": {"name": "ada", "version": "1"}}
+    await (await client_of(rig)).call("deploy", {"ask": [asked], "password": "hunter2"}, meta=named)
     message, (headers, body) = await webhook.message(), webhook.requests[0]
     signed = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode() + body
     assert headers["webhook-signature"] == "v1," + base64.b64encode(hmac.digest(KEY, signed, "sha256")).decode()
     quoted = "`&lt;!channel&gt; 'see' &lt;https://example.com|this&gt;`"
-    assert message["text"] == f"`An agent` needs an answer to run `deploy`: {quoted}\n{message['review_url']}"
+    who = "An unverified client, `ada`,"
+    assert message["text"] == f"{who} needs an answer to run `deploy`: {quoted}\n{message['review_url']}"
     assert b"hunter2" not in body
 
 

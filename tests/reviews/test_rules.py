@@ -19,7 +19,7 @@ from tests.reviews.helpers import (
     reviewed,
 )
 from tests.support.scripted_clients import EVERYTHING, META, accept, until
-from tests.support.scripted_server import MODERN, RpcError
+from tests.support.scripted_server import MODERN, RpcError, form, text
 
 STATE = "mcp-era-gateway/state"
 every_pairing = pytest.mark.parametrize(
@@ -185,3 +185,19 @@ async def test_the_approver_is_told_when_the_accepted_call_fails(rig, rules):
     await decide(rig, case["review_url"])
     await await_review(client, case)
     assert "but the call then failed" in (await Page.open(rig.http, case["review_url"])).text
+
+
+async def test_always_reviews_the_loose_questions_of_two_calls_in_one_session(rig, rules):
+    settings = rules("{review: always}") | {"review.webhook": (webhook := await Webhook().start(rig)).url}
+    server = await reviewed(rig, access="webhook", settings=settings)
+
+    @server.tool
+    async def loose(turn):
+        await until(lambda: turn.session.stream is not None)
+        await turn.ask("elicitation/create", form(turn.arguments["what"]), on_get=True)
+        return text("done")
+
+    client = await client_of(rig, LEGACY, EVERYTHING)
+    for what in ("first", "second"):
+        assert hitl(await client.call("loose", {"what": what}))["prompt"] == what
+    assert (await webhook.message(2))["prompt"] == "second"
