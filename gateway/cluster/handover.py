@@ -6,8 +6,10 @@ that call again from the record, and ask the same questions under the same label
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -69,6 +71,8 @@ class StoreHandover(Handover):
         self._searches: dict[str, asyncio.Task[str | None]] = {}
         # The places that a drain has left in the store, which others can take only once this replica has gone.
         self._left: set[str] = set()
+        # The places whose calls have left this replica, while their questions may still be open elsewhere.
+        self._let_go: Counter[str] = Counter()
         self._is_leaving = False
         self._has_gone = asyncio.Event()
         claims.membership.on_reconnect.append(self.check_records)
@@ -117,7 +121,11 @@ class StoreHandover(Handover):
                 await waiting.leave_if_taken()
                 raise UnknownOutcome("another replica may have carried the call on, so this one did not")
         except BaseException:
-            if (waiting := round_.waiting) is not None and not waiting.has_left:
+            if (waiting := round_.waiting) is not None and waiting.has_left:
+                self._let_go[waiting.place.name] += 1
+                self._clock.call_later(self._park(call), partial(self._forget_let_go, waiting.place.name))
+            elif waiting is not None:
+                waiting.has_failed = call.interruption != "cancelled"
                 # So that a late answer cannot bring the call back.
                 self._records.in_background(waiting.claim(self._clock, self._park(call)))
             raise
@@ -130,16 +138,32 @@ class StoreHandover(Handover):
         if call in self._inherited:
             self._inherited[call].lacks_confirmation = False
 
+    def _forget_let_go(self, place: str) -> None:
+        self._let_go -= Counter([place])
+
+    def has_let_go(self, place: str) -> bool:
+        return place in self._let_go
+
+    @contextlib.asynccontextmanager
+    async def answering(self, place: str) -> AsyncIterator[None]:
+        waiting = self._by_place.get(place)
+        yield
+        if waiting is not None:
+            await waiting.until_answers_are_safe(self._records.store)
+            if waiting.has_failed:
+                raise UnknownOutcome("the answer was not delivered, as the store could not confirm who has the call")
+
     def _park(self, call: Call) -> float:
         return call.park_timeout or self.routes[call.route].settings.timeouts.park
 
     def wants_question(self, call: Call, question: Question) -> bool:
         """A task cannot move with the call, and neither can a legacy server's session."""
         round_ = self._rounds.get(call)
-        if round_ is None or question not in round_.questions or call.task_observer is not None:
+        if round_ is None or question not in round_.questions or call.is_task:
             return False
         if call.session is not None:
-            return call.session.server is not None and call.session.server.era == "modern"
+            is_toward_modern = call.session.server is not None and call.session.server.era == "modern"
+            return is_toward_modern and call.task_observer is None  # with an observer, it has asked for a task
         if round_.server_round is not None:
             return True
         route = self.routes.get(call.route)

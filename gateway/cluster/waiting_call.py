@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gateway.cluster.claims import SavedRound
 from gateway.cluster.records import MAX_KEPT_BYTES
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store import Store, StoreDown
 from gateway.exchange.background import spawn
 from gateway.exchange.clock import Clock, resolve
 from gateway.exchange.handover import WaitingPlace
@@ -35,6 +35,8 @@ class WaitingCall:
         """`facts` are the members of the record that stay the same."""
         self.place = place
         self.has_left = False
+        # The round ended here without its answers being used, though its client had not cancelled it.
+        self.has_failed = False
         # Done when this replica has claimed the round, or has given it up.
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._questions = questions
@@ -74,6 +76,18 @@ class WaitingCall:
     async def finish_saving(self) -> None:
         if self._saving is not None:
             await asyncio.wait([self._saving])
+
+    async def until_answers_are_safe(self, store: Store) -> None:
+        """Returns when the round is settled, or no replica could take it over and find an answered question open."""
+        while not self.settled.done() and not all(question.is_open for question in self._questions):
+            if self.has_open_questions and store.is_up:
+                self.save_soon()
+                await self.finish_saving()
+                if not self._is_stored:
+                    await self.leave_if_taken()
+                if store.is_up and self.has_open_questions and not self._is_claiming:
+                    return
+            await asyncio.wait([self.settled], timeout=_RETRY_SECONDS)
 
     async def claim(self, clock: Clock, seconds: float) -> bool:
         """The client has given its answers and cannot give them again, so this outwaits a store that is down."""

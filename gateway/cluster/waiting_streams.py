@@ -1,12 +1,12 @@
 """Takes a legacy client's answer or resumed stream to a call that may have moved, or takes the call over."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from functools import partial
 
 from gateway.auth import scopes
 from gateway.cluster.held_reply import serve_held
+from gateway.cluster.relay import RelayBroke
 from gateway.cluster.services import Services
 from gateway.cluster.session_message import Kind, SessionMessage
 from gateway.cluster.session_records import ENDED, SessionRecords, was_cancelled
@@ -32,22 +32,30 @@ class WaitingStreams:
         """Returns False if no living replica is known to have the call. It may raise `RelayBroke`."""
         if not message.stream:
             return False
-        services, place = self._services, stream_place(message.session_id, message.stream)
+        try:
+            return await self._serve(message, stream_place(message.session_id, message.stream), reply)
+        except RelayBroke:
+            raise
+        except UnknownOutcome as fault:
+            fault.status = 502  # neither message has a response, so only the status tells its client
+            raise
+
+    async def _serve(self, message: SessionMessage, place: str, reply: Reply) -> bool:
+        services = self._services
         try:
             owner = await services.handover.find(place, partial(self._revive, message))
         except StoreDown:
             if not self._is_here(message):
                 raise
             owner = services.replica
-        except UnknownOutcome as fault:
-            fault.status = 502  # neither message has a response, so only the status tells its client
-            raise
         if owner not in (None, services.replica):
             await services.forward(owner, message.incoming, reply)
         elif not self._is_here(message):
+            if message.kind is Kind.ANSWER and services.handover.has_let_go(place):
+                raise UnknownOutcome("the call had moved to a replica that is gone, so the answer was not delivered")
             return False
         elif message.kind is Kind.ANSWER:
-            return await self._answer_here(place, message, reply) or await self.try_to_serve(message, reply)
+            return await self._answer_here(place, message, reply) or await self._serve(message, place, reply)
         else:
             self._local.handle(message.incoming, reply)
         return True
@@ -57,18 +65,13 @@ class WaitingStreams:
         return session is not None and session.has_stream(message.stream)
 
     async def _answer_here(self, place: str, message: SessionMessage, reply: Reply) -> bool:
-        """Returns False if the call has left meanwhile, so that the answer must follow it.
-
-        The receipt waits for the store. Otherwise a death now would leave the answered question looking open.
-        """
-        services, waiting = self._services, self._services.handover.waiting_at(place)
-        held = await serve_held(self._local, message.incoming, reply)
-        if waiting is not None and services.records.store.is_up:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(services.membership.lease):
-                    await (waiting.finish_saving() if waiting.has_open_questions else asyncio.shield(waiting.settled))
-            if waiting.has_left:
-                return False
+        """Returns False if the call has left meanwhile, so that the answer must follow it."""
+        handover = self._services.handover
+        waiting = handover.waiting_at(place)
+        async with handover.answering(place):
+            held = await serve_held(self._local, message.incoming, reply)
+        if waiting is not None and waiting.has_left:
+            return False
         held.release()
         return True
 

@@ -65,6 +65,13 @@ class Handover:
     def note_question(self, call: Call, question: Question, place: WaitingPlace, label: Json) -> None:
         """`label` is what its answer will name the question by. It includes `expires_at`."""
 
+    def answering(self, place: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Wraps the giving of an answer, and ends once its giver may be told that it was accepted.
+
+        If the call has left this replica by then, the answer must follow it. It raises a `Fault` if the answer is lost.
+        """
+        return contextlib.nullcontext()
+
     def note_change(self, call: Call) -> None:
         """The call's place would now describe it otherwise."""
 

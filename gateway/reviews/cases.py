@@ -13,6 +13,7 @@ from gateway.config.settings import Settings
 from gateway.exchange.call import Call, Caller
 from gateway.exchange.clock import Clock, Timer
 from gateway.exchange.faults import Fault, shutting_down
+from gateway.exchange.handover import review_place
 from gateway.exchange.log import log
 from gateway.exchange.outcome import Outcome
 from gateway.policy.access import client_name
@@ -225,7 +226,8 @@ class Cases:
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
         if (entry := self._entries.get(case_id)) is None:
             return None
-        await entry.case.answer(number, answer)
+        async with self.handover.answering(review_place(case_id)):
+            await entry.case.answer(number, answer)
         if entry.case.has_left:  # another replica had taken the case, so the answer was not used here
             return await self.holder_of(case_id).answer(case_id, number, answer)
         return entry.case.status()

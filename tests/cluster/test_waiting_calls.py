@@ -30,6 +30,15 @@ async def asked(replicas, client, tool="approve"):
     return reply, question
 
 
+async def answer_while_cut_off(replicas, gateway, answering):
+    """The gateway takes the answer before it is back in touch with the store. Returns the receipt."""
+    (waiting,) = gateway.cluster.handover._by_place.values()
+    receipt = asyncio.create_task(answering)
+    await until(lambda: not all(question.is_open for question in waiting._questions))
+    await replicas.reconnect(gateway)
+    return await receipt
+
+
 def sent(server):
     """How many answers each request to the server carried."""
     return [len(call.message["params"].get("inputResponses", {})) for call in server.got("tools/call")]
@@ -88,8 +97,7 @@ async def test_an_owner_that_only_seemed_dead_sends_no_second_answer(rig, replic
     reply, question = await asked(replicas, client)
     await replicas.cut_off(a)
     await at(client, b).answer(question, A)
-    await client.answer(question, accept(first="other"))
-    await replicas.reconnect(a)
+    await answer_while_cut_off(replicas, a, client.answer(question, accept(first="other")))
     assert (await reply.end()).messages == [question]
     stream = await client.stream(reply.last_event_id)
     await client.answer(await stream.next(), B)
@@ -102,8 +110,7 @@ async def test_an_answer_given_while_the_store_is_down_waits_for_it(rig, replica
     client = await rig.legacy()
     reply, question = await asked(replicas, client)
     replicas.wires[a].cut()
-    assert ((await client.answer(question, A)).status, sent(server)) == (202, [0])
-    await replicas.reconnect(a)
+    assert (await answer_while_cut_off(replicas, a, client.answer(question, A))).status == 202
     await client.answer(await reply.next(), B)
     assert (await reply.end()).text == "a b"
 
@@ -137,7 +144,7 @@ async def test_a_late_answer_does_not_bring_back_a_call_that_no_longer_waits(rig
     assert sent(server) == ([0, 1] if ending == "answered" else [0])
 
 
-async def test_of_two_like_questions_the_answered_one_is_asked_again(rig, replicas):
+async def server_that_asks_two_at_once(rig):
     server = await rig.server(MODERN)
 
     @server.tool
@@ -147,6 +154,102 @@ async def test_of_two_like_questions_the_answered_one_is_asked_again(rig, replic
         request = {"method": "elicitation/create", "params": form()}
         return {"resultType": "input_required", "inputRequests": {"one": request, "two": request}}
 
+    return server
+
+
+@pytest.mark.parametrize("fate", ["moved", "moved to a dead replica", "store restarted"])
+async def test_an_answer_to_an_owner_that_is_cut_off_is_delivered_or_refused(rig, replicas, fate):
+    server = await modern_server(rig)
+    a, b = await replicas.start(server, settings=QUICK)
+    client = await rig.legacy(url=a.url)
+    reply, question = await asked(replicas, client)
+    await replicas.cut_off(a)
+    if fate == "store restarted":
+
+        async def from_a_snapshot(key):
+            return Primary("another process")
+
+        replicas.store.primary = from_a_snapshot
+    else:
+        await at(client, b).stream(reply.last_event_id)
+        await until(lambda: not records(replicas)[0]["spent"])
+    if fate == "moved to a dead replica":
+        await at(client, b).notify("notifications/cancelled", {"requestId": records(replicas)[0]["call"]["id"]})
+        await until(lambda: records(replicas)[0]["spent"])
+        await replicas.cut_off(b)
+    receipt = await answer_while_cut_off(replicas, a, client.answer(question, A))
+    assert receipt.status == (202 if fate == "moved" else 502)
+    await until(lambda: (A in given(server)) == (fate == "moved"))
+
+
+def given(server):
+    calls = server.got("tools/call")
+    return [answer for call in calls for answer in call.message["params"].get("inputResponses", {}).values()]
+
+
+async def test_the_first_of_two_answers_to_an_owner_that_is_cut_off_follows_the_call(rig, replicas):
+    a, b = await replicas.start(await server_that_asks_two_at_once(rig), settings=QUICK)
+    client = await rig.legacy(url=a.url)
+    reply, one = await asked(replicas, client, "both")
+    two = await reply.next()
+    await replicas.cut_off(a)
+    stream = await at(client, b).stream(reply.last_event_id)
+    await answer_while_cut_off(replicas, a, client.answer(one, accept(answer="1")))
+    await client.answer(two, accept(answer="2"))
+    assert (await stream.end()).text == "12"
+
+
+async def test_an_answer_on_the_page_of_an_owner_that_is_cut_off_follows_the_review(rig, replicas, monkeypatch):
+    monkeypatch.setattr("gateway.reviews.case._FOLLOW_UP_SECONDS", 0)
+    server = await modern_server(rig)
+    a, b = await replicas.start(server, 2, QUICK | {"review.access": "link"})
+    link = hitl(await (await client_of(rig, url=a.url)).call("approve"))["review_url"]
+    page = await Page.open(rig.http, link)
+    await until(lambda: replicas.keys("waiting"))
+    await replicas.cut_off(a)
+    await Page.open(rig.http, str(URL(link).with_port(b.address.port)))
+    await answer_while_cut_off(replicas, a, page.press(field0="a"))
+    await until(lambda: given(server) == [A])
+
+
+@pytest.mark.parametrize("way", ["stream", "review"])
+async def test_a_call_moves_although_its_server_then_makes_it_a_task(rig, replicas, way):
+    server, extension = await rig.server(MODERN), {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+    server.capabilities = server.capabilities | extension
+    task = {"taskId": "t", "createdAt": "2026-01-01T00:00:00Z", "lastUpdatedAt": "2026-01-01T00:00:00Z"}
+    task |= {"ttlMs": 60_000, "pollIntervalMs": 1}
+
+    @server.tool
+    async def approve(turn):
+        if "inputResponses" not in turn.params:
+            requests = {"first": {"method": "elicitation/create", "params": form("Sure?", "first")}}
+            return {"resultType": "input_required", "inputRequests": requests}
+        assert "extensions" in turn.params["_meta"]["io.modelcontextprotocol/clientCapabilities"]
+        return task | {"resultType": "task", "status": "completed"}
+
+    async def get_task(turn):
+        return task | {"status": "completed", "result": text("done", resultType="complete")}
+
+    server.methods["tasks/get"] = get_task
+    a, b = await replicas.start(server, 2, QUICK | {"review.access": "link"})
+    if way == "stream":
+        client = await rig.legacy(url=a.url)
+        reply, question = await asked(replicas, client)
+        await a.drain()
+        await at(client, b).answer(question, A)
+        ending = await (await at(client, b).stream(reply.last_event_id)).end()
+    else:
+        client = await client_of(rig, capabilities=extension, url=a.url)
+        case = hitl(await client.call("approve"))
+        await until(lambda: replicas.keys("waiting"))
+        await a.drain()
+        await (await Page.open(rig.http, str(URL(case["review_url"]).with_port(b.address.port)))).press(field0="a")
+        ending = await await_review(at(client, b), case)
+    assert (ending.text, sent(server)) == ("done", [0, 1])
+
+
+async def test_of_two_like_questions_the_answered_one_is_asked_again(rig, replicas):
+    server = await server_that_asks_two_at_once(rig)
     a, b = await replicas.start(server, settings=QUICK)
     client = await rig.legacy(url=a.url)
     reply, one = await asked(replicas, client, "both")

@@ -37,7 +37,9 @@ class TaskAdapter:
         if server.era == "modern":
             if call.session is not None and (observer is not None or call.task_offer.by_server):
                 return self._call_for_legacy_client(call, connection, relay, params)
-            if observer is not None and not call.passes_rounds_through:  # rules must see the task's questions
+            # A review that has come from another replica has no request left that could be answered with a task.
+            has_moved = call.session is None and self._handover.inherited_place(call) is not None
+            if has_moved or (observer is not None and not call.passes_rounds_through):  # rules must see its questions
                 return self._call_for_modern_client(call, connection, relay, params, observer)
         elif call.client.revision != server.revision or call.is_task:
             if call.client.revision == server.revision:  # the server was rolled back since the task began
@@ -62,12 +64,13 @@ class TaskAdapter:
         return await self._follow_modern(call, connection, relay, outcome.body)
 
     async def _call_for_modern_client(
-        self, call: Call, connection: Connection, relay: Relay, params: Json, observer: TaskObserver
+        self, call: Call, connection: Connection, relay: Relay, params: Json, observer: TaskObserver | None
     ) -> Outcome:
         outcome = await call_tool(self._catalog, call, connection, params)
         if outcome.is_error or not tasks.is_creation(outcome.body):
             return outcome
-        observer.server_started_task()
+        if observer is not None:
+            observer.server_started_task()
         return await self._follow_modern(call, connection, relay, outcome.body)
 
     async def _follow_modern(self, call: Call, connection: Connection, relay: Relay, created: Json) -> Outcome:
