@@ -7,6 +7,7 @@ import resource
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+import uvloop
 from prometheus_client import disable_created_metrics
 
 from gateway.signals import Signals
@@ -27,10 +28,6 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.run(main)
     return uvloop.run(main)
 
 
