@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 from structlog.testing import capture_logs
 
-from tests.bridging.helpers import CANCELLED, ELICIT, LOG, YES, hanging, said, served
+from tests.bridging.helpers import CANCELLED, ELICIT, LOG, YES, hanging, idle, said, served
 from tests.support.scripted_clients import META, until
 from tests.support.scripted_server import form, text
 
@@ -49,6 +50,51 @@ async def test_the_late_question_of_a_cancelled_call_does_not_reach_the_next_cal
     assert (await following.end()).text == "released"
     await rig.clock.advance(3)
     assert (await client.retry(await client.call("deploy", LOOSE), YES)).text == "yes"
+
+
+async def lose_a_call(server, client, how):
+    """Ends a call at the gateway in such a way that the server may still be running it."""
+
+    @server.tool
+    async def slow(turn):
+        if how == "a broken stream":
+            await turn.notify(LOG, {"level": "info", "data": "working"})
+            turn.drop()
+        return web.Response(status=504)
+
+    async def fail_all_but_requests(request, message):
+        return None if "id" in message and "method" in message else web.Response(status=502)
+
+    if how == "a cancellation that fails":
+        running = await hanging(client)
+        server.intercept = fail_all_but_requests
+        running.hang_up()
+    elif how == "an answer that fails":
+        asked = await client.call("deploy")
+        server.intercept = fail_all_but_requests
+        assert (await client.retry(asked, YES)).error["data"]["reason"] == "outcome_unknown"
+    else:
+        assert (await client.call("slow")).error["data"]["reason"] == "outcome_unknown"
+    await until(lambda: server.got(CANCELLED))
+
+
+@pytest.mark.parametrize("how", ["a 5xx", "a broken stream", "a cancellation that fails", "an answer that fails"])
+async def test_the_late_question_of_a_lost_call_reaches_no_other_call(rig, how):
+    server = await served(rig, settings=NO_TURNS)
+    await lose_a_call(server, client := rig.modern(), how)
+    await idle(rig)
+    server.intercept = None
+    await rig.clock.advance(1000)
+    following = await hanging(client)
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form("Of the lost call")))
+    await until(asking.done)
+    assert "timeouts.silence" in asking.result()["error"]["message"]
+    server.release.set()
+    assert (await following.end()).text == "released"
+    assert (await client.retry(await client.call("deploy"), YES)).text == "yes"
+    await rig.clock.advance(800)
+    assert (await client.retry(await client.call("deploy", LOOSE), YES)).text == "yes"
+    assert list(server.sessions) == ["s1"]
 
 
 async def test_a_cancelled_call_that_the_python_sdk_has_ended_holds_up_no_question(rig, start_peer):

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from gateway.config.values import ConfigError
-from tests.bridging.helpers import ALICE, BOB, LOG, UPDATED, YES, said, served, stdio_server
+from tests.bridging.helpers import ALICE, BOB, LOG, UPDATED, YES, hanging, said, served, stdio_server
 from tests.conversations.helpers import restart, where
 from tests.support.scripted_clients import accept, until
-from tests.support.scripted_server import CAPABILITIES, form, text
+from tests.support.scripted_server import CAPABILITIES, RpcError, form, text
 
 SHARED = {"sessions.state": "shared"}
 
@@ -43,6 +43,44 @@ async def test_a_loose_question_is_never_given_to_one_caller_while_anothers_call
     assert not asking.done()
     assert (await alice.retry(parked, YES)).text == "yes"
     assert (await asking).result["inputRequests"]["answer"]["params"]["message"] == "Bob's"
+
+
+@pytest.mark.parametrize(("first", "heard"), [(ALICE, []), (BOB, ["late"])], ids=["another caller", "the same"])
+async def test_a_loose_log_line_is_dropped_once_it_may_be_another_callers(rig, first, heard):
+    server = await served(rig, settings=SHARED)
+    await where(await rig.legacy(headers=first))
+    running = await hanging(await rig.legacy(headers=BOB))
+    await server.sessions["s1"].send({"method": LOG, "params": {"level": "error", "data": "late"}})
+    await server.sessions["s1"].ask("ping")
+    server.release.set()
+    assert [line["data"] for line in (await running.end()).notified(LOG)] == heard
+
+
+async def test_the_completion_of_a_url_elicitation_reaches_its_own_legacy_client(rig):
+    server, complete = await served(rig, settings=SHARED), "notifications/elicitation/complete"
+
+    @server.tool
+    async def connect(turn):
+        page = {"mode": "url", "message": "Sign in", "url": "https://review.example/", "elicitationId": "alices"}
+        raise RpcError(-32042, "Sign in first", {"elicitations": [page]})
+
+    with_urls = {"elicitation": {"url": {}}}
+    alice, bob = [await rig.legacy(capabilities=with_urls, headers=caller) for caller in (ALICE, BOB)]
+    stream = await alice.stream()
+    assert (await alice.call("connect")).error["code"] == -32042
+    running = await hanging(bob)
+    await server.publish(complete, {"elicitationId": "alices"})
+    await server.sessions["s1"].ask("ping")
+    server.release.set()
+    assert (await running.end()).notified(complete) == []
+    assert (await stream.next())["params"] == {"elicitationId": "alices"}
+
+
+async def test_the_only_session_is_never_closed_for_being_idle(rig):
+    await served(rig, settings=SHARED | {"sessions.max_total": 1})
+    await where(alice := rig.modern(headers=ALICE))
+    await rig.clock.advance(7 * 24 * 3600)
+    assert [await where(client) for client in (rig.modern(headers=BOB), await rig.legacy(), alice)] == ["s1"] * 3
 
 
 async def test_legacy_clients_keep_their_own_log_levels_and_subscriptions(rig):

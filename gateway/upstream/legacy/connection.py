@@ -49,6 +49,8 @@ class LegacyConnection:
         # The requests that the server may still be working on, although nobody waits for them.
         self._abandoned_requests: list[int] = []
         self._is_abandoned = self._has_acted = False
+        # The transport failed after the request or an answer may have arrived.
+        self._is_lost = False
         self._task: asyncio.Task[object] | None = None
         self._lost_answer_timer: Timer | None = None
         self._failure: Fault | None = None
@@ -99,6 +101,9 @@ class LegacyConnection:
             if acts:
                 session.note_not_delivered(call)
             raise
+        except Fault as fault:
+            self._is_lost |= fault.reason == "outcome_unknown"
+            raise
         self.is_creating_task = False
         participation.answered(goes_on=self._learn_names(outcome))
         return outcome
@@ -108,7 +113,7 @@ class LegacyConnection:
         if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED:
             wanted = jsonrpc.object_at(outcome.body, "data").get("elicitations")
             for elicitation in wanted if isinstance(wanted, list) else ():
-                self._take_name("elicitation", isinstance(elicitation, dict) and elicitation.get("elicitationId"))
+                self.take_name("elicitation", isinstance(elicitation, dict) and elicitation.get("elicitationId"))
             return True
         task_id = None if outcome.is_error else jsonrpc.object_at(outcome.body, "task").get("taskId")
         if isinstance(task_id, str):
@@ -116,7 +121,7 @@ class LegacyConnection:
             self._router.name_task(task_id, self)
         return isinstance(task_id, str)
 
-    def _take_name(self, kind: str, name: object) -> None:
+    def take_name(self, kind: str, name: object) -> None:
         if jsonrpc.is_id(name):
             self._names.append((kind, name))
             self._router.named[kind, name] = self
@@ -126,7 +131,7 @@ class LegacyConnection:
         if jsonrpc.is_id(token := mcp.progress_token(params)):
             # One client's own session needs no new token, and the token of a task outlives its request.
             self._client_token, known_as = token, token if self.session.client_session else request_id
-            self._take_name("progress", known_as)
+            self.take_name("progress", known_as)
             params = mcp.with_meta(params, mcp.PROGRESS_TOKEN, known_as)
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._task = task = asyncio.current_task()
@@ -196,7 +201,7 @@ class LegacyConnection:
         self._questions[question] = message
         question.when_settled(partial(self._question_settled, question))
         if question.opens_url:
-            self._take_name("elicitation", question.params.get("elicitationId"))
+            self.take_name("elicitation", question.params.get("elicitationId"))
         if self._participation is not None:
             self._participation.asked()
         self._channel.ask(question)
@@ -209,6 +214,9 @@ class LegacyConnection:
             self.session.caller = self.call.caller
         try:
             await self._router.send_answer(message, self.call, answer)
+        except Fault as fault:
+            self._is_lost |= fault.reason == "outcome_unknown"
+            raise
         finally:
             if participation is not None:
                 participation.asked()  # another question may still be open, or this one may open again
@@ -261,6 +269,8 @@ class LegacyConnection:
         participation, self._participation = self._participation, None
         assert participation is not None
         participation.leave(may_still_run=may_still_run)
+        if may_still_run and self._is_lost:
+            self._note_lost_call()
         if may_still_run and self._use in (Use.EXCLUSIVE, Use.MULTIPLEXED):
             # There is no state to keep, so the exact way is taken: nothing follows a call that may still ask.
             router.trusts_candidates = False
@@ -272,6 +282,10 @@ class LegacyConnection:
             spawn(self._release_server(unanswered, may_release)).add_done_callback(lambda _: self._leave_pool())
         else:
             self._leave_pool()
+
+    def _note_lost_call(self) -> None:
+        """It counts as running for as long as the gateway would have waited for it."""
+        self._router.ownership.lost_call(self.session.target.settings.timeouts.silence)
 
     def _leave_questions(self) -> list[Json]:
         """Withdraws the open questions from the client, and returns those that the server must be released from."""
@@ -301,11 +315,17 @@ class LegacyConnection:
             messages.append(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id, "reason": why}))
         # The conversation's latest credentials may be fresher than this call's.
         sender: Sender = call if session.is_for_all_callers else session
+        delivered = 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CANCEL_SECONDS):
                 for message in messages:
                     with contextlib.suppress(Fault):
                         await self._link.send(message, sender)
+                        delivered += 1
+        # A call that still waits for its answer asks nothing else. Any other runs on if it was not told to stop.
+        is_still_waiting = bool(unanswered) and not delivered
+        if self.can_be_asked and self._abandoned_requests and delivered < len(messages) and not is_still_waiting:
+            self._note_lost_call()
 
     def _leave_pool(self) -> None:
         self.session.target.pool.release(self.session, self._use)

@@ -7,6 +7,7 @@ One assumption is made: a call that waits for an answer asks nothing else meanwh
 calls of one group, which have the same caller and needed the same scopes.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -38,6 +39,7 @@ class Ambiguity(Enum):
 
     NO_CALL = "no call that can have asked it is running"
     CANCELLED = "a call that was just cancelled may have asked it"
+    LOST = "an earlier call whose connection failed may still be running (for up to timeouts.silence)"
     DEADLOCK = "several calls asked at the same time"
     TIMEOUT = f"several calls were still running after {HOLD_SECONDS:g} s"
 
@@ -72,10 +74,19 @@ class Ownership(Generic[C, Q]):
         # When each cancelled call was cancelled, the earliest first.
         self._cancelled_at: dict[C, float] = {}
         self._held: list[_HeldQuestion[C, Q]] = []
+        self._lost_call_until = -math.inf
 
     @property
     def held(self) -> list[Q]:
         return [held.question for held in self._held]
+
+    @property
+    def has_lost_call(self) -> bool:
+        return self._clock.now() < self._lost_call_until
+
+    def lost_call(self, seconds: float) -> None:
+        """A call may run on for this long, and its end will not be seen. So it may have caused any loose message."""
+        self._lost_call_until = self._clock.now() + seconds
 
     def running(self, call: C, group: Hashable) -> None:
         """The call's request, or an answer to it, is about to be sent."""
@@ -115,6 +126,9 @@ class Ownership(Generic[C, Q]):
 
     def ask(self, question: Q, can_have_asked: Callable[[C], bool] = lambda call: True) -> None:
         candidates = set(filter(can_have_asked, self.candidates()))
+        if self.has_lost_call:
+            self._refuse(question, Ambiguity.LOST, candidates)
+            return
         if any(self._calls[call].state is Activity.CANCELLED for call in candidates):
             # Such a call can end although it asked, so waiting would prove nothing.
             self._refuse(question, Ambiguity.CANCELLED, candidates)

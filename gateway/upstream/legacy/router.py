@@ -43,6 +43,7 @@ class RoutedSession(Sender, Protocol):
     client_session: ClientSession | None
     label: str
     is_for_all_callers: bool
+    has_served_several_callers: bool
 
     @property
     def open_link(self) -> Link: ...
@@ -60,8 +61,8 @@ class MessageRouter:
         self.recipients: dict[Recipient, None] = {}
         # By ("progress", token), ("task", id) or ("elicitation", id).
         self.named: dict[tuple[str, object], Recipient] = {}
-        # Under `sessions.state: shared`, the legacy client that started each of the server's tasks.
-        self.client_tasks: dict[str, ClientSession] = {}
+        # Under `sessions.state: shared`, the legacy client whose call a task or a URL elicitation has outlived.
+        self.named_clients: dict[tuple[str, object], ClientSession] = {}
         # The `roots/list` requests that no call could carry yet. Each new call offers to.
         self.pending_roots: dict[jsonrpc.RequestId, Json] = {}
         # The server gave up waiting for its roots before any call could ask for them.
@@ -105,7 +106,7 @@ class MessageRouter:
             return
         elif method == mcp.PROGRESS:
             recipient = self._called(name)
-        elif name is None or method == ELICITATION_COMPLETE:
+        elif name is None or (method == ELICITATION_COMPLETE and self._client_of(name) is None):
             recipient = recipient or self._sole_candidate()
         if recipient is not None:
             recipient.take_notification(method, params)
@@ -173,7 +174,7 @@ class MessageRouter:
         cause = f"The gateway cannot tell which call this request belongs to: {why.value}."
         if candidates:
             self._habits.note_loose_question({recipient.tool for recipient in candidates})
-            cause += " Try again. With sessions.state: none, each call has a session of its own."
+            cause += " Try again later. With sessions.state: none, each call has a session of its own."
         log.warning(
             "question_refused",
             route=self._route,
@@ -237,13 +238,16 @@ class MessageRouter:
         return self.named.get(name) if name is not None and jsonrpc.is_id(name[1]) else None
 
     def _client_of(self, name: tuple[str, object] | None) -> ClientSession | None:
-        return self.client_tasks.get(str(name[1])) if name is not None and name[0] == "task" else None
+        return self.named_clients.get((name[0], str(name[1]))) if name is not None else None
 
     def _only_askable(self) -> Recipient | None:
         askable = [recipient for recipient in self.recipients if recipient.can_be_asked]
         return askable[0] if len(askable) == 1 else None
 
     def _sole_candidate(self) -> Recipient | None:
+        """The call that a loose notification goes to. Unlike a question, it may come from a call that has ended."""
+        if self._session.has_served_several_callers or self.ownership.has_lost_call:
+            return None
         candidates = self.ownership.candidates()
         if len(candidates) != 1 or not self.trusts_candidates or not self._session.open_link.has_session:
             return None

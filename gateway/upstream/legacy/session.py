@@ -47,6 +47,8 @@ class LegacySession(PooledSession):
         self.target = route.target
         self.habits = route.habits
         self.is_for_all_callers = is_for_all_callers
+        self.has_served_several_callers = False
+        self._first_caller: str | None = None
         self.is_disposable = call.conversation is None and call.caller.stranger
         self.finishes_opening = route.target.http is not None  # only the handshake's answer tells which id to end
         # Of the latest request, so that the GET stream and the DELETE use fresh credentials.
@@ -132,6 +134,9 @@ class LegacySession(PooledSession):
     def note_call(self, call: Call) -> None:
         """A call that may leave state behind is about to be sent."""
         self.calls += 1
+        if self.is_for_all_callers:
+            self._first_caller = self._first_caller or call.caller.id
+            self.has_served_several_callers |= call.caller.id != self._first_caller
         if (key := self._key_to_tell(call)) is not None:
             self._conversations[key] += 1
             if self.client_session is not None:
