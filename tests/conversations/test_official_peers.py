@@ -148,3 +148,10 @@ async def test_prefer_legacy_makes_the_python_client_choose_the_handshake(start_
     async with mcp.Client(address) as client:
         counts = [(await client.call_tool("count", {})).content[0].text for _ in range(2)]
         assert (client.protocol_version, counts) == ("2025-11-25", ["1", "2"])
+
+
+@pytest.mark.parametrize(("setting", "revision", "count"), [("false", "2026-07-28", "2"), ("true", "2025-11-25", "1")])
+def test_prefer_legacy_gives_each_typescript_connection_a_session(start_gateway, start_peer, setting, revision, count):
+    gateway = start_gateway(*start_peer("legacy").target, env={"MCP_GATEWAY_SESSIONS__PREFER_LEGACY": setting})
+    seen = [run_client("ts2", gateway.url, call("count"), negotiates=True) for _ in range(2)]
+    assert [(each.revision, *each.texts) for each in seen] == [(revision, "1"), (revision, count)]

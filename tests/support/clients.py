@@ -78,11 +78,13 @@ def run_client(
     log_level=None,
     headers=None,
     env=None,
+    negotiates=False,
 ):
     """Connects, sends the steps one after another, and returns a `Transcript`.
 
     `address` is a URL (HTTP+SSE if it ends in /sse, otherwise Streamable HTTP) or a command to run on stdio.
     With `env`, a Python client gives the command its whole environment and these variables, instead of a minimal one.
+    With `negotiates`, ts2 chooses its era itself.
     Every elicitation, form or URL, gets `action`; an accepted form gets those `answers` that it has fields for.
     Every sampling request gets the text `sample`. It blocks: from async code, use `asyncio.to_thread`.
     """
@@ -100,6 +102,7 @@ def run_client(
         "roots": list(roots),
         "logLevel": log_level,
         "headers": headers or {},
+        "negotiates": negotiates,
         "passesEnvironment": env is not None,
     }
     done = run(_driver(name), stdin=json.dumps(script), env=env)
