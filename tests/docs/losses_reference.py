@@ -14,7 +14,8 @@ mcp-era-gateway rules --client 2025-06-18 --server 2026-07-28
 ```
 
 The gateway checks an answer's action, required fields, types and enumerations, and leaves lengths, ranges and formats
-to the server. A form field that is a union of several types crosses unchanged, and a client may reject it.
+to the server. A form field that is a union of several types crosses unchanged, and a client may reject it. Only
+a 2025-03-26 client may send a batch, and the gateway never sends one to a server.
 """
 
 
