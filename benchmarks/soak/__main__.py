@@ -31,7 +31,7 @@ WORKERS = 24
 WARM_UP_SHARE = 0.1
 # Short, so that whatever is abandoned expires during the run.
 SETTINGS = {
-    "timeouts": {"park": 3, "repeat": 2, "silence": 5},
+    "timeouts": {"park": 3, "repeat": 2, "silence": 5, "idle_connection": 1},
     "sessions": {"idle_timeout": 6, "client_idle_timeout": 8, "max_per_caller": 64, "max_total": 256},
 }
 

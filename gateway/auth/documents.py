@@ -1,6 +1,5 @@
 """Fetches the small JSON documents of OAuth: metadata and key sets."""
 
-import functools
 import ssl
 
 import aiohttp
@@ -28,12 +27,6 @@ class NoDocumentError(UnavailableError):
     """The server answered, but not with a document."""
 
 
-@functools.cache
-def _system_trust() -> ssl.SSLContext:
-    """aiohttp's own context may have been made with no authorities, for a quicker start."""
-    return ssl.create_default_context()
-
-
 def session_for(
     url: URL, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None
 ) -> aiohttp.ClientSession:
@@ -41,7 +34,7 @@ def session_for(
     if upstream is not None and upstream.socket and url.origin() == URL(upstream.url or "").origin():
         return aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(upstream.socket)))
     proxy = proxy_for(url, upstream.proxy if upstream else None)
-    connector = aiohttp.TCPConnector(ssl=tls or url.scheme != "https" or _system_trust())
+    connector = aiohttp.TCPConnector(ssl=tls or True)
     return aiohttp.ClientSession(connector=connector, proxy=proxy)
 
 

@@ -1,5 +1,6 @@
 """OpenID Connect sign-in for the review page: the code flow with PKCE. Its cookies are sealed, and name no replica."""
 
+import asyncio
 import secrets
 from dataclasses import asdict, dataclass
 
@@ -14,8 +15,7 @@ from joserfc.errors import JoseError
 from joserfc.jwk import KeySet
 from yarl import URL
 
-from gateway.auth.documents import UnavailableError, require_document
-from gateway.auth.proxies import proxy_for
+from gateway.auth.documents import UnavailableError, require_document, session_for
 from gateway.auth.tls import client_context
 from gateway.config.auth import ALGORITHMS
 from gateway.config.review import ReviewSignInSettings
@@ -147,11 +147,8 @@ class SignIn:
             prepare_token_request("authorization_code", "", links.signed_in, code=code, code_verifier=verifier),
         )
         try:
-            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS)) as session:
-                proxy, trust = proxy_for(URL(address)), self._tls or True
-                response = await session.post(
-                    address, data=body, headers=headers, ssl=trust, proxy=proxy, allow_redirects=False
-                )
+            async with asyncio.timeout(_REQUEST_SECONDS), session_for(URL(address), self._tls) as session:
+                response = await session.post(address, data=body, headers=headers, allow_redirects=False)
                 tokens = await response.json(content_type=None)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise SignInError(f"The request to the provider failed with {type(error).__name__}.") from None

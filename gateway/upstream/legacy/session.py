@@ -178,7 +178,8 @@ class LegacySession(PooledSession):
 
     def lost(self, fault: Fault) -> None:
         if self.opening is not None and self.opening.done():
-            self.target.may_have_changed = True
+            # The stream of a handshake that was refused ends too, and that says nothing about the server.
+            self.target.may_have_changed |= not self.opening.cancelled() and self.opening.exception() is None
             self.target.pool.retire(self, "server")
             self.router.withdraw_all()
             # Other links end their own requests, and a server that lost the session ends their streams.
