@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from gateway.config.changes import put_in_force, without_restart
+from gateway.config.files import read_text
 from gateway.config.settings import Settings
 from gateway.config.source import SettingsSource
 from gateway.config.values import ConfigError, HostPort
@@ -52,6 +54,7 @@ class Reloader:
     def _prepare(self, before_reading: BeforeReading) -> _Reload:
         assert self._source.path is not None
         before_reading(self._source.path)
+        _refuse_empty(self._source.path)
         new, needing_restart = without_restart(self._shared.settings, self._source.load(), self._table.routes)
         if new.review.access is not None:
             from gateway.reviews.checks import check_reviews  # loaded only when reviews are on
@@ -79,3 +82,9 @@ class Reloader:
 
     def close(self) -> None:
         self._watcher.close()
+
+
+def _refuse_empty(path: Path) -> None:
+    """Its writer has probably failed. It would be valid where flags name the server, and undo every other setting."""
+    if all(line.lstrip()[:1] in ("", "#") for line in read_text(path).splitlines()):
+        raise ConfigError(f"{path}:1: the file is empty; for no settings, write `{{}}`")

@@ -59,6 +59,7 @@ class Route:
         admission = Admission(settings.limits, shared.clock)
         gates = [observer.stage, admission.stage]
         self._reviews = reviews
+        self._policy = shared.policy
         review_stage = None if reviews is None else reviews.stage(gates)
         self.pipeline = Pipeline(
             name,
@@ -121,6 +122,12 @@ class Route:
             return False
         session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
         return self.is_removed or self._refuses == "all" or (session is not None and not session.is_over_http)
+
+    async def is_ready(self) -> bool:
+        """It follows the main server, until the candidate has all conversations and that one may be stopped."""
+        switch = self.pipeline.switch
+        has_moved = self._policy.share_of(self.name) >= 100
+        return await ((has_moved and switch.candidate) or switch.main).upstream.is_ready()
 
     @property
     def has_work(self) -> bool:

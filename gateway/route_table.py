@@ -8,6 +8,7 @@ from functools import partial
 from gateway.auth.authenticator import Authenticator, build_authenticator
 from gateway.cluster.replicas import Replicas
 from gateway.config.auth import AuthSettings
+from gateway.config.changes import auth_after_removal, put_auth_in_force
 from gateway.config.settings import RouteSettings, Settings
 from gateway.conversations.cookies import CookieSetter
 from gateway.conversations.signs import SignReader
@@ -72,12 +73,25 @@ class RouteTable:
             # An unchanged one keeps the issuer's keys, so a reload needs no issuer.
             if running is None or _identifying(running) != _identifying(route):
                 authenticators[name] = self._authenticator(new, name)
-        return partial(self._follow, new, authenticators, earlier_auth)
+        auth_of_removed: dict[str, AuthSettings] = {}
+        all_running = {name: route.settings for name, route in self.routes.items()}
+        for name in all_running.keys() - new.routes.keys():
+            if (auth := auth_after_removal(name, all_running, new)) != earlier_auth[name]:
+                alone = {name: all_running[name].model_copy(update={"auth": auth})}
+                authenticators[name] = self._authenticator(new.model_copy(update={"routes": alone}), name)
+                auth_of_removed[name] = auth
+        return partial(self._follow, new, authenticators, earlier_auth, auth_of_removed)
 
     def _follow(
-        self, new: Settings, authenticators: dict[str, Authenticator], earlier_auth: dict[str, AuthSettings]
+        self,
+        new: Settings,
+        authenticators: dict[str, Authenticator],
+        earlier_auth: dict[str, AuthSettings],
+        auth_of_removed: dict[str, AuthSettings],
     ) -> None:
         assert self.front is not None
+        for name, auth in auth_of_removed.items():
+            put_auth_in_force(self.routes[name].settings, auth)
         for name in self.routes.keys() - new.routes.keys() - self._removals.keys():
             self._removals[name] = spawn(self._remove(self.routes[name]))
             self.routes[name].is_removed = True
@@ -93,10 +107,13 @@ class RouteTable:
                 self._removals.pop(name).cancel()
                 route.is_removed = False
             route.pipeline.switch.follow_settings()
-            site.prefix, site.authenticator = new.prefix_of(name), authenticators.get(name, site.authenticator)
-            if earlier_auth[name] != route.settings.auth:
-                is_affected = partial(_must_sign_in_again, earlier_auth[name], route.settings.auth)
-                route.endpoint.end_streams(is_affected)
+            site.prefix = new.prefix_of(name)
+        for name, earlier in earlier_auth.items():
+            route, site = self.routes[name], self._sites[name]
+            site.authenticator = authenticators.get(name, site.authenticator)
+            if earlier != route.settings.auth:
+                is_affected = partial(_must_sign_in_again, earlier, route.settings.auth)
+                route.endpoint.end_streams_of(is_affected)
                 self.front.end_old_streams(name, is_affected)
         self._update_front()
 

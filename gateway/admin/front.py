@@ -55,7 +55,7 @@ class AdminFront:
     async def _ready(self, request: web.BaseRequest) -> web.StreamResponse:
         """One route that is down must not take the others out of service."""
         routes = {name: route for name, route in self._routes.items() if not route.is_removed}
-        verdicts = await asyncio.gather(*(route.pipeline.upstream.is_ready() for route in routes.values()))
+        verdicts = await asyncio.gather(*(route.is_ready() for route in routes.values()))
         is_ready = any(verdicts) and not self.is_draining
         body = {
             "ready": is_ready,

@@ -27,15 +27,15 @@ class Authenticator(Protocol):
 
 
 class _Passage:
-    """The allowlist of one route."""
+    """The allowlist of one route: what any of its servers may get. Each server's transport takes its own part."""
 
     def __init__(self, route: RouteSettings) -> None:
-        auth, is_http = route.auth, route.upstream.url is not None
+        auth, over_http = route.auth, [server for server in route.servers if server.url is not None]
         consumed = {"forward": set(), "jwt": {"authorization"}, "keys": {"authorization", auth.key_header.lower()}}
         self.listed = sorted({name.lower() for name in auth.forward_headers} - consumed[auth.mode])
-        replaced = own_header_names(route.upstream)
-        self.crossing = [name for name in self.listed if is_http and name not in replaced]
-        self.variables = {} if is_http else {name.lower(): variable for name, variable in auth.header_env.items()}
+        self.crossing = [name for name in self.listed if any(name not in own_header_names(each) for each in over_http)]
+        has_child = len(over_http) < len(route.servers)
+        self.variables = {name.lower(): variable for name, variable in auth.header_env.items()} if has_child else {}
         if leaked := consumed[auth.mode] & self.variables.keys():
             raise ConfigError(
                 f"auth.header_env: {min(leaked)} holds the client's credential for the gateway, which the mode "
@@ -138,7 +138,7 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
     else:
         if not is_loopback(settings.listen.host) and not auth.allow_unauthenticated:
             for server in own.servers:
-                _refuse_unchecked(settings, route, server, passage)
+                _refuse_unchecked(settings, route, server, _Passage(own.for_server(server)))
         return Forwarding(settings, route, passage)
     if passage.crossing or passage.variables:
         verifier = Passing(verifier, passage)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from gateway.config.auth import AuthSettings
 from gateway.config.limits import LimitSettings
 from gateway.config.settings import RouteSettings, Settings
 from gateway.config.upstream import TimeoutSettings, UpstreamSettings
@@ -64,6 +65,7 @@ def without_restart(running: Settings, new: Settings, open_routes: Collection[st
     routes = dict(new.routes)
     for name in (name for name in new.routes if name in open_routes):
         where = "" if len(new.routes) == 1 else f"routes.{name}."
+        _check_auth(name, running.routes[name], new.routes[name])
         route = _merged(running.routes[name], new.routes[name], _OF_ROUTE, where, waiting)
         try:  # old and new values may be wrong together
             routes[name] = RouteSettings.model_validate(vars(route))
@@ -71,6 +73,31 @@ def without_restart(running: Settings, new: Settings, open_routes: Collection[st
             raise ConfigError(f"route {name}, until a restart: {error.errors()[0]['msg']}") from None
     merged = _merged(running, new.model_copy(update={"routes": running.routes}), _OF_PROCESS, "", waiting)
     return own_copy(merged.model_copy(update={"routes": routes})), waiting
+
+
+def _check_auth(name: str, running: RouteSettings, new: RouteSettings) -> None:
+    # A file that was cut short, or that lost its last key, is valid and would let everybody in.
+    if running.auth.mode != "forward" and new.auth.mode == "forward" and "mode" not in new.auth.model_fields_set:
+        raise ConfigError(
+            f"route {name}: the gateway would stop checking its clients. To revoke the last key, replace it. "
+            "To stop checking, write auth.mode: forward"
+        )
+    if running.auth.jwt and new.auth.jwt and running.auth.jwt.issuer != new.auth.jwt.issuer:
+        for oauth in (server.oauth for server in new.servers):
+            if oauth is not None and oauth.grant == "token_exchange" and oauth.issuer is None:
+                raise ConfigError(f"route {name}: tokens are traded at auth.jwt.issuer, so a new one needs a restart")
+
+
+def auth_after_removal(name: str, running: Mapping[str, RouteSettings], new: Settings) -> AuthSettings:
+    """A removed route still takes answers, so it follows a route that had the same `auth`, or that took its server."""
+    own = running[name]
+    heirs = [route for other, route in new.routes.items() if other in running and running[other].auth == own.auth]
+    heirs += [route for other, route in new.routes.items() if other not in running and route.upstream == own.upstream]
+    return next((route.auth for route in heirs if route.auth.mode == own.auth.mode), own.auth)
+
+
+def put_auth_in_force(running: RouteSettings, auth: AuthSettings) -> None:
+    vars(running)["auth"] = auth
 
 
 def _merged(running: S, new: S, reloading: _Reloading, where: str, waiting: list[str]) -> S:

@@ -51,11 +51,18 @@ class DualEndpoint:
             return True
         return any(session.calls and session.questions.need_this_process for session in self.legacy.sessions.values())
 
-    def end_streams(self, whose: Callable[[Caller], bool] = lambda caller: True) -> None:
+    def end_streams(self) -> None:
         """Ends the streams that only wait for news, which their clients can open again elsewhere."""
+        self.modern.end_listens()
+        for session in self.legacy.sessions.values():
+            if session.is_over_http and not session.questions:
+                session.own_stream.detach()
+
+    def end_streams_of(self, whose: Callable[[Caller], bool]) -> None:
+        """For callers who must sign in again. An open question does not keep such a stream."""
         self.modern.end_listens(whose)
         for session in self.legacy.sessions.values():
-            if session.is_over_http and not session.questions and whose(session.state.caller):
+            if session.is_over_http and whose(session.state.caller):
                 session.own_stream.detach()
 
     def close(self) -> None:

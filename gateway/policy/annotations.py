@@ -61,7 +61,8 @@ class ToolAnnotations:
 
     async def _hints(self, call: Call, inner: Handler) -> _Hints:
         name, lists, now = call.name or "", self._lists, self._clock.now()
-        key = codec.digest([call.caller.owner_and_query, call.session and call.session.id, call.client.capabilities])
+        asker = call.caller.owner_and_query, call.session and call.session.id, call.client.capabilities
+        key = codec.digest([*asker, _destination(call)])
         listed = lists.get(key)
         if listed is None or name not in listed.tools or now - listed.fetched_at >= FRESH_SECONDS:
             listed = _ListedHints(now, await _fetch(call, inner))
@@ -71,11 +72,18 @@ class ToolAnnotations:
         return listed.tools.get(name, _UNLISTED)
 
 
+def _destination(call: Call) -> object:
+    """What decides which of the route's servers gets the call."""
+    share = call.placement.share if call.placement.own_share is None else call.placement.own_share
+    return [share, call.conversation.key] if 0 < share < 100 and call.conversation else share
+
+
 async def _fetch(call: Call, inner: Handler) -> dict[str, _Hints]:
     found: dict[str, _Hints] = {}
     params: Json = {}
     for _ in range(_MAX_PAGES):
         listing = call.aside(mcp.LIST_TOOLS, params)
+        listing.placement.own_share = call.placement.own_share
         if call.client.era == "legacy":  # the oldest revision has no annotations, and its translation drops them
             listing.client = replace(call.client, revision=LATEST_LEGACY)
         if (page := await inner(listing, NoChannel())).is_error:

@@ -99,6 +99,9 @@ class Policy:
         """The values of the action `review` that some call of this client can meet."""
         return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
 
+    def share_of(self, route: str) -> float:
+        return self._routes[route].share if route in self._routes else 0
+
     def stage(self, inner: Handler, handover: Handover = NO_HANDOVER) -> Handler:
         # A reload may bring the first rules. It is not a coroutine, so that until then a call gains no frame.
         def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:

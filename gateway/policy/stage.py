@@ -41,6 +41,7 @@ class RoutePolicy:
 
     def adopt(self, loaded: Sequence[LoadedRule]) -> None:
         old, self._rules = self._rules, RouteRules(loaded, self._route)
+        self._annotations.forget()  # a reload may have brought another server
         retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
         self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self._rules.apps
         for feature, notification in mcp.LIST_CHANGES.values():
@@ -51,6 +52,11 @@ class RoutePolicy:
 
     def review_choices(self, call: Call) -> set[str]:
         return self._rules.review_choices(client_name(call))
+
+    @property
+    def share(self) -> float:
+        """The percentage of conversations that go to the candidate, where no rule names their client or tool."""
+        return self._rules.verdict(None).get("candidate") or 0
 
     def _current(self) -> RouteRules:
         return self._rules
@@ -99,6 +105,7 @@ class RoutePolicy:
     async def _with_annotations(self, call: Call, rules: RouteRules, verdict: Verdict, inner: Handler) -> Verdict:
         if not rules.needs_annotations(tool := call.name or ""):
             return verdict
+        call.placement.own_share = verdict.get("candidate")  # the hints that count are those of the tool's server
         verdict = rules.verdict("tool", tool, client_name(call), await self._annotations.is_destructive(call, inner))
         require_scopes(call, verdict)
         return verdict
@@ -122,6 +129,7 @@ class RoutePolicy:
         """No server has heard of the call yet, so it follows a cut-over or a rollback that came while it waited."""
         _place(call, rules, Verdict())
         tool = call.name or ""
+        call.placement.own_share = rules.verdict("tool", tool, client_name(call)).get("candidate")
         is_destructive = await self._annotations.is_destructive(call, inner) if rules.needs_annotations(tool) else None
         _place(call, rules, rules.verdict("tool", tool, client_name(call), is_destructive))
 

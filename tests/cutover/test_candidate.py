@@ -196,3 +196,17 @@ def test_a_doubtful_rule_is_refused(tmp_path, rule, complaint):
     (path := tmp_path / "rules.yaml").write_text(f"rules:\n  - {rule}")
     with pytest.raises(ConfigError, match=complaint):
         load_rules(path)
+
+
+async def test_readiness_follows_the_candidate_once_it_takes_all_calls(rig, tmp_path):
+    async def status():
+        await rig.clock.advance(60)
+        return (await rig.http.get(f"{rig.gateway.admin_url}/readyz")).status
+
+    old, new, deployment = await deployed(rig, tmp_path, {"candidate": "50%"})
+    await old.close()
+    assert await status() == 503
+    deployment.set_rules({"candidate": True})
+    assert await status() == 200
+    await new.close()
+    assert await status() == 503

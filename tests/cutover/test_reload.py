@@ -295,3 +295,30 @@ async def test_sighup_replaces_a_child_and_never_stops_the_gateway(rig, tmp_path
     await hang_up("config_reloaded")
     assert (await client.call("where")).text.startswith("new ")
     await until(lambda: not process_exists(int(first.split()[1])))
+
+
+async def test_many_reloads_leave_no_session_server_or_task_behind(rig, tmp_path):
+    servers = [await named_server(rig, "same", revision) for revision in (LEGACY, MODERN, LEGACY)]
+    deployment = await Deployment(rig, tmp_path, upstream=servers[0]).start()
+    clients = [rig.modern(), await rig.legacy()]
+
+    async def tasks_after(rounds):
+        for number in range(rounds):
+            main, candidate = ({"url": servers[(number + n) % 3], "headers": {"X-N": str(number)}} for n in (0, 1))
+            deployment.edit(upstream=main, candidate=candidate, routes={f"r{number}": servers[2]})
+            deployment.set_rules({"shadow": "read_only"}, {"candidate": "50%"})
+            for client in (*clients, rig.modern(url=rig.gateway.url_of(f"r{number}"))):
+                assert (await client.call("look")).text == "same"
+        deployment.edit(upstream=servers[1], candidate=None, routes=None)
+        await rig.clock.advance(602)
+        await until(lambda: not any(server.sessions for server in servers))
+        assert list(rig.gateway.routes) == ["default"]
+        assert len(rig.gateway.routes["default"].pipeline.switch.backends) == 1
+
+    def own_tasks():
+        return [task for task in asyncio.all_tasks() if "/gateway/" in task.get_coro().cr_code.co_filename]
+
+    await tasks_after(2)
+    few = len(own_tasks())
+    await tasks_after(12)
+    await until(lambda: len(own_tasks()) <= few)

@@ -16,7 +16,7 @@ from yarl import URL
 from gateway import __version__
 from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.proxies import proxy_for
-from gateway.auth.secret_sources import OwnHeaders
+from gateway.auth.secret_sources import OwnHeaders, own_header_names
 from gateway.config.settings import RouteSettings
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome, refused_while_closing
@@ -81,6 +81,7 @@ class HttpClient:
         # A person at a command may have given the wrong credentials, or none. That is not the operator's concern.
         has_tokens = tokens is not None and not (upstream.oauth and upstream.oauth.open_browser)
         self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate or has_tokens)
+        self._replaced_headers = own_header_names(upstream)
         self._origin = url.with_user(None).origin()
         self._endpoint = URL(f"{self._origin}{self.path}", encoded=True)
         self._socket = upstream.socket
@@ -152,7 +153,7 @@ class HttpClient:
         self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Returns a 2xx response whose body is still to be read, and which must be released."""
-        if given := {**caller.headers, **self._own_headers.current()}:
+        if given := {**self._crossing(caller), **self._own_headers.current()}:
             headers = merged_headers(given, headers)
         headers = {**self._default_headers, **headers}
         for _ in range(_MAX_REDIRECTS + 1):
@@ -164,6 +165,12 @@ class HttpClient:
             finally:
                 response.release()
         raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
+
+    def _crossing(self, caller: Caller) -> Mapping[str, str]:
+        """A caller also carries the headers that only the route's other server gets."""
+        if not self._replaced_headers:
+            return caller.headers
+        return {name: value for name, value in caller.headers.items() if name not in self._replaced_headers}
 
     async def _send_with_token(
         self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None
@@ -244,7 +251,7 @@ class HttpClient:
         raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "")
 
     def _refused_credentials(self, response: Response, caller: Caller, reason: str) -> NotDelivered:
-        if caller.hidden_from_server or (self._has_own_credentials and not caller.headers):
+        if caller.hidden_from_server or (self._has_own_credentials and not self._crossing(caller)):
             if reason:  # it may describe credentials that are not the client's
                 log.warning("server_refusal", status=response.status, error=reason)
             return NotDelivered(
