@@ -22,6 +22,7 @@ class KnownFailure:
 
 
 _NO_BACK_CHANNEL = "has no back-channel for server-initiated requests"
+_BY_FLAG = "start the gateway with --upstream-era"
 _FAILURES = (
     KnownFailure(
         "modern",
@@ -31,7 +32,7 @@ _FAILURES = (
             "Server-to-client requests are not available on protocol revision",  # TypeScript SDK 2.x
         ),
         "The server can ask its question only in the legacy era. Give this call the gateway rule `era: legacy`, "
-        "or start the gateway with --upstream-era prefer-legacy.",
+        f"or {_BY_FLAG} prefer-legacy.",
     ),
     KnownFailure(
         "legacy",
@@ -43,7 +44,7 @@ _FAILURES = (
         "legacy",
         ("Handler returned an invalid result", "returned an InputRequiredResult to request"),  # mcp 2.x, FastMCP 4
         "If the server returned input_required, it can do that only in the modern era. Give this call the gateway "
-        "rule `era: modern`, or start the gateway with --upstream-era prefer-modern.",
+        f"rule `era: modern`, or {_BY_FLAG} prefer-modern.",
     ),
 )
 
@@ -54,8 +55,10 @@ def with_fix_named(call: Call, server: Server, failure: Outcome) -> Outcome:
     for known in _FAILURES:
         if known.era == server.era and any(words in said for words in known.words):
             name = loggable_name(call.method, call.name or "")
-            log.warning("wrong_era", route=call.route, name=name, server_era=server.era, fix=known.fix)
-            advice = f"mcp-era-gateway: {known.fix} The call was not sent again, and may have run in part."
+            # The flag reaches only the main server.
+            fix = known.fix.replace(_BY_FLAG, "set candidate.era to") if call.placement.is_on_candidate else known.fix
+            log.warning("wrong_era", route=call.route, name=name, server_era=server.era, fix=fix)
+            advice = f"mcp-era-gateway: {fix} The call was not sent again, and may have run in part."
             if failure.is_error:
                 return Outcome(failure.body | {"message": f"{said} ({advice})"}, is_error=True)
             return Outcome(failure.body | {"content": [*failure.body["content"], {"type": "text", "text": advice}]})
@@ -67,7 +70,8 @@ def with_pin_named(call: Call, setting: EraChoice, refusal: NotDelivered) -> Not
     if (era := call.era or setting) not in ("legacy", "modern") or refusal.reason == "session_lost":
         return refusal
     if call.era is None:
-        advice = f"The server's era is pinned to {era} (--upstream-era, upstream.era); `auto` would try the other."
+        where = "candidate.era" if call.placement.is_on_candidate else "--upstream-era, upstream.era"
+        advice = f"The server's era is pinned to {era} ({where}); `auto` would try the other."
     else:
         advice = f"The rule `era: {era}` allows this call no other era; `prefer-{era}` would."
     return NotDelivered(refusal.reason, f"{refusal.message} {advice}")

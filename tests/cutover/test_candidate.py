@@ -210,3 +210,16 @@ async def test_readiness_follows_the_candidate_once_it_takes_all_calls(rig, tmp_
     assert await status() == 200
     await new.close()
     assert await status() == 503
+
+
+async def test_advice_on_the_era_names_the_candidates_own_setting(rig, tmp_path):
+    _, new, deployment = await deployed(rig, tmp_path, {"candidate": True}, new=LEGACY)
+
+    @new.tool
+    async def refund(turn):
+        raise RpcError(-32603, "Handler returned an invalid result")
+
+    client = await rig.legacy()
+    assert "set candidate.era to prefer-modern" in (await client.call("refund")).error["message"]
+    deployment.edit(candidate={"url": new, "era": "modern"})
+    assert "pinned to modern (candidate.era)" in (await client.call("where")).error["message"]
