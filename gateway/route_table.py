@@ -1,6 +1,7 @@
 """The routes of one process, as reloads add, change and remove them."""
 
 import asyncio
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from gateway.cluster.replicas import Replicas
 from gateway.config.auth import AuthSettings
 from gateway.config.changes import auth_after_removal, put_auth_in_force
 from gateway.config.settings import RouteSettings, Settings
+from gateway.config.values import ConfigError
 from gateway.conversations.cookies import CookieSetter
 from gateway.conversations.signs import SignReader
 from gateway.exchange.background import spawn
@@ -70,6 +72,8 @@ class RouteTable:
             if running is None or running.servers != route.servers:
                 for server in route.servers:
                     check_target(route.for_server(server), self._shared.clock)
+                    if server.command and (running is None or server not in running.servers):
+                        _check_program(name, server.command[0], server.env.get("PATH"))
             # An unchanged one keeps the issuer's keys, so a reload needs no issuer.
             if running is None or _identifying(running) != _identifying(route):
                 authenticators[name] = self._authenticator(new, name)
@@ -137,6 +141,12 @@ class RouteTable:
         for removal in self._removals.values():
             removal.cancel()
         await asyncio.gather(*self._closing, *(route.close() for route in self.routes.values()))
+
+
+def _check_program(route: str, program: str, path: str | None) -> None:
+    """A mistyped command must not replace a server that works."""
+    if shutil.which(program, path=path) is None:
+        raise ConfigError(f"route {route}: cannot find the program {program!r}, or it is not executable")
 
 
 def _identifying(route: RouteSettings) -> object:

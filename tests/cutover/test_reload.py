@@ -113,6 +113,7 @@ async def test_a_stream_stays_open_and_follows_the_new_server(rig, tmp_path, era
     [
         ({"limits": {"max_cals": 1}}, "max_cals"),
         ({"rules": "absent.yaml"}, "absent.yaml"),
+        ({"candidate": {"command": "no-such-program"}}, "no-such-program"),
         ({"auth": {"mode": "keys", "keys": {"ann": "short"}}}, "auth.keys.ann"),
         ({"candidate": {"url": "http://127.0.0.1:1/mcp", "credentials": {"X-Key": {"file": "absent"}}}}, "X-Key"),
         ({"candidate": "http://127.0.0.1:1/mcp", "shadow": {"baseline": "absent.yaml"}}, "absent.yaml"),
