@@ -1,5 +1,6 @@
 """This process's part in a group of replicas."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
 from gateway.cluster.handover import StoreHandover
 from gateway.cluster.kept_tasks import KeptTasks, keep_task
 from gateway.cluster.membership import Membership
-from gateway.cluster.records import Records
+from gateway.cluster.records import Records, UnreadableRecord
 from gateway.cluster.relay import ReplicaRelay
 from gateway.cluster.replicas import Replicas
 from gateway.cluster.retries import RetryDispatcher
@@ -24,6 +25,7 @@ from gateway.cluster.task_requests import TaskDispatcher
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.exchange.faults import Fault
+from gateway.exchange.log import log
 from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
 from gateway.listeners.site import Site
 from gateway.pipeline import Shared
@@ -33,6 +35,14 @@ from gateway.wire import jsonrpc
 
 if TYPE_CHECKING:
     from gateway.reviews.status import OtherReplicas
+
+# An empty record, sealed by the replica that started last.
+_KEY_SAMPLE = "key-sample"
+_KEY_SAMPLE_SECONDS = 30 * 86_400
+_KEYS_DIFFER = (
+    "The replica that started before this one has a state key that this one lacks, so its calls and sessions cannot "
+    "be served here. Give all replicas the same MCP_GATEWAY_STATE_KEYS."
+)
 
 
 def open_store(settings: Settings) -> Store:
@@ -100,8 +110,14 @@ class Cluster(Replicas):
             self._streams[route.name] = local
             return StreamPosts(services, local)
 
+        def resume_delay() -> float | None:
+            """The official clients try twice, a second apart unless told otherwise, which no restart can meet."""
+            return self.membership.lease if route.pipeline.switch.known_era("legacy") == "modern" else None
+
         prefix = f"{self.membership.replica}."
-        return replace(site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams)
+        return replace(
+            site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams, resume_delay=resume_delay
+        )
 
     def leave(self, route: str) -> None:
         del self._endpoints[route], self._streams[route]
@@ -115,6 +131,16 @@ class Cluster(Replicas):
 
     async def start(self) -> None:
         await self.membership.start()
+        with contextlib.suppress(Fault):  # the gateway starts without its store too
+            await self._compare_state_keys()
+
+    async def _compare_state_keys(self) -> None:
+        """Otherwise a replica with the wrong key looks healthy until it gets another's call."""
+        try:
+            await self.records.read(_KEY_SAMPLE)
+        except UnreadableRecord:
+            log.warning("state_keys_differ", error=_KEYS_DIFFER)
+        await self.records.write(_KEY_SAMPLE, {}, _KEY_SAMPLE_SECONDS)
 
     def _serve_relayed(self, route: str, incoming: Incoming, reply: Reply) -> None:
         if incoming.headers is None and route in self._streams:

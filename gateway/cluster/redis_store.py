@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from redis import exceptions
+from redis.asyncio.sentinel import MasterNotFoundError
 
 from gateway.cluster.redis_client import RedisClient
 from gateway.cluster.store import Primary, StoreDown
@@ -68,6 +69,17 @@ def _fields(info: bytes) -> dict[str, str]:
     return {name: value for name, _, value in (line.partition(":") for line in info.decode().splitlines())}
 
 
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, MasterNotFoundError):  # its own text lists the client's objects
+        return (
+            "No Sentinel names a primary. Check the addresses and the name in store.url, and store.sentinel_password."
+        )
+    # Only the first words, because Redis may quote a command's arguments.
+    cause = f"{type(error).__name__}: {str(error).partition(', with args')[0][:120] or 'store.timeout passed'}"
+    is_about_password = isinstance(error, exceptions.AuthenticationError)
+    return f"{cause} Check store.password, or the password in store.url." if is_about_password else cause
+
+
 class RedisStore:
     def __init__(self, settings: StoreSettings) -> None:
         self.is_up = True
@@ -110,8 +122,7 @@ class RedisStore:
         except _FAILURES as error:
             # Otherwise it was this process that stood still, or the client has been replaced since.
             if time.monotonic() <= deadline + _FROZEN_SECONDS and client is self._client:
-                # Only the first words, because Redis may quote a command's arguments.
-                self._go_down(key, f"{type(error).__name__}: {str(error)[:120] or 'store.timeout passed'}")
+                self._go_down(key, _cause_of(error))
             raise StoreDown from None
 
     def _go_down(self, key: str, cause: str) -> None:
@@ -142,7 +153,10 @@ class RedisStore:
         except exceptions.ResponseError as error:
             if _NOT_ALLOWED.search(cause := str(error).partition(", with args")[0]) is None:
                 raise
-            return f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL, INFO and BLMOVE: {cause[:200]}"
+            return (
+                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL, INFO and BLMOVE: {cause[:200]}. "
+                "If that address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
+            )
         if info.get("cluster_enabled") == "1" and self._client.mode != "cluster":
             return "the store is in cluster mode, so store.url must start with redis+cluster:// or rediss+cluster://"
         policy = info.get("maxmemory_policy", "noeviction")

@@ -22,3 +22,5 @@ class Site:
     # Among replicas, an HTTP+SSE stream's id names the one that holds it, and its POSTs may arrive at any.
     stream_id_prefix: str = ""
     join_streams: Callable[[Endpoint], Endpoint] = field(default=lambda local: local)
+    # How long a legacy client should wait before it resumes a call's stream. None leaves that to the client.
+    resume_delay: Callable[[], float | None] = field(default=lambda: None)

@@ -62,12 +62,19 @@ class StreamableListener:
                 await outbox.changed()
                 self._held.stop(outbox)
             if outbox.is_stream:
-                return await stream_response(request, outbox, self._keep_alives, stream_headers)
+                opening = self._opening(incoming, outbox)
+                return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
             return json_response(outbox.body, outbox.status, outbox.headers)
         finally:
             if not outbox.is_finished:
                 self._held.stop(outbox)
                 outbox.hang_up()
+
+    def _opening(self, incoming: Incoming, outbox: Outbox) -> bytes:
+        """The field needs an event to join, because older clients cannot parse one that has no data."""
+        is_legacy_call = incoming.verb == "POST" and incoming.session_id is not None
+        delay = self.site.resume_delay() if is_legacy_call and outbox.has_events else None
+        return b"" if delay is None else sse.retry_field(delay)
 
 
 def _may_become_stream(message: object) -> bool:

@@ -29,6 +29,11 @@ def event_start(event_id: str | None = None, name: bytes = b"message") -> bytes:
     return b"event: %b\nid: %b\ndata: " % (name, event_id.encode())
 
 
+def retry_field(seconds: float) -> bytes:
+    """Joins the next event, and says how long a client waits before it resumes the stream."""
+    return b"retry: %d\n" % round(seconds * 1000)
+
+
 class Parser:
     """Turns a stream's chunks, split anywhere, into events. An event with no data only moves `last_id`."""
 

@@ -65,7 +65,7 @@ async def test_questions_with_string_ids_are_answered_before_and_after_the_owner
 @pytest.mark.parametrize("name", ["py1", "ts1"])
 async def test_a_client_resumes_its_stream_when_the_replica_that_asked_has_stopped(rig, replicas, name):
     server = await modern_server(rig)
-    a, b = await replicas.start(server, 2, {"drain.grace": 0})
+    a, b = await replicas.start(server, 2, {"drain.grace": 0, "store.lease": 1})
     gateways = [a]
 
     async def stop_before_the_first_answer(body):

@@ -188,5 +188,5 @@ async def test_nothing_in_the_store_is_readable(rig, replicas, replayable):
     await client.retry(await client.call("approve"), {"first": accept(first="secret")})
     await until(lambda: replicas.keys("outcome"))
     records = {key: value for key, (value, _) in replicas.store._values.items() if not key.startswith("replica:")}
-    assert len(records) == 2
+    assert sorted(key.partition(":")[0] for key in records) == ["call", "key-sample", "outcome"]
     assert all(value.startswith(b"meg1.") and b"secret" not in value for value in records.values())

@@ -140,6 +140,7 @@ async def test_a_session_that_gave_way_at_a_limit_does_not_live_on_in_the_store(
 @pytest.mark.parametrize(("session_id", "lookups"), [("made-up", 0), ("x" * 32, 1)])
 async def test_an_unknown_session_costs_one_lookup_at_most(rig, replicas, session_id, lookups):
     (a,) = await replicas.start(await modern_server(rig), 1)
+    replicas.wires[a].operations.clear()
     client = LegacyClient(rig.http, a.url, headers={"Mcp-Session-Id": session_id})
     answers = [{"jsonrpc": "2.0", "id": f"nobody{n}.1.1", "result": {}} for n in range(100)]
     assert (await client.post(answers)).status == 404

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from gateway.cluster.records import open_record, seal_record
 from gateway.cluster.redis_store import RedisStore
@@ -14,6 +15,7 @@ from gateway.cluster.store import StoreDown
 from gateway.config.cluster import StoreSettings
 from gateway.exchange.faults import Fault
 from tests.cluster.store_contract import CHECKS, SEALER
+from tests.support.deployments import KEY
 from tests.support.memory_store import MemoryStore
 from tests.support.processes import free_port
 from tests.support.tools import require
@@ -98,6 +100,29 @@ async def test_tls_and_a_password(start_redis, tmp_path):
     assert await works(f"rediss://:p%40ss%2Fword@127.0.0.1:{port}", ca_file=certificate)
     assert not await works(ca_file=certificate, password="wrong")
     assert not await works(password="p@ss/word")
+
+
+async def test_a_wrong_password_or_sentinel_is_logged_with_the_setting_to_check(start_redis):
+    port = start_redis("--requirepass", "right").port
+    urls = {
+        f"redis://:wrong@127.0.0.1:{port}": "store.password",
+        f"redis+sentinel://127.0.0.1:{port}/m": "sentinel_pass",
+    }
+    for url, setting in urls.items():
+        store = RedisStore(StoreSettings(url=url, timeout=30))
+        with capture_logs() as logs, pytest.raises(StoreDown):
+            await store.ping()
+        await store.close()
+        assert setting in logs[0]["error"]
+
+
+@pytest.mark.parametrize("has_old_key", [True, False])
+async def test_a_replica_warns_if_it_lacks_the_state_key_of_the_one_before(rig, replicas, has_old_key):
+    server, new = await rig.server(), "B" * 42 + "A"
+    await replicas.start(server, 1)
+    with capture_logs() as logs:
+        await replicas.start(server, 1, {"state_keys": f"{new},{KEY}" if has_old_key else new})
+    assert ("state_keys_differ" in [line["event"] for line in logs]) is not has_old_key
 
 
 def test_a_record_opens_only_under_its_own_key():

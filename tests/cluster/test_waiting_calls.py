@@ -10,7 +10,7 @@ from yarl import URL
 
 from gateway.cluster.records import open_record
 from gateway.cluster.store import Primary
-from tests.cluster.servers import modern_server
+from tests.cluster.servers import legacy_server, modern_server
 from tests.cluster.store_contract import SEALER
 from tests.cluster.stores import ask, primary_and_copy, wait_for_copy
 from tests.policy.helpers import rule_file
@@ -72,6 +72,16 @@ async def test_the_client_resumes_its_stream_and_gets_the_result(rig, replicas, 
     await at(client, c).answer(await stream.next(), B)
     assert (await stream.end()).text == "a b"
     assert (sent(server), server.finished) == ([0, 1, 1], ["x"])
+
+
+@pytest.mark.parametrize("make_server", [modern_server, legacy_server])
+async def test_a_client_whose_call_can_move_is_told_to_resume_no_sooner_than_a_lease(rig, replicas, make_server):
+    (a,) = await replicas.start(await make_server(rig), 1, {"store.lease": 7})
+    client = await rig.legacy(url=a.url)
+    message = {"jsonrpc": "2.0", "id": "x", "method": "tools/call", "params": {"name": "approve"}}
+    async with rig.http.post(a.url, json=message, headers=client.headers) as response:
+        first_event = await response.content.readuntil(b"\n\n")
+    assert first_event.startswith(b"retry: 7000\nevent:" if make_server is modern_server else b"event:")
 
 
 async def test_a_call_moves_twice_and_a_client_that_missed_its_question_gets_it(rig, replicas):
