@@ -1,7 +1,6 @@
 """Takes a call in the client's revision to a server in its own, and the outcome back."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from gateway.bridge.catalog import ToolCatalog
@@ -100,8 +99,10 @@ class Bridge:
 
     async def _connect_and_run(self, call: Call, relay: Relay) -> Outcome:
         try:
-            with contextlib.suppress(Stale):  # the server provably did not run the call, so it may be sent once more
+            try:
                 return await self._run(call, await self._upstream.connect(call, relay), relay)
+            except Stale:
+                pass  # the server provably did not run the call, so it may be sent once more
             return await self._run(call, await self._upstream.connect(call, relay), relay)
         except (Stale, HandshakeRefused) as refusal:
             raise with_pin_named(call, self._settings.upstream.era, refusal) from None

@@ -55,7 +55,7 @@ class ToolCatalog:
 
     def _tools(self, call: Call) -> _Tools:
         if call.session is not None:
-            return self._of_session.setdefault(call.session, _Tools())
+            return self._of_session.get(call.session) or self._of_session.setdefault(call.session, _Tools())
         owner = call.caller.owner_and_query
         if owner in self._of_caller:
             self._of_caller.move_to_end(owner)

@@ -1,6 +1,6 @@
 """A call, and who is on either end of it."""
 
-import secrets
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Literal, Protocol
@@ -251,7 +251,7 @@ class Call:
     url_consents: dict[str, UrlConsent] = field(default_factory=dict, repr=False)
 
     # Names the call in log lines and errors. It is no secret, and grants nothing.
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     # Filled in on the way.
     server: Server | None = None

@@ -1,10 +1,8 @@
 """The gateway's log. A line that is written during a call names the call, its caller and its upstream session."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import structlog
@@ -13,24 +11,27 @@ if TYPE_CHECKING:
     from gateway.exchange.call import Call
 
 
-@dataclass(slots=True)
 class _Subject:
-    call: "Call | None"
+    """While it is entered, lines name its call."""
+
+    def __init__(self, call: "Call") -> None:
+        self.call: Call | None = call
+
+    def __enter__(self) -> None:
+        self._token = _subject.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        # A connection that was opened meanwhile has a copy of the context, and must not keep the call.
+        self.call = None
+        _subject.reset(self._token)
+        del self._token
 
 
 _subject: ContextVar[_Subject | None] = ContextVar("subject", default=None)
 
 
-@contextlib.contextmanager
-def logging_about(call: "Call") -> Iterator[None]:
-    subject = _Subject(call)
-    token = _subject.set(subject)
-    try:
-        yield
-    finally:
-        # A connection that was opened meanwhile has a copy of the context, and must not keep the call.
-        subject.call = None
-        _subject.reset(token)
+def logging_about(call: "Call") -> AbstractContextManager[None]:
+    return _Subject(call)
 
 
 def _fields_of(call: "Call") -> dict[str, str]:

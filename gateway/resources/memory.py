@@ -188,7 +188,7 @@ class MemoryTurn:
 
 
 def budget_for(limits: LimitSettings) -> MemoryBudget | None:
-    return None if limits.memory_bytes is None else _budget_of_process(limits.memory_bytes)
+    return None if (limit := limits.memory_bytes) is None else _budget_of_process(limit)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
-from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice
+from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice, Server
 from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
@@ -64,6 +64,7 @@ class DetectingUpstream:
         self._starts = False
         # What the legacy server has called itself. Its replicas may differ while it is rolled out.
         self._versions_seen: set[object] = set()
+        self._latest_server: Server | None = None
         self._has_become_modern = False
         self._recheck: asyncio.Task[bool] | None = None
 
@@ -154,6 +155,9 @@ class DetectingUpstream:
         return self.verdicts.get("modern") == "modern"
 
     def _is_new_version(self, connection: Connection) -> bool:
+        if connection.server is self._latest_server:  # most calls are on the same session as the one before
+            return False
+        self._latest_server = connection.server
         version, seen = codec.key_of(connection.server.info or {}), self._versions_seen
         if version in seen or len(seen) >= _MAX_SERVER_VERSIONS:
             return False
@@ -190,7 +194,7 @@ class DetectingUpstream:
             if era == "modern" or self.verdicts.get(preferred) != "modern":
                 self._decide(preferred, era)
             if (preferred, era) == ("modern", "legacy"):
-                self._versions_seen = {codec.key_of(connection.server.info or {})}
+                self._versions_seen, self._latest_server = {codec.key_of(connection.server.info or {})}, None
             return connection
         raise _most_telling(faults)
 

@@ -260,7 +260,7 @@ class ModernCall:
         error = UnknownOutcome("the call was cancelled") if task.cancelled() else task.exception()
         if self.state is not CallState.ENDED:
             self._end(CallEvent.FINISHED, task.result() if error is None else as_fault(cast(Exception, error)))
-        if self._calls.find(self.rounds.state_id) is not self:
+        if not self.rounds.latest or self._calls.find(self.rounds.state_id) is not self:
             return
         # Only the outcome counts against the limit on what is kept, so the rest is dropped.
         if rounds := self.rounds.all_replied_to():

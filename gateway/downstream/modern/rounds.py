@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, Fault, StateFault
@@ -50,8 +51,7 @@ class CallRounds:
     """The open questions and the recent rounds of one call."""
 
     def __init__(self, state_id: str | None = None) -> None:
-        # Names the call in its `requestState` and in the store. It is not `Call.id`, which logs and errors show.
-        self.state_id = state_id or secrets.token_urlsafe(12)
+        self._given_id = state_id
         self.questions: dict[str, Question] = {}
         # The number of the latest round, and when it expires. Both are 0 before the first.
         self.latest = 0
@@ -63,6 +63,14 @@ class CallRounds:
         self._rounds: dict[int, Round] = {}
         self.used_keys: set[str] = set()
         self._counts: dict[str, int] = {}
+
+    @cached_property
+    def state_id(self) -> str:
+        """Names the call in its `requestState` and in the store, so a call that asks nothing never needs one.
+
+        It is not `Call.id`, which logs and errors show.
+        """
+        return self._given_id or secrets.token_urlsafe(12)
 
     def add(self, question: Question) -> None:
         key = self._key_for(question)

@@ -111,7 +111,8 @@ class Ownership(Generic[C, Q]):
             held.candidates.discard(call)
             if held.candidates - held.waiting and self._is_one_group(held.candidates):
                 held.candidates -= held.waiting
-        self._decide()
+        if self._held:
+            self._decide()
 
     def candidates(self) -> set[C]:
         """The calls that can have caused a message which arrives now."""

@@ -48,7 +48,7 @@ class ServerConnector(aiohttp.BaseConnector):
         self._announced_idle_seconds: float | None = None
         self._opened: WeakSet[ResponseHandler] = WeakSet()
         self._idle_since: WeakKeyDictionary[ResponseHandler, float] = WeakKeyDictionary()
-        self._sent_on_reused: WeakSet[aiohttp.ClientRequest] = WeakSet()
+        self._sent_on_reused: set[aiohttp.ClientRequest] = set()
 
     async def connect(
         self, req: aiohttp.ClientRequest, traces: list[Any], timeout: aiohttp.ClientTimeout
@@ -109,6 +109,8 @@ class ServerConnector(aiohttp.BaseConnector):
             if request in self._sent_on_reused:
                 raise ReusedConnectionClosed from None
             raise UnknownOutcome("the server closed the connection without a response") from None
+        finally:
+            self._sent_on_reused.discard(request)
         if announced := _ANNOUNCED_IDLE_TIMEOUT.search(response.headers.get("Keep-Alive", "")):
             self._announced_idle_seconds = int(announced[1])
         return response

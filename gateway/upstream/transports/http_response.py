@@ -1,7 +1,6 @@
 """A server's HTTP response, whose body is read a part at a time."""
 
 import asyncio
-import contextlib
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -53,10 +52,11 @@ class Response:
         except LimitFault:
             raise UnknownOutcome("the gateway had no memory for the server's message (limits.memory)") from None
         if not self._is_cut:
-            with contextlib.suppress(aiohttp.ClientError, HttpProcessingError, OSError):
+            try:
                 return await self._body.readany()
-            if rest := self._take_rest():
-                return rest
+            except (aiohttp.ClientError, HttpProcessingError, OSError):
+                if rest := self._take_rest():
+                    return rest
         raise StreamCut
 
     def _take_rest(self) -> bytes:
