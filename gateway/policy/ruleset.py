@@ -159,6 +159,11 @@ class RouteRules:
             if rule.kind == kind and rule.values.keys() & {"hide", "rename"}
         ]
 
+    def reviewing(self) -> list[object]:
+        """What decides `review_choices`, to compare across a reload."""
+        rules = (rule for rule in self.rules if "review" in rule.values)
+        return [(rule.source.match.client, rule.kind is None, rule.values["review"]) for rule in rules]
+
     def shown_name(self, kind: str, name: str) -> str | None:
         """What clients call one of the server's things; None if it is hidden."""
         verdict = self.verdict(kind, name)

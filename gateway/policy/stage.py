@@ -45,7 +45,10 @@ class RoutePolicy:
         retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
         self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self._rules.apps
         for feature, notification in mcp.LIST_CHANGES.values():
-            if old.shaping(_FEATURES[feature]) != self._rules.shaping(_FEATURES[feature]):
+            is_changed = old.shaping(_FEATURES[feature]) != self._rules.shaping(_FEATURES[feature])
+            if feature == "tools" and self._has_reviews:  # `review` decides who is offered `await_review`
+                is_changed |= old.reviewing() != self._rules.reviewing()
+            if is_changed:
                 for channel in list(self._listening):
                     if feature in channel.lists:
                         channel.notify(notification, {})

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from gateway.config.watching import POLL_SECONDS
 from tests.auth.issuer import Issuer
+from tests.policy.helpers import rule_file
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
     LEGACY,
@@ -201,3 +203,15 @@ async def test_always_reviews_the_loose_questions_of_two_calls_in_one_session(ri
     for what in ("first", "second"):
         assert hitl(await client.call("loose", {"what": what}))["prompt"] == what
     assert (await webhook.message(2))["prompt"] == "second"
+
+
+async def test_clients_hear_that_a_reload_has_given_them_await_review(rig, tmp_path):
+    await reviewed(rig, MODERN, settings={"rules": str(rule_file(tmp_path))})
+    client = await client_of(rig, MODERN, {"elicitation": {"form": {}, "url": {}}})
+    listen = await client.open("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
+    await listen.next()
+    assert "await_review" not in str((await client.request("tools/list")).result)
+    rule_file(tmp_path, "{match: {tool: deploy}, review: always}")
+    await rig.clock.advance(2 * POLL_SECONDS)
+    assert (await listen.next())["method"] == "notifications/tools/list_changed"
+    assert (await client.request("tools/list")).result["tools"][-1]["name"] == "await_review"
