@@ -7,21 +7,23 @@ that call again from the record, and ask the same questions under the same label
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gateway.cluster.claims import Claims, SavedRound
+from gateway.cluster.review_streams import ReviewStream, link_of, review_stream_key
 from gateway.cluster.store import StoreDown
 from gateway.cluster.waiting_call import WaitingCall, asked_digest, waiting_key
 from gateway.exchange.background import spawn
 from gateway.exchange.call import Call
 from gateway.exchange.clock import resolve
 from gateway.exchange.faults import UnknownOutcome
-from gateway.exchange.handover import Handover, WaitingPlace
+from gateway.exchange.handover import Handover, WaitingPlace, review_place
 from gateway.exchange.question import Question
+from gateway.exchange.review_link import ReviewLink
 from gateway.route import Route
 from gateway.telemetry.metrics import Metrics
 from gateway.wire.codec import Json
@@ -53,6 +55,14 @@ class _Wait:
     waiting: WaitingCall | None = None
 
 
+def _replace(old: Json, new: Json, current: Json | None) -> Json | None:
+    return new if current == old else None
+
+
+def _link_asked_by(call: Call, question: Question) -> ReviewLink | None:
+    return link if (link := call.review_link) is not None and question is link.question else None
+
+
 class StoreHandover(Handover):
     """The `Handover` of a gateway with a store."""
 
@@ -68,6 +78,10 @@ class StoreHandover(Handover):
         self._latest_round: WeakKeyDictionary[Call, int] = WeakKeyDictionary()
         self._rounds: dict[Call, _Wait] = {}
         self._by_place: dict[str, WaitingCall] = {}
+        self._review_streams: dict[Call, ReviewStream] = {}
+        # The requests that have come back to their reviews here, and whether each could leave again.
+        self._returned: dict[Call, Callable[[], bool]] = {}
+        self._link_labels: WeakKeyDictionary[Call, Json | None] = WeakKeyDictionary()
         self._searches: dict[str, asyncio.Task[str | None]] = {}
         # The places that a drain has left in the store, which others can take only once this replica has gone.
         self._left: set[str] = set()
@@ -158,8 +172,10 @@ class StoreHandover(Handover):
 
     def wants_question(self, call: Call, question: Question) -> bool:
         """A task cannot move with the call, and neither can a legacy server's session."""
-        round_ = self._rounds.get(call)
-        if round_ is None or question not in round_.questions or call.is_task:
+        round_, is_link = self._rounds.get(call), _link_asked_by(call, question) is not None
+        if is_link and call in self._returned:
+            return True
+        if round_ is None or not (is_link or question in round_.questions) or call.is_task:
             return False
         if call.session is not None:
             is_toward_modern = call.session.server is not None and call.session.server.era == "modern"
@@ -170,6 +186,11 @@ class StoreHandover(Handover):
         return route is not None and call.era is None and route.pipeline.switch.known_era("modern") == "modern"
 
     def note_question(self, call: Call, question: Question, place: WaitingPlace, label: Json) -> None:
+        if (link := _link_asked_by(call, question)) is not None:
+            self._note_link(call, question, link, place, label)
+            return
+        if call in self._review_streams:  # its record must last as long as each new question
+            self._review_streams[call].save_soon()
         round_ = self._rounds[call]
         if round_.waiting is None:
             if not self._records.store.is_up or call.route not in self.routes:
@@ -191,6 +212,8 @@ class StoreHandover(Handover):
             waiting.save_soon()
 
     def can_move(self, call: Call) -> bool:
+        if call in self._returned:
+            return self._records.store.is_up
         return (waiting := self._waiting_of(call)) is not None and waiting.can_move and self._records.store.is_up
 
     def waiting_at(self, place: str) -> WaitingCall | None:
@@ -201,6 +224,8 @@ class StoreHandover(Handover):
         for waiting in self._by_place.values():
             self._records.in_background(waiting.leave_if_taken())
             waiting.save_soon()
+        for stream in self._review_streams.values():
+            stream.save_soon()
 
     def leave_all(self) -> bool:
         """At the end of a drain, the calls that still wait are left in the store rather than cancelled."""
@@ -209,21 +234,82 @@ class StoreHandover(Handover):
             if waiting.can_move:
                 self._left.add(name)
                 waiting.leave()
+        for call, can_leave in list(self._returned.items()):
+            if can_leave() and (link := call.review_link) is not None and link.let_go is not None:
+                self._left.add(review_place(link.case_id))
+                link.let_go()
         return bool(self._left)
 
     def close(self) -> None:
         self._has_gone.set()
 
+    # A request that was sent a review's link.
+
+    def _note_link(self, call: Call, question: Question, link: ReviewLink, place: WaitingPlace, label: Json) -> None:
+        if call.route not in self.routes:
+            return
+        link.let_go, link.request_id = place.let_go, place.describe()["id"]
+        if (stream := self._review_streams.get(call)) is None:
+            stream = ReviewStream(self._records, self._membership.replica, link, place, self._stream_ttl(call))
+            self._review_streams[call] = stream
+        stream.note_link(label)
+        question.when_settled(lambda _: stream.save_soon())
+
+    def _stream_ttl(self, call: Call) -> float:
+        return self._park(call) + self.routes[call.route].settings.timeouts.repeat
+
+    def note_return(self, call: Call, can_leave: Callable[[], bool]) -> None:
+        self._returned[call] = can_leave
+
+    def forget_link(self, call: Call) -> None:
+        self._returned.pop(call, None)
+        self._review_streams.pop(call, None)
+        call.review_link = None  # it refers back to the call
+
+    async def find_review_stream(self, place: str, revive: Revival, is_here: Callable[[], bool]) -> str | None:
+        """Names the living replica that has the stream. If none has, this one takes it."""
+        key = review_stream_key(place)
+        return await self._search(key, lambda: self._find_review_stream(key, revive, is_here))
+
+    async def _find_review_stream(self, key: str, revive: Revival, is_here: Callable[[], bool]) -> str | None:
+        replica = self._membership.replica
+        for _ in range(_MAX_ATTEMPTS):
+            if (record := await self._records.read(key)) is None:
+                return None
+            owner: str = record["owner"]
+            if is_here() if owner == replica else await self._membership.status_of(owner) != "dead":
+                return owner
+            if self._is_leaving:
+                await self._has_gone.wait()  # as in `refuse_if_left`
+                raise StoreDown
+            call, start = await revive(record["call"])
+            taken = record | {"owner": replica}
+            if await self._records.update(key, partial(_replace, record, taken), self._stream_ttl(call)) == taken:
+                if not is_here():
+                    await self._return_to_review(call, start, record)
+                return replica
+        raise StoreDown
+
+    async def _return_to_review(self, call: Call, start: _Start, record: Json) -> None:
+        is_ready = asyncio.get_running_loop().create_future()
+        call.review_link = link = link_of(record)
+        link.on_ready = partial(resolve, is_ready)
+        self._link_labels[call] = record["label"]
+        await asyncio.wait([is_ready, start()], return_when=asyncio.FIRST_COMPLETED)
+
     # A replica that gets a message about a waiting call.
 
     async def find(self, place: str, revive: Revival) -> str | None:
         """Names the living replica that has or had the call. If it still waits and has none, this one takes it."""
-        if place not in self._searches:  # an answer and a resumed stream often come together
-            self._searches[place] = search = spawn(self._find(place, revive))
-            search.add_done_callback(lambda _: self._searches.pop(place))
-        owner = await asyncio.shield(self._searches[place])
+        owner = await self._search(place, lambda: self._find(place, revive))
         await self.refuse_if_left(place)
         return owner
+
+    async def _search(self, name: str, find: Callable[[], Coroutine[Any, Any, str | None]]) -> str | None:
+        if name not in self._searches:  # an answer and a resumed stream often come together
+            self._searches[name] = search = spawn(find())
+            search.add_done_callback(lambda _: self._searches.pop(name))
+        return await asyncio.shield(self._searches[name])
 
     async def refuse_if_left(self, place: str) -> None:
         """It waits first, because the replica that relayed a message takes the call only when this one has gone."""
@@ -278,6 +364,8 @@ class StoreHandover(Handover):
         return call in self._inherited and self._inherited[call].lacks_confirmation
 
     def inherited_label(self, call: Call, question: Question, place: str) -> Json | None:
+        if (link := _link_asked_by(call, question)) is not None:
+            return self._link_labels.get(call) if link.is_open else None
         if (inherited := self._inherited.get(call)) is None:
             return None
         resolve(inherited.has_asked)

@@ -18,8 +18,10 @@ from gateway.downstream.modern.request_state import RequestState, expired, open_
 from gateway.downstream.modern.rounds import CallRounds, Round, answers_of
 from gateway.exchange.call import Call
 from gateway.exchange.faults import ClientFault, UnknownOutcome
+from gateway.exchange.handover import review_place
 from gateway.exchange.outcome import Outcome
 from gateway.exchange.reply import Incoming, Reply
+from gateway.exchange.review_link import ReviewLink
 from gateway.wire import jsonrpc, mcp, sealing
 from gateway.wire.codec import Json
 from gateway_rules import answer_problem
@@ -71,6 +73,11 @@ class RetryDispatcher:
         if (kept := await services.records.read(outcome_key(state.call, state.round))) is not None:
             await self._serve_kept(kept, state, retry, request)
             return True
+        if state.review is not None:
+            self._check_expiry(state)
+            await services.handover.refuse_if_left(review_place(state.review["case_id"]))
+            self._return_to_review(state.review, retry, request)
+            return True
         record = await services.records.read(call_key(state.call))
         owner = state.replica if record is None else record["owner"]
         is_unused_claim = record is not None and services.claims.is_unused(call_key(state.call), record)
@@ -105,6 +112,18 @@ class RetryDispatcher:
         if retry.caller.checked_upstream:
             await self._context.check_caller(retry)
         request.finish(Outcome(kept["body"], kept["is_error"]))
+
+    def _return_to_review(self, review: Json, retry: Call, request: OpenRequest) -> None:
+        """The retry only waits for the review, which moves by itself, so there is nothing to claim."""
+        retry.review_link = link = ReviewLink(review["case_id"], review["number"])
+        if isinstance(answer := answers_of(retry).get(review["key"]), dict):
+            link.answer = Outcome(answer)
+        link.is_open = review["key"] is not None and link.answer is None
+        retry.retry, retry.relays_rounds, rounds = None, False, CallRounds()
+        rounds.waits_at_url = True
+        ModernCall(
+            self._context, self._calls, retry, request, self._context.handler, rounds, self._share_call(retry, [])
+        )
 
     async def _take_over(self, record: Json, state: RequestState, retry: Call, request: OpenRequest) -> bool:
         """Returns False if another retry was quicker. Every check that can refuse the retry comes before the claim."""

@@ -11,6 +11,7 @@ from gateway.cluster.handover import StoreHandover
 from gateway.cluster.membership import Membership
 from gateway.cluster.records import Records
 from gateway.cluster.relay import RelayBroke, ReplicaRelay
+from gateway.cluster.session_records import ENDED, session_key, was_cancelled
 from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller
 from gateway.exchange.faults import Challenge, ClientFault, Fault, as_fault
@@ -26,6 +27,10 @@ from gateway.wire.codec import Json
 # Stands where a relayed request names its route. No route can have this name.
 REVIEWS_ROUTE = "/reviews"
 VERSION = 1
+
+
+class _RequestCancelled(Exception):
+    """The request that waited for a review was cancelled after its replica had gone."""
 
 
 class SharedReviews:
@@ -45,7 +50,9 @@ class SharedReviews:
         return _CurrentHolder(lambda case_id: self._locate(case_id, replica))
 
     async def _locate(self, case_id: str, opener: str) -> CaseHolder:
-        holder = await self.handover.find(review_place(case_id), self._revive) or opener
+        holder = opener
+        with contextlib.suppress(_RequestCancelled):
+            holder = await self.handover.find(review_place(case_id), self._revive) or opener
         if holder == self._membership.replica and self._own is not None:
             return self._own
         return _RemoteHolder(holder, self._membership, self._relay)
@@ -54,6 +61,10 @@ class SharedReviews:
         call = call_of(described)
         if (route := self.handover.routes.get(call.route)) is None:
             raise Fault("wrong_route", "The replicas have different routes.")
+        if call.session is not None and (request_id := described.get("request_id")) is not None:
+            session = await self._records.read(session_key(call.route, call.session.id))
+            if session is not None and (session == ENDED or was_cancelled(session, request_id)):
+                raise _RequestCancelled
         with contextlib.suppress(Challenge):  # the caller may yet bring fresh credentials
             await route.context.check_caller(call)  # which shows that the server can be reached from here
         return call, lambda: asyncio.ensure_future(route.pipeline.handler(call, NoChannel()))

@@ -27,6 +27,12 @@ _REFRESHES_AT_ONCE = 16
 _CANCELLATIONS_KEPT = 100
 
 
+def session_key(route: str, session_id: str) -> str:
+    """The id is a credential, and keys are not sealed."""
+    digest = hashlib.sha256(f"{route}/{session_id}".encode(errors="replace")).hexdigest()
+    return f"session:{digest[:32]}"
+
+
 def was_cancelled(record: Json, request_id: object) -> bool:
     return codec.digest(request_id) in record.get("cancelled", ())
 
@@ -67,9 +73,7 @@ class SessionRecords:
             self._recovering.cancel()
 
     def _key(self, session_id: str) -> str:
-        # The id is a credential, and keys are not sealed.
-        digest = hashlib.sha256(f"{self._services.route.name}/{session_id}".encode(errors="replace")).hexdigest()
-        return f"session:{digest[:32]}"
+        return session_key(self._services.route.name, session_id)
 
     def is_owner(self, session_id: str) -> bool:
         return self._known.get(session_id, {}).get("owner") == self._services.replica

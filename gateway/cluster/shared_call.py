@@ -80,6 +80,8 @@ class SharedCall(CallSharing):
         return self._answers if can_replay else None
 
     def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[object] | None:
+        if (link := self._call.review_link) is not None and link.let_go is not None:
+            return None  # it moves with its review, and a replay would run it a second time
         point = self._handover.describe_request(self._call)
         if point is not None and len(point["questions"]) != len(questions):
             point = None  # the gateway itself asked some of them
@@ -114,7 +116,6 @@ class SharedCall(CallSharing):
             self.leave()
 
     def leave(self) -> None:
-        """From now on this replica says nothing about the call, to the server or to the store."""
         self.open_round, self._has_left = None, True
         if self._let_go is not None and (let_go := self._let_go()) is not None:
             let_go()

@@ -43,7 +43,10 @@ class WaitingStreams:
     async def _serve(self, message: SessionMessage, place: str, reply: Reply) -> bool:
         services = self._services
         try:
-            owner = await services.handover.find(place, partial(self._revive, message))
+            revive, is_here = partial(self._revive, message), partial(self._is_here, message)
+            owner = await services.handover.find(place, revive)
+            if owner is None or (owner == services.replica and not is_here()):
+                owner = await services.handover.find_review_stream(place, revive, is_here) or owner
         except StoreDown:
             if not self._is_here(message):
                 raise

@@ -47,7 +47,7 @@ class DualEndpoint:
     def needs_answers(self) -> bool:
         """Whether some call waits for an answer, and no other replica could take it over."""
         parked = (running for running in self.modern.calls.running if running.state is CallState.PARKED)
-        if any(not running.sharing.can_be_taken_over for running in parked):
+        if any(not running.can_move for running in parked):
             return True
         return any(session.calls and session.questions.need_this_process for session in self.legacy.sessions.values())
 

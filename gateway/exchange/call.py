@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 from gateway.exchange.conversation import Conversation, StateLoss
 from gateway.exchange.placement import Placement
 from gateway.exchange.question import Channel, Confirmation
+from gateway.exchange.review_link import ReviewLink
 from gateway.wire import mcp
 from gateway.wire.codec import Json
 from gateway_rules import Rule
@@ -238,6 +239,9 @@ class Call:
     conversation: Conversation | None = None
     # Set by the legacy upstream: the conversation's earlier session is gone, and it has not been told.
     state_loss: StateLoss | None = None
+
+    # Set by the reviews stage, or for a request that comes back to its review on another replica.
+    review_link: ReviewLink | None = None
 
     # Set by the tasks stage. The observer is None if the client cannot be given a task.
     task_observer: TaskObserver | None = None

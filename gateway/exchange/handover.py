@@ -98,5 +98,13 @@ class Handover:
     def was_sent_elsewhere(self, call: Call) -> bool:
         return self.inherited_request(call) is not None or self.inherited_round(call) is not None
 
+    # A request that was sent a review's link. The call moves with its review, and the request follows by itself.
+
+    def note_return(self, call: Call, can_leave: Callable[[], bool]) -> None:
+        """The request has come back to its review here. `can_leave` says whether the review is on another replica."""
+
+    def forget_link(self, call: Call) -> None:
+        """The request has ended."""
+
 
 NO_HANDOVER = Handover()

@@ -206,6 +206,9 @@ class Cases:
         found = await self.holder_of(elsewhere).look(elsewhere)
         return found if found is not None and _can_join(found, call) else None
 
+    def holds(self, case_id: str) -> bool:
+        return case_id in self._entries
+
     def holder_of(self, case_id: str) -> CaseHolder:
         match = CASE_ID.fullmatch(case_id)
         return self if match is None or case_id in self._entries else self._others.holder(match[1])

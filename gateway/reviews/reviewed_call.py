@@ -1,8 +1,6 @@
 """Runs one call of a client that may need a review. It is the call's channel, and opens a case at the first need."""
 
 import asyncio
-import contextlib
-import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,19 +12,19 @@ from gateway.exchange.clock import resolve
 from gateway.exchange.faults import Fault
 from gateway.exchange.handover import WaitingPlace, review_place
 from gateway.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
-from gateway.exchange.outcome import BY_GATEWAY, Outcome
+from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Handler
 from gateway.exchange.question import Channel, Question
+from gateway.exchange.review_link import ReviewLink
 from gateway.reviews import results
 from gateway.reviews.announcing import Announcer
 from gateway.reviews.case import Case
 from gateway.reviews.cases import Cases
-from gateway.reviews.hitl import prompt_of
 from gateway.reviews.lending import has_mode
+from gateway.reviews.link_question import close_link, refuse_all, send_link
 from gateway.reviews.links import Links
 from gateway.reviews.saved import describe_review, facts_of
 from gateway.reviews.status import Asked, CaseState
-from gateway.wire import mcp
 from gateway.wire.codec import Json
 
 
@@ -61,7 +59,8 @@ class ReviewedCall:
         # Questions up to this number were announced by another replica.
         self._announced = 0
         self._questions_at_client = 0
-        self._link_question: Question | None = None
+        # Of a legacy client's request that stays open for the result.
+        self._request_id: object = None
         self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, inner: Handler) -> Outcome:
@@ -78,6 +77,8 @@ class ReviewedCall:
             work.cancel()
             await asyncio.wait([work])
             raise
+        finally:
+            self._cases.handover.forget_link(self._call)
         if self._refusal is not None:
             return results.failure(self._call, self._refusal.reason, self._refusal.message)
         self._client = None
@@ -95,6 +96,7 @@ class ReviewedCall:
     async def carry_on(self, inner: Handler, described: Json) -> Outcome:
         """For a review that waited on another replica. No request waits for this, so the outcome is empty."""
         self._client, self._rounds, self._announced = None, described["rounds"], described["last_number"]
+        self._request_id = described.get("request_id")
         self._work = work = asyncio.ensure_future(inner(self._call, self))
         facts = facts_of(described)
         self._case = self._cases.enter(facts, self._call, self._params, work, self._case_changed, self._announced)
@@ -131,15 +133,21 @@ class ReviewedCall:
     def _add(self, case: Case, question: Question, *, for_person: bool) -> None:
         call, handover, name = self._call, self._cases.handover, review_place(case.facts.id)
         asked = case.add(question, for_person=for_person, earlier=handover.inherited_label(call, question, name))
-        # A request that stays open for the result cannot move with the case.
+        # A case can move without a request that stays open for its result only if the client can come back.
         holds_request = self._client is not None and self._sends_link_as_question
-        if asked is not None and not holds_request and handover.wants_question(call, question):
+        can_return = call.review_link is not None and call.review_link.let_go is not None
+        if asked is not None and (can_return or not holds_request) and handover.wants_question(call, question):
 
             def describe() -> Json:
-                return describe_review(case, call, self._params, self._rounds)
+                return describe_review(case, call, self._params, self._rounds, self._request_id)
 
-            place = WaitingPlace(name, describe, partial(self._cases.let_go, case), self._settings.review.keep)
+            place = WaitingPlace(name, describe, partial(self._let_go, case), self._settings.review.keep)
             handover.note_question(call, question, place, {"number": asked.number, "expires_at": asked.expires_at})
+
+    def _let_go(self, case: Case) -> None:
+        self._cases.let_go(case)
+        if case.has_left and (link := self._call.review_link) is not None and link.let_go is not None:
+            link.let_go()
 
     def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
         # `always` asks for the page, so the host's own user must not answer in an App.
@@ -176,29 +184,15 @@ class ReviewedCall:
             self._announcer.announce(case, asked, self._links())
             if self._sends_link_as_question and self._client is not None and asked.number > case.shown:
                 self._send_link(case, asked, self._client)
-        elif (question := self._link_question) is not None:
-            self._link_question = None
-            if question.is_open:
-                question.withdraw()
-            elif "elicitationId" in question.params and self._client is not None:
-                self._client.notify(ELICITATION_COMPLETE, {"elicitationId": question.params["elicitationId"]})
+        elif (link := self._call.review_link) is not None and link.question is not None:
+            close_link(self._call, link, self._client)
 
     def _send_link(self, case: Case, asked: Asked, client: Channel) -> None:
-        async def deliver(answer: Outcome) -> None:
-            """`accept` means only that the link was opened. The decision is made on the page."""
-            if answer.is_error or answer.body.get("action") not in ("accept", "decline", "cancel"):
-                spawn(_answer_all(case, Outcome({"action": "cancel"}, decided_by=BY_GATEWAY)))
-            elif answer.body["action"] != "accept":
-                spawn(_answer_all(case, Outcome({"action": answer.body["action"]}, decided_by=answer.decided_by)))
+        def refuse(refusal: Outcome) -> None:
+            spawn(refuse_all(self._cases, case.facts.id, refusal))
 
-        params = {"mode": "url", "message": prompt_of(asked), "url": self._links().for_agent(case.facts)}
-        if self._call.client.era == "legacy":
-            params["elicitationId"] = secrets.token_urlsafe(16)
-        self._link_question = Question(mcp.ELICIT, params, deliver)
-        client.ask(self._link_question)
-
-
-async def _answer_all(case: Case, answer: Outcome) -> None:
-    with contextlib.suppress(Fault):  # the question stays open until it expires
-        while (asked := case.status().for_person) is not None:
-            await case.answer(asked.number, answer)
+        link = self._call.review_link = self._call.review_link or ReviewLink(case.facts.id, asked.number)
+        send_link(self._call, link, asked, self._links().for_agent(case.facts), client, refuse)
+        if link.let_go is not None:  # a client that loses its request may send the call anew, and must then join it
+            self._request_id = link.request_id
+            spawn(self._cases.publish(case))

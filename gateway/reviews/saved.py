@@ -9,7 +9,7 @@ from gateway.reviews.status import CaseFacts, arguments_of
 from gateway.wire.codec import Json
 
 
-def describe_review(case: Case, call: Call, params: Json, rounds: int) -> Json:
+def describe_review(case: Case, call: Call, params: Json, rounds: int, request_id: object) -> Json:
     """The caller's credentials are part of it, because an answer on the page brings none."""
     client, session, headers = call.client, call.session, call.parameter_headers
     facts = {member.name: getattr(case.facts, member.name) for member in fields(CaseFacts)}
@@ -18,6 +18,7 @@ def describe_review(case: Case, call: Call, params: Json, rounds: int) -> Json:
         "last_number": case.last_number,
         "rounds": rounds,
         "call_id": call.id,
+        "request_id": request_id,
         "params": params,
         "parameter_headers": None if headers is None else dict(headers),
         "log_level": call.log_level,

@@ -89,7 +89,8 @@ class Reviews:
 
     @staticmethod
     def continues_a_call(call: Call) -> bool:
-        return call.method == mcp.CALL_TOOL and call.name in (AWAIT_REVIEW, ANSWER_REVIEW)
+        is_own_tool = call.method == mcp.CALL_TOOL and call.name in (AWAIT_REVIEW, ANSWER_REVIEW)
+        return is_own_tool or call.review_link is not None
 
     async def close(self) -> None:
         self.cases.close()

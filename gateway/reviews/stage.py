@@ -19,6 +19,7 @@ from gateway.reviews.app_form import load_app, shows_apps, with_apps_offered
 from gateway.reviews.cases import Cases
 from gateway.reviews.lending import lend_modes
 from gateway.reviews.links import Links
+from gateway.reviews.returned_request import ReturnedRequest
 from gateway.reviews.reviewed_call import ReviewedCall
 from gateway.reviews.tools import ReviewTools, tool_definitions
 from gateway.wire import jsonrpc, mcp, tasks
@@ -46,6 +47,7 @@ class ReviewStage:
         inner: Handler,
     ) -> None:
         self._settings = settings
+        self._clock = clock
         self._policy = policy
         self._cases = cases
         self._links = links
@@ -60,6 +62,9 @@ class ReviewStage:
             return await self._reviewed(call, channel, may_use_app=False, everything=False).carry_on(
                 self._inner, described
             )
+        if call.review_link is not None:
+            parts = self._settings.routes[call.route].timeouts, self._clock, self._cases, self._links, self._inner
+            return await self._through_gates(ReturnedRequest(call.review_link, *parts).serve, call, channel)
         choices = self._policy.review_choices(call)
         if choices != {"never"}:
             lend_modes(call)

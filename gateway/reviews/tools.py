@@ -108,7 +108,7 @@ class ReviewTools:
                 # A client without Apps may show `_meta`, and so the key, to its model.
                 has_app = call.name == AWAIT_REVIEW and status.facts.app_key is not None and shows_apps(call.client)
                 return Outcome(with_view(outcome.body, status)) if has_app else outcome
-            await _ask_client(asked, channel, lambda number, answer: holder.answer(case_id, number, answer))
+            await ask_client(asked, channel, lambda number, answer: holder.answer(case_id, number, answer))
             deadline = self._clock.now() + self._settings.routes[call.route].timeouts.hold
         return results.failure(call, "review_unknown", _UNKNOWN)
 
@@ -138,7 +138,7 @@ def _belongs_to(status: CaseStatus, call: Call) -> bool:
     return facts.route == call.route and (facts.owner == call.caller.owner or is_same_session)
 
 
-async def _ask_client(asked: Asked, channel: Channel, pass_on: Callable[[int, Outcome], Awaitable[object]]) -> None:
+async def ask_client(asked: Asked, channel: Channel, pass_on: Callable[[int, Outcome], Awaitable[object]]) -> None:
     """A question that the client takes itself, such as sampling, travels with the request that waits for the case."""
 
     async def deliver(answer: Outcome) -> None:

@@ -43,6 +43,8 @@ class LegacyCall:
         self._on_end = on_end
         # As the client sent them, because the operator's rules replace the call's.
         self._params = call.params
+        if call.review_link is not None:  # it has come back to its review, and may have to move again
+            call.review_link.let_go = self._let_go
         self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(context.handler(call, self))
         self._task.add_done_callback(self._task_done)
 

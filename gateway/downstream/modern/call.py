@@ -55,6 +55,8 @@ class ModernCall:
         self._params, self._client = call.params, call.client
         self._attach(request)
         calls.add(self)
+        if call.review_link is not None:  # it has come back to its review, and may have to move again
+            call.review_link.let_go = self._leave_with_review
         self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(handler(call, self))
         self._task.add_done_callback(self._task_done)
         self._look_for_next_round()
@@ -62,6 +64,13 @@ class ModernCall:
     @property
     def state(self) -> CallState:
         return self._machine.state
+
+    @property
+    def can_move(self) -> bool:
+        """Whether another replica could serve its next retry."""
+        if (link := self.call.review_link) is not None and link.let_go is not None:
+            return self._context.handover.can_move(self.call)
+        return self.sharing.can_be_taken_over
 
     def _move(self, event: CallEvent) -> bool:
         """Changes the state, and starts the new state's deadline. Returns False if the machine ignores the event."""
@@ -117,6 +126,13 @@ class ModernCall:
         # A question that follows an answer can overtake the receipt for that answer.
         if self.rounds.questions and self.state is not CallState.DELIVERING:
             self._calls.lone_askers.note_second_question(self.call)
+        link = self.call.review_link
+        if (
+            link is not None
+            and question is link.question
+            and self._context.handover.wants_question(self.call, question)
+        ):
+            link.let_go = self._leave_with_review
         self.sharing.note_question(question)
         self.rounds.add(question)
         self._move(CallEvent.ASKED)
@@ -143,7 +159,11 @@ class ModernCall:
         self._move(CallEvent.ROUND_DUE)
         self._calls.park(self, principal_of(self.call.caller.id))  # it counts against the limits while it is saved
         state = self._new_state()._replace(
-            replica=context.replica, call=rounds.state_id, round=rounds.latest, answers=self.sharing.answers_to_carry()
+            review=self._describe_review(),
+            replica=context.replica,
+            call=rounds.state_id,
+            round=rounds.latest,
+            answers=self.sharing.answers_to_carry(),
         )
         result: Json = {"resultType": "input_required"} | ({"inputRequests": questions} if questions else {})
         result["requestState"] = state.seal(context.sealer)
@@ -151,6 +171,12 @@ class ModernCall:
             self._send_round(result)
         else:
             spawn(self._send_round_after(saving, result))
+
+    def _describe_review(self) -> Json | None:
+        if (link := self.call.review_link) is None or link.let_go is None:
+            return None
+        key = next((key for key, question in self.rounds.questions.items() if question is link.question), None)
+        return {"case_id": link.case_id, "number": link.number, "key": key}
 
     async def _send_round_after(self, saving: Awaitable[object], result: Json) -> None:
         await saving
@@ -254,6 +280,15 @@ class ModernCall:
         self.interrupt("handed_over", UnknownOutcome("the call went to another replica; send the retry again"))
         if self._calls.find(self.rounds.state_id) is self:
             self._calls.forget(self.rounds.state_id)
+
+    def _leave_with_review(self) -> None:
+        """A request that is open gets a round first, whose retry finds the review from any replica."""
+        if self.state is CallState.RUNNING:
+            self._move(CallEvent.URL_OPENED)
+        if self.state in (CallState.GATHERING, CallState.HOLDING):
+            self._start_round()
+        self.sharing.leave()
+        self.let_go()
 
     def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
         self._calls.running.discard(self)

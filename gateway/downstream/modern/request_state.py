@@ -32,6 +32,8 @@ class RequestState(NamedTuple):
     needed_scopes: list[str] | None = None
     # Which of the route's servers asked, if it had several.
     server: str | None = None
+    # For a call that moves with its review: `case_id`, `number`, and the `key` of the link if this round asks it.
+    review: Json | None = None
 
     @classmethod
     def of(cls, call: Call, params: Json, expires: float) -> Self:

@@ -17,6 +17,9 @@ class CallSharing:
     def can_be_taken_over(self) -> bool:
         return False
 
+    def leave(self) -> None:
+        """From now on this replica says nothing about the call, to the server or to the store."""
+
     def note_question(self, question: Question) -> None:
         """Sees each question before the client does."""
 
