@@ -15,7 +15,7 @@ from gateway_rules import Translation
 # The methods whose result is a tool's. Others cannot carry a pending result, so they get an error.
 TOOL_METHODS = (mcp.CALL_TOOL, tasks.RESULT)
 _WHERE = {
-    "browser": "A page has been opened in the user's browser. Ask the user to answer there.",
+    "browser": "A page is opening in the user's browser. Ask the user to answer there.",
     "webhook": "The request is being sent to the people who can answer it.",
     "sign_in": "Give the user this link, where a person must sign in and answer: {link}",
     "link": "Give the user this link, and do not answer it yourself: {link}",

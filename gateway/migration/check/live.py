@@ -210,4 +210,5 @@ class LiveChecks:
             return
         for rule in self._checker.error(mcp.READ_RESOURCE, {"uri": MISSING_URI}, outcome.body).needed:
             if outcome.code != jsonrpc.INVALID_PARAMS:
-                self._add(of_rule(rule), SERVER, f"A read of a missing resource fails with {outcome.code}, not -32602.")
+                message = f"A read of a missing resource fails with the code {outcome.code}, not -32602."
+                self._add(of_rule(rule), SERVER, message)
