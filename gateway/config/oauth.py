@@ -31,7 +31,8 @@ class OAuthSecretSettings(SecretSettings):
 
 class OAuthSettings(Section):
     grant: Literal["authorization_code", "client_credentials", "token_exchange", "none"] = Field(
-        default="authorization_code", description="A person's sign-in, the gateway's own identity, or each caller's."
+        default="authorization_code",
+        description="`authorization_code`, `client_credentials`, `token_exchange`, or `none` for no OAuth.",
     )
     client_id: str | None = Field(default=None, min_length=1, description="A client that is already registered.")
     client_secret: OAuthSecretSettings | None = Field(default=None, description="That client's secret.")

@@ -47,10 +47,10 @@ class SessionSettings(Section):
     )
     default_log_level: Literal[
         "debug", "info", "notice", "warning", "error", "critical", "alert", "emergency", "none"
-    ] = Field(default="debug", description="What a modern server logs to a legacy client that has set no level.")
+    ] = Field(default="debug", description="A modern server's log level for a legacy client that sets none, or `none`.")
     anonymous: Literal["auto", "shared", "isolated"] = Field(
         default="auto",
-        description="Whether requests with no credentials are one caller. `auto`: only when they are local.",
+        description="Whether requests with no credentials are one caller: `shared`, `isolated`, or `auto` (if local).",
     )
     turn_wait: DurationOrZero = Field(
         default=30, description="The longest that a call waits for its turn, on a server whose questions name no call."

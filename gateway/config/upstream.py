@@ -66,7 +66,9 @@ class UpstreamSettings(Section):
         description="The era in which to speak to the server: `legacy` or `modern` only, "
         "`prefer-legacy`, `prefer-modern`, or `auto`, which prefers the client's.",
     )
-    transport: Literal["auto", "streamable-http", "sse"] = Field(default="auto", description="Pins the HTTP transport.")
+    transport: Literal["auto", "streamable-http", "sse"] = Field(
+        default="auto", description="Pins the HTTP transport: `streamable-http` or `sse`."
+    )
     headers: dict[str, str] = Field(
         default_factory=dict, repr=False, description="The gateway's own headers, sent with every request."
     )

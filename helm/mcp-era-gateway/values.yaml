@@ -14,7 +14,7 @@ imagePullSecrets: []
 upstream:
   # For example http://orders.tools.svc:8000/mcp
   url: ""
-  # auto, legacy or modern.
+  # auto, legacy, modern, prefer-legacy or prefer-modern.
   era: auto
   # Path prefixes of the server's own pages, which anyone can then reach. For a server that signs people in itself:
   # [/.well-known/oauth-authorization-server, /authorize, /token, /register], and its login page.

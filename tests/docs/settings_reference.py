@@ -13,7 +13,8 @@ INTRODUCTION = """\
 # Settings
 
 Generated from the code by `make docs`. [Configuration](configuration.md) explains the file, the variables and the
-spellings of values. Durations are in seconds and sizes in bytes. The sections from `upstream` on belong to a route.
+spellings of values. Durations are in seconds and sizes in bytes. The settings from `prefix` to
+`keep_tool_errors`, and the sections from `upstream` on, belong to a route.
 """
 FLAGS = {path: f"--{flag.replace('_', '-')}" for flag, path in SETTING_OF_FLAG.items()}
 FLAGS |= {"upstream.command": "-- COMMAND", "upstream.env": "--env"}
@@ -49,7 +50,7 @@ def _default(field):
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
-    if value is None or value in ([], {}):
+    if value is None or value in ([], {}, ""):
         return ""
     return f"`{value if isinstance(value, str | HostPort) else json.dumps(value)}`"
 
