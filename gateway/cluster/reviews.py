@@ -14,7 +14,7 @@ from gateway.cluster.relay import RelayBroke, ReplicaRelay
 from gateway.cluster.session_records import ENDED, session_key, was_cancelled
 from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller
-from gateway.exchange.faults import Challenge, ClientFault, Fault, as_fault
+from gateway.exchange.faults import Challenge, ClientFault, Fault, UnknownOutcome, as_fault
 from gateway.exchange.handover import review_place
 from gateway.exchange.outcome import Decider, Outcome
 from gateway.exchange.question import NoChannel
@@ -112,7 +112,9 @@ class _CurrentHolder:
         return await self._ask(case_id, lambda holder: holder.wait(case_id, caller, seconds))
 
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
-        return await self._ask(case_id, lambda holder: holder.answer(case_id, number, answer))
+        if (status := await self._ask(case_id, lambda holder: holder.answer(case_id, number, answer))) is None:
+            raise UnknownOutcome("the replica that held the review is gone, and did not confirm the answer")
+        return status
 
     async def _ask(self, case_id: str, ask: Callable[[CaseHolder], Awaitable[CaseStatus | None]]) -> CaseStatus | None:
         """A holder may die or let the case go at any moment, so its silence is worth one more look."""

@@ -8,10 +8,11 @@ import pytest
 from yarl import URL
 
 from gateway.cluster.records import open_record
+from gateway.cluster.reviews import _RemoteHolder
 from tests.cluster.servers import modern_server
 from tests.cluster.store_contract import SEALER
 from tests.policy.helpers import rule_file
-from tests.reviews.helpers import LEGACY, Page, client_of, decide, hitl
+from tests.reviews.helpers import LEGACY, Page, asking_server, client_of, decide, hitl
 from tests.support.deployments import at
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, form, text
@@ -281,3 +282,22 @@ async def test_records_and_states_of_version_1_are_still_carried_on(rig, replica
     resumed = await (await legacy.stream(stored["last_event"])).end()
     retried = await rig.modern(URL_MODE).request("tools/call", CALL | {"requestState": stored["request_state"]})
     assert (resumed.text, retried.text, sent(server)) == ("accept", "accept", [["accept"], ["accept"]])
+
+
+async def test_the_page_does_not_accept_an_answer_whose_holder_went_after_the_form_was_checked(
+    rig, replicas, monkeypatch
+):
+    server = await asking_server(rig)
+    a, b = await replicas.start(server, settings={"review.access": "link"})
+    case = hitl(await (await client_of(rig, url=a.url)).call("deploy", {"ask": ["form"]}))
+    relay_answer = _RemoteHolder.answer
+
+    async def lose_holder_first(*arguments):
+        await replicas.cut_off(a)
+        return await relay_answer(*arguments)
+
+    monkeypatch.setattr(_RemoteHolder, "answer", lose_holder_first)
+    link = URL(case["review_url"]).with_port(URL(b.url).port)
+    page = await Page.open(rig.http, link, "POST", data={"number": 1, "action": "decline"}, allow_redirects=False)
+    assert (page.status, server.answers()) == (503, [])
+    assert "did not confirm the answer" in page.text
