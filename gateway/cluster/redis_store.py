@@ -50,13 +50,13 @@ _TAKE = _ONCE % (
     "if redis.sha1hex(redis.call('LINDEX', KEYS[1], 0) or '') ~= ARGV[1] then return 0 end "
     "redis.call('LPOP', KEYS[1]) return 1"
 )
-# As a script with a key, it goes to the primary that holds the key.
-_INFO = "return redis.call('INFO')"
-_PROBE = """
+# As a script with a key, it goes to the primary that holds the key. It is empty where INFO is forbidden.
+_INFO = "local info = redis.pcall('INFO') return type(info) == 'string' and info or ''"
+_PROBE = f"""
 redis.call('SET', KEYS[1], 1, 'PX', 1000) redis.call('GET', KEYS[1]) redis.call('GETEX', KEYS[1], 'PX', 1000)
 redis.call('DEL', KEYS[1]) redis.call('RPUSH', KEYS[1], 1, 2, 3) redis.call('PEXPIRE', KEYS[1], 1000)
 redis.call('LINDEX', KEYS[1], 0) redis.call('LPOP', KEYS[1]) redis.call('LREM', KEYS[1], 1, 2)
-return redis.call('INFO')
+{_INFO}
 """
 _NOT_ALLOWED = re.compile(r"unknown (redis )?command|permission|can't run this command|not allowed", re.IGNORECASE)
 
@@ -91,6 +91,7 @@ class RedisStore:
         # In a cluster only one shard may be down, so `ping` asks the one that failed.
         self._failed_key = "probe"
         self._reported: str | None = None
+        self._warned_of: str | None = None
         self._following = spawn(self._follow_sentinel()) if self._client.mode == "sentinel" else None
 
     async def _follow_sentinel(self) -> None:
@@ -154,18 +155,28 @@ class RedisStore:
             if _NOT_ALLOWED.search(cause := str(error).partition(", with args")[0]) is None:
                 raise
             return (
-                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL, INFO and BLMOVE: {cause[:200]}. "
+                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL and BLMOVE: {cause[:200]}. "
                 "If that address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
             )
         if info.get("cluster_enabled") == "1" and self._client.mode != "cluster":
             return "the store is in cluster mode, so store.url must start with redis+cluster:// or rediss+cluster://"
+        if not info and self._client.mode in ("sentinel", "cluster"):
+            return "the store must allow INFO, which is how the gateway notices a failover"
+        # These two are only warnings, because deployments that began with 0.1.0 run on such stores.
+        if not info:
+            self._warn("the store forbids INFO, so a failover would go unnoticed and could run a tool twice. Allow it.")
         policy = info.get("maxmemory_policy", "noeviction")
         if info.get("maxmemory", "0") != "0" and policy != "noeviction" and not self._settings.allow_eviction:
-            return (
+            self._warn(
                 f"the store drops keys when it is full (maxmemory-policy {policy}), which would lose approvals. "
                 "Set its maxmemory-policy to noeviction, or accept the risk with store.allow_eviction."
             )
         return None
+
+    def _warn(self, risk: str) -> None:
+        if risk != self._warned_of:
+            self._warned_of = risk
+            log.warning("store_at_risk", error=risk)
 
     async def ping(self) -> None:
         if not self.is_up:  # its connections may lead nowhere now, or to a server that is no longer the primary
@@ -186,9 +197,9 @@ class RedisStore:
         info = _fields(await self._command(key, "EVAL", _INFO, 1, self._prefix + key))
         online = (re.search(r"state=online,offset=(\d+)", value) for value in info.values())
         return Primary(
-            process=info["run_id"],
+            process=info.get("run_id", ""),
             history=info.get("master_replid", ""),
-            uptime=int(info["uptime_in_seconds"]),
+            uptime=int(info.get("uptime_in_seconds", 0)),
             offset=int(info.get("master_repl_offset", 0)),
             copies=[int(found[1]) for found in online if found],
             fullness=int(info.get("used_memory", 0)) / (int(info.get("maxmemory", 0)) or math.inf),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
+from structlog.testing import capture_logs
 
 from gateway.cluster.redis_store import RedisStore
 from gateway.cluster.store import StoreDown
@@ -221,8 +222,6 @@ async def test_dropped_connections_to_a_healthy_store_fail_no_relayed_call(rig, 
     [
         (["--rename-command", "EVAL", ""], "allow EVAL"),
         (["--user", "default", "on", "nopass", "~*", "+@all", "-@scripting"], "allow EVAL"),
-        (["--user", "default", "on", "nopass", "~*", "+@all", "-info"], "allow EVAL, INFO"),
-        (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], "maxmemory-policy volatile-ttl"),
     ],
 )
 async def test_a_store_that_lacks_something_stops_the_start(rig, start_redis, options, problem):
@@ -230,10 +229,25 @@ async def test_a_store_that_lacks_something_stops_the_start(rig, start_redis, op
         await serve(rig, await legacy_server(rig), url=start_redis(*options).url)
 
 
-async def test_eviction_can_be_accepted(rig, start_redis):
-    redis = start_redis("--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl")
-    await serve(rig, await legacy_server(rig), url=redis.url, allow_eviction=True)
-    assert rig.metric("mcp_gateway_store_up") == 1
+@pytest.mark.parametrize(
+    ("options", "allow_eviction", "risks"),
+    [
+        (["--user", "default", "on", "nopass", "~*", "+@all", "-info"], False, ["forbids INFO"]),
+        (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], False, ["maxmemory-policy volatile-ttl"]),
+        (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], True, []),
+    ],
+)
+async def test_a_risky_store_still_serves_with_one_warning(rig, start_redis, options, allow_eviction, risks):
+    redis, server = start_redis(*options), await legacy_server(rig)
+    server.fields = ["first"]
+    with capture_logs() as logs:
+        a = await serve(rig, server, url=redis.url, allow_eviction=allow_eviction)
+        await a.cluster.records.store.ping()
+    warnings = [line["error"] for line in logs if line["event"] == "store_at_risk"]
+    assert all(risk in warning for risk, warning in zip(risks, warnings, strict=True))
+    b = await serve(rig, server, url=redis.url)
+    asked = await rig.modern(url=a.url).call("approve")
+    assert (await rig.modern(url=b.url).retry(asked, FIRST)).text == "a"
 
 
 async def test_a_store_that_loses_something_later_is_shown_as_down_until_it_has_it_again(rig, start_redis):
