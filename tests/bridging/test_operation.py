@@ -94,7 +94,9 @@ async def test_the_log_has_one_line_a_call_and_no_secret(rig, start_gateway):
     await client.request("resources/read", {"uri": "db://user:SECRET@host/table?token=SECRET"})
     await server.close()
     errors.append((await client.call("line\nbreak", headers={"Mcp-Name": "=?base64?bGluZQpicmVhaw==?="})).error)
-    shown = gateway.logs() + gateway.metrics() + json.dumps(errors)
+    shown = gateway.metrics() + json.dumps(errors)
+    gateway.stop()  # so that the log is whole
+    shown += gateway.logs()
     assert "SECRET" not in shown
     assert state[20:60] not in shown
     records = gateway.log_records()

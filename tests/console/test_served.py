@@ -26,5 +26,6 @@ def test_the_token_comes_from_the_environment_and_stays_out_of_the_log(start_gat
     shown = fetch(TOKEN)
     assert ">stdio</td>" in shown
     assert "--run-log" not in shown
+    gateway.stop()  # so that the log is whole
     assert "admin_listening" in gateway.logs()
     assert TOKEN not in gateway.logs()

@@ -34,6 +34,7 @@ async def test_a_client_with_forms_is_asked_although_the_first_had_none(rig):
     assert (await reply.end()).text == "legacy"
 
 
+@pytest.mark.slow
 async def test_a_loose_question_is_never_given_to_one_caller_while_anothers_call_waits(rig):
     server = await served(rig, settings=SHARED)
     alice, bob = rig.modern(headers=ALICE), rig.modern(headers=BOB)

@@ -66,7 +66,7 @@ def test_every_command_line_is_one_that_the_cli_takes():
 def test_every_make_target_exists():
     makefiles = "\n".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("benchmarks/*.mk")])
     used = {words[1] for page in PAGES for words in shell_lines(page) if words[:1] == ["make"]}
-    assert {"demo", "test"} <= used <= set(re.findall(r"^([a-z]+):", makefiles, re.MULTILINE))
+    assert {"demo", "test"} <= used <= set(re.findall(r"^([a-z-]+):", makefiles, re.MULTILINE))
 
 
 def test_settings_named_in_docs_and_messages_exist():

@@ -186,9 +186,7 @@ def test_a_childs_last_words_are_logged_beside_its_failure(start_gateway):
     gateway = start_gateway("--log-level", "warning", "--", sys.executable, "-c", child)
     done = run(gateway_command("call", "echo", "--upstream", gateway.url), check=False)
     assert "exited with status 1" in done.stderr
-    assert {line["text"] for line in gateway.log_records() if line["event"] == "server_exited"} == {
-        "Error: address in use"
-    }
+    assert {line["text"] for line in gateway.logged("server_exited")} == {"Error: address in use"}
 
 
 @across()

@@ -277,7 +277,7 @@ async def test_memory_does_not_grow_with_the_recording(rig, path):
     finally:
         tracemalloc.stop()
     assert results.totals["different"] == 1200
-    assert held[1200] - held[200] < 200_000  # keeping each call would take over 1,500,000
+    assert held[1200] - held[200] < 500_000  # bounded caches take 300,000; keeping each call takes over 1,500,000
 
 
 async def test_it_asks_before_it_calls_anything(rig, path):

@@ -97,6 +97,7 @@ async def test_a_client_that_gives_up_early_keeps_its_review_and_is_held_less_lo
 
 
 @every_server
+@pytest.mark.slow
 async def test_expiry_is_never_consent(rig, revision):
     server = await reviewed(rig, revision)
     case = hitl(await (client := await client_of(rig)).call("deploy", {"ask": ["form"]}))

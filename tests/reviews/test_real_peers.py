@@ -42,7 +42,7 @@ async def test_a_framework_finishes_a_legacy_servers_approval(
     await until(lambda: "deploy: yes" in seen()[-1])
     assert peer.runs() == {"deploy": 1}
 
-    assert "agent_can_approve" in [record["event"] for record in gateway.log_records()]
+    assert gateway.logged("agent_can_approve")
     assert link.partition("key=")[2] not in gateway.logs() + gateway.metrics() + recording.read_text()
 
 

@@ -7,7 +7,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import PATIENCE_SECONDS, Process, free_port
+from tests.support.processes import PATIENCE_SECONDS, Process, free_port, wait_until
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -40,6 +40,12 @@ class Gateway(Process):
         """The complete JSON log lines so far, parsed."""
         lines = self.logs().splitlines(keepends=True)
         return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")]
+
+    def logged(self, event):
+        """The lines of an event, once there is one. A thread writes the log, a moment after the response."""
+        return wait_until(
+            lambda: [line for line in self.log_records() if line["event"] == event], f"{event} in the log"
+        )
 
     def metrics(self):
         """The text of /metrics."""

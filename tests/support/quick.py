@@ -2,9 +2,10 @@
 
 import functools
 
-# These test through other programs, or put every fault into every pairing of eras and transports.
+# These test through other programs, wait for replicas' leases, or put every fault into every pairing of eras.
 SLOW_FOLDERS = {
     "benchmarks",
+    "cluster",
     "comparison",
     "conformance",
     "deploy",

@@ -65,6 +65,7 @@ async def test_nor_is_it_when_the_list_cannot_be_had(rig):
 
 @pytest.mark.parametrize("era", ["legacy", "modern"])
 @pytest.mark.parametrize("ending", ["result", "cancel", "lost"])
+@pytest.mark.slow
 async def test_a_finished_task_does_not_keep_its_arguments(rig, era, ending):
     tasks = await (modern_tasks if era == "legacy" else legacy_tasks)(rig)
     client = await rig.legacy() if era == "legacy" else rig.modern(WITH_TASKS)

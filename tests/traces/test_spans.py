@@ -69,6 +69,7 @@ async def test_meta_is_the_parent_and_headers_are_a_link(rig, collector, traced)
     assert server.got("tools/call")[0].message["params"]["_meta"]["own"] == 1
 
 
+@pytest.mark.slow
 async def test_a_call_inherits_nothing_from_the_one_before(rig, traced):
     server = await traced()
     client = await rig.legacy()
@@ -116,6 +117,7 @@ async def test_one_span_covers_all_rounds_and_holds_no_content(rig, collector, t
     assert asked.result["requestState"].encode() not in exported
 
 
+@pytest.mark.slow
 async def test_failures_are_named(rig, collector, traced):
     server = await traced()
 

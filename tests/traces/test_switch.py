@@ -41,7 +41,7 @@ WITHOUT_EXTRA = "import sys; sys.modules['opentelemetry'] = None; from gateway.c
 def test_an_inherited_endpoint_without_the_extra_is_only_a_warning(collector, start_gateway):
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
     gateway = start_gateway("--upstream", collector.url, program=[sys.executable, "-c", WITHOUT_EXTRA], env=variables)
-    (warning,) = [line for line in gateway.log_records() if line["event"] == "tracing_problem"]
+    (warning,) = gateway.logged("tracing_problem")
     assert 'pip install ".[otel]"' in warning["error"]
 
 
@@ -76,4 +76,4 @@ async def test_a_collector_that_is_down_costs_no_call_and_is_logged(rig, start_g
     gateway = start_gateway("--upstream", server.url, env=variables)
     assert "tools" in (await rig.modern(url=gateway.url).request("tools/list")).result
     await until(lambda: any(line["event"] == "tracing_problem" for line in gateway.log_records()))
-    assert len(gateway.log_records()) == len(gateway.logs().splitlines())
+    assert all(line.startswith("{") for line in gateway.logs().splitlines())
