@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping
 
 from gateway.exchange.call import Caller
-from gateway.exchange.reply import Endpoint, Incoming, Reply
+from gateway.exchange.reply import Endpoint, ForwardingReply, Incoming, Reply
 from gateway.wire import codec, mcp
 
 COOKIE_NAME = "mcp-era-gateway-conversation"
@@ -54,21 +54,11 @@ class CookieSetter:
         self._inner.handle(incoming, reply)
 
 
-class _ReplyWithCookie:
+class _ReplyWithCookie(ForwardingReply):
     def __init__(self, inner: Reply, cookie: str, is_needed: Callable[[], bool]) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
-        self._inner = inner
+        super().__init__(inner)
         self._cookie = cookie
         self._is_needed = is_needed
-        inner.on_hang_up = lambda: self.on_hang_up and self.on_hang_up()
-        inner.on_stream = lambda: self.on_stream and self.on_stream()
-
-    def start_stream(self) -> None:
-        self._inner.start_stream()
-
-    def send(self, data: bytes, event_id: str | None = None) -> None:
-        self._inner.send(data, event_id)
 
     def finish(
         self,
@@ -79,4 +69,4 @@ class _ReplyWithCookie:
     ) -> None:
         if status == 200 and data is not None and self._is_needed() and "result" in codec.loads(data):
             headers = {**(headers or {}), "Set-Cookie": self._cookie}
-        self._inner.finish(data, status, headers, event_id)
+        super().finish(data, status, headers, event_id)

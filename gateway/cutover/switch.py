@@ -22,6 +22,7 @@ from gateway.exchange.outcome import Outcome
 from gateway.exchange.ports import Connection, Upstream
 from gateway.exchange.question import Channel
 from gateway.upstream.detection import DetectingUpstream
+from gateway.upstream.target import Target
 from gateway.wire import mcp
 from gateway_rules import Rule
 
@@ -78,10 +79,8 @@ class Switch:
         def make_bridge(upstream: Upstream) -> Bridge:
             return Bridge(upstream, settings, self._clock, self._fired, self._handover, feeds_from=self)
 
-        upstream = DetectingUpstream(
-            self._route, settings, self._clock, self._handover, self._wire_log, self.lost_states
-        )
-        backend = Backend(upstream, make_bridge)
+        target = Target(self._route, settings, self._clock, self._handover, self._wire_log, self.lost_states)
+        backend = Backend(DetectingUpstream(target), make_bridge)
         self.backends[backend.id] = backend
         return backend
 

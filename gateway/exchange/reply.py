@@ -50,6 +50,36 @@ class Reply(Protocol):
         """Status and headers count only if the stream has not started."""
 
 
+class ForwardingReply:
+    """A `Reply` in front of another. It passes everything on, so a subclass overrides only what it watches."""
+
+    def __init__(self, inner: Reply) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self._inner = inner
+        inner.on_hang_up = self._hung_up
+        inner.on_stream = lambda: self.on_stream and self.on_stream()
+
+    def _hung_up(self) -> None:
+        if self.on_hang_up is not None:
+            self.on_hang_up()
+
+    def start_stream(self) -> None:
+        self._inner.start_stream()
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        self._inner.send(data, event_id)
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        self._inner.finish(data, status, headers, event_id)
+
+
 class Endpoint(Protocol):
     """Takes a route's messages from a listener."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from gateway.config.settings import Settings
@@ -11,7 +11,7 @@ from gateway.exchange.bounded import drop_oldest
 from gateway.exchange.call import Caller
 from gateway.exchange.clock import Clock
 from gateway.exchange.log import log
-from gateway.exchange.reply import Endpoint, Incoming, Reply
+from gateway.exchange.reply import Endpoint, ForwardingReply, Incoming, Reply
 from gateway.redaction.payloads import HIDDEN, BoundedCopy, PayloadFilter
 from gateway.redaction.secrets import SHORTEST_SECRET
 from gateway.telemetry.echoes import values_in
@@ -166,27 +166,19 @@ class _LoggedEndpoint:
         self._inner.handle(incoming, _LoggedReply(reply, self._wire_log, number))
 
 
-class _LoggedReply:
+class _LoggedReply(ForwardingReply):
     def __init__(self, inner: Reply, wire_log: WireLog, number: int) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
-        self._inner = inner
+        super().__init__(inner)
         self._wire_log = wire_log
         self._number = number
         self._is_open = True
-        inner.on_hang_up = self._hung_up
-        inner.on_stream = lambda: self.on_stream and self.on_stream()
 
     def _hung_up(self) -> None:
         self._is_open = False
-        if self.on_hang_up is not None:
-            self.on_hang_up()
-
-    def start_stream(self) -> None:
-        self._inner.start_stream()
+        super()._hung_up()
 
     def send(self, data: bytes, event_id: str | None = None) -> None:
-        self._inner.send(data, event_id)
+        super().send(data, event_id)
         if self._is_open:
             self._wire_log.to_client(data, request=self._number)
 
@@ -201,5 +193,5 @@ class _LoggedReply:
         self._wire_log.note_secrets((headers or {}).items())
         if was_open and data is not None:
             self._wire_log.to_client(data, request=self._number, **({} if status == 200 else {"status": status}))
-        self._inner.finish(data, status, headers, event_id)
+        super().finish(data, status, headers, event_id)
         self.on_hang_up = self.on_stream = None

@@ -3,15 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING
 
-from gateway.config.settings import RouteSettings
 from gateway.exchange.background import spawn
 from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice, Server
-from gateway.exchange.clock import Clock
-from gateway.exchange.conversation import LostStates
 from gateway.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
-from gateway.exchange.handover import Handover
 from gateway.exchange.log import log
 from gateway.exchange.ports import Connection
 from gateway.exchange.question import Channel, NoChannel
@@ -22,9 +17,6 @@ from gateway.upstream.probe import Probe
 from gateway.upstream.target import Target
 from gateway.wire import codec, mcp
 from gateway_rules import LATEST
-
-if TYPE_CHECKING:
-    from gateway.redaction.wire_log import WireLog
 
 # How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
@@ -38,21 +30,13 @@ _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": 
 class DetectingUpstream:
     """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
 
-    def __init__(
-        self,
-        route: str,
-        settings: RouteSettings,
-        clock: Clock,
-        handover: Handover,
-        wire_log: "WireLog | None",
-        lost_states: LostStates,
-    ) -> None:
-        self.target = Target(route, settings, clock, handover, wire_log, lost_states)
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.legacy = LegacyUpstream(self.target)
         self.modern = ModernUpstream(self.target, self._forget_modern)
         # For each preferred era, the one that worked.
         self.verdicts: dict[Era, Era] = {}
-        self._setting = settings.upstream.era
+        self._setting = target.settings.upstream.era
         # The era of every call that has no rule of its own, if the setting allows only one.
         self.pinned = _PINNED.get(self._setting)
         self._probes: dict[str, asyncio.Task[bool]] = {}
