@@ -14,7 +14,7 @@ from gateway.config.settings import RouteSettings, Settings
 from gateway.config.values import ConfigError
 from gateway.conversations.cookies import CookieSetter
 from gateway.conversations.signs import SignReader
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn, spawn_into
 from gateway.exchange.call import Caller
 from gateway.exchange.log import log
 from gateway.listeners.http import HttpFront
@@ -133,8 +133,7 @@ class RouteTable:
         del self.routes[route.name], self._sites[route.name], self._removals[route.name]
         self._cluster.leave(route.name)
         self._update_front()
-        self._closing.add(closing := spawn(route.close()))
-        closing.add_done_callback(self._closing.discard)
+        spawn_into(self._closing, route.close())
         log.info("route_removed", route=route.name)
 
     async def close(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from gateway.cluster.store import Store, StoreDown
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn_into
 from gateway.exchange.faults import Fault
 from gateway.exchange.log import log
 from gateway.wire import codec
@@ -99,8 +99,7 @@ class Records:
         if len(self._writes) >= _MAX_BACKGROUND_WRITES:
             write.close()
             return
-        self._writes.add(task := spawn(write))
-        task.add_done_callback(self._writes.discard)
+        spawn_into(self._writes, write)
 
     async def flush(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -13,7 +13,7 @@ from multidict import CIMultiDict
 from gateway.cluster.mailbox import FrameBatch, Mailbox
 from gateway.cluster.membership import Membership
 from gateway.cluster.store import Store, StoreDown
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn_into
 from gateway.exchange.call import Caller
 from gateway.exchange.faults import UnknownOutcome
 from gateway.exchange.reply import Incoming, Reply
@@ -123,8 +123,7 @@ class ReplicaRelay:
     def _peer(self, name: str) -> _Peer:
         if name not in self._peers:
             self._peers[name] = _Peer()
-            self._watchers.add(watcher := spawn(self._watch(name, self._peers[name])))
-            watcher.add_done_callback(self._watchers.discard)
+            spawn_into(self._watchers, self._watch(name, self._peers[name]))
         return self._peers[name]
 
     async def forward(

@@ -11,7 +11,7 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.cutover.backend import Backend, BackendState, server_id
 from gateway.cutover.homes import Homes
 from gateway.cutover.server_tasks import TaskServers
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn, spawn_into
 from gateway.exchange.call import Call, Era
 from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import LostStates
@@ -180,8 +180,7 @@ class Switch:
         del self.backends[backend.id]
         if self._unnamed is backend:
             self._unnamed = self.main
-        self._closing.add(task := spawn(backend.close()))
-        task.add_done_callback(self._closing.discard)
+        spawn_into(self._closing, backend.close())
         log.info("replaced_server_closed", route=self._route)
 
     async def close(self) -> None:

@@ -26,6 +26,12 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+def spawn_into(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> None:
+    """The task is in `tasks` until it ends, so that their owner can count, cancel or await them."""
+    tasks.add(task := spawn(work))
+    task.add_done_callback(tasks.discard)
+
+
 def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     error = None if task.cancelled() else task.exception()

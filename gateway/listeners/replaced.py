@@ -3,7 +3,7 @@
 import asyncio
 from typing import Protocol
 
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn_into
 from gateway.exchange.clock import Clock, resolve
 
 _GRACE_SECONDS = 300.0
@@ -21,8 +21,7 @@ class ReplacedParts:
 
     def close_later(self, *parts: Closable) -> None:
         for part in parts:
-            self._waiting.add(task := spawn(self._close(part)))
-            task.add_done_callback(self._waiting.discard)
+            spawn_into(self._waiting, self._close(part))
 
     async def _close(self, part: Closable) -> None:
         await self._clock.wait(_GRACE_SECONDS, self._stopping)

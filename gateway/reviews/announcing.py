@@ -15,7 +15,7 @@ from gateway.auth.browser import open_in_browser
 from gateway.auth.proxies import proxy_for
 from gateway.config.review import ReviewSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn_into
 from gateway.exchange.clock import Clock, back_off
 from gateway.exchange.faults import Fault
 from gateway.exchange.log import log
@@ -45,8 +45,7 @@ class Announcer:
             self._start(self._post(case, asked, link, self._settings.webhook))
 
     def _start(self, work: Coroutine[object, object, None]) -> None:
-        self._running.add(task := spawn(work))
-        task.add_done_callback(self._running.discard)
+        spawn_into(self._running, work)
 
     def _failed(self, case: Case, cause: str) -> None:
         """Unless the person has another way to the question, nobody would ever answer it."""

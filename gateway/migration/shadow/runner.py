@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gateway.config.settings import RouteSettings
 from gateway.cutover.switch import Switch
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn, spawn_into
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.conversation import Conversation
@@ -104,8 +104,7 @@ class ShadowRunner:
             if original.placement.shadow is True or self._main_tools.may_be_read_only(original):
                 self.tally.count(original, "dropped")
             return
-        self._running.add(task := spawn(self._run(original, main, inner)))
-        task.add_done_callback(self._running.discard)
+        spawn_into(self._running, self._run(original, main, inner))
 
     async def _run(self, call: Call, main: FirstResponse, inner: Handler) -> None:
         work, timeout = spawn(self._compare(call, main, inner)), self._settings.shadow.timeout

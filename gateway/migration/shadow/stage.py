@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gateway.config.settings import Settings
 from gateway.config.watching import BeforeReading, Stamps, stamp
 from gateway.cutover.backend import server_id
-from gateway.exchange.background import spawn
+from gateway.exchange.background import spawn_into
 from gateway.exchange.call import Call
 from gateway.exchange.clock import Clock
 from gateway.exchange.outcome import Outcome
@@ -47,8 +47,7 @@ class Shadows:
     def _follow(self, comparisons: "dict[str, ShadowComparison]") -> None:
         for name, runner in list(self._runners.items()):
             if name not in comparisons or runner.candidate != self._settings.routes[name].candidate:
-                self._closing.add(closing := spawn(self._runners.pop(name).close()))
-                closing.add_done_callback(self._closing.discard)
+                spawn_into(self._closing, self._runners.pop(name).close())
         for name, comparison in comparisons.items():
             from gateway.migration.shadow.runner import ShadowRunner
 
