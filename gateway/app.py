@@ -8,34 +8,34 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from gateway import __version__
-from gateway.admin.console.console import Console
-from gateway.admin.front import AdminFront
 from gateway.cluster.replicas import Replicas
 from gateway.config.changes import own_copy
 from gateway.config.load import settings_from_values
 from gateway.config.settings import DEFAULT_ROUTE, Settings
 from gateway.config.source import SettingsSource
 from gateway.config.values import ConfigError, HostPort
-from gateway.conversations.warnings import warn_where_state_is_not_kept
-from gateway.drain import drain
-from gateway.exchange.clock import Clock, resolve
-from gateway.exchange.log import log
-from gateway.listeners.http import HttpFront
-from gateway.listeners.server import HttpServer
+from gateway.core.clock import Clock, resolve
+from gateway.core.log import log
 from gateway.migration.recorder import Recorder
 from gateway.migration.shadow.stage import Shadows
-from gateway.pipeline import Shared, Stage, checking_outcomes
-from gateway.reload import Reloader
-from gateway.route import Route
-from gateway.route_table import RouteTable
-from gateway.signals import Signals
+from gateway.process.admin.console.console import Console
+from gateway.process.admin.front import AdminFront
+from gateway.process.drain import drain
+from gateway.process.reload import Reloader
+from gateway.process.route_table import RouteTable
+from gateway.process.signals import Signals
+from gateway.proxy.listeners.http import HttpFront
+from gateway.proxy.listeners.server import HttpServer
+from gateway.proxy.pipeline import Shared, Stage, checking_outcomes
+from gateway.proxy.route import Route
+from gateway.proxy.stages.conversations.warnings import warn_where_state_is_not_kept
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.traces import Traces
 
 if TYPE_CHECKING:
-    from gateway.cluster.store import Store
-    from gateway.reviews.service import Reviews
+    from gateway.cluster.store.base import Store
+    from gateway.proxy.stages.reviews.service import Reviews
 
 
 class Gateway:
@@ -177,7 +177,7 @@ class Gateway:
     def _open_reviews(self) -> "Reviews | None":
         if self.settings.review.access is None:
             return None
-        from gateway.reviews.service import Reviews  # loaded only when they are on
+        from gateway.proxy.stages.reviews.service import Reviews  # loaded only when they are on
 
         shared = self.shared
         others = self.cluster.share_reviews()

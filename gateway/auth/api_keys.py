@@ -8,9 +8,9 @@ from gateway.auth.challenges import bearer_challenge, bearer_token
 from gateway.auth.secret_sources import REREAD_SECONDS, read_secret
 from gateway.config.auth import ApiKeySettings, AuthSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.call import Caller
-from gateway.exchange.clock import Clock
-from gateway.exchange.log import log
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Caller
+from gateway.core.log import log
 
 _SHORTEST = 16
 

@@ -15,8 +15,8 @@ from gateway.auth.secret_sources import own_header_names
 from gateway.config.settings import RouteSettings, Settings
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError, is_loopback
-from gateway.exchange.call import LOCAL_CALLER, Caller
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import LOCAL_CALLER, Caller
 
 
 class Authenticator(Protocol):

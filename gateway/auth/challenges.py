@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from gateway.exchange.faults import Challenge
+from gateway.core.exchange.faults import Challenge
 
 _TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 # Commas separate both challenges and their parameters, except inside quotes.

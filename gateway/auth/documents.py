@@ -9,8 +9,8 @@ from gateway import __version__
 from gateway.auth.proxies import proxy_for
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.network_errors import describe_os_error
-from gateway.wire import codec
+from gateway.core.network_errors import describe_os_error
+from gateway.core.wire import codec
 
 _MAX_BYTES = 2**20
 _MAX_REDIRECTS = 3

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict, deque
 
-from gateway.exchange.bounded import drop_oldest
-from gateway.exchange.call import Caller
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.call import Caller
 
 _MAX_OWNERS = 10_000
 # An earlier token stays in use for as long as a call that was sent with it.

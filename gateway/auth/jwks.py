@@ -15,11 +15,11 @@ from gateway.auth.tls import client_context
 from gateway.config.auth import JwtSettings
 from gateway.config.upstream import UpstreamTlsSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.background import spawn
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import NotDelivered
-from gateway.exchange.log import log
-from gateway.wire.codec import Json
+from gateway.core.background import spawn
+from gateway.core.clock import Clock
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.log import log
+from gateway.core.wire.codec import Json
 
 # Neither tokens with made-up key ids nor an outage cause more fetches than one in this time.
 PAUSE_SECONDS = 5

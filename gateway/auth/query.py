@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from gateway.auth.identity import variant_of
 from gateway.config.settings import RouteSettings
-from gateway.exchange.call import Caller
-from gateway.exchange.log import log
+from gateway.core.exchange.call import Caller
+from gateway.core.log import log
 
 _MAX_LOGGED_NAMES = 64
 # Any other name may be a key that was pasted with no name of its own.

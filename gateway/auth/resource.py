@@ -9,10 +9,10 @@ from gateway.auth.documents import UnavailableError, fetch_document
 from gateway.auth.secret_sources import own_header_names
 from gateway.auth.tls import client_context
 from gateway.config.settings import Settings
-from gateway.exchange.background import spawn
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import NotDelivered, invalid_request
-from gateway.wire.codec import Json
+from gateway.core.background import spawn
+from gateway.core.clock import Clock
+from gateway.core.exchange.faults import NotDelivered, invalid_request
+from gateway.core.wire.codec import Json
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 # A client accepts only the address that it connected to as the resource, so each transport has its own.

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gateway.exchange.call import Call, Caller
-from gateway.exchange.faults import Challenge
+from gateway.core.exchange.call import Call, Caller
+from gateway.core.exchange.faults import Challenge
 
 
 def holds(caller: Caller, scopes: Sequence[str]) -> bool:

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from gateway.config.upstream import CredentialSettings, UpstreamSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock
-from gateway.exchange.log import log
+from gateway.core.clock import Clock
+from gateway.core.log import log
 
 # How soon a changed file is noticed. Files are looked at when they are needed, so an idle gateway does nothing.
 REREAD_SECONDS = 2.0

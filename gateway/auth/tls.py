@@ -9,8 +9,8 @@ from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.listener import ListenerTlsSettings
 from gateway.config.upstream import UpstreamTlsSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock
-from gateway.exchange.log import log
+from gateway.core.clock import Clock
+from gateway.core.log import log
 
 
 class _RenewingContext(ssl.SSLContext):

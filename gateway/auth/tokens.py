@@ -13,10 +13,10 @@ from gateway.auth.claims import claim_at, scopes_in, values_of
 from gateway.auth.identity import digest
 from gateway.auth.jwks import KeySet
 from gateway.config.auth import JwtSettings
-from gateway.exchange.bounded import drop_oldest
-from gateway.exchange.call import Caller
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Challenge, ExpiredToken
+from gateway.core.bounded import drop_oldest
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import Challenge, ExpiredToken
 
 MAX_REMEMBERED = 10_000
 

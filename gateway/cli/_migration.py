@@ -16,11 +16,11 @@ from gateway.cli._process import run, stop_signal
 from gateway.cli._sign_in import with_sign_in
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, Duration
-from gateway.exchange.faults import Challenge, Fault
+from gateway.core.exchange.faults import Challenge, Fault
+from gateway.core.wire.headers import is_token
 from gateway.migration.recording.files import oldest_first
 from gateway.migration.text import printable
 from gateway.telemetry.logs import configure_logs
-from gateway.wire.headers import is_token
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from gateway.config.load import load_settings
 from gateway.config.mcp_servers import route_name_for
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
-from gateway.exchange.call import EraChoice
+from gateway.core.exchange.call import EraChoice
 
 F = TypeVar("F", bound=Callable[..., Any])
 

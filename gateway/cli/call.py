@@ -9,13 +9,13 @@ import click
 
 from gateway.cli._migration import headers_from, quiet_settings, report_writer, run_to_end, seconds, server_options
 from gateway.config.values import ConfigError
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.migration.call.answers import AnswerFile
 from gateway.migration.call.single import SingleCall
 from gateway.migration.driver import Driver
 from gateway.migration.text import printable
-from gateway.wire import codec, jsonrpc
-from gateway.wire.codec import Json
 from gateway_rules import LATEST, REVISIONS
 
 _FILE = click.Path(path_type=Path)

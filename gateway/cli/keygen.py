@@ -4,7 +4,7 @@ import base64
 
 import click
 
-from gateway.wire.sealing import new_key
+from gateway.core.wire.sealing import new_key
 
 
 @click.command()

@@ -15,11 +15,11 @@ from gateway.cli._migration import quiet_settings, run_to_end
 from gateway.cli._options import remote_options
 from gateway.cli._sign_in import upstream_to_sign_in_to
 from gateway.config.upstream import UpstreamSettings
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
 from gateway.migration.text import printable
-from gateway.upstream.oauth.account import ServerAccount
-from gateway.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
-from gateway.upstream.oauth.token_file import StoredSignIn
+from gateway.proxy.upstream.oauth.account import ServerAccount
+from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
+from gateway.proxy.upstream.oauth.token_file import StoredSignIn
 
 _PASTE_ADVICE = (
     "If the browser is on another machine, it ends at an address on loopback that does not load. "

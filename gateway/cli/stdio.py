@@ -12,7 +12,7 @@ from gateway.cli._sign_in import with_sign_in
 from gateway.config.child_environment import with_hosts_environment
 from gateway.config.cluster import StoreSettings
 from gateway.config.settings import Settings
-from gateway.listeners.stdio import serve_stdio
+from gateway.proxy.listeners.stdio import serve_stdio
 from gateway.telemetry.logs import configure_logs
 
 

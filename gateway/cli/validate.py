@@ -14,11 +14,11 @@ from gateway.config.load import CONFIG_VARIABLE
 from gateway.config.schema import config_schema, schema_of
 from gateway.config.settings import VARIABLE_PREFIX, Settings
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
 from gateway.migration.shadow.comparison import ShadowComparison
-from gateway.policy.format import RuleFile
-from gateway.policy.loading import load_rules
-from gateway.reviews.checks import check_reviews
+from gateway.proxy.stages.policy.format import RuleFile
+from gateway.proxy.stages.policy.loading import load_rules
+from gateway.proxy.stages.reviews.checks import check_reviews
 
 _TARGET_VARIABLES = (CONFIG_VARIABLE, *(f"{VARIABLE_PREFIX}UPSTREAM{end}" for end in ("", "__URL", "__COMMAND")))
 

@@ -6,35 +6,35 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gateway.cluster.claims import Claims
-from gateway.cluster.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
-from gateway.cluster.endpoint import ClusterEndpoint, Dispatcher
-from gateway.cluster.handover import StoreHandover
-from gateway.cluster.kept_tasks import KeptTasks, keep_task
-from gateway.cluster.membership import Membership
-from gateway.cluster.records import Records, UnreadableRecord
-from gateway.cluster.relay import ReplicaRelay
+from gateway.cluster.dispatch.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
+from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher
+from gateway.cluster.dispatch.kept_tasks import KeptTasks, keep_task
+from gateway.cluster.dispatch.relay import ReplicaRelay
+from gateway.cluster.dispatch.retries import RetryDispatcher
+from gateway.cluster.dispatch.services import Services
+from gateway.cluster.dispatch.sessions import SessionDispatcher
+from gateway.cluster.dispatch.stream_posts import StreamPosts
+from gateway.cluster.dispatch.task_requests import TaskDispatcher
 from gateway.cluster.replicas import Replicas
-from gateway.cluster.retries import RetryDispatcher
-from gateway.cluster.services import Services
-from gateway.cluster.sessions import SessionDispatcher
-from gateway.cluster.shared_call import SharedCall
-from gateway.cluster.store import Store, StoreDown
-from gateway.cluster.stream_posts import StreamPosts
-from gateway.cluster.task_requests import TaskDispatcher
+from gateway.cluster.store.base import Store, StoreDown
+from gateway.cluster.store.membership import Membership
+from gateway.cluster.store.records import Records, UnreadableRecord
+from gateway.cluster.takeover.claims import Claims
+from gateway.cluster.takeover.handover import StoreHandover
+from gateway.cluster.takeover.shared_call import SharedCall
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
-from gateway.exchange.faults import Fault
-from gateway.exchange.log import log
-from gateway.exchange.reply import Endpoint, Incoming, Reply, refuse
-from gateway.listeners.site import Site
-from gateway.pipeline import Shared
-from gateway.route import ReplicaLinks, Route
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.reply import Endpoint, Incoming, Reply, refuse
+from gateway.core.log import log
+from gateway.core.wire import jsonrpc
+from gateway.proxy.listeners.site import Site
+from gateway.proxy.pipeline import Shared
+from gateway.proxy.route import ReplicaLinks, Route
 from gateway.telemetry.metrics import Metrics
-from gateway.wire import jsonrpc
 
 if TYPE_CHECKING:
-    from gateway.reviews.status import OtherReplicas
+    from gateway.proxy.stages.reviews.status import OtherReplicas
 
 # An empty record, sealed by the replica that started last.
 _KEY_SAMPLE = "key-sample"
@@ -52,7 +52,7 @@ def open_store(settings: Settings) -> Store:
             "Make one with `mcp-era-gateway keygen`, and give it to each in MCP_GATEWAY_STATE_KEYS."
         )
     try:
-        from gateway.cluster.redis_store import RedisStore
+        from gateway.cluster.store.redis_store import RedisStore
     except ImportError:
         raise ConfigError("--store needs the redis extra: install the gateway as '.[redis]'") from None
     return RedisStore(settings.store)
@@ -124,7 +124,7 @@ class Cluster(Replicas):
         self.handover.remove_route(route)
 
     def share_reviews(self) -> "OtherReplicas":
-        from gateway.cluster.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
+        from gateway.cluster.dispatch.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
 
         self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay, self.handover)
         return shared

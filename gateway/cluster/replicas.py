@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from gateway.listeners.site import Site
-from gateway.route import ReplicaLinks, Route
+from gateway.proxy.listeners.site import Site
+from gateway.proxy.route import ReplicaLinks, Route
 
 if TYPE_CHECKING:
-    from gateway.reviews.status import OtherReplicas
+    from gateway.proxy.stages.reviews.status import OtherReplicas
 
 
 class Replicas:

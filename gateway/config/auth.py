@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Words, is_loopback
-from gateway.wire.headers import is_token
+from gateway.core.wire.headers import is_token
 
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
 _OPENID_SCOPES = ("openid", "profile", "email", "offline_access")

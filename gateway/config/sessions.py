@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from gateway.config.values import Count, Duration, DurationOrZero, Section, Words
-from gateway.exchange.conversation import Conversation
-from gateway.wire import mcp
+from gateway.core.exchange.conversation import Conversation
+from gateway.core.wire import mcp
 
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 

@@ -10,7 +10,7 @@ from gateway.config.auth import HeaderName, VariableName
 from gateway.config.oauth import OAuthSettings
 from gateway.config.page_paths import PagePaths, check_page_paths
 from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
-from gateway.exchange.call import EraChoice
+from gateway.core.exchange.call import EraChoice
 
 
 def _proxy(text: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock, Timer
+from gateway.core.clock import Clock, Timer
 
 T = TypeVar("T")
 

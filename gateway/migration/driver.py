@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Self
 
 from gateway.config.settings import Settings
-from gateway.exchange.background import spawn
-from gateway.exchange.call import Call, Caller, Client, ClientSession
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import ClientFault, Fault, NotDelivered
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Channel, NoChannel, Question, no_answer
-from gateway.pipeline import Pipeline, Shared
-from gateway.upstream.target import GATEWAY_INFO
-from gateway.wire import codec, mcp
-from gateway.wire.codec import Json
+from gateway.core.background import spawn
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call, Caller, Client, ClientSession
+from gateway.core.exchange.faults import ClientFault, Fault, NotDelivered
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel, NoChannel, Question, no_answer
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.pipeline import Pipeline, Shared
+from gateway.proxy.upstream.target import GATEWAY_INFO
 from gateway_rules import LATEST_LEGACY, Rule, Translation, is_modern
 
 Answerer = Callable[[Question], Awaitable[Outcome]]

@@ -4,8 +4,8 @@ from functools import partial
 
 from gateway.config.record import RecordSettings
 from gateway.config.settings import Settings
-from gateway.exchange.clock import Clock
-from gateway.exchange.ports import Handler
+from gateway.core.clock import Clock
+from gateway.core.exchange.ports import Handler
 
 
 class Recorder:

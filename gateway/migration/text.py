@@ -1,6 +1,6 @@
 """Text from a peer, made safe to show."""
 
-from gateway.wire import codec
+from gateway.core.wire import codec
 
 
 def printable(text: str, *, lines: bool = False) -> str:

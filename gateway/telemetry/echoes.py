@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Collection, Iterator
 
-from gateway.wire import mcp
+from gateway.core.wire import mcp
 
 # Shorter values would be found by chance in unrelated text.
 _SHORTEST_VALUE = 4

@@ -10,9 +10,9 @@ from typing import Any
 import structlog
 
 from gateway.config.settings import LogSettings
-from gateway.exchange.log import log
+from gateway.core.log import log
+from gateway.core.wire import codec
 from gateway.telemetry.log_writer import LogWriter
-from gateway.wire import codec
 
 _STANDARD_ERROR = 2
 

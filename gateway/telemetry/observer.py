@@ -5,16 +5,16 @@ from functools import partial
 
 from prometheus_client import Counter, Histogram
 
-from gateway.exchange.call import Call
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import ClientFault, Fault, StateFault, as_fault
-from gateway.exchange.log import log, logging_about
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, Question
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import ClientFault, Fault, StateFault, as_fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.log import log, logging_about
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.telemetry.metrics import Metrics
-from gateway.wire import jsonrpc, mcp
-from gateway.wire.codec import Json
 from gateway_rules import Rule
 
 _LONGEST_NAME = 200

@@ -9,15 +9,15 @@ from collections.abc import Awaitable
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
-from gateway.exchange.call import Call
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, Question
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
 from gateway.telemetry import trace_context
 from gateway.telemetry.observer import loggable_name
-from gateway.wire import mcp
-from gateway.wire.codec import Json
 
 _LONGEST_TEXT = 200
 _NAME_ATTRIBUTES = {

@@ -8,9 +8,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, get_current_span, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from gateway.exchange.call import Call
-from gateway.wire import jsonrpc
-from gateway.wire.codec import Json
+from gateway.core.exchange.call import Call
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.codec import Json
 
 _PARENT_KEYS = ("traceparent", "tracestate")
 # Common servers refuse a request with a header line over 8 KB.

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from gateway import __version__
 from gateway.config.tracing import TracingSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.log import log
+from gateway.core.log import log
 
 _NAME = "mcp-era-gateway"
 _FLUSH_SECONDS = 3

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from gateway.config.tracing import TracingSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.log import log
-from gateway.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler
+from gateway.core.log import log
 
 if TYPE_CHECKING:
     from gateway.telemetry.spans import Spans

@@ -10,6 +10,7 @@ import pytest
 
 from gateway.app import Gateway
 from gateway.config.values import ConfigError
+from gateway.core.wire.codec import Json
 from gateway.migration.addresses import address_of
 from gateway.migration.probes.advice import FIXES
 from gateway.migration.recording.credentials import own_credentials
@@ -23,7 +24,6 @@ from gateway.migration.replay.runner import Replay, ReplayPlan
 from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import difference_lines
 from gateway.migration.text import printable
-from gateway.wire.codec import Json
 
 _TIMEOUT_SECONDS = 300.0
 

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from gateway.config.load import settings_from_values
-from gateway.exchange.call import Call, Client, ClientSession
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question, no_answer
+from gateway.core.exchange.call import Call, Client, ClientSession
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question, no_answer
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json, dumps, loads
 from gateway.migration.driver import Answering, Driver, client_with
 from gateway.testing.background_loop import BackgroundLoop
-from gateway.wire import mcp
-from gateway.wire.codec import Json, dumps, loads
 
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
 _TIMEOUT_SECONDS = 300.0

@@ -1,6 +1,6 @@
 """The built-in App in real Chromium, under a minimal host."""
 
-from gateway.policy.apps import BUILT_IN_APPS
+from gateway.proxy.stages.policy.apps import BUILT_IN_APPS
 
 HOST = """html => new Promise(ready => {
   const frame = document.createElement("iframe");

@@ -5,7 +5,7 @@ import pytest
 from gateway.auth.authenticator import build_authenticator
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
 from tests.auth.parts import AS_ALICE, CHILD, KEYS, open_old_stream
 
 MAPPED = {"auth.header_env": {"X-User-Token": "USER_TOKEN"}}

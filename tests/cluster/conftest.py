@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store.base import StoreDown
 from tests.support.clock import ManualClock
 from tests.support.deployments import KEY
 from tests.support.memory_store import MemoryStore

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from gateway.cluster.records import Records
-from gateway.wire.sealing import Sealer
+from gateway.cluster.store.records import Records
+from gateway.core.wire.sealing import Sealer
 
 SEALER = Sealer([b"k" * 32])
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.conversations.handles import replica_of_handle
+from gateway.proxy.stages.conversations.handles import replica_of_handle
 from tests.bridging.helpers import YES, refusal, stocked
 from tests.conversations.helpers import connected, where
 from tests.support.deployments import KEY, at

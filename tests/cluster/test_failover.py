@@ -6,8 +6,8 @@ import contextlib
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.cluster.redis_store import RedisStore
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store.base import StoreDown
+from gateway.cluster.store.redis_store import RedisStore
 from gateway.config.cluster import StoreSettings
 from gateway.config.values import ConfigError
 from tests.bridging.helpers import stocked
@@ -134,7 +134,7 @@ async def test_an_owner_does_not_trust_a_store_that_came_back_from_a_snapshot(ri
 
 @pytest.mark.parametrize("era", ["modern", "legacy"])
 async def test_no_state_is_built_up_on_a_replica_that_a_failover_could_forget(rig, start_redis, monkeypatch, era):
-    monkeypatch.setattr("gateway.cluster.failover._CONFIRM_SECONDS", 0.2)
+    monkeypatch.setattr("gateway.cluster.store.failover._CONFIRM_SECONDS", 0.2)
     primary, copy = await asyncio.to_thread(primary_and_copy, start_redis)
     server, settings = await stocked(rig), {"state_keys": KEY, "store.url": primary.url, "sessions.state": "kept"}
     first, second = [await rig.serve(server, settings) for _ in range(2)]

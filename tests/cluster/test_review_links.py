@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from yarl import URL
 
-from gateway.cluster.records import open_record
-from gateway.cluster.reviews import _RemoteHolder
+from gateway.cluster.dispatch.reviews import _RemoteHolder
+from gateway.cluster.store.records import open_record
 from tests.cluster.servers import modern_server
 from tests.cluster.store_contract import SEALER
 from tests.policy.helpers import rule_file

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from gateway.cluster.records import open_record, seal_record
-from gateway.cluster.redis_store import RedisStore
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store.base import StoreDown
+from gateway.cluster.store.records import open_record, seal_record
+from gateway.cluster.store.redis_store import RedisStore
 from gateway.config.cluster import StoreSettings
-from gateway.exchange.faults import Fault
+from gateway.core.exchange.faults import Fault
 from tests.cluster.store_contract import CHECKS, SEALER
 from tests.support.deployments import KEY
 from tests.support.memory_store import MemoryStore

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store.base import StoreDown
 from tests.cluster.servers import resumable_server
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, form

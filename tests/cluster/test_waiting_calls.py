@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from yarl import URL
 
-from gateway.cluster.records import open_record
-from gateway.cluster.store import Primary
+from gateway.cluster.store.base import Primary
+from gateway.cluster.store.records import open_record
 from tests.cluster.servers import legacy_server, modern_server
 from tests.cluster.store_contract import SEALER
 from tests.cluster.stores import ask, primary_and_copy, wait_for_copy
@@ -210,7 +210,7 @@ async def test_the_first_of_two_answers_to_an_owner_that_is_cut_off_follows_the_
 
 
 async def test_an_answer_on_the_page_of_an_owner_that_is_cut_off_follows_the_review(rig, replicas, monkeypatch):
-    monkeypatch.setattr("gateway.reviews.case._FOLLOW_UP_SECONDS", 0)
+    monkeypatch.setattr("gateway.proxy.stages.reviews.case._FOLLOW_UP_SECONDS", 0)
     server = await modern_server(rig)
     a, b = await replicas.start(server, 2, QUICK | {"review.access": "link"})
     link = hitl(await (await client_of(rig, url=a.url)).call("approve"))["review_url"]

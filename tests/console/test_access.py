@@ -4,9 +4,9 @@ import base64
 
 import pytest
 
-from gateway.admin.console.console import Console
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
+from gateway.process.admin.console.console import Console
 from tests.console.helpers import asking_server, url
 
 TOKEN = "a-long-enough-token"

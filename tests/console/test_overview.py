@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from gateway.exchange.call import Call
+from gateway.core.exchange.call import Call
 from tests.console.helpers import LEGACY, asking_server, named, page, rows, url
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, form, text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.upstream.legacy.ownership import Ambiguity, Ownership
+from gateway.proxy.upstream.legacy.ownership import Ambiguity, Ownership
 from tests.support.clock import ManualClock
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from gateway.exchange.clock import Clock
-from gateway.upstream.legacy.ownership import BURST_SECONDS, Ownership
-from gateway.upstream.legacy.turns import ToolHabits, Turns
+from gateway.core.clock import Clock
+from gateway.proxy.upstream.legacy.ownership import BURST_SECONDS, Ownership
+from gateway.proxy.upstream.legacy.turns import ToolHabits, Turns
 
 # The chance that a call asks. The one that asks sometimes is wrongly marked read-only, as is the one that never does.
 TOOLS = {"always": 1, "sometimes": 0.2, "read-only, sometimes": 0.05, "never": 0, "read-only": 0}

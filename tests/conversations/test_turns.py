@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.upstream.legacy.turns import ToolHabits, Turns
+from gateway.proxy.upstream.legacy.turns import ToolHabits, Turns
 from tests.support.clock import ManualClock
 
 

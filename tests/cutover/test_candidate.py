@@ -7,9 +7,9 @@ from gateway.auth.authenticator import build_authenticator
 from gateway.cli.main import main
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
-from gateway.cutover.switch import is_in_share
-from gateway.policy.loading import load_rules
-from gateway.wire import tasks
+from gateway.core.wire import tasks
+from gateway.proxy.cutover.switch import is_in_share
+from gateway.proxy.stages.policy.loading import load_rules
 from tests.cutover.helpers import LEGACY, YES, Deployment, begin_deploy, client_of, named_server, was_told_of_loss
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import MODERN, RpcError

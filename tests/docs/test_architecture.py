@@ -3,7 +3,7 @@
 import re
 import sys
 
-from gateway.downstream.modern.machine import DEADLINES
+from gateway.proxy.downstream.modern.machine import DEADLINES
 from tests.bridging.helpers import YES, served
 from tests.support.tools import ROOT
 

@@ -65,7 +65,9 @@ async def test_a_child_that_keeps_dying_is_started_ever_later(pair, monkeypatch)
         await forever()
 
     attempts = []
-    monkeypatch.setattr("gateway.upstream.transports.launcher.back_off", lambda attempt: attempts.append(attempt) or 0)
+    monkeypatch.setattr(
+        "gateway.proxy.upstream.transports.launcher.back_off", lambda attempt: attempts.append(attempt) or 0
+    )
     client = await pair.start({"sessions.spare": False})
     await client.call("echo")
     await until(lambda: len(unreaped(pair.server.pids)) == 1)

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from gateway.exchange.call import Call
-from gateway.wire import codec, sse
-from gateway.wire.large_json import loads_from_server
+from gateway.core.exchange.call import Call
+from gateway.core.wire import codec, sse
+from gateway.core.wire.large_json import loads_from_server
 from tests.faults.pairs import across
 from tests.support.scripted_clients import accept
 from tests.support.scripted_server import text

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from gateway.downstream.legacy.streams import Stream
-from gateway.exchange.call import Call
-from gateway.wire import codec
+from gateway.core.exchange.call import Call
+from gateway.core.wire import codec
+from gateway.proxy.downstream.legacy.streams import Stream
 from tests.auth.parts import LEGACY, YES, each_client, tool_server
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, form, text

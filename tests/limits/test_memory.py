@@ -13,8 +13,8 @@ from aiohttp import web
 from gateway.config.limits import LimitSettings, container_memory
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
-from gateway.exchange.faults import LimitFault
-from gateway.resources import memory
+from gateway.core.exchange.faults import LimitFault
+from gateway.limits import memory
 from tests.support.scripted_clients import META, MODERN, accept, until
 from tests.support.scripted_server import event, form, text
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.resources.descriptors import DescriptorLimits
+from gateway.limits.descriptors import DescriptorLimits
 from tests.bridging.helpers import YES, refusal, served
 from tests.support.scripted_clients import until
 
@@ -78,7 +78,9 @@ async def test_a_burst_at_a_hung_server_ends_after_one_startup_timeout(rig):
 
 async def test_idle_sessions_give_way_before_they_take_half_of_the_descriptors(rig, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr("gateway.upstream.pool.descriptor_limits", lambda: DescriptorLimits(new_work=6, clients=8))
+        patched.setattr(
+            "gateway.proxy.upstream.pool.descriptor_limits", lambda: DescriptorLimits(new_work=6, clients=8)
+        )
         server = await served(rig)
     for number in range(5):
         await rig.modern(headers={"Authorization": f"Bearer {number}"}).call("where")

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from gateway.auth.issued_tokens import note_shared_token
-from gateway.wire import codec
+from gateway.core.wire import codec
 from tests.bridging.helpers import (
     BOTH_ERAS,
     CANCELLED,

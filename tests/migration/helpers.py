@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 
 from gateway.config.load import load_settings
-from gateway.exchange.call import Call
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec
 from gateway.migration.check.inspection import inspect
 from gateway.migration.driver import Answering, Driver, client_of
 from gateway.migration.recording.reader import Recording
@@ -19,7 +20,6 @@ from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Replay, ReplayPlan
 from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import report
-from gateway.wire import codec
 from tests.support.gateways import gateway_command
 from tests.support.processes import PATIENCE_SECONDS, run
 from tests.support.scripted_clients import EVERYTHING, until

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gateway.config.values import ConfigError
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
 from gateway.migration.replay.baseline import load_baseline
 from gateway.migration.replay.outcomes import differing_paths, differing_question_paths
 from tests.migration.helpers import asked, asking, cli, line, replay, returning, write

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from gateway.migration.check.findings import CHECKS
 from gateway.migration.check.suggestions import suggested_rules
-from gateway.policy.loading import load_rules
+from gateway.proxy.stages.policy.loading import load_rules
 from tests.migration.helpers import LEGACY, asked, check, cli, found, line, lines_of, returning, write
 from tests.support.processes import free_port
 from tests.support.scripted_server import MODERN, RpcError, form, text

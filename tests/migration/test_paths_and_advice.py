@@ -13,7 +13,7 @@ from gateway.migration.check.state import signs_in_tools
 from gateway.migration.check.suggestions import suggested_rules
 from gateway.migration.recording.reader import Recording
 from gateway.migration.reports.check import report
-from gateway.policy.loading import load_rules
+from gateway.proxy.stages.policy.loading import load_rules
 from tests.migration.helpers import ELICIT, LEGACY, asked, check, cli, found, line, record, replay, returning, write
 from tests.support.processes import free_port
 from tests.support.scripted_server import MODERN, RpcError, form, text

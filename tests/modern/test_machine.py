@@ -9,19 +9,19 @@ import pytest
 
 from gateway.config.load import load_settings
 from gateway.config.upstream import TimeoutSettings
-from gateway.downstream.context import RouteContext
-from gateway.downstream.modern.call import ModernCall
-from gateway.downstream.modern.machine import DEADLINES, TRANSITIONS, CallEvent, CallMachine, CallState
-from gateway.downstream.modern.open_request import OpenRequest
-from gateway.downstream.modern.parked_calls import ParkedCalls
-from gateway.downstream.modern.rounds import CallRounds
-from gateway.downstream.modern.sharing import CallSharing
-from gateway.exchange.call import LOCAL_CALLER, Call, Client
-from gateway.exchange.faults import NotDelivered, StateFault, UnknownOutcome
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
-from gateway.listeners.outbox import Outbox
-from gateway.wire.sealing import Sealer, new_key
+from gateway.core.exchange.call import LOCAL_CALLER, Call, Client
+from gateway.core.exchange.faults import NotDelivered, StateFault, UnknownOutcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question
+from gateway.core.wire.sealing import Sealer, new_key
+from gateway.proxy.downstream.context import RouteContext
+from gateway.proxy.downstream.modern.call import ModernCall
+from gateway.proxy.downstream.modern.machine import DEADLINES, TRANSITIONS, CallEvent, CallMachine, CallState
+from gateway.proxy.downstream.modern.open_request import OpenRequest
+from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
+from gateway.proxy.downstream.modern.rounds import CallRounds
+from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.listeners.outbox import Outbox
 from tests.support.clock import ManualClock
 
 # "-" is ignored, and "." cannot happen.
@@ -157,7 +157,7 @@ async def test_in_any_order_of_events_every_request_ends_and_no_answer_goes_twic
         return handle(machine, event)
 
     monkeypatch.setattr(CallMachine, "handle", watched)
-    monkeypatch.setattr("gateway.exchange.background.log", SimpleNamespace(error=lambda *_, **why: errors.append(why)))
+    monkeypatch.setattr("gateway.core.background.log", SimpleNamespace(error=lambda *_, **why: errors.append(why)))
     asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
     for seed in range(500):
         world = World(random.Random(seed), settings.routes["default"])

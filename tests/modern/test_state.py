@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.downstream.modern.request_state import open_state
-from gateway.wire.sealing import Sealer
+from gateway.core.wire.sealing import Sealer
+from gateway.proxy.downstream.modern.request_state import open_state
 from tests.bridging.helpers import ALICE, BOB, YES, refusal, served, stocked
 
 FIXTURE = json.loads((Path(__file__).parents[1] / "fixtures" / "request_state_meg1.json").read_text())

@@ -8,7 +8,7 @@ from aiohttp import web
 from gateway.auth.authenticator import build_authenticator
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
 from tests.auth.parts import LEGACY, YES, connect, each_client, each_server, tool_server
 from tests.oauth.parts import CLIENT_ID, CLIENT_SECRET, CONFIDENTIAL, EXCHANGE
 from tests.support.processes import free_port

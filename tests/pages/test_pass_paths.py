@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from gateway.config.values import ConfigError
-from gateway.listeners.server_pages.guards import is_plain_path
+from gateway.proxy.listeners.server_pages.guards import is_plain_path
 from tests.auth.certificates import Authority
 from tests.auth.parts import ALICE, KEYS, routes_file
 from tests.support.scripted_clients import until

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from gateway.config.load import load_settings
-from gateway.exchange.call import LOCAL_CALLER, Call, Caller, Client
-from gateway.exchange.faults import Challenge
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import NoChannel
-from gateway.policy.policy import Policy
+from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller, Client
+from gateway.core.exchange.faults import Challenge
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import NoChannel
+from gateway.proxy.stages.policy.policy import Policy
 from tests.policy.helpers import EXAMPLES, answers_in, connect, every_server, rule_file, serve
 from tests.support.clock import ManualClock
 from tests.support.scripted_clients import accept, until

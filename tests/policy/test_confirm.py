@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config.values import ConfigError
-from gateway.policy.confirm_text import DEFAULT_TEMPLATE, fill
-from gateway.policy.loading import load_rules
+from gateway.proxy.stages.policy.confirm_text import DEFAULT_TEMPLATE, fill
+from gateway.proxy.stages.policy.loading import load_rules
 from tests.console.helpers import ladder
 from tests.policy.helpers import LEGACY, answers_in, connect, converse, every_pairing, every_server, rule_file, serve
 from tests.reviews.helpers import Page, await_review, hitl

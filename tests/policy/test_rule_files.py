@@ -11,9 +11,9 @@ from jsonschema import Draft202012Validator
 from gateway.config.files import read_document
 from gateway.config.schema import schema_of
 from gateway.config.values import ConfigError
-from gateway.policy.format import SUBJECTS, OperatorRule, RuleFile
-from gateway.policy.loading import load_rules
-from gateway.policy.ruleset import LoadedRule, RouteRules
+from gateway.proxy.stages.policy.format import SUBJECTS, OperatorRule, RuleFile
+from gateway.proxy.stages.policy.loading import load_rules
+from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules
 from tests.policy.helpers import EXAMPLES, rule_file
 from tests.support.tools import ROOT
 

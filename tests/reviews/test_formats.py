@@ -5,14 +5,14 @@ import json
 import msgspec
 from aiohttp.test_utils import make_mocked_request
 
-from gateway.cluster.records import open_record
+from gateway.cluster.store.records import open_record
 from gateway.config.load import load_settings
 from gateway.config.settings import decode_state_key
-from gateway.exchange.clock import Clock
-from gateway.reviews.hitl import poll_response
-from gateway.reviews.sign_in import Account, SignIn
-from gateway.reviews.status import CaseStatus
-from gateway.wire.sealing import Sealer
+from gateway.core.clock import Clock
+from gateway.core.wire.sealing import Sealer
+from gateway.proxy.stages.reviews.hitl import poll_response
+from gateway.proxy.stages.reviews.sign_in import Account, SignIn
+from gateway.proxy.stages.reviews.status import CaseStatus
 from tests.support.deployments import KEY
 from tests.support.tools import ROOT
 

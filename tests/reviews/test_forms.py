@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.reviews.case import TRANSITIONS, CaseEvent
-from gateway.reviews.forms import Form
-from gateway.reviews.status import CaseState
-from gateway.wire import codec
+from gateway.core.wire import codec
+from gateway.proxy.stages.reviews.case import TRANSITIONS, CaseEvent
+from gateway.proxy.stages.reviews.forms import Form
+from gateway.proxy.stages.reviews.status import CaseState
 
 TITLED = [{"const": "eu", "title": "Europe"}, {"const": "us", "title": "America"}]
 ABSENT = object()

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from yarl import URL
 
-from gateway.cluster.store import StoreDown
+from gateway.cluster.store.base import StoreDown
 from tests.reviews.helpers import (
     APPS_AND_NO_FORMS,
     LEGACY,

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import time
 
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
 
 
 class _Timer:

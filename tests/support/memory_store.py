@@ -3,8 +3,8 @@
 import asyncio
 from collections import deque
 
-from gateway.cluster.store import Primary
-from gateway.exchange.clock import Clock
+from gateway.cluster.store.base import Primary
+from gateway.core.clock import Clock
 
 
 class MemoryStore:

@@ -7,14 +7,14 @@ import random
 import pytest
 
 from gateway.config.load import load_settings
-from gateway.exchange.answer_timeout import AnswerTimeout
-from gateway.exchange.call import LOCAL_CALLER, Call, Client
-from gateway.exchange.faults import NotDelivered
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
-from gateway.tasks import modern_client
-from gateway.tasks.registry import Registry
-from gateway.wire.sealing import Sealer, new_key
+from gateway.core.exchange.answer_timeout import AnswerTimeout
+from gateway.core.exchange.call import LOCAL_CALLER, Call, Client
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question
+from gateway.core.wire.sealing import Sealer, new_key
+from gateway.proxy.stages.tasks import modern_client
+from gateway.proxy.stages.tasks.registry import Registry
 from tests.support.clock import ManualClock
 from tests.support.scripted_server import MODERN, form
 

@@ -1,8 +1,8 @@
 """Whose a task is where the gateway authenticates, so that the server sees one principal."""
 
-from gateway.exchange.call import Call, Caller, Client
-from gateway.tasks.sealed_ids import SealedIds
-from gateway.wire.sealing import Sealer
+from gateway.core.exchange.call import Call, Caller, Client
+from gateway.core.wire.sealing import Sealer
+from gateway.proxy.stages.tasks.sealed_ids import SealedIds
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
 from tests.support.task_clients import BY_KEY, clients

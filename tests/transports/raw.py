@@ -10,9 +10,9 @@ import aiohttp
 
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.config.load import load_settings
-from gateway.exchange.call import LOCAL_CALLER
-from gateway.exchange.clock import Clock
-from gateway.upstream.transports.http_client import HttpClient
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import LOCAL_CALLER
+from gateway.proxy.upstream.transports.http_client import HttpClient
 from tests.auth.certificates import Authority
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from gateway.exchange.call import LOCAL_CALLER
-from gateway.exchange.faults import NotDelivered, UnknownOutcome
-from gateway.upstream.transports import http_connector
-from gateway.upstream.transports.http_errors import HttpError
-from gateway.upstream.transports.http_response import StreamCut
+from gateway.core.exchange.call import LOCAL_CALLER
+from gateway.core.exchange.faults import NotDelivered, UnknownOutcome
+from gateway.proxy.upstream.transports import http_connector
+from gateway.proxy.upstream.transports.http_errors import HttpError
+from gateway.proxy.upstream.transports.http_response import StreamCut
 from tests.support.scripted_clients import until
 from tests.transports.raw import CHUNKED, CLOSE, fetch, post, resolve_names_to, sized, turns
 

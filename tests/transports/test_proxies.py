@@ -13,7 +13,7 @@ from gateway.auth.documents import UnavailableError, fetch_document, require_doc
 from gateway.auth.proxies import proxy_for
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
-from gateway.exchange.faults import NotDelivered
+from gateway.core.exchange.faults import NotDelivered
 from tests.bridging.helpers import dead_url, served
 from tests.support.scripted_server import ScriptedServer, text
 from tests.transports.raw import CLOSE, OK, fetch, resolve_names_to, sized

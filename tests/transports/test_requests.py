@@ -4,10 +4,10 @@ import base64
 
 import pytest
 
-from gateway.exchange.call import Caller
-from gateway.exchange.faults import NotDelivered
-from gateway.upstream.transports.cookies import Cookies
-from gateway.upstream.transports.http_reply import POST_HEADERS
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import NotDelivered
+from gateway.proxy.upstream.transports.cookies import Cookies
+from gateway.proxy.upstream.transports.http_reply import POST_HEADERS
 from tests.transports.raw import fetch, post, sized
 
 

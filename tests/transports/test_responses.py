@@ -6,10 +6,10 @@ import zlib
 
 import pytest
 
-from gateway.exchange.faults import Fault, UnknownOutcome
-from gateway.upstream.transports import http_client
-from gateway.upstream.transports.http_errors import HttpError
-from gateway.upstream.transports.http_response import StreamCut
+from gateway.core.exchange.faults import Fault, UnknownOutcome
+from gateway.proxy.upstream.transports import http_client
+from gateway.proxy.upstream.transports.http_errors import HttpError
+from gateway.proxy.upstream.transports.http_response import StreamCut
 from tests.support.scripted_clients import until
 from tests.transports.raw import CHUNKED, CLOSE, OK, fetch, post, sized, turns
 

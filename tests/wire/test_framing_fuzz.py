@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from gateway.wire import sse
-from gateway.wire.lines import LineSplitter, TooLargeError
+from gateway.core.wire import sse
+from gateway.core.wire.lines import LineSplitter, TooLargeError
 from tests.wire.values import chunkings
 
 BOM = b"\xef\xbb\xbf"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gateway.wire import codec, headers
+from gateway.core.wire import codec, headers
 from tests.wire.values import CHARACTERS, EDGE_NUMBERS, SURROGATES, number_text, string
 
 PIECES = [*CHARACTERS, *SURROGATES, "=?base64?", "?=", "=?BASE64?", "YQ==", "abc", "\r\nX-Other: 1"]

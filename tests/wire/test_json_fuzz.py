@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gateway.wire import codec
-from gateway.wire.large_json import loads_from_server
+from gateway.core.wire import codec
+from gateway.core.wire.large_json import loads_from_server
 from tests.wire.values import EDGE_NUMBERS, exactly, json_text, mutated
 
 PADDING = "x" * 40_000

@@ -7,9 +7,9 @@ import json
 import pytest
 
 from gateway.config.limits import LimitSettings
-from gateway.exchange.faults import ClientFault
-from gateway.listeners.messages import parse_large, parse_small
-from gateway.wire import codec, large_json
+from gateway.core.exchange.faults import ClientFault
+from gateway.core.wire import codec, large_json
+from gateway.proxy.listeners.messages import parse_large, parse_small
 from tests.wire.values import exactly, json_text, mutated
 
 

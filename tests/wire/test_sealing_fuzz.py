@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.wire.sealing import BrokenSealError, Sealer, UnknownKeyError, looks_sealed
+from gateway.core.wire.sealing import BrokenSealError, Sealer, UnknownKeyError, looks_sealed
 from tests.wire.values import string
 
 

@@ -13,8 +13,8 @@ from benchmarks.bench.programs.tools import encode
 from benchmarks.soak.ledger import SECRET
 from benchmarks.soak.replicated.ledger import BROKE, CALL_TAG, DECLINED, RESULT, approval_of
 from benchmarks.soak.replicated.trace import trace
-from gateway.conversations.stage import META_STATE
-from gateway.wire.tasks import EXTENSION
+from gateway.core.wire.tasks import EXTENSION
+from gateway.proxy.stages.conversations.stage import META_STATE
 from tests.support.scripted_clients import META, MODERN, accept
 
 CONVERSATION_HEADER = "X-Conversation"

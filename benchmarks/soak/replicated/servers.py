@@ -9,7 +9,7 @@ from benchmarks.bench.http import header
 from benchmarks.bench.programs.backend import Reply
 from benchmarks.bench.programs.tools import encode
 from benchmarks.soak.replicated.ledger import approval_of
-from gateway.wire.tasks import EXTENSION
+from gateway.core.wire.tasks import EXTENSION
 from tests.support.scripted_server import MODERN, form, text
 
 _INFO = {"name": "soak", "version": "1"}

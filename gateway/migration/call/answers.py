@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.values import ConfigError
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
-from gateway.wire import codec, mcp
-from gateway.wire.codec import Json
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
 from gateway_rules.shapes import sampling_blocks
 
 _SHAPES = "it needs an `action` for a form or a URL, a `text` for sampling, or `roots`"

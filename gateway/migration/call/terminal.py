@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question, no_answer
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question, no_answer
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.call.answers import sampled, wording
 from gateway.migration.text import printable
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
 from gateway_rules import answer_problem
 from gateway_rules.shapes import choices, form_fields, required_fields
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import RULES_BY_ID
 from gateway.migration.check.state import StateAssessment
 from gateway.migration.text import shorten
-from gateway.wire import mcp
-from gateway.wire.codec import Json
-from gateway.wire.revisions import RULES_BY_ID
 from gateway_rules import Rule, is_modern
 from gateway_rules.model import SPECIFICATION
 

@@ -1,6 +1,7 @@
 """Runs every check."""
 
-from gateway.exchange.call import Server
+from gateway.core.exchange.call import Server
+from gateway.core.wire import jsonrpc, mcp
 from gateway.migration.addresses import address_of
 from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Findings
 from gateway.migration.check.live import LiveChecks, items_of
@@ -10,7 +11,6 @@ from gateway.migration.check.traffic import TrafficChecks
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.definitions import KIND_OF_LIST
-from gateway.wire import jsonrpc, mcp
 from gateway_rules import LATEST, is_modern
 
 

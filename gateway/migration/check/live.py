@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import SERVER, Findings, Subject, of_rule
 from gateway.migration.check.messages import MessageChecker
@@ -14,8 +16,6 @@ from gateway.migration.check.survey import MISSING_URI, Survey, View
 from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.text import count, quoted
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
 from gateway_rules import REVISIONS, is_modern
 
 # What each rule that fires on a list says about the server.

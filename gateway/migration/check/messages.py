@@ -7,8 +7,8 @@ from typing import Any, get_args
 from mcp_types import methods
 from pydantic import ValidationError
 
-from gateway.wire import codec
-from gateway.wire.codec import Json
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway_rules import LATEST_LEGACY, Rule, Translation, Untranslatable
 from gateway_rules.shapes import choices, form_fields
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from jsonschema import Draft7Validator, Draft202012Validator, SchemaError, validators
 
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
+from gateway.core.wire.header_marks import illegal_marks, subschemas
 from gateway.migration.check.findings import EXTERNAL_REFERENCE, INVALID_HEADER, INVALID_SCHEMA, Check
 from gateway.migration.text import quoted, shorten
-from gateway.wire import codec
-from gateway.wire.codec import Json
-from gateway.wire.header_marks import illegal_marks, subschemas
 
 SCHEMA_MEMBERS = ("inputSchema", "outputSchema")
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.words import Word, name_parts
 from gateway.migration.text import quoted
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
 
 _PAIRS = {"close": "open", "disconnect": "connect", "commit": "begin", "rollback": "begin", "logout": "login"}
 _STATEFUL_NAMES = frozenset({"browser", "navigate", "cart", "transaction", "session", "toggle"})

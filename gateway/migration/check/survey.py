@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from gateway.exchange.call import Call, Client, ClientSession, Server
-from gateway.exchange.clock import resolve
-from gateway.exchange.faults import Challenge, Fault, HandshakeRefused
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question
+from gateway.core.clock import resolve
+from gateway.core.exchange.call import Call, Client, ClientSession, Server
+from gateway.core.exchange.faults import Challenge, Fault, HandshakeRefused
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.migration.driver import Driver, client_with, pages
-from gateway.upstream.modern.revisions import nearest
-from gateway.upstream.probe import Probe
-from gateway.wire import mcp
-from gateway.wire.codec import Json
-from gateway.wire.revisions import LEGACY_REVISIONS
+from gateway.proxy.upstream.modern.revisions import nearest
+from gateway.proxy.upstream.probe import Probe
 from gateway_rules import is_modern
 
 MISSING_URI = "mcp-era-gateway-check://no-such-resource"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from gateway.exchange.call import Server
+from gateway.core.exchange.call import Server
+from gateway.core.wire import codec, mcp
 from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, Subject, of_rule
 from gateway.migration.check.messages import CheckedMessage, MessageChecker
@@ -14,7 +15,6 @@ from gateway.migration.check.state import RecordedState
 from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.text import count
-from gateway.wire import codec, mcp
 from gateway_rules import is_modern, rules_between
 
 _KINDS = {mcp.CALL_TOOL: "tool", mcp.GET_PROMPT: "prompt", mcp.READ_RESOURCE: "resource"}

@@ -5,9 +5,9 @@ import binascii
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.replay.words import Word, as_json, looks_generated
-from gateway.wire import codec
-from gateway.wire.codec import Json
 
 
 def altered_states(state: str) -> Iterator[str]:

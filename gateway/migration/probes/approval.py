@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import spell
 from gateway.migration.probes.alterations import altered_states, other_arguments
 from gateway.migration.probes.attempt import Attempt, Ending
@@ -20,8 +22,6 @@ from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.replay.results import ProbeStatus
 from gateway.migration.text import quoted
-from gateway.wire import jsonrpc
-from gateway.wire.codec import Json
 
 _ANY_ID, _ANY_ORDER, _ANY_NUMBER = (
     Variation.model_validate({"path": "**", "as": kind}) for kind in ("id", "order", "number")

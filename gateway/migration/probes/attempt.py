@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.migration.driver import client_of
 from gateway.migration.recording.conversation import Notifications, RecordedCall, RecordedQuestion
 from gateway.migration.replay.calls import CallReplayer, params_for
@@ -11,9 +13,7 @@ from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
 from gateway.migration.replay.ids import CallIds
 from gateway.migration.replay.notifications import log_level_for
-from gateway.upstream.target import declared_capabilities
-from gateway.wire import jsonrpc
-from gateway.wire.codec import Json
+from gateway.proxy.upstream.target import declared_capabilities
 from gateway_rules import LATEST
 
 Ending = Outcome | Fault

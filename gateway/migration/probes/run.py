@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.probes.advice import CHECKS
 from gateway.migration.probes.approval import ApprovalProbes
 from gateway.migration.probes.witnesses import Witnesses
@@ -10,8 +12,6 @@ from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.results import ProbeResult, Results
 from gateway.migration.replay.selection import Selection, approvals_in, reason_to_skip
-from gateway.wire import jsonrpc, mcp
-from gateway.wire.codec import Json
 
 
 async def probe_approvals(

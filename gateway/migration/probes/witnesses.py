@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, mcp
 from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import Variation
@@ -12,7 +13,6 @@ from gateway.migration.replay.ids import CallIds
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.replay.selection import Selection, reason_to_skip
 from gateway.migration.replay.words import possible_ids
-from gateway.wire import codec, mcp
 
 _MOST_KEPT = 500
 _MOST_ASKED = 5

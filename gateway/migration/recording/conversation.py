@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from gateway.exchange.outcome import Outcome
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json, without_none
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json, without_none
 from gateway_rules import REVISIONS
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from gateway.config.changes import ServersSeen
 from gateway.config.settings import Settings
 from gateway.config.upstream import CredentialSettings, UpstreamSettings
 from gateway.config.values import ConfigError
-from gateway.exchange.call import Caller
-from gateway.redaction.secrets import spellings
+from gateway.core.exchange.call import Caller
+from gateway.telemetry.redaction.secrets import spellings
 
 _NAMES_CREDENTIAL = re.compile("auth|token|secret|key|pass|cookie|credential|(^|_)pat$", re.IGNORECASE)
 # A file's earlier secret stays in use for a moment, and in a long call for longer.

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterable
 
 from gateway.config.record import RecordSettings
+from gateway.core.wire import codec
 from gateway.migration.recording.redaction import Redactor
-from gateway.wire import codec
 
 LONG_LINE_BYTES = 2 * 2**20
 _TIMEOUT_SECONDS = 300

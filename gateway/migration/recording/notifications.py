@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gateway.exchange.call import Call, ClientSession
-from gateway.exchange.clock import Clock
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
-from gateway.wire import mcp
-from gateway.wire.codec import Json
 
 # A change that is announced later than this after a call is not taken for that call's work.
 _LATE_SECONDS = 1.0

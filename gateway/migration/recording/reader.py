@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from gateway.config.values import ConfigError
+from gateway.core.wire import codec
 from gateway.migration.recording.conversation import MalformedLine, RecordedCall
 from gateway.migration.recording.files import CUT_OFF, oldest_first
-from gateway.wire import codec
 
 MAX_LINE_BYTES = 256 * 2**20
 MAX_NESTING = 220

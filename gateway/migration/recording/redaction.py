@@ -9,11 +9,11 @@ from typing import Any
 
 from gateway.auth.issued_tokens import issued_tokens
 from gateway.config.record import RecordSettings
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place
 from gateway.migration.recording.conversation import REDACTED
-from gateway.redaction.secrets import SHORTEST_SECRET, SecretNames, spellings
-from gateway.wire import codec
-from gateway.wire.codec import Json
+from gateway.telemetry.redaction.secrets import SHORTEST_SECRET, SecretNames, spellings
 
 _PAYLOADS = ("params", "questions", "notifications", "result", "error")
 _TASK_PARTS = (("result", "result"), ("result", "error"))

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gateway.exchange.clock import Clock, Timer
-from gateway.exchange.outcome import Outcome
+from gateway.core.clock import Clock, Timer
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
-from gateway.wire import codec, jsonrpc
-from gateway.wire.codec import Json
 
 MAX_WAITING = 10_000
 MAX_WAITING_BYTES = 64 * 2**20

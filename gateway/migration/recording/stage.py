@@ -11,13 +11,15 @@ from weakref import WeakKeyDictionary
 
 from gateway.config.record import RecordSettings
 from gateway.config.settings import Settings
-from gateway.exchange.call import Call, ClientSession
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault, NotDelivered
-from gateway.exchange.log import log
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, Question
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.faults import Fault, NotDelivered
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.log import log
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
 from gateway.migration.recording.files import RotatingFile
@@ -25,8 +27,6 @@ from gateway.migration.recording.line_redactor import LineRedactor
 from gateway.migration.recording.notifications import NotificationSorter
 from gateway.migration.recording.rounds import Draft, WaitingDrafts
 from gateway.migration.recording.writer import MAX_BACKLOG_BYTES, Writer
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json
 
 _PLUMBING = frozenset({mcp.DISCOVER, mcp.PING})
 

@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from gateway.exchange.log import log
+from gateway.core.log import log
 from gateway.migration.recording.files import RotatingFile
 from gateway.migration.recording.line_redactor import LineRedactor
 

@@ -13,9 +13,9 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Validat
 from gateway.config.files import read_document, read_text
 from gateway.config.problems import describe_problem, location_of
 from gateway.config.values import ConfigError, Section
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place
-from gateway.wire import codec
-from gateway.wire.codec import Json
 
 VERSION = 1
 VariationKind = Literal["id", "time", "number", "order", "value"]

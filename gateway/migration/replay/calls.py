@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
@@ -17,8 +19,6 @@ from gateway.migration.replay.notifications import log_level_for
 from gateway.migration.replay.results import Verdict
 from gateway.migration.replay.selection import reason_to_skip
 from gateway.migration.text import quoted
-from gateway.wire import mcp
-from gateway.wire.codec import Json
 from gateway_rules.edit import without
 
 MAX_DIFFERENCES = 50

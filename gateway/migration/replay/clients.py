@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from gateway.exchange.background import spawn
-from gateway.exchange.call import Call, Caller, Client, ClientSession
-from gateway.exchange.clock import resolve
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question, no_answer
+from gateway.core.background import spawn
+from gateway.core.clock import resolve
+from gateway.core.exchange.call import Call, Caller, Client, ClientSession
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question, no_answer
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
 from gateway.migration.driver import Answering, Driver, client_of, pages
 from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
 from gateway.migration.replay.definitions import items_in
-from gateway.wire import codec, jsonrpc, mcp, tasks
-from gateway.wire.codec import Json
 from gateway_rules.edit import without_inside
 
 NO_ANSWER = "The recording holds no answer to this question."

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gateway.exchange.faults import Fault
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.question import Question, no_answer
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Question, no_answer
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Place
 from gateway.migration.recording.conversation import MAX_LOGS, Notifications, RecordedCall, RecordedQuestion
 from gateway.migration.recording.redaction import Redactor
@@ -18,8 +20,6 @@ from gateway.migration.replay.normal_form import normal_outcome, normal_question
 from gateway.migration.replay.notifications import notification_changes
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.text import quoted
-from gateway.wire import mcp
-from gateway.wire.codec import Json
 
 
 @dataclass(slots=True, frozen=True)

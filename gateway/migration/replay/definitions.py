@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json, without_none
 from gateway.migration.paths import Place
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.normal_form import LIST_ITEMS, normal_outcome
 from gateway.migration.replay.schemas import GradedChange, SchemaComparison
-from gateway.wire import mcp
-from gateway.wire.codec import Json, without_none
 
 # For each list's method, all of its items.
 Definitions = dict[str, list[Json]]

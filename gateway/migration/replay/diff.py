@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from gateway.core.wire import codec
 from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import REDACTED
 from gateway.migration.replay.baseline import Variation, VariationKind
 from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.words import Word, as_json, is_number, is_time, looks_generated, split, whole_word
-from gateway.wire import codec
 
 ABSENT: Any = object()
 # Beyond this, the items of an unordered list that are not equal are paired in their order.

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import spell
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.diff import ABSENT, Change
 from gateway.migration.text import shorten
-from gateway.wire import codec
-from gateway.wire.codec import Json
 
 _LONGEST_VALUE = 20_000
 

@@ -4,7 +4,9 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.exchange.bounded import drop_oldest
+from gateway.core.bounded import drop_oldest
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.words import (
@@ -17,8 +19,6 @@ from gateway.migration.replay.words import (
     split,
     whole_word,
 )
-from gateway.wire import codec, mcp
-from gateway.wire.codec import Json
 
 # Each table forgets its oldest entry beyond this.
 MAX_IDS = 100_000

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json, without_none
 from gateway.migration.recording.conversation import URL_REQUIRED, RecordedQuestion, without_envelope
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json, without_none
 from gateway_rules import LATEST, LATEST_LEGACY, Translation
 from gateway_rules.edit import edit_items, edit_object, without
 from gateway_rules.shapes import choices, edit_fields

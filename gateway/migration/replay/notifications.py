@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import without_none
 from gateway.migration.recording.conversation import Notifications
 from gateway.migration.replay.diff import ABSENT, Change, Differ
-from gateway.wire import mcp
-from gateway.wire.codec import without_none
 
 
 def log_level_for(recorded: Notifications) -> str | None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from gateway.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import spell
 from gateway.migration.replay.baseline import Baseline
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.normal_form import normal_outcome, normal_question
 from gateway.migration.replay.words import as_json
-from gateway.wire import codec, mcp
-from gateway.wire.codec import Json
 from gateway_rules.edit import without
 
 

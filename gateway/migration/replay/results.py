@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.selection import bounded_subject
-from gateway.wire import codec
-from gateway.wire.codec import Json
 
 Verdict = Literal["same", "different", "skipped"]
 # Each says more than those before it.

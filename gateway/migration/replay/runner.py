@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from gateway.config.settings import Settings
-from gateway.exchange.call import EraChoice
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import Fault, NotDelivered
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import EraChoice
+from gateway.core.exchange.faults import Fault, NotDelivered
 from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver
 from gateway.migration.recording.conversation import RecordedCall

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.core.wire import codec, jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Place
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.text import quoted
-from gateway.wire import codec, jsonrpc
-from gateway.wire.codec import Json
 
 _WORDING = {"title", "description", "examples", "$comment", "deprecated", "enumNames", "readOnly", "writeOnly"}
 _HANDLED_APART = {"$schema", "$id", "$defs", "definitions", "properties", "required", "type", "enum", "const"}

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
+from gateway.core.wire import codec, mcp
 from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.ids import IdSources
-from gateway.wire import codec, mcp
 from gateway_rules import is_modern
 
 MAX_SUBJECTS = 1000

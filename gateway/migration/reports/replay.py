@@ -9,13 +9,13 @@ from typing import Any
 
 from click import style
 
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 from gateway.migration.probes.advice import CHECKS, FIXES
 from gateway.migration.replay.entries import common_start
 from gateway.migration.replay.results import PROBE_STATUSES, ProbeResult, Results
 from gateway.migration.reports.markup import render
 from gateway.migration.text import count, printable, quoted, shorten
-from gateway.wire import codec
-from gateway.wire.codec import Json
 from gateway_rules import is_modern
 
 # For people. JSON and JUnit have every call.

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from gateway.config.shadow import ShadowSettings
 from gateway.config.values import ConfigError
 from gateway.config.watching import BeforeReading
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.relayed_rounds import requests_in
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.relayed_rounds import requests_in
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths
 from gateway.migration.replay.baseline import Baseline, load_baseline
 from gateway.migration.replay.outcomes import differing_paths, differing_question_paths
-from gateway.wire import codec, jsonrpc, mcp, tasks
-from gateway.wire.codec import Json
 
 
 @dataclass(slots=True, frozen=True)

@@ -5,22 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gateway.config.settings import RouteSettings
-from gateway.cutover.switch import Switch
-from gateway.exchange.background import spawn, spawn_into
-from gateway.exchange.call import Call
-from gateway.exchange.clock import Clock
-from gateway.exchange.conversation import Conversation
-from gateway.exchange.faults import Fault
-from gateway.exchange.handover import NO_HANDOVER
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel, Question
+from gateway.core.background import spawn, spawn_into
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.conversation import Conversation
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.handover import NO_HANDOVER
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
 from gateway.migration.shadow.comparison import FirstQuestion, FirstResponse, ShadowComparison
 from gateway.migration.shadow.tally import ShadowResult, ShadowTally
-from gateway.policy.annotations import ToolAnnotations
+from gateway.proxy.cutover.switch import Switch
+from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.telemetry.metrics import Metrics
-from gateway.wire import jsonrpc, mcp, tasks
-from gateway.wire.codec import Json
 
 # An error, and not `cancel`, because a faulty port may take any action for consent.
 _NO_ANSWER = "This call is a shadow, which gets no answers."

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
 from gateway.config.watching import BeforeReading, Stamps, stamp
-from gateway.cutover.backend import server_id
-from gateway.exchange.background import spawn_into
-from gateway.exchange.call import Call
-from gateway.exchange.clock import Clock
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel
+from gateway.core.background import spawn_into
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
+from gateway.proxy.cutover.backend import server_id
 from gateway.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:

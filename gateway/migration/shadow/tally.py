@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.exchange.call import Call
-from gateway.exchange.log import log
+from gateway.core.exchange.call import Call
+from gateway.core.log import log
 from gateway.telemetry.metrics import Metrics
 
 ShadowResult = Literal["same", "different", "failed", "skipped", "dropped"]

@@ -4,15 +4,15 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
-from gateway.exchange.background import spawn
-from gateway.exchange.call import Call
-from gateway.exchange.faults import NotDelivered
-from gateway.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Outcome
-from gateway.exchange.question import Channel, ConfirmationQuestion, Question, no_answer
+from gateway.core.background import spawn
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Outcome
+from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, no_answer
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.codec import Json
 from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
 from gateway.telemetry.audit.trail import AuditTrail
-from gateway.wire import jsonrpc
-from gateway.wire.codec import Json
 
 _EARLIER_ANSWERS_KEPT = 100
 

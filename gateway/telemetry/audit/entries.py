@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
 
-from gateway.exchange.call import Call
-from gateway.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json, without_none
 from gateway.telemetry.observer import loggable_name
-from gateway.wire import codec, jsonrpc, mcp
-from gateway.wire.codec import Json, without_none
 
 VERSION = 1
 # Roots are not a decision.

@@ -8,16 +8,16 @@ import asyncio
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 
-from gateway.exchange.bounded import drop_oldest
-from gateway.exchange.call import Call, Client
-from gateway.exchange.clock import Clock, Timer
-from gateway.exchange.outcome import BY_EXPIRY, Outcome
-from gateway.exchange.relayed_rounds import OpenRound, OpenRounds, requests_in, round_key
+from gateway.core.bounded import drop_oldest
+from gateway.core.clock import Clock, Timer
+from gateway.core.exchange.call import Call, Client
+from gateway.core.exchange.outcome import BY_EXPIRY, Outcome
+from gateway.core.exchange.relayed_rounds import OpenRound, OpenRounds, requests_in, round_key
+from gateway.core.wire import codec, jsonrpc, sealing, tasks
+from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import BrokenSealError, Sealer
 from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
 from gateway.telemetry.audit.trail import AuditTrail
-from gateway.wire import codec, jsonrpc, sealing, tasks
-from gateway.wire.codec import Json
-from gateway.wire.sealing import BrokenSealError, Sealer
 
 MAX_REMEMBERED = 10_000
 # The number is the version of what is sealed.

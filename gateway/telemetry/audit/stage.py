@@ -1,15 +1,15 @@
 """The stage that feeds the audit log. It sits just inside the operator's rules, so it sees what they answer too."""
 
 from gateway.config.settings import Settings
-from gateway.exchange.call import Call
-from gateway.exchange.clock import Clock
-from gateway.exchange.outcome import Outcome
-from gateway.exchange.ports import Handler
-from gateway.exchange.question import Channel
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
+from gateway.core.wire.sealing import Sealer
 from gateway.telemetry.audit.channel import AuditedChannel
 from gateway.telemetry.audit.relayed import RelayedDecisions
 from gateway.telemetry.audit.trail import AuditTrail
-from gateway.wire.sealing import Sealer
 
 
 class Audit:

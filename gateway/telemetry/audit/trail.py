@@ -5,15 +5,15 @@ from concurrent.futures import Future
 from functools import partial
 
 from gateway.config.audit import AuditSettings
-from gateway.exchange.call import Call
-from gateway.exchange.clock import Clock
-from gateway.exchange.faults import NotDelivered
-from gateway.exchange.log import log
-from gateway.exchange.outcome import Decider, Outcome
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.log import log
+from gateway.core.wire.codec import Json
 from gateway.telemetry.audit.entries import AuditedCall, action_of_answer, describe_question, entry_of, line_of
 from gateway.telemetry.audit.file import AuditFile
 from gateway.telemetry.echoes import values_in
-from gateway.wire.codec import Json
 
 # A refusal is always delivered, since it lets nothing happen.
 _APPROVING = ("accept", "answered")

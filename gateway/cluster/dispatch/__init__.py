@@ -1,0 +1,1 @@
+"""Takes each request to the replica that must serve it."""

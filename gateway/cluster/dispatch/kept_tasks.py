@@ -1,0 +1,97 @@
+"""A finished task's result in the store, so that its client can fetch it after its replica has gone."""
+
+import asyncio
+
+from gateway.auth import scopes
+from gateway.cluster.dispatch.services import Services
+from gateway.cluster.store.membership import Membership
+from gateway.cluster.store.records import MAX_KEPT_BYTES, Records
+from gateway.core.exchange.faults import ClientFault, UnknownOutcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.reply import Incoming, Reply
+from gateway.core.exchange.task_faults import require_extension, unknown_task
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway.proxy.downstream.modern.envelope import open_envelope
+from gateway.proxy.downstream.modern.open_request import OpenRequest
+from gateway.proxy.stages.tasks.held import HeldTask
+
+
+def _key(route: str, task_id: object, whose: str) -> str:
+    """Another caller's request looks under another key."""
+    return f"task:{codec.digest([route, task_id, whose])}"
+
+
+def keep_task(records: Records, membership: Membership, task: HeldTask) -> None:
+    """The record goes when its replica drops the task, so the task limits bound the store too. A shutdown leaves it."""
+    if task.size > MAX_KEPT_BYTES or (task.is_forgotten and not membership.is_draining):
+        return
+    kept: Json
+    if (session := task.call.session) is None:
+        whose, kept = task.owner, {"task": task.details()}
+    else:
+        outcome = task.outcome()
+        whose, kept = session.id, {"task": task.summary(), "body": outcome.body, "is_error": outcome.is_error}
+    if task.scopes:
+        kept = kept | {"scopes": list(task.scopes)}
+    key, in_order = _key(task.call.route, task.id, whose), asyncio.Lock()
+
+    async def write(value: Json, size: int, ttl: float) -> None:
+        async with in_order:
+            await records.write_result(key, value, size, ttl)
+
+    async def delete() -> None:
+        async with in_order:
+            await records.store.delete(key)
+
+    def forget() -> None:
+        if not membership.is_draining:
+            records.in_background(delete())
+
+    records.in_background(write(kept, task.size, task.ttl))
+    task.on_forget.append(forget)
+
+
+class KeptTasks:
+    """Answers requests about a task from what `keep_task` stored."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._context = services.route.context
+
+    async def _find(self, task_id: object, whose: str) -> Json:
+        if (kept := await self._services.records.read(_key(self._context.route, task_id, whose))) is None:
+            raise UnknownOutcome("the replica that held the task is gone, and left no result for this caller")
+        return kept
+
+    async def serve_modern(self, incoming: Incoming, reply: Reply) -> None:
+        call = open_envelope(self._context.route, incoming)
+        require_extension(call)
+        kept = await self._find(call.params.get("taskId"), call.caller.owner)
+        scopes.require(call.caller, kept.get("scopes", ()))
+        if call.caller.checked_upstream:
+            await self._context.check_caller(call)
+        result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
+        OpenRequest(reply, incoming.message["id"], call).finish(Outcome(result))
+
+    async def serve_legacy(self, incoming: Incoming, reply: Reply) -> None:
+        """The session must be open here."""
+        message, sessions = incoming.message, self._services.route.endpoint.legacy.sessions
+        session = sessions.get(incoming.session_id or "")
+        task_id = jsonrpc.object_at(message, "params").get("taskId")
+        if session is None or (caller := session.admit(incoming.caller)) is None:
+            raise unknown_task()
+        kept = await self._find(task_id, session.state.id)
+        scopes.require(caller, kept.get("scopes", ()))
+        if caller.checked_upstream:
+            await self._context.check_caller(session.call(mcp.DISCOVER, {}))
+        if message["method"] == tasks.GET:
+            outcome = Outcome(kept["task"])
+        elif message["method"] != tasks.RESULT:
+            fault = ClientFault("task_ended", f"The task is already {kept['task']['status']}.")
+            outcome = Outcome(fault.as_error(), is_error=True)
+        elif kept["is_error"]:
+            outcome = Outcome(kept["body"], is_error=True)
+        else:
+            outcome = Outcome(mcp.with_meta(kept["body"], tasks.META_RELATED, {"taskId": task_id}))
+        reply.finish(codec.dumps(outcome.as_response(message["id"])))

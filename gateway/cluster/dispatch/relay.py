@@ -1,0 +1,263 @@
+"""Has another replica serve a request, and streams its reply back."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from multidict import CIMultiDict
+
+from gateway.cluster.store.base import Store, StoreDown
+from gateway.cluster.store.mailbox import FrameBatch, Mailbox
+from gateway.cluster.store.membership import Membership
+from gateway.core.background import spawn_into
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import UnknownOutcome
+from gateway.core.exchange.reply import Incoming, Reply
+from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import Sealer
+
+_RELAYED_HEADERS = ("mcp-", "accept", "last-event-id", "traceparent", "tracestate", "baggage")
+_MAX_HOPS = 4
+_CHECK_SECONDS = 0.5
+_MAX_SENDS = 10
+
+# "returned" means that the other replica did nothing with the request, and wants it again if it is still awaited.
+_Ending = Literal["finished", "broke", "returned"]
+
+
+class RelayBroke(UnknownOutcome):
+    def __init__(self, *, unread: bool) -> None:
+        super().__init__("the replica that was serving the request is gone, or cannot be reached through the store")
+        # The other replica provably never saw the request.
+        self.unread = unread
+
+
+@dataclass(slots=True)
+class _Forwarded:
+    reply: Reply
+    is_stream: bool
+    ended: asyncio.Future[_Ending]
+    batch: FrameBatch | None
+    frames: int = 0
+
+    def end(self, ending: _Ending) -> None:
+        if not self.ended.done():
+            self.ended.set_result(ending)
+
+
+class _RemoteReply:
+    """The `Reply` of a request that another replica forwarded. It sends each message back as a frame."""
+
+    def __init__(
+        self, mailbox: Mailbox, peer: str, number: int, served: "dict[int, _RemoteReply]", *, is_stream: bool
+    ) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self.is_stream = is_stream
+        self._mailbox = mailbox
+        self._peer = peer
+        self._number = number
+        self._served = served
+        self._has_started = False
+        self._frames = itertools.count(1)
+        served[number] = self
+
+    def _emit(self, kind: str, data: bytes | None = None, **members: object) -> None:
+        if self._number in self._served:
+            text = None if data is None else data.decode()
+            frame = {"is": kind, "id": self._number, "number": next(self._frames), "data": text, **members}
+            self._mailbox.send(self._peer, frame, len(data or b""))
+
+    def start_stream(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._emit("start")
+            if self.on_stream is not None:
+                self.on_stream()
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        self.start_stream()
+        self._emit("event", data, event_id=event_id)
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        self._emit("finish", data, status=status, headers=dict(headers or {}), event_id=event_id)
+        self._served.pop(self._number, None)
+
+    def drop(self, *, hung_up: bool) -> None:
+        """A call whose relay broke runs on: its client did not cancel, and may come back for the outcome."""
+        if self._served.pop(self._number, None) is not None and (hung_up or self.is_stream) and self.on_hang_up:
+            self.on_hang_up()
+
+
+class _Peer:
+    def __init__(self) -> None:
+        self.forwarded: dict[int, _Forwarded] = {}
+        self.served: dict[int, _RemoteReply] = {}
+        self.heard_at = time.monotonic()
+
+
+class ReplicaRelay:
+    """Forwards requests to other replicas, and serves those that they forward to this one."""
+
+    def __init__(
+        self, store: Store, sealer: Sealer, membership: Membership, serve: Callable[[str, Incoming, Reply], None]
+    ) -> None:
+        self._store = store
+        self._membership = membership
+        self._serve = serve
+        self._mailbox = Mailbox(store, sealer, membership.replica, membership.lease, self._take, self._break)
+        self._peers: dict[str, _Peer] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._numbers = itertools.count(1)
+
+    def _peer(self, name: str) -> _Peer:
+        if name not in self._peers:
+            self._peers[name] = _Peer()
+            spawn_into(self._watchers, self._watch(name, self._peers[name]))
+        return self._peers[name]
+
+    async def forward(
+        self, name: str, route: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False
+    ) -> None:
+        """Returns when the reply has finished. Cancelling it is a hang-up. `is_stream` marks a listen or a GET."""
+        if not self._store.is_up or incoming.hops >= _MAX_HOPS:
+            raise StoreDown
+        request = {"is": "request", "route": route, "is_stream": is_stream, **_pack(incoming)}
+        for _ in range(_MAX_SENDS):
+            forwarded = await self._send(name, request, reply)
+            if forwarded.ended.result() == "finished":
+                return
+            if forwarded.ended.result() == "broke":
+                unread = False
+                with contextlib.suppress(StoreDown):
+                    unread = forwarded.batch is not None and await self._mailbox.is_unread(forwarded.batch)
+                raise RelayBroke(unread=unread)
+        raise StoreDown
+
+    async def _send(self, name: str, request: Json, reply: Reply) -> _Forwarded:
+        peer, number = self._peer(name), next(self._numbers)
+        batch, ended = self._mailbox.send(name, request | {"id": number}), asyncio.get_running_loop().create_future()
+        peer.forwarded[number] = forwarded = _Forwarded(reply, request["is_stream"], ended, batch)
+        try:
+            await ended
+        except asyncio.CancelledError:
+            self._mailbox.send(name, {"is": "hang_up", "id": number})
+            raise
+        finally:
+            del peer.forwarded[number]
+        return forwarded
+
+    def _take(self, name: str, frame: Json) -> None:
+        peer, kind = self._peer(name), frame["is"]
+        peer.heard_at = time.monotonic()
+        if kind == "ping":
+            for number in peer.served.keys() - set(frame["open"]):
+                peer.served[number].drop(hung_up=False)
+            self._mailbox.send(name, {"is": "pong", "unknown": [n for n in frame["open"] if n not in peer.served]})
+        elif kind == "pong":  # a reply that had finished would have come first
+            for number in peer.forwarded.keys() & set(frame["unknown"]):
+                peer.forwarded[number].end("broke")
+        elif kind == "request" and self._mailbox.is_behind:
+            # Its client may have been told that the outcome is unknown, seen that nothing ran, and sent it again.
+            self._mailbox.send(name, {"is": "returned", "id": frame["id"], "number": 1})
+        elif kind == "request":
+            reply = _RemoteReply(self._mailbox, name, frame["id"], peer.served, is_stream=frame["is_stream"])
+            self._serve(frame["route"], _unpack(frame), reply)
+        elif kind == "hang_up":
+            if (served := peer.served.get(frame["id"])) is not None:
+                served.drop(hung_up=True)
+        elif (forwarded := peer.forwarded.get(frame.get("id", 0))) is not None and not forwarded.ended.done():
+            _pass_on(frame, forwarded)
+
+    def _break(self, name: str) -> None:
+        if (peer := self._peers.get(name)) is None:
+            return
+        for forwarded in peer.forwarded.values():
+            forwarded.end("broke")
+        for served in list(peer.served.values()):
+            served.drop(hung_up=False)
+
+    async def _watch(self, name: str, peer: _Peer) -> None:
+        """A ping lists the open requests, so that a lost frame shows. The lease shows a dead replica."""
+        lease = self._membership.lease
+        try:
+            while True:
+                await asyncio.sleep(min(_CHECK_SECONDS, lease / 4))
+                if not peer.forwarded and not peer.served:
+                    return
+                if peer.forwarded:
+                    self._mailbox.send(name, {"is": "ping", "open": list(peer.forwarded)})
+                try:
+                    is_gone = await self._membership.status_of(name) == "dead"
+                except StoreDown:
+                    is_gone = True
+                if is_gone or time.monotonic() - peer.heard_at > 2 * lease:
+                    self._break(name)
+        finally:
+            del self._peers[name]
+
+    def end_streams(self) -> None:
+        """Ends the forwarded streams, which their clients then open on a replica that stays."""
+        for name, peer in self._peers.items():
+            for number, forwarded in peer.forwarded.items():
+                if forwarded.is_stream and not forwarded.ended.done():
+                    self._mailbox.send(name, {"is": "hang_up", "id": number})
+                    forwarded.reply.start_stream()
+                    forwarded.reply.finish(None)
+                    forwarded.end("finished")
+
+    async def close(self, seconds: float) -> None:
+        for name in list(self._peers):
+            self._break(name)
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.sleep(0)
+        await self._mailbox.close(seconds)
+
+
+def _pass_on(frame: Json, forwarded: _Forwarded) -> None:
+    kind, reply = frame["is"], forwarded.reply
+    data = None if frame.get("data") is None else frame["data"].encode()
+    forwarded.batch = None
+    forwarded.frames += 1
+    if frame["number"] != forwarded.frames:
+        forwarded.end("broke")
+    elif kind == "returned":
+        forwarded.end("returned")
+    elif kind == "start":
+        reply.start_stream()
+    elif kind == "event":
+        reply.send(data or b"", frame["event_id"])
+    elif kind == "finish":
+        reply.finish(data, frame["status"], frame["headers"], frame["event_id"])
+        forwarded.end("finished")
+
+
+def _pack(incoming: Incoming) -> Json:
+    headers = incoming.headers
+    return {
+        "verb": incoming.verb,
+        "message": incoming.message,
+        "caller": incoming.caller.as_json(),
+        "headers": None
+        if headers is None
+        else [[*h] for h in headers.items() if h[0].lower().startswith(_RELAYED_HEADERS)],
+        "session_id": incoming.session_id,
+        "hops": incoming.hops + 1,
+    }
+
+
+def _unpack(frame: Json) -> Incoming:
+    caller = Caller.from_json(frame["caller"])
+    headers = None if frame["headers"] is None else CIMultiDict((name, value) for name, value in frame["headers"])
+    return Incoming(frame["verb"], frame["message"], caller, headers, frame["session_id"], frame["hops"])

@@ -1,0 +1,183 @@
+"""Reviews among replicas. A case is with the replica that runs its call, and the others relay requests about it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict, fields, is_dataclass
+
+import msgspec
+
+from gateway.cluster.dispatch.relay import RelayBroke, ReplicaRelay
+from gateway.cluster.dispatch.session_records import ENDED, session_key, was_cancelled
+from gateway.cluster.store.membership import Membership
+from gateway.cluster.store.records import Records
+from gateway.cluster.takeover.handover import StoreHandover
+from gateway.core.background import spawn
+from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller
+from gateway.core.exchange.faults import Challenge, ClientFault, Fault, UnknownOutcome, as_fault
+from gateway.core.exchange.handover import review_place
+from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.question import NoChannel
+from gateway.core.exchange.reply import Incoming, Reply, refuse
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.reviews.saved import call_of
+from gateway.proxy.stages.reviews.status import CaseHolder, CaseStatus
+
+# Stands where a relayed request names its route. No route can have this name.
+REVIEWS_ROUTE = "/reviews"
+VERSION = 1
+
+
+class _RequestCancelled(Exception):
+    """The request that waited for a review was cancelled after its replica had gone."""
+
+
+class SharedReviews:
+    """The `OtherReplicas` of a gateway with a store, and the endpoint for what they relay."""
+
+    def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay, handover: StoreHandover) -> None:
+        self.handover = handover
+        self._records = records
+        self._membership = membership
+        self._relay = relay
+        self._own: CaseHolder | None = None
+
+    def offer(self, own: CaseHolder) -> None:
+        self._own = own
+
+    def holder(self, replica: str) -> CaseHolder:
+        return _CurrentHolder(lambda case_id: self._locate(case_id, replica))
+
+    async def _locate(self, case_id: str, opener: str) -> CaseHolder:
+        holder = opener
+        with contextlib.suppress(_RequestCancelled):
+            holder = await self.handover.find(review_place(case_id), self._revive) or opener
+        if holder == self._membership.replica and self._own is not None:
+            return self._own
+        return _RemoteHolder(holder, self._membership, self._relay)
+
+    async def _revive(self, described: Json) -> tuple[Call, Callable[[], "asyncio.Future[Outcome]"]]:
+        call = call_of(described)
+        if (route := self.handover.routes.get(call.route)) is None:
+            raise Fault("wrong_route", "The replicas have different routes.")
+        if call.session is not None and (request_id := described.get("request_id")) is not None:
+            session = await self._records.read(session_key(call.route, call.session.id))
+            if session is not None and (session == ENDED or was_cancelled(session, request_id)):
+                raise _RequestCancelled
+        with contextlib.suppress(Challenge):  # the caller may yet bring fresh credentials
+            await route.context.check_caller(call)  # which shows that the server can be reached from here
+        return call, lambda: asyncio.ensure_future(route.pipeline.handler(call, NoChannel()))
+
+    async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
+        with contextlib.suppress(Fault):  # the review itself does not need the store
+            await self._records.write(f"review:{call_key}", {"case_id": case_id}, seconds)
+
+    async def find(self, call_key: str) -> str | None:
+        with contextlib.suppress(Fault):  # calls go on while the store is down
+            record = await self._records.read(f"review:{call_key}")
+            return None if record is None else str(record["case_id"])
+        return None
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        reply.on_hang_up = spawn(self._serve(incoming.message, incoming.caller, reply)).cancel
+
+    async def _serve(self, request: Json, caller: Caller, reply: Reply) -> None:
+        try:
+            if self._own is None or request["version"] > VERSION:
+                raise Fault("wrong_route", "The replica that holds this review is an older gateway. Try again.")
+            await self.handover.refuse_if_left(review_place(request["case_id"]))
+            if request["do"] == "wait":
+                status = await self._own.wait(request["case_id"], caller, request["seconds"])
+            elif request["do"] == "answer":
+                answer = Outcome(request["body"], request["is_error"], Decider(**request["decided_by"]))
+                status = await self._own.answer(request["case_id"], request["number"], answer)
+            else:
+                status = await self._own.look(request["case_id"])
+            reply.finish(codec.dumps({"status": _as_json(status)}))
+        except Exception as error:
+            refuse(reply, None, as_fault(error))
+
+
+class _CurrentHolder:
+    """Asks whichever replica has a case now. Asking again is safe, because a question takes one answer."""
+
+    def __init__(self, locate: Callable[[str], Awaitable[CaseHolder]]) -> None:
+        self._locate = locate
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        return await self._ask(case_id, lambda holder: holder.look(case_id))
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        return await self._ask(case_id, lambda holder: holder.wait(case_id, caller, seconds))
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        if (status := await self._ask(case_id, lambda holder: holder.answer(case_id, number, answer))) is None:
+            raise UnknownOutcome("the replica that held the review is gone, and did not confirm the answer")
+        return status
+
+    async def _ask(self, case_id: str, ask: Callable[[CaseHolder], Awaitable[CaseStatus | None]]) -> CaseStatus | None:
+        """A holder may die or let the case go at any moment, so its silence is worth one more look."""
+        with contextlib.suppress(RelayBroke):
+            if (status := await ask(await self._locate(case_id))) is not None:
+                return status
+        return await ask(await self._locate(case_id))
+
+
+class _RemoteHolder:
+    def __init__(self, replica: str, membership: Membership, relay: ReplicaRelay) -> None:
+        self._replica = replica
+        self._membership = membership
+        self._relay = relay
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        return await self._ask({"do": "look", "case_id": case_id})
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        return await self._ask({"do": "wait", "case_id": case_id, "seconds": seconds}, caller)
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        given = {"body": answer.body, "is_error": answer.is_error, "decided_by": asdict(answer.decided_by)}
+        return await self._ask({"do": "answer", "case_id": case_id, "number": number} | given)
+
+    async def _ask(self, request: Json, caller: Caller = LOCAL_CALLER) -> CaseStatus | None:
+        if await self._membership.status_of(self._replica) == "dead":
+            return None
+        reply = _OneReply()
+        incoming = Incoming("POST", request | {"version": VERSION}, caller)
+        await self._relay.forward(self._replica, REVIEWS_ROUTE, incoming, reply)
+        response = codec.loads(reply.data)
+        if (error := response.get("error")) is not None:
+            kind = ClientFault if reply.status == 400 else Fault
+            raise kind(error["data"].get("reason", "internal_error"), error["message"])
+        return None if response["status"] is None else msgspec.convert(response["status"], CaseStatus)
+
+
+class _OneReply:
+    def __init__(self) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self.data = b""
+        self.status = 0
+
+    def start_stream(self) -> None:
+        """A holder sends no stream."""
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        """A holder sends no stream."""
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        self.data, self.status = data or b"", status
+
+
+def _as_json(value: object) -> object:
+    """Unlike `asdict`, it copies no payload, so every digit of a number stays."""
+    if not is_dataclass(value):
+        return value
+    return {member.name: _as_json(getattr(value, member.name)) for member in fields(value)}

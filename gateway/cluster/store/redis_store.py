@@ -1,0 +1,249 @@
+"""The store on Redis 6.2 or later, or on Valkey.
+
+A command whose connection drops is sent again. Each write therefore leaves a short-lived receipt, so that it takes
+effect once and its repeat gets the same reply.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio.sentinel import MasterNotFoundError
+
+from gateway.cluster.store.base import Primary, StoreDown
+from gateway.cluster.store.redis_client import RedisClient
+from gateway.config.cluster import StoreSettings
+from gateway.config.values import ConfigError
+from gateway.core.background import spawn
+from gateway.core.log import log
+
+_MAX_CONNECTIONS = 32
+_MAX_SENDS = 4
+_FROZEN_SECONDS = 0.5
+_PROMPT_MILLISECONDS = 50
+_FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+# KEYS are the key and the receipt. The last of ARGV is the receipt's time to live.
+_ONCE = """
+local reply = redis.call('GET', KEYS[2])
+if reply then return tonumber(reply) end
+reply = (function() %s end)()
+redis.call('SET', KEYS[2], reply, 'PX', ARGV[#ARGV])
+return reply
+"""
+_PUT = _ONCE % "return redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2], 'GET') and 1 or 0"
+_SWAP = _ONCE % (
+    "if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end "
+    "redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) return 1"
+)
+_PUSH = _ONCE % "redis.call('RPUSH', KEYS[1], ARGV[1]) return redis.call('PEXPIRE', KEYS[1], ARGV[2])"
+_RETRACT = _ONCE % "return redis.call('LREM', KEYS[1], 1, ARGV[1])"
+_TAKE = _ONCE % (
+    "if redis.sha1hex(redis.call('LINDEX', KEYS[1], 0) or '') ~= ARGV[1] then return 0 end "
+    "redis.call('LPOP', KEYS[1]) return 1"
+)
+# As a script with a key, it goes to the primary that holds the key. It is empty where INFO is forbidden.
+_INFO = "local info = redis.pcall('INFO') return type(info) == 'string' and info or ''"
+_PROBE = f"""
+redis.call('SET', KEYS[1], 1, 'PX', 1000) redis.call('GET', KEYS[1]) redis.call('GETEX', KEYS[1], 'PX', 1000)
+redis.call('DEL', KEYS[1]) redis.call('RPUSH', KEYS[1], 1, 2, 3) redis.call('PEXPIRE', KEYS[1], 1000)
+redis.call('LINDEX', KEYS[1], 0) redis.call('LPOP', KEYS[1]) redis.call('LREM', KEYS[1], 1, 2)
+{_INFO}
+"""
+_NOT_ALLOWED = re.compile(r"unknown (redis )?command|permission|can't run this command|not allowed", re.IGNORECASE)
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))
+
+
+def _fields(info: bytes) -> dict[str, str]:
+    return {name: value for name, _, value in (line.partition(":") for line in info.decode().splitlines())}
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, MasterNotFoundError):  # its own text lists the client's objects
+        return (
+            "No Sentinel names a primary. Check the addresses and the name in store.url, and store.sentinel_password."
+        )
+    # Only the first words, because Redis may quote a command's arguments.
+    cause = f"{type(error).__name__}: {str(error).partition(', with args')[0][:120] or 'store.timeout passed'}"
+    is_about_password = isinstance(error, exceptions.AuthenticationError)
+    return f"{cause} Check store.password, or the password in store.url." if is_about_password else cause
+
+
+class RedisStore:
+    def __init__(self, settings: StoreSettings) -> None:
+        self.is_up = True
+        self._settings = settings
+        self._client = RedisClient(settings)
+        self._connections = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._prefix = settings.prefix + ":"
+        self._timeout = settings.timeout
+        # In a cluster only one shard may be down, so `ping` asks the one that failed.
+        self._failed_key = "probe"
+        self._reported: str | None = None
+        self._warned_of: str | None = None
+        self._following = spawn(self._follow_sentinel()) if self._client.mode == "sentinel" else None
+
+    async def _follow_sentinel(self) -> None:
+        """A primary that was replaced while it runs takes writes for some seconds more, and then loses them."""
+        while True:
+            await asyncio.sleep(self._settings.lease / 6)
+            with contextlib.suppress(*_FAILURES):  # the store works without its Sentinels
+                if await (client := self._client).has_new_primary() and client is self._client:
+                    self._go_down(self._failed_key, "Sentinel names another primary")
+
+    def _beside(self, key: str) -> str:
+        """A new key in the same slot of a cluster. Braces choose the slot, and a prefix may have its own."""
+        name = self._prefix + key
+        return f"{name if '{' in self._prefix else '{' + name + '}'}:receipt:{secrets.token_urlsafe(12)}"
+
+    async def _send(self, *words: str | bytes | float) -> Any:
+        send = partial(self._client.redis.execute_command, *words)
+        async with self._connections:
+            for _ in range(_MAX_SENDS - 1):
+                with contextlib.suppress(exceptions.ConnectionError, ConnectionError):
+                    return await send()
+            return await send()
+
+    async def _run(self, key: str, operation: Callable[[], Awaitable[Any]], wait: float = 0) -> Any:
+        client, deadline = self._client, time.monotonic() + self._timeout + wait
+        try:
+            async with asyncio.timeout(self._timeout + wait):
+                return await operation()
+        except _FAILURES as error:
+            # Otherwise it was this process that stood still, or the client has been replaced since.
+            if time.monotonic() <= deadline + _FROZEN_SECONDS and client is self._client:
+                self._go_down(key, _cause_of(error))
+            raise StoreDown from None
+
+    def _go_down(self, key: str, cause: str) -> None:
+        if self.is_up:
+            log.warning("store_down", error=cause)
+            self.is_up, self._failed_key = False, key
+
+    async def _command(self, key: str, *words: str | bytes | float, wait: float = 0) -> Any:
+        if not self.is_up:
+            raise StoreDown
+        return await self._run(key, partial(self._send, *words), wait)
+
+    async def _once(self, script: str, key: str, *arguments: str | bytes | int) -> bool:
+        keys, receipt_ttl = (self._prefix + key, self._beside(key)), _milliseconds(2 * self._timeout)
+        return bool(await self._command(key, "EVAL", script, 2, *keys, *arguments, receipt_ttl))
+
+    async def check(self) -> None:
+        if (problem := await self._run(self._failed_key, self._find_problem)) is not None:
+            raise ConfigError(problem)
+
+    async def _find_problem(self) -> str | None:
+        key = self._beside(self._failed_key)
+        try:
+            info = _fields(await self._send("EVAL", _PROBE, 1, key))
+            await self._send("BLMOVE", key, key, "LEFT", "LEFT", 0.01)
+        except exceptions.MovedError:
+            info = {"cluster_enabled": "1"}
+        except exceptions.ResponseError as error:
+            if _NOT_ALLOWED.search(cause := str(error).partition(", with args")[0]) is None:
+                raise
+            return (
+                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL and BLMOVE: {cause[:200]}. "
+                "If that address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
+            )
+        if info.get("cluster_enabled") == "1" and self._client.mode != "cluster":
+            return "the store is in cluster mode, so store.url must start with redis+cluster:// or rediss+cluster://"
+        if not info and self._client.mode in ("sentinel", "cluster"):
+            return "the store must allow INFO, which is how the gateway notices a failover"
+        # These two are only warnings, because deployments that began with 0.1.0 run on such stores.
+        if not info:
+            self._warn("the store forbids INFO, so a failover would go unnoticed and could run a tool twice. Allow it.")
+        policy = info.get("maxmemory_policy", "noeviction")
+        if info.get("maxmemory", "0") != "0" and policy != "noeviction" and not self._settings.allow_eviction:
+            self._warn(
+                f"the store drops keys when it is full (maxmemory-policy {policy}), which would lose approvals. "
+                "Set its maxmemory-policy to noeviction, or accept the risk with store.allow_eviction."
+            )
+        return None
+
+    def _warn(self, risk: str) -> None:
+        if risk != self._warned_of:
+            self._warned_of = risk
+            log.warning("store_at_risk", error=risk)
+
+    async def ping(self) -> None:
+        if not self.is_up:  # its connections may lead nowhere now, or to a server that is no longer the primary
+            previous, self._client = self._client, RedisClient(self._settings, self._client)
+            spawn(previous.close())
+        try:
+            await self.check()
+        except ConfigError as problem:
+            if self._reported != str(problem):
+                log.error("store_unfit", error=str(problem))
+            self.is_up, self._reported = False, str(problem)
+            raise StoreDown from None
+        if not self.is_up:
+            log.info("store_up")
+        self.is_up, self._reported = True, None
+
+    async def primary(self, key: str) -> Primary:
+        info = _fields(await self._command(key, "EVAL", _INFO, 1, self._prefix + key))
+        online = (re.search(r"state=online,offset=(\d+)", value) for value in info.values())
+        return Primary(
+            process=info.get("run_id", ""),
+            history=info.get("master_replid", ""),
+            uptime=int(info.get("uptime_in_seconds", 0)),
+            offset=int(info.get("master_repl_offset", 0)),
+            copies=[int(found[1]) for found in online if found],
+            fullness=int(info.get("used_memory", 0)) / (int(info.get("maxmemory", 0)) or math.inf),
+        )
+
+    async def prompt_copies(self, key: str, copies: int) -> None:
+        """WAIT prompts them, but only after a write on its own connection, which a cluster's client cannot promise."""
+        if self._client.mode != "cluster":
+            commands = self._client.redis.pipeline(transaction=False)
+            commands.execute_command("SET", self._beside(key), 1, "PX", 1)
+            commands.execute_command("WAIT", copies, _PROMPT_MILLISECONDS)
+            await self._run(key, partial(commands.execute, raise_on_error=False))  # a store may forbid WAIT
+
+    async def get(self, key: str, extend: float | None = None) -> bytes | None:
+        name = self._prefix + key
+        words = ("GET", name) if extend is None else ("GETEX", name, "PX", _milliseconds(extend))
+        value: bytes | None = await self._command(key, *words)
+        return value
+
+    async def put(self, key: str, value: bytes, ttl: float) -> bool:
+        return await self._once(_PUT, key, value, _milliseconds(ttl))
+
+    async def swap(self, key: str, expected: bytes | None, value: bytes, ttl: float) -> bool:
+        return await self._once(_SWAP, key, expected or b"", value, _milliseconds(ttl))
+
+    async def delete(self, key: str) -> None:
+        await self._command(key, "DEL", self._prefix + key)
+
+    async def push(self, queue: str, item: bytes, ttl: float) -> None:
+        await self._once(_PUSH, queue, item, _milliseconds(ttl))
+
+    async def pop(self, queue: str, wait: float) -> bytes | None:
+        """It looks first and removes afterwards, so that an item whose reply is lost is still in the queue."""
+        name = self._prefix + queue
+        while (item := await self._command(queue, "BLMOVE", name, name, "LEFT", "LEFT", wait, wait=wait)) is not None:
+            if await self._once(_TAKE, queue, hashlib.sha1(item, usedforsecurity=False).hexdigest()):
+                return bytes(item)
+        return None
+
+    async def retract(self, queue: str, item: bytes) -> bool:
+        return await self._once(_RETRACT, queue, item)
+
+    async def close(self) -> None:
+        if self._following is not None:
+            self._following.cancel()
+            await asyncio.wait([self._following])
+        await self._client.close()

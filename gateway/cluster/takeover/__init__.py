@@ -1,0 +1,1 @@
+"""Lets another replica carry on a call whose own replica has gone."""

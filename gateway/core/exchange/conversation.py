@@ -1,0 +1,64 @@
+"""Which calls belong together, and which of them must be told that the server's state is gone."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.faults import Fault
+
+# What tells a conversation from the others. "session" is a legacy client's own session.
+Sign = Literal["session", "connection", "handle", "header", "cookie", "caller"]
+LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client"]
+
+_MAX_LOSSES = 100_000
+_EXPLANATIONS: dict[LossCause, str] = {
+    "idle": "it was idle for too long (sessions.idle_timeout)",
+    "evicted": "it had to make room for another (sessions.max_per_caller, sessions.max_total)",
+    "server": "the server ended it or was restarted",
+    "gateway": "it belonged to a gateway process that has stopped or cannot be reached",
+    "replaced": "the operator has moved the conversation to another server",
+    "client": "the client's session ended while the call waited for its confirmation",
+}
+
+
+@dataclass(slots=True, frozen=True)
+class Conversation:
+    """The calls that run on one session of a legacy server."""
+
+    sign: Sign
+    # A digest, which is the same in every replica and holds no secret.
+    key: str
+
+
+@dataclass(slots=True, frozen=True, eq=False)
+class StateLoss:
+    """The end of one upstream session that a conversation had used."""
+
+    cause: LossCause
+
+    @property
+    def message(self) -> str:
+        return f"The conversation's session on the server is gone, because {_EXPLANATIONS[self.cause]}."
+
+    def as_fault(self) -> Fault:
+        # The status is 200, because proxies repeat a request after a 5xx, and the repeat would succeed.
+        return Fault("state_lost", f"{self.message} This call was not sent. The next one starts with no state.")
+
+
+class LostStates:
+    """The losses that their conversations have not yet been told of. At the limit the oldest is forgotten."""
+
+    def __init__(self) -> None:
+        self._losses: dict[str, StateLoss] = {}
+
+    def get(self, key: str) -> StateLoss | None:
+        return self._losses.get(key)
+
+    def add(self, key: str, loss: StateLoss) -> None:
+        self._losses.setdefault(key, loss)
+        drop_oldest(self._losses, keep=_MAX_LOSSES)
+
+    def remove(self, key: str, loss: StateLoss) -> None:
+        """A later loss of the same conversation stays."""
+        if self._losses.get(key) is loss:
+            del self._losses[key]

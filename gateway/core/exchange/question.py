@@ -1,0 +1,200 @@
+"""A server's question on its way to a client, and the answer's way back."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Protocol
+
+from gateway.core.background import spawn
+from gateway.core.exchange.faults import ClientFault, NotDelivered
+from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
+from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway_rules import Untranslatable, answer_problem
+
+
+class QuestionState(Enum):
+    OPEN = auto()
+    SENDING = auto()
+    SETTLED = auto()
+
+
+@dataclass(slots=True, frozen=True)
+class AnswerTranslation:
+    """Checks an answer against the question as the client saw it, and puts it into the server's revision."""
+
+    method: str
+    # The question's parameters in the client's revision. None if the server checks the answer itself.
+    asked: Json | None
+    # From `gateway_rules.Translation.question`.
+    map_back: Callable[[Json], Json]
+
+    def apply(self, answer: Json) -> Json:
+        try:
+            problem = None if self.asked is None else answer_problem(self.method, self.asked, answer)
+            if problem is None:
+                return self.map_back(answer)
+        except Untranslatable as error:
+            problem = str(error)
+        raise ClientFault("malformed_answer", f"The answer to {self.method} was refused: {problem}")
+
+
+class Question:
+    """An elicitation, sampling or roots request from a server. It takes one answer, once.
+
+    A stage may replace `params` as the question passes, and may watch for the answer. Only `prepare` changes an
+    answer, and only `send` delivers it.
+    """
+
+    def __init__(self, method: str, params: Json, deliver: Callable[[Outcome], Awaitable[None]]) -> None:
+        """`deliver` sends a response to a legacy server, or keeps the answer for a modern server's next round."""
+        self.method = method
+        self.params = params
+        # Set by the bridge.
+        self.translation: AnswerTranslation | None = None
+        # The legacy server's own task, which the answer must name although the client never saw it.
+        self.server_task: object = None
+        # The question names a task that the gateway holds, which the server must not see in the answer.
+        self.names_held_task = False
+        self._deliver = deliver
+        self._state = QuestionState.OPEN
+        self._offer_observers: list[Callable[[Json], object]] = []
+        self._before_delivery: list[Callable[[Outcome], Awaitable[None]]] = []
+        self._settle_observers: list[Callable[[Outcome | None], object]] = []
+
+    @property
+    def kind(self) -> str:
+        return mcp.QUESTION_KINDS.get(self.method, "other")
+
+    @property
+    def is_open(self) -> bool:
+        return self._state is QuestionState.OPEN
+
+    @property
+    def opens_url(self) -> bool:
+        return self.method == mcp.ELICIT and self.params.get("mode") == "url"
+
+    @property
+    def mode(self) -> str | None:
+        """An elicitation's mode: "form" or "url". Other questions have none."""
+        if self.method != mcp.ELICIT:
+            return None
+        return "url" if self.opens_url else "form"
+
+    def when_offered(self, observer: Callable[[Json], object]) -> None:
+        """The observer sees each answer before it is checked. An error in place of an answer is not shown."""
+        self._offer_observers.append(observer)
+
+    def before_delivery(self, work: Callable[[Outcome], Awaitable[None]]) -> None:
+        """The work gets the answer as it was given. It may raise `NotDelivered` to keep the answer from the server."""
+        self._before_delivery.append(work)
+
+    def when_settled(self, observer: Callable[[Outcome | None], object]) -> None:
+        """The observer gets the answer as the client gave it, or None if the question was withdrawn."""
+        self._settle_observers.append(observer)
+
+    def prepare(self, answer: Outcome) -> "PreparedAnswer":
+        """Checks and translates an answer, and sends nothing. Raises a `ClientFault` if the answer does not fit."""
+        if answer.is_error:
+            return PreparedAnswer(self, answer, answer)
+        body = answer.body
+        if self.names_held_task:
+            body = mcp.without_meta(body, tasks.META_RELATED)
+        for observer in self._offer_observers:
+            observer(body)
+        if self.translation is not None:
+            body = self.translation.apply(body)
+        if self.server_task is not None:
+            body = mcp.with_meta(body, tasks.META_RELATED, self.server_task)
+        return PreparedAnswer(self, answer, replace(answer, body=body))
+
+    async def send(self, answer: "PreparedAnswer") -> None:
+        """Does nothing unless the question is open. Only `NotDelivered` opens it again."""
+        if self._state is not QuestionState.OPEN:
+            return
+        self._state = QuestionState.SENDING
+        try:
+            for work in self._before_delivery:
+                await work(answer.as_given)
+            await self._deliver(answer.for_server)
+        except NotDelivered:
+            if self._state is QuestionState.SENDING:
+                self._state = QuestionState.OPEN
+            raise
+        finally:
+            if self._state is QuestionState.SENDING:
+                self._settle(answer.as_given)
+
+    async def answer(self, answer: Outcome) -> None:
+        await self.send(self.prepare(answer))
+
+    def refuse(self, why: str, code: int = jsonrpc.INVALID_REQUEST) -> None:
+        spawn(self.answer(replace(Outcome.error(code, why), decided_by=BY_GATEWAY)))
+
+    def withdraw(self) -> None:
+        """The server no longer wants an answer."""
+        if self._state is QuestionState.OPEN:
+            self._settle(None)
+
+    def _settle(self, answer: Outcome | None) -> None:
+        self._state = QuestionState.SETTLED
+        # Observers refer back to the question, and the cycle would keep its whole call in memory.
+        observers, self._settle_observers = self._settle_observers, []
+        self._offer_observers, self._before_delivery, self.translation = [], [], None
+        for observer in observers:
+            observer(answer)
+
+
+@dataclass(slots=True, frozen=True)
+class Confirmation:
+    """What a `confirm` rule asks about one call."""
+
+    rule: str
+    message: str = field(repr=False)
+    # The message without its list of all arguments, which may hold secrets.
+    summary: str = field(repr=False)
+
+
+class ConfirmationQuestion(Question):
+    """The gateway's own question, before the server has heard of the call. Its form fits every revision with forms."""
+
+    def __init__(self, confirmation: Confirmation, deliver: Callable[[Outcome], Awaitable[None]]) -> None:
+        params = {"message": confirmation.message, "requestedSchema": {"type": "object", "properties": {}}}
+        super().__init__(mcp.ELICIT, params, deliver)
+        self.confirmation = confirmation
+        self.translation = AnswerTranslation(mcp.ELICIT, params, lambda answer: answer)
+
+
+@dataclass(slots=True, frozen=True)
+class PreparedAnswer:
+    """An answer that has passed its checks. All answers of one request are prepared before any is sent."""
+
+    question: Question
+    as_given: Outcome
+    for_server: Outcome
+
+    async def send(self) -> None:
+        await self.question.send(self)
+
+
+def no_answer(method: str, why: str) -> Outcome:
+    """What releases a server whose question nobody will answer. It is never consent."""
+    return Outcome({"action": "cancel"}) if method == mcp.ELICIT else Outcome.error(jsonrpc.INTERNAL_ERROR, why)
+
+
+class Channel(Protocol):
+    """The way back to the client during a call. Neither method blocks or raises."""
+
+    def notify(self, method: str, params: Json) -> None: ...
+
+    def ask(self, question: Question) -> None: ...
+
+
+class NoChannel:
+    """The channel of a call that the gateway makes by itself. It refuses every question."""
+
+    def notify(self, method: str, params: Json) -> None:
+        """Nobody listens."""
+
+    def ask(self, question: Question) -> None:
+        question.refuse("No client is there to answer.")

@@ -1,0 +1,91 @@
+"""What passes between a listener and a downstream: a client's request in, encoded messages out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from multidict import MultiMapping
+
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import Fault
+from gateway.core.wire import codec, jsonrpc
+
+Verb = Literal["POST", "GET", "DELETE"]
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A message, or a legacy client's wish to open its session's stream (GET) or to end the session (DELETE)."""
+
+    verb: Verb
+    message: Any
+    caller: Caller
+    # None on stdio and HTTP+SSE, where no header mirrors the message.
+    headers: "MultiMapping[str] | None" = None
+    session_id: str | None = None
+    # How many replicas have relayed it.
+    hops: int = 0
+
+
+class Reply(Protocol):
+    """The way back for one `Incoming`. No method blocks, and all do nothing once the client has gone."""
+
+    # Called if the client goes away before `finish`.
+    on_hang_up: Callable[[], object] | None
+    # Called just before the first event of a stream. It may `send`.
+    on_stream: Callable[[], object] | None
+
+    def start_stream(self) -> None:
+        """Stops holding the response's status back."""
+
+    def send(self, data: bytes, event_id: str | None = None) -> None: ...
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        """Status and headers count only if the stream has not started."""
+
+
+class ForwardingReply:
+    """A `Reply` in front of another. It passes everything on, so a subclass overrides only what it watches."""
+
+    def __init__(self, inner: Reply) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self._inner = inner
+        inner.on_hang_up = self._hung_up
+        inner.on_stream = lambda: self.on_stream and self.on_stream()
+
+    def _hung_up(self) -> None:
+        if self.on_hang_up is not None:
+            self.on_hang_up()
+
+    def start_stream(self) -> None:
+        self._inner.start_stream()
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        self._inner.send(data, event_id)
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        self._inner.finish(data, status, headers, event_id)
+
+
+class Endpoint(Protocol):
+    """Takes a route's messages from a listener."""
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        """Never raises: every problem finishes the reply."""
+
+
+def refuse(reply: Reply, request_id: jsonrpc.RequestId | None, fault: Fault) -> None:
+    reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), fault.status, fault.headers)

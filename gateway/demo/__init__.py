@@ -1,1 +1,0 @@
-"""The `demo` command: a legacy server, the real gateway and a modern client, with their messages on show."""

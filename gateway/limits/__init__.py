@@ -1,0 +1,1 @@
+"""What calls compete for: memory, file descriptors and places in flight."""

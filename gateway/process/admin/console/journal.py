@@ -1,0 +1,154 @@
+"""The stage that notes each call. It is in every call's path, so it does little; the pages do the rest."""
+
+import asyncio
+import itertools
+from collections import deque
+from typing import TYPE_CHECKING, Literal
+
+from gateway.config.settings import Settings
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, LimitFault, MissingCapability, NotDelivered, StateFault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
+from gateway.core.exchange.relayed_rounds import requests_in
+from gateway.core.wire import jsonrpc, mcp
+from gateway.process.admin.console.records import LONGEST_NAME, OK, CallEnding, CallRecord
+from gateway.process.admin.console.relayed import RelayedApprovals
+from gateway.process.admin.console.tap import ConsoleTap
+from gateway.process.admin.console.traffic import Traffic
+from gateway.telemetry.observer import loggable_name
+
+if TYPE_CHECKING:
+    from gateway.process.admin.console.payloads import ConsolePayloads
+
+_LONGEST_MESSAGE = 400
+_INTERNAL_ERROR = CallEnding("fault", "internal_error", "The gateway hit an internal error. Its log has details.")
+# These quote the server, which may in turn quote an answer or a credential.
+_QUOTING_FAULTS = ("upstream_refused", "untranslatable")
+
+
+class Journal:
+    """Keeps a record of every running call, and of the latest that ended."""
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self.clock = clock
+        self.started = clock.now()
+        self.traffic = Traffic(settings.console.max_clients)
+        self.running: set[ConsoleTap] = set()
+        # The channel of `initialize` goes on as its session's, and carries the questions that belong to no call.
+        self.sessions: set[ConsoleTap] = set()
+        self.relayed = RelayedApprovals()
+        self._routes = settings.routes
+        # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
+        self._ended: dict[tuple[bool, bool], deque[CallRecord]] = {
+            (asked, failed): deque(maxlen=settings.console.max_calls)
+            for asked in (False, True)
+            for failed in (False, True)
+        }
+        self._numbers = itertools.count(1)
+        self._filter: ConsolePayloads | None = None
+        if settings.console.payloads or settings.console.error_text:
+            from gateway.process.admin.console import payloads
+
+            self._filter = payloads.ConsolePayloads(settings, clock)
+
+    def stage(self, inner: Handler) -> Handler:
+        async def note(call: Call, channel: Channel) -> Outcome:
+            if call.is_internal or call.is_notification:
+                return await inner(call, channel)
+            tap = self._begin(call, channel)
+            earlier_round = self.relayed.link_retry(call, tap.record)
+            ending = _INTERNAL_ERROR
+            try:
+                outcome = await inner(call, tap)
+                ending = _ending_of(outcome)
+                if ending.kind == "tool_error" and call.server is None:  # the words are the gateway's own
+                    ending = ending._replace(message=outcome.failure_text[:_LONGEST_MESSAGE], quotes_server=False)
+                if tap.payloads is not None:
+                    tap.record.ending_payload = tap.payloads.of_server(outcome.body)
+                    tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
+            except asyncio.CancelledError:
+                ending = CallEnding("interrupted", call.interruption or "cancelled")
+                raise
+            except Fault as fault:
+                ending = _ending_of_fault(fault)
+                if tap.payloads is not None and ending.quotes_server:
+                    tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
+                if earlier_round is not None and ending.kind == "unsent":
+                    self.relayed.reopen(earlier_round)
+                raise
+            finally:
+                self._end(tap, ending)
+            if ending.kind == "input_required":
+                timeout = call.park_timeout or self._routes[call.route].timeouts.park
+                self.relayed.await_retry(call, tap.record, outcome.body, earlier_round, timeout)
+            return outcome
+
+        return note
+
+    def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
+        now, name = self.clock.now(), call.name
+        payloads = None if self._filter is None else self._filter.begin(call)
+        record = CallRecord(
+            id=call.id,
+            number=next(self._numbers),
+            route=call.route,
+            method=call.method[:LONGEST_NAME],
+            name=None if name is None else loggable_name(call.method, name),
+            client=self.traffic.count(call.route, call.client, now),
+            caller=call.caller.label[:LONGEST_NAME],
+            client_revision=call.client.revision,
+            started=now,
+            retry_actions=_actions_of_retry(call) if call.retry else None,
+            request_payload=None if payloads is None else payloads.request,
+        )
+        tap = ConsoleTap(call, channel, record, self.clock, self._routes[call.route].timeouts.question_window, payloads)
+        self.running.add(tap)
+        return tap
+
+    def _end(self, tap: ConsoleTap, ending: CallEnding) -> None:
+        self.running.remove(tap)
+        tap.end(ending)
+        self._ended[tap.record.involves_questions, ending.failed].append(tap.record)
+        session = tap.call.session
+        if tap.call.method == mcp.INITIALIZE and ending is OK and session is not None and not session.closed:
+            self.sessions.add(tap)
+            session.on_close.append(lambda: self.sessions.discard(tap))
+
+    def records(self) -> list[CallRecord]:
+        """Running and ended calls, the latest to start first."""
+        self.relayed.waiting(self.clock.now())
+        for tap in self.running:
+            tap.update_record()
+        everything = itertools.chain((tap.record for tap in self.running), *self._ended.values())
+        return sorted(everything, key=lambda record: -record.number)
+
+
+def _actions_of_retry(call: Call) -> str:
+    answers = list(jsonrpc.object_at(call.retry, "inputResponses").values())[:20]
+    actions = (answer.get("action") if isinstance(answer, dict) else None for answer in answers)
+    return ", ".join(action if action in mcp.ELICIT_ACTIONS else "answered" for action in actions)
+
+
+def _ending_of(outcome: Outcome) -> CallEnding:
+    if outcome.is_error:
+        return CallEnding("error", str(outcome.code)[:LONGEST_NAME], quotes_server=True)
+    if outcome.needs_input:
+        methods = {request["method"] for request in requests_in(outcome.body).values()}
+        return CallEnding("input_required", ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
+    if outcome.failed:
+        return CallEnding("tool_error", quotes_server=True)
+    return CallEnding("task") if outcome.body.get("resultType") == "task" else OK
+
+
+def _ending_of_fault(fault: Fault) -> CallEnding:
+    is_unsent = isinstance(fault, NotDelivered | LimitFault | StateFault)
+    kind: Literal["unsent", "fault"] = "unsent" if is_unsent else "fault"
+    if fault.reason in _QUOTING_FAULTS:
+        return CallEnding(kind, fault.reason, quotes_server=True)
+    if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind
+        return CallEnding(kind, fault.reason, "A question got an error in place of an answer.")
+    quotes_tool = isinstance(fault, MissingCapability) and bool(fault.tool_text)
+    return CallEnding(kind, fault.reason, fault.message[:_LONGEST_MESSAGE], quotes_tool)

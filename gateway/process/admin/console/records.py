@@ -1,0 +1,133 @@
+"""What the console remembers of a call. It holds no payload but text that `PayloadFilter` has cleared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gateway.core.exchange.question import Question
+from gateway_rules import Rule
+
+LONGEST_NAME = 200
+
+
+@dataclass(slots=True, eq=False)
+class QuestionAsked:
+    at: float
+    method: str
+    is_url: bool
+    # It is set only while the question is unsettled and its call runs.
+    question: Question | None
+    # How the server put it, if not in the usual way of its era. `rule` is the gateway's own confirmation.
+    by: Literal["error", "task", "rule"] | None = None
+    # It went to a review, and not to the client.
+    is_reviewed: bool = False
+    payload: str | None = None
+    # It came so soon after the one before that a modern client gets both in one result.
+    joins_round: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class GivenAnswer:
+    asked: QuestionAsked
+    action: str
+    # What the server was sent: the action, or `error` in place of a malformed answer. None if nothing.
+    delivered: str | None = None
+    approver: str | None = None
+
+
+@dataclass(slots=True)
+class AnswersGiven:
+    """One message of the client's. A retry can hold several answers."""
+
+    at: float
+    answers: list[GivenAnswer]
+
+
+@dataclass(slots=True)
+class QuestionDropped:
+    """A question that ended without the client's answer: the server withdrew it, or the gateway refused it."""
+
+    at: float
+    asked: QuestionAsked
+    is_refused: bool
+
+
+@dataclass(slots=True)
+class NotificationRun:
+    """A run of notifications, counted by method and by whether the client had asked for their kind."""
+
+    at: float
+    counts: dict[tuple[str, bool], int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class BecameTask:
+    at: float
+
+
+@dataclass(slots=True)
+class OmittedEvents:
+    at: float
+    count: int = 0
+
+
+Event = QuestionAsked | AnswersGiven | QuestionDropped | NotificationRun | BecameTask | OmittedEvents
+
+
+class CallEnding(NamedTuple):
+    # `interrupted` is a cancellation, `fault` the gateway's error, and `unsent` one that the server did not act on.
+    kind: Literal["ok", "tool_error", "error", "input_required", "task", "fault", "unsent", "interrupted"]
+    # An error's code, a fault's reason, or the methods of the input requests.
+    detail: str = ""
+    # The gateway's own words.
+    message: str = ""
+    # The reason is in the server's words, which are kept only if a setting says so.
+    quotes_server: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.kind not in ("ok", "input_required", "task")
+
+
+OK = CallEnding("ok")
+
+
+@dataclass(slots=True, eq=False)
+class CallRecord:
+    """One call, running or ended, as the pages show it."""
+
+    id: str
+    # Counts this process's calls, in the order in which they began.
+    number: int
+    route: str
+    method: str
+    name: str | None
+    client: str | None
+    caller: str
+    client_revision: str
+    started: float
+    # The actions of the answers that a retry brought for a modern server. None if the call is no such retry.
+    retry_actions: str | None
+    request_payload: str | None
+    events: list[Event] = field(default_factory=list)
+    has_asked: bool = False
+    server_revision: str | None = None
+    rules: Sequence[Rule] = ()
+    operator_rules: Sequence[str] = ()
+    ended: float | None = None
+    ending: CallEnding | None = None
+    ending_payload: str | None = None
+    error_text: str | None = None
+    # Between two modern peers each round is a call. All of them share this list of their ids.
+    rounds: list[str] | None = None
+    awaits_retry: bool = False
+
+    @property
+    def is_waiting(self) -> bool:
+        asked = (event for event in self.events if isinstance(event, QuestionAsked))
+        return self.awaits_retry or any(event.question is not None for event in asked)
+
+    @property
+    def involves_questions(self) -> bool:
+        is_round = self.retry_actions is not None or (self.ending is not None and self.ending.kind == "input_required")
+        return self.has_asked or is_round

@@ -1,0 +1,187 @@
+"""The channel of one running call: passes everything on, and notes what a ladder needs."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
+from gateway.process.admin.console.records import (
+    LONGEST_NAME,
+    AnswersGiven,
+    BecameTask,
+    CallEnding,
+    CallRecord,
+    Event,
+    GivenAnswer,
+    NotificationRun,
+    OmittedEvents,
+    QuestionAsked,
+    QuestionDropped,
+)
+from gateway.telemetry.observer import action_of
+
+if TYPE_CHECKING:
+    from gateway.process.admin.console.payloads import CallPayloads
+
+MAX_EVENTS = 100
+_MAX_NOTIFICATION_KINDS = 8
+
+
+class ConsoleTap:
+    """Writes a call's questions, answers and notifications into its record."""
+
+    def __init__(
+        self,
+        call: Call,
+        channel: Channel,
+        record: CallRecord,
+        clock: Clock,
+        question_window: float,
+        payloads: "CallPayloads | None",
+    ) -> None:
+        self.call = call
+        self.record = record
+        self.payloads = payloads
+        self.open_questions: dict[Question, QuestionAsked] = {}
+        # When the client agreed to open a URL, if the server has asked nothing since.
+        self.at_url_since: float | None = None
+        self.is_task = False
+        self._channel = channel
+        self._clock = clock
+        self._question_window = question_window
+        self._last_asked = float("-inf")
+        self._current_retry: AnswersGiven | None = None
+
+    @property
+    def _has_ended(self) -> bool:
+        return self.record.ending is not None
+
+    def notify(self, method: str, params: Json) -> None:
+        self._channel.notify(method, params)
+        if self._has_ended:
+            return
+        self._notice_task()
+        events = self.record.events
+        if not events or not isinstance(run := events[-1], NotificationRun):
+            self._add(run := NotificationRun(self._clock.now()))
+        key = (method[:LONGEST_NAME], _is_wanted(self.call, method, params))
+        if key in run.counts or len(run.counts) < _MAX_NOTIFICATION_KINDS:
+            run.counts[key] = run.counts.get(key, 0) + 1
+
+    def ask(self, question: Question) -> None:
+        asked = QuestionAsked(self._clock.now(), question.method[:LONGEST_NAME], question.opens_url, question)
+        self.open_questions[question] = asked
+        mode = "url" if question.opens_url else "form"
+        asked.is_reviewed = question.method == mcp.ELICIT and (
+            self.call.review == "always" or mode in self.call.client.reviewed_modes
+        )
+        question.when_settled(lambda _: self.open_questions.pop(question, None))
+        if self._has_ended:  # it belongs to the session, and is only listed as waiting
+            self._channel.ask(question)
+            return
+        if isinstance(question, ConfirmationQuestion):  # its text repeats the arguments, which are shown already
+            asked.by = "rule"
+        else:
+            asked.payload = None if self.payloads is None else self.payloads.of_server(question.params)
+            asks_by = self.call.server_asks_by
+            asked.by = None if asks_by == "error" and not question.opens_url else asks_by
+        moment = time.monotonic()  # the downstream gathers questions in real time
+        asked.joins_round = moment - self._last_asked <= self._question_window
+        self._last_asked, self.at_url_since = moment, None
+        self.record.has_asked = True
+        self._watch(question, asked)
+        self._channel.ask(question)
+        self._notice_task()
+        self._add(asked)
+
+    def update_record(self) -> None:
+        """Copies what the inner stages have learnt about the call so far."""
+        call, record = self.call, self.record
+        record.server_revision = None if call.server is None else call.server.revision
+        record.rules = call.rules_fired
+        record.operator_rules = call.operator_rules
+        self._notice_task()
+
+    def end(self, ending: CallEnding) -> None:
+        self.update_record()
+        self.record.ended, self.record.ending = self._clock.now(), ending
+        # A question refers to its call, which the record must not keep in memory.
+        for asked in self.open_questions.values():
+            asked.question = None
+
+    def _notice_task(self) -> None:
+        if not self.is_task and self.call.is_task:
+            self.is_task = True
+            self._add(BecameTask(self._clock.now()))
+
+    def _watch(self, question: Question, asked: QuestionAsked) -> None:
+        """An answer is noted as it arrives: the server may act on it before its delivery is confirmed."""
+        given: GivenAnswer | None = None
+
+        def arrived(answer: Json) -> None:
+            nonlocal given
+            given = self._answered(asked, action_of(question, Outcome(answer)))
+            if self.payloads is not None and asked.by != "rule":  # a confirmation's answer never reaches the server
+                self.payloads.note_answer(answer)
+
+        def settled(answer: Outcome | None) -> None:
+            asked.question = None
+            is_legacy = self.call.session is not None
+            if answer is not None and given is not None and (is_legacy or not answer.is_error):
+                given.delivered, given.approver = action_of(question, answer), answer.decided_by.name
+                if asked.is_url and given.delivered == "accept":
+                    self.at_url_since = asked.at
+            elif answer is not None and is_legacy:  # only a legacy client can answer with an error
+                self._answered(asked, "error").delivered = "error"
+                if self.payloads is not None:
+                    self.payloads.note_answer(answer.body)
+            elif self._is_live:
+                self._add(QuestionDropped(self._clock.now(), asked, is_refused=answer is not None))
+
+        question.when_offered(arrived)
+        question.when_settled(settled)
+
+    @property
+    def _is_live(self) -> bool:
+        """Once the call is ending, any answer is the gateway's own, which releases the server."""
+        return not self._has_ended and self.call.interruption is None
+
+    def _answered(self, asked: QuestionAsked, action: str) -> GivenAnswer:
+        answer = GivenAnswer(asked, action)
+        if self._is_live:
+            if self._current_retry is None or self.call.session is not None:
+                # The answers of one retry all arrive in one turn of the event loop.
+                self._current_retry = AnswersGiven(self._clock.now(), [])
+                asyncio.get_running_loop().call_soon(self._close_retry)
+                self._add(self._current_retry)
+            self._current_retry.answers.append(answer)
+        return answer
+
+    def _close_retry(self) -> None:
+        self._current_retry = None
+
+    def _add(self, event: Event) -> None:
+        events = self.record.events
+        if len(events) == MAX_EVENTS:
+            events.append(OmittedEvents(event.at))
+        if events and isinstance(last := events[-1], OmittedEvents):
+            last.count += 1
+        else:
+            events.append(event)
+
+
+def _is_wanted(call: Call, method: str, params: Json) -> bool:
+    """A modern client is sent only what its request asked for."""
+    if call.session is not None:
+        return True
+    is_listen = call.method == mcp.LISTEN
+    if method == mcp.PROGRESS:
+        return not is_listen and mcp.progress_token(call.params) is not None
+    if method == mcp.LOG:
+        return not is_listen and call.log_level is not None and mcp.reaches_level(params.get("level"), call.log_level)
+    return is_listen or method not in mcp.CHANGE_NOTIFICATIONS

@@ -1,0 +1,56 @@
+"""Lets the work of a stopping gateway finish."""
+
+import asyncio
+import time
+from collections.abc import Collection
+
+from gateway.cluster.replicas import Replicas
+from gateway.config.cluster import DrainSettings
+from gateway.core.clock import Clock
+from gateway.core.log import log
+from gateway.proxy.listeners.server import HttpServer
+from gateway.proxy.route import Route
+
+_POLL_SECONDS = 0.05
+# A connection that was just accepted may not have sent its request yet.
+_QUIET_POLLS = 3
+# After the last result, for the reads that its client sends next.
+_LINGER_SECONDS = 1.0
+
+
+async def drain(
+    settings: DrainSettings, clock: Clock, routes: Collection[Route], server: HttpServer, cluster: Replicas
+) -> None:
+    """Returns as soon as nothing is left, or when the grace period ends."""
+    log.info("draining", delay=settings.delay, grace=settings.grace)
+    if settings.delay:
+        await clock.sleep(settings.delay)
+    deadline = clock.now() + settings.grace
+    # With a store, retries and answers come through it. Without one, or while it is down, they need the port.
+    closes_port = await cluster.begin_drain()
+    if closes_port:
+        # asyncio drops a connection that it accepted in the turn before the close. A timer wakes us after those.
+        await asyncio.sleep(0.001)
+        server.stop_accepting()
+    for route in routes:
+        route.refuse_new_calls(port_is_closed=closes_port)
+    waits_for_answers = closes_port and settings.wait_for_answers and settings.grace > 0
+    quiet, lingers_until = 0, 0.0
+    while quiet < _QUIET_POLLS:
+        if waits_for_answers and any(route.needs_answers for route in routes):
+            deadline = clock.now() + settings.grace  # each question has a time-out of its own
+        if clock.now() >= deadline:
+            break
+        if any(route.has_work for route in routes):
+            lingers_until = time.monotonic() + _LINGER_SECONDS
+        for route in routes:
+            route.endpoint.end_streams()
+        cluster.end_streams()
+        is_busy = server.posts_under_way or any(route.is_busy for route in routes) or cluster.is_busy
+        quiet = 0 if is_busy or time.monotonic() < lingers_until else quiet + 1
+        await asyncio.sleep(_POLL_SECONDS)
+    if cluster.leave_waiting_calls():
+        await asyncio.sleep(
+            _POLL_SECONDS
+        )  # the requests that waited for those calls now tell their clients to come back
+    log.info("drained", calls_left=sum(route.observer.in_flight for route in routes))

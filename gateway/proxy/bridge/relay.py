@@ -1,0 +1,139 @@
+"""Translates what a server says during a call, and keeps from a client the questions that it cannot take."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from gateway.core.clock import resolve
+from gateway.core.exchange.call import Call, Server
+from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import AnswerTranslation, Channel, Question
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import RULES_BY_ID
+from gateway.proxy.bridge.silence import SilenceTimer
+from gateway_rules import Rule, Translation, Untranslatable, missing_capability
+
+_COMPLETIONS_KEPT = 1000
+
+
+class Tap(Protocol):
+    """Sees what the server says before it is translated."""
+
+    def notification(self, method: str, params: Json) -> Json | None:
+        """The parameters to pass on, or None to consume it."""
+
+    def question(self, question: Question) -> None: ...
+
+
+class Relay:
+    """The innermost channel of a call: what the upstream hands it goes on to the client, in the client's revision."""
+
+    def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None], park: float) -> None:
+        self.silence: SilenceTimer | None = None
+        self.tap: Tap | None = None
+        # The URL elicitations that a legacy server has reported complete, and what waits for the next.
+        self.completed: tuple[object, ...] = ()
+        self.completion: asyncio.Future[None] | None = None
+        # The capabilities for want of which a question was refused.
+        self.lacking: Json | None = None
+        self._call = call
+        self._channel = channel
+        self._fired = fired
+        self._park = park
+        self._revision: str | None = None
+        self._translation: Translation | None = None
+
+    @property
+    def server(self) -> Server:
+        assert self._call.server is not None
+        return self._call.server
+
+    @property
+    def translation(self) -> Translation:
+        """Follows the server, which may turn out to have another revision when a call connects again."""
+        revision = self.server.revision
+        if self._translation is None or revision != self._revision:
+            call, self._revision = self._call, revision
+            self._translation = Translation(
+                call.client.revision, revision, dumps=codec.dumps_text, fired=partial(self._fired, call)
+            )
+        return self._translation
+
+    def notify(self, method: str, params: Json) -> None:
+        if self.silence is not None:
+            self.silence.sign_of_life()
+        if self.tap is not None:
+            if (passed := self.tap.notification(method, params)) is None:
+                return
+            params = passed
+        if method == ELICITATION_COMPLETE and isinstance(completed := params.get("elicitationId"), str):
+            self.completed = (*self.completed[-_COMPLETIONS_KEPT:], completed)
+            if self.completion is not None:
+                resolve(self.completion)
+        translated = params if method == mcp.ACKNOWLEDGED else self.translation.notification(method, params)
+        if translated is not None:
+            self._channel.notify(method, translated)
+
+    def applied(self, rule_id: str) -> None:
+        """For a rule that is only described, because the gateway does the work."""
+        self._fired(self._call, RULES_BY_ID[rule_id])
+
+    def allow_silence(self, seconds: float) -> None:
+        if self.silence is not None:
+            self.silence.allow(seconds)
+
+    def ask(self, question: Question) -> None:
+        call = self._call
+        if self.tap is not None:
+            self.tap.question(question)
+        # Between two legacy peers, the client refuses for itself and the server checks the answer.
+        is_bridged = "modern" in (call.client.era, self.server.era)
+        if is_bridged and (objection := self._objection(question)) is not None:
+            question.refuse(objection)
+            return
+        # A review shows a question in any revision's shape, and checks the answer itself.
+        if question.mode not in call.client.reviewed_modes:
+            try:
+                question.params, map_back = self.translation.question(question.method, question.params)
+            except Untranslatable as error:
+                question.refuse(str(error))
+                return
+            question.translation = AnswerTranslation(question.method, question.params if is_bridged else None, map_back)
+        if self.silence is not None:
+            self.silence.pause_for(question)
+            if question.opens_url:
+                question.when_settled(self._url_answered)
+        self._channel.ask(question)
+
+    def _url_answered(self, answer: Outcome | None) -> None:
+        if answer is not None and answer.body.get("action") == "accept":
+            self.allow_silence(self._call.park_timeout or self._park)
+            if self._call.client.era != self.server.era:
+                self.applied("url-wait-held" if self.server.era == "legacy" else "url-consent-reused")
+
+    def _objection(self, question: Question) -> str | None:
+        call = self._call
+        if question.method not in mcp.QUESTION_KINDS:
+            return f"The client takes no {question.method[:100]!r} requests."
+        if call.client.era == "modern" and call.method not in mcp.ASKING:
+            return f"The client can be asked nothing during {call.method[:100]}."
+        if (required := missing_capability(question.method, question.params, call.client.capabilities)) is None:
+            return None
+        self.lacking = _union(self.lacking or {}, required)
+        return f"The client did not declare the capability for {question.method}."
+
+
+class SessionRelay(Relay):
+    """For what a server says to a legacy client outside any call."""
+
+    @property
+    def server(self) -> Server:
+        assert self._call.session is not None and self._call.session.server is not None
+        return self._call.session.server
+
+
+def _union(first: Json, second: Json) -> Json:
+    return first | {name: first.get(name, {}) | flags for name, flags in second.items()}

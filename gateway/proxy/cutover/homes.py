@@ -1,0 +1,65 @@
+"""The server on which each conversation is at home. Its state is there, and its streams listen there."""
+
+from functools import partial
+
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel
+from gateway.proxy.bridge.feed import Feed
+from gateway.proxy.cutover.backend import Backend
+from gateway.proxy.cutover.listen import MovableListen
+
+_MAX_CONVERSATIONS = 100_000
+
+
+class Homes:
+    def __init__(self) -> None:
+        self.of_session: dict[ClientSession, Backend] = {}
+        # Only while the route has a candidate. The least recently used comes first.
+        self._of_conversation: dict[str, Backend] = {}
+        self._listens: dict[str | None, set[MovableListen]] = {}
+
+    def add_session(self, session: ClientSession, home: Backend) -> None:
+        if session not in self.of_session and not session.closed:
+            self.of_session[session] = home
+            session.on_close.append(partial(self.of_session.pop, session))
+
+    async def listen(self, call: Call, channel: Channel, home: Backend) -> Outcome:
+        key, listen = call.conversation.key if call.conversation else None, MovableListen(home, channel)
+        self._listens.setdefault(key, set()).add(listen)
+        try:
+            return await listen.run(call)
+        finally:
+            self._listens[key].remove(listen)
+            if not self._listens[key]:
+                del self._listens[key]
+
+    def settle(self, call: Call, home: Backend, usual: Backend) -> None:
+        """Moves the call's conversation to `home`, if it was elsewhere. One that is not known was on `usual`."""
+        if call.conversation is None:
+            return
+        key = call.conversation.key
+        earlier = self._of_conversation.pop(key, usual)
+        self._of_conversation[key] = home
+        drop_oldest(self._of_conversation, keep=_MAX_CONVERSATIONS)
+        if earlier is not home:
+            earlier.let_conversation_go(call)
+            for listen in self._listens.get(key, ()):
+                listen.move_to(home)
+            if call.session is not None and call.session in self.of_session:
+                self._move_session(call.session, home)
+
+    def move_all(self, old: Backend, new: Backend) -> None:
+        self._of_conversation = {key: home for key, home in self._of_conversation.items() if home is not old}
+        for session in [session for session, home in self.of_session.items() if home is old]:
+            self._move_session(session, new)
+        for listens in self._listens.values():
+            for listen in listens:
+                if listen.backend is old:
+                    listen.move_to(new)
+
+    def _move_session(self, session: ClientSession, home: Backend) -> None:
+        if self.of_session[session] is not home:
+            self.of_session[session] = home
+            Feed.of(session).listen_again()

@@ -1,0 +1,211 @@
+"""Serves legacy clients: opens their sessions, and finds the session of each message."""
+
+import asyncio
+import secrets
+from collections import Counter
+from dataclasses import replace
+
+from gateway.auth.identity import principal_of
+from gateway.core.background import spawn
+from gateway.core.exchange.call import Client
+from gateway.core.exchange.faults import ClientFault, Fault, LimitFault, as_fault, invalid_request, shutting_down
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.reply import Incoming, Reply, refuse
+from gateway.core.wire import codec, headers, jsonrpc, mcp
+from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.proxy.downstream.context import RouteContext
+from gateway.proxy.downstream.legacy.batch import Batch
+from gateway.proxy.downstream.legacy.call import status_for
+from gateway.proxy.downstream.legacy.session import ServedSession
+from gateway_rules import LATEST_LEGACY, REVISIONS, accepts_batches
+
+# The specification tells servers to assume this one.
+_REVISION_WITHOUT_HEADER = "2025-03-26"
+_UNKNOWN_CLIENT = {"name": "unknown", "version": "0"}
+
+
+def unknown_session() -> ClientFault:
+    cause = "Session not found: it ended or expired. Send `initialize` to start a new one."
+    return invalid_request(cause, status=404, reason="unknown_session")
+
+
+def _no_era() -> ClientFault:
+    return invalid_request(
+        f"The message belongs to no era. A legacy client sends `initialize` first, and then the "
+        f"{headers.SESSION} header; a modern client sends single requests, with {mcp.META_VERSION} in _meta."
+    )
+
+
+class LegacyDownstream:
+    """The side of a route that legacy clients talk to."""
+
+    def __init__(self, context: RouteContext) -> None:
+        self.sessions: dict[str, ServedSession] = {}
+        self._context = context
+        self._per_caller: Counter[str] = Counter()
+        # As of the latest handshake. It spares such a server a session for each request that will be refused.
+        self._server_has_sessions = False
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        message = incoming.message
+        if isinstance(message, dict) and message.get("method") == mcp.INITIALIZE and "id" in message:
+            self._initialize(incoming, reply)
+            return
+        if incoming.session_id is None and isinstance(message, dict) and message.get("method") == mcp.PING:
+            reply.finish(codec.dumps(jsonrpc.result(message["id"], {})) if "id" in message else None)
+            return
+        if incoming.session_id is None and incoming.verb == "POST" and incoming.headers is not None:
+            self._serve_without_session(incoming, incoming.headers.get(headers.VERSION), reply)
+            return
+        session = self._find(incoming)
+        if incoming.verb == "GET":
+            session.open_stream(incoming, reply)
+        elif incoming.verb == "DELETE":
+            session.state.close()
+            reply.finish(None)
+        elif isinstance(message, list):
+            self._post_batch(session, incoming, reply)
+        else:
+            session.post(incoming, reply, resumable=True)
+
+    def _find(self, incoming: Incoming) -> ServedSession:
+        if incoming.session_id is None:
+            if incoming.verb != "POST":
+                cause = f"{incoming.verb} is for a legacy session, and needs its {headers.SESSION} header. Use POST."
+                raise Fault(
+                    "invalid_request", cause, code=jsonrpc.INVALID_REQUEST, status=405, headers={"Allow": "POST"}
+                )
+            raise _no_era()
+        session = self.sessions.get(incoming.session_id)
+        if session is None or session.admit(incoming.caller) is None:
+            raise unknown_session()
+        version = incoming.headers.get(headers.VERSION) if incoming.headers is not None else None
+        if version is not None and version.strip() not in REVISIONS:
+            cause = f"Unsupported {headers.VERSION}. This session speaks {session.state.client.revision}."
+            raise invalid_request(cause, reason="unsupported_version")
+        return session
+
+    def _serve_without_session(self, incoming: Incoming, version: str | None, reply: Reply) -> None:
+        """Clients of a server that has no sessions may ignore the header. Each request gets a session of its own."""
+        message, revision = incoming.message, (version or _REVISION_WITHOUT_HEADER).strip()
+        is_answer = isinstance(message, dict) and "method" not in message
+        if self._server_has_sessions or is_answer or revision not in LEGACY_REVISIONS:
+            raise _no_era()
+        if isinstance(message, dict) and "id" not in message:  # nothing tells which call or state it is about
+            reply.finish(None, 202)
+            return
+        handshake = {"protocolVersion": revision, "capabilities": {}, "clientInfo": _UNKNOWN_CLIENT}
+        session = self.open_session(incoming, handshake, secrets.token_urlsafe(24))
+        session.state.activity = 1  # or a limit could close it as idle before its task starts
+        session.questions.refusal = f"The client sends no {headers.SESSION}, so its answer could not be matched."
+        task = spawn(self._initialize_and_post(session, incoming, reply))
+        task.add_done_callback(lambda _: session.close_after_calls())
+        reply.on_hang_up = task.cancel
+
+    async def _initialize_and_post(self, session: ServedSession, incoming: Incoming, reply: Reply) -> None:
+        request_id = jsonrpc.id_of(incoming.message)
+        try:
+            outcome = await self._shake_hands(session)
+        except Exception as error:
+            fault = as_fault(error)
+            reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), status_for(fault), fault.headers)
+            return
+        try:
+            if outcome.is_error:
+                reply.finish(codec.dumps(jsonrpc.error(request_id, outcome.body)))
+            elif session.state.closed:
+                raise shutting_down()
+            elif self._server_has_sessions:
+                raise _no_era()  # its state would be lost between calls, in silence
+            elif isinstance(incoming.message, list):
+                self._post_batch(session, incoming, reply)
+            else:
+                session.post(incoming, reply, resumable=False)
+        except Fault as fault:
+            self._context.on_refusal(fault)
+            refuse(reply, request_id, fault)
+
+    async def _shake_hands(self, session: ServedSession) -> Outcome:
+        outcome = await session.initialize()
+        if not outcome.is_error and (server := session.state.server) is not None:
+            self._server_has_sessions = server.has_sessions
+        return outcome
+
+    def _post_batch(self, session: ServedSession, incoming: Incoming, reply: Reply) -> None:
+        messages, revision = incoming.message, session.state.client.revision
+        limit = self._context.settings.limits.max_batch
+        if not accepts_batches(revision):
+            raise invalid_request(f"Revision {revision} has no batches. Send each message on its own.")
+        if not 0 < len(messages) <= limit:
+            raise invalid_request(f"A batch must hold 1 to {limit} messages (limits.max_batch).")
+        for message, member in zip(messages, Batch(reply, len(messages)).members, strict=True):
+            if (problem := jsonrpc.problem(message)) is None:
+                session.post(replace(incoming, message=message), member, resumable=False)
+            else:
+                refuse(member, jsonrpc.id_of(message), invalid_request(f"Invalid request: {problem}."))
+
+    def _initialize(self, incoming: Incoming, reply: Reply) -> None:
+        request_id = incoming.message["id"]
+        try:
+            session = self.open_session(incoming, incoming.message.get("params") or {}, secrets.token_urlsafe(24))
+        except Fault as fault:
+            self._context.on_refusal(fault)
+            reply.finish(codec.dumps(jsonrpc.error(request_id, fault.as_error())), 200, fault.headers)
+            return
+        task = spawn(self._answer_initialize(session, request_id, reply))
+        session.state.on_close.append(task.cancel)
+        reply.on_hang_up = session.state.close
+
+    def open_session(self, incoming: Incoming, params: codec.Json, session_id: str) -> ServedSession:
+        """The session serves nothing until its `initialize` call has run."""
+        asked, capabilities = params.get("protocolVersion"), params.get("capabilities", {})
+        # The Python SDK 1.x takes a number too, and answers as to any revision that it does not know.
+        if type(asked) not in (str, int) or not isinstance(capabilities, dict):
+            raise ClientFault("invalid_params", "initialize needs protocolVersion and capabilities.")
+        owner, limits = principal_of(incoming.caller.id), self._context.settings.limits
+        if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
+            self._make_room(owner, "This caller has too many sessions (limits.max_client_sessions_per_caller).")
+        elif len(self.sessions) >= limits.max_client_sessions:
+            self._make_room(None, "The gateway has too many client sessions (limits.max_client_sessions).")
+        revision = asked if asked in LEGACY_REVISIONS else LATEST_LEGACY
+        client = Client("legacy", revision, capabilities, jsonrpc.object_at(params, "clientInfo") or None)
+        handshake = params | {"protocolVersion": revision, "capabilities": capabilities}
+        session = self.sessions[session_id] = ServedSession(self._context, session_id, client, handshake, incoming)
+        self._per_caller[owner] += 1
+        session.state.on_close.append(lambda: self._forget(session_id, owner))
+        return session
+
+    def _make_room(self, owner: str | None, refusal: str) -> None:
+        """Many clients never say goodbye, so at a limit the session that has been idle longest is closed."""
+        idle = [
+            s for s in self.sessions.values() if not s.state.activity and owner in (None, principal_of(s.state.owner))
+        ]
+        if not idle:
+            raise LimitFault("session_limit", refusal)
+        min(idle, key=lambda session: session.last_active).state.close()
+
+    def _forget(self, session_id: str, owner: str) -> None:
+        del self.sessions[session_id]
+        self._per_caller[owner] -= 1
+        if not self._per_caller[owner]:
+            del self._per_caller[owner]
+
+    async def _answer_initialize(self, session: ServedSession, request_id: jsonrpc.RequestId, reply: Reply) -> None:
+        status, extra = 200, None
+        try:
+            outcome = await self._shake_hands(session)
+        except asyncio.CancelledError:
+            outcome = Outcome(shutting_down().as_error(), is_error=True)
+        except Exception as error:
+            fault = as_fault(error)
+            outcome, status, extra = Outcome(fault.as_error(), is_error=True), status_for(fault), fault.headers
+        if not outcome.is_error:
+            extra = {headers.SESSION: session.state.id}
+        reply.finish(codec.dumps(outcome.as_response(request_id)), status, extra)
+        if outcome.is_error:
+            session.state.close()
+
+    def close(self) -> None:
+        for session in list(self.sessions.values()):
+            session.interrupt_calls("shutdown", shutting_down())
+            session.state.close()

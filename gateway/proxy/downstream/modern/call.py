@@ -1,0 +1,343 @@
+"""Drives the machine in machine.py for one call. It owns the call's task, its timer and its open requests."""
+
+import asyncio
+from collections.abc import Awaitable
+from functools import partial
+from typing import cast
+
+from gateway.auth.identity import principal_of
+from gateway.core.background import spawn
+from gateway.core.clock import Timer
+from gateway.core.exchange.answer_timeout import answer_unconfirmed
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Question
+from gateway.core.log import logging_about
+from gateway.core.wire import codec, mcp, sealing
+from gateway.core.wire.codec import Json
+from gateway.proxy.downstream.context import RouteContext
+from gateway.proxy.downstream.modern.finished import FinishedCall
+from gateway.proxy.downstream.modern.machine import CallEvent, CallMachine, CallState, Deadline
+from gateway.proxy.downstream.modern.open_request import OpenRequest, completed
+from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
+from gateway.proxy.downstream.modern.request_state import RequestState, expired
+from gateway.proxy.downstream.modern.rounds import CallRounds, Delivery, Round
+from gateway.proxy.downstream.modern.sharing import CallSharing
+
+
+class ModernCall:
+    """A modern client's call, from its first request, over all its retries, to its outcome. It is its own channel."""
+
+    def __init__(
+        self,
+        context: RouteContext,
+        calls: ParkedCalls,
+        call: Call,
+        request: OpenRequest,
+        handler: Handler,
+        rounds: CallRounds,
+        sharing: CallSharing,
+    ) -> None:
+        self.call = call
+        self.rounds = rounds
+        self.sharing = sharing
+        self._context = context
+        self._calls = calls
+        self._machine = CallMachine()
+        self._timer: Timer | None = None
+        self._requests: list[OpenRequest] = []
+        self._delivering: asyncio.Task[None] | None = None
+        self._ending: Outcome | Fault | None = None
+        self._ending_size = 0
+        # As the client sent them, because a stage may replace the call's.
+        self._params, self._client = call.params, call.client
+        self._attach(request)
+        calls.add(self)
+        if call.review_link is not None:  # it has come back to its review, and may have to move again
+            call.review_link.let_go = self._leave_with_review
+        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(handler(call, self))
+        self._task.add_done_callback(self._task_done)
+        self._look_for_next_round()
+
+    @property
+    def state(self) -> CallState:
+        return self._machine.state
+
+    @property
+    def can_move(self) -> bool:
+        """Whether another replica could serve its next retry."""
+        if (link := self.call.review_link) is not None and link.let_go is not None:
+            return self._context.handover.can_move(self.call)
+        return self.sharing.can_be_taken_over
+
+    def _move(self, event: CallEvent) -> bool:
+        """Changes the state, and starts the new state's deadline. Returns False if the machine ignores the event."""
+        if (deadline := self._machine.handle(event)) is None:
+            return False
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._start_timer(deadline)
+        return True
+
+    def _start_timer(self, deadline: Deadline) -> Timer | None:
+        if deadline.event is None:
+            return None
+        clock, timeouts = self._context.clock, self._context.settings.timeouts
+        on_time = partial(self._deadline_passed, deadline.event)
+        if deadline.timeout == "question_window":  # a pause for I/O, so it takes real time under any clock
+            # Even with no wait, the questions that were read from the server at once go out together.
+            is_skipped = timeouts.skip_question_window and self.call in self._calls.lone_askers
+            return asyncio.get_running_loop().call_later(0 if is_skipped else timeouts.question_window, on_time)
+        seconds = {
+            "hold": timeouts.hold,
+            "park": self.rounds.expires_at - clock.now(),
+            "silence": self.call.silence_timeout or timeouts.silence,
+        }
+        return clock.call_later(seconds[deadline.timeout], on_time)
+
+    def _deadline_passed(self, event: CallEvent) -> None:
+        if event is CallEvent.EXPIRED:
+            self.interrupt("expired", expired(), event)
+        elif event is CallEvent.SERVER_SILENT:
+            fault = answer_unconfirmed("timeouts.silence")
+            self.interrupt(fault.reason, fault, event)
+        elif self.state is CallState.GATHERING and not self.rounds.questions:
+            self._move(CallEvent.WITHDRAWN)
+            self._look_for_next_round()
+        else:
+            self._start_round()
+
+    # From the server to the client.
+
+    def notify(self, method: str, params: Json) -> None:
+        self._move(CallEvent.NOTIFIED)
+        for request in self._requests:
+            request.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        if self.state is CallState.ENDED:
+            return  # the upstream releases the server when the cancellation reaches it
+        limit = self._context.settings.limits.max_questions
+        if len(self.rounds.questions) >= limit:
+            question.refuse(f"More than {limit} questions are open (limits.max_questions).")
+            return
+        # A question that follows an answer can overtake the receipt for that answer.
+        if self.rounds.questions and self.state is not CallState.DELIVERING:
+            self._calls.lone_askers.note_second_question(self.call)
+        link = self.call.review_link
+        if (
+            link is not None
+            and question is link.question
+            and self._context.handover.wants_question(self.call, question)
+        ):
+            link.let_go = self._leave_with_review
+        self.sharing.note_question(question)
+        self.rounds.add(question)
+        self._move(CallEvent.ASKED)
+
+    def _look_for_next_round(self) -> None:
+        if self.rounds.questions:
+            self._move(CallEvent.ASKED)
+        elif self.rounds.waits_at_url:
+            self._move(CallEvent.URL_OPENED)
+
+    def _start_round(self) -> None:
+        """Parks the call, and answers the waiting request with `input_required`."""
+        context, rounds = self._context, self.rounds
+        try:
+            self._calls.check_room(principal_of(self.call.caller.id))
+            questions = rounds.issue(context.clock.now() + self._park_timeout, context.settings.limits.max_rounds)
+        except Fault as fault:
+            self.interrupt(fault.reason, fault)
+            return
+        if len(questions) == 1:
+            self._calls.lone_askers.note_round(self.call)
+        elif questions:
+            self._calls.lone_askers.note_second_question(self.call)
+        self._move(CallEvent.ROUND_DUE)
+        self._calls.park(self, principal_of(self.call.caller.id))  # it counts against the limits while it is saved
+        state = self._new_state()._replace(
+            review=self._describe_review(),
+            replica=context.replica,
+            call=rounds.state_id,
+            round=rounds.latest,
+            answers=self.sharing.answers_to_carry(),
+        )
+        result: Json = {"resultType": "input_required"} | ({"inputRequests": questions} if questions else {})
+        result["requestState"] = state.seal(context.sealer)
+        if (saving := self.sharing.save_round(rounds, questions, self.let_go)) is None:
+            self._send_round(result)
+        else:
+            spawn(self._send_round_after(saving, result))
+
+    def _describe_review(self) -> Json | None:
+        if (link := self.call.review_link) is None or link.let_go is None:
+            return None
+        key = next((key for key, question in self.rounds.questions.items() if question is link.question), None)
+        return {"case_id": link.case_id, "number": link.number, "key": key}
+
+    async def _send_round_after(self, saving: Awaitable[object], result: Json) -> None:
+        await saving
+        self._send_round(result)
+
+    def _send_round(self, result: Json) -> None:
+        if self._move(CallEvent.SAVED):
+            self._respond(Outcome(completed(self.call, result)))
+
+    @property
+    def _park_timeout(self) -> float:
+        return self.call.park_timeout or self._context.settings.timeouts.park
+
+    def _new_state(self) -> RequestState:
+        return RequestState.of(self.call, self._params, self._context.clock.wall() + self._park_timeout)
+
+    def _respond(self, reply: Outcome | Fault) -> None:
+        if (round_ := self.rounds.answering) is not None:
+            round_.reply, self.rounds.answering = reply, None
+            self.sharing.save_reply(self.rounds.state_id, round_, reply, self._ending_size, is_late=False)
+        requests, self._requests = self._requests, []
+        for request in requests:
+            request.finish(reply)
+
+    # From the client to the server.
+
+    def _attach(self, request: OpenRequest) -> None:
+        self._requests.append(request)
+        request.reply.on_hang_up = partial(self._hung_up, request)
+
+    def _hung_up(self, request: OpenRequest) -> None:
+        if request in self._requests:
+            self._requests.remove(request)
+            if not self._requests:
+                self.interrupt("cancelled", UnknownOutcome("the call was cancelled when its client hung up"))
+
+    def has_issued(self, number: int) -> bool:
+        return number <= self.rounds.latest
+
+    def takes_answers(self, number: int, answers: Json) -> bool:
+        """Whether this retry would reach the server, rather than be served from what is kept."""
+        round_ = self.rounds.get(number)
+        is_open = self.state is CallState.PARKED and round_.given is None
+        return is_open and any(key in answers and key in self.rounds.questions for key in round_.keys)
+
+    def retry(self, number: int, answers: Json, retry: Call, request: OpenRequest) -> None:
+        """Takes a retry of round `number`. A fault that this raises leaves the call as it was."""
+        round_ = self.rounds.get(number)
+        given = round_.digests(answers)
+        if round_.reply is not None:  # it repeats a retry that has had its response
+            request.finish(round_.reply)
+        elif round_.given is not None:  # it repeats a retry that still waits
+            self._attach(request)
+        elif isinstance(self._ending, Fault) and self._ending.reason == "expired":
+            raise expired().of_call(self.call.id)
+        elif self._ending is not None:  # the server gave up first
+            round_.given, round_.reply = given, self._ending
+            request.finish(self._ending)
+            self._calls.keep(self.rounds.state_id, self._ending_size)
+        else:
+            deliveries = self.rounds.deliveries(round_, answers)
+            self._move(CallEvent.RETRIED)
+            round_.given, self.rounds.answering = given, round_
+            self.call.caller = retry.caller
+            if retry.client != self._client:
+                self._client = self.call.client = retry.client
+            self._calls.unpark(self.rounds.state_id)
+            self._attach(request)
+            self._delivering = spawn(self._deliver(round_, given, deliveries))
+
+    async def _deliver(self, round_: Round, given: dict[str, str], deliveries: list[Delivery]) -> None:
+        try:
+            for delivery in deliveries:
+                if self.state is CallState.DELIVERING:
+                    with logging_about(self.call):
+                        await delivery.answer.send()
+                    round_.delivered[delivery.key] = given[delivery.key]
+                    self.rounds.waits_at_url |= delivery.opens_url
+        except NotDelivered as fault:
+            if self._move(CallEvent.NOT_DELIVERED):
+                round_.given = self.rounds.answering = None
+                self._calls.park(self, principal_of(self.call.caller.id))
+                self._respond(fault.of_call(self.call.id))
+        except Exception as error:
+            self.interrupt("failed", as_fault(error))
+        else:
+            if self._move(CallEvent.DELIVERED):
+                self._look_for_next_round()
+        finally:
+            self._delivering = None
+
+    # The end.
+
+    def interrupt(self, why: str, ending: Outcome | Fault, event: CallEvent = CallEvent.INTERRUPTED) -> None:
+        if self._task is not None and self._task.cancel():
+            self.call.interruption = why
+            self._end(event, ending)
+
+    def let_go(self) -> None:
+        """Forgets the call, which another replica has taken or may take."""
+        self.interrupt("handed_over", UnknownOutcome("the call went to another replica; send the retry again"))
+        if self._calls.find(self.rounds.state_id) is self:
+            self._calls.forget(self.rounds.state_id)
+
+    def _leave_with_review(self) -> None:
+        """A request that is open gets a round first, whose retry finds the review from any replica."""
+        if self.state is CallState.RUNNING:
+            self._move(CallEvent.URL_OPENED)
+        if self.state in (CallState.GATHERING, CallState.HOLDING):
+            self._start_round()
+        self.sharing.leave()
+        self.let_go()
+
+    def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
+        self._calls.running.discard(self)
+        error = UnknownOutcome("the call was cancelled") if task.cancelled() else task.exception()
+        if self.state is not CallState.ENDED:
+            self._end(CallEvent.FINISHED, task.result() if error is None else as_fault(cast(Exception, error)))
+        if not self.rounds.latest or self._calls.find(self.rounds.state_id) is not self:
+            return
+        # Only the outcome counts against the limit on what is kept, so the rest is dropped.
+        if rounds := self.rounds.all_replied_to():
+            self._calls.by_state_id[self.rounds.state_id] = FinishedCall(rounds)
+        else:
+            self._params = self.call.params = {}
+            self.call.retry = None
+
+    def _end(self, event: CallEvent, ending: Outcome | Fault) -> None:
+        rounds, clock, was_parked = self.rounds, self._context.clock, self.state is CallState.PARKED
+        self._move(event)
+        self._task = None
+        self._ending = ending = self._for_client(ending)
+        if self._delivering is not None:  # a result often overtakes the receipt for an answer, but none may ever come
+            timer = clock.call_later(self._context.settings.timeouts.connect, self._delivering.cancel)
+            self._delivering.add_done_callback(lambda _: timer.cancel())
+        if rounds.latest:
+            self._calls.unpark(rounds.state_id)
+            self._calls.keep(rounds.state_id, self._ending_size, rounds.expires_at - clock.now() if was_parked else 0)
+        if was_parked and event is not CallEvent.EXPIRED:
+            self.sharing.save_reply(rounds.state_id, rounds.get(rounds.latest), ending, self._ending_size, is_late=True)
+        self._respond(ending)
+
+    def _for_client(self, ending: Outcome | Fault) -> Outcome | Fault:
+        if isinstance(ending, Fault):
+            return ending.of_call(self.call.id)
+        if ending.is_error:
+            return ending
+        result = completed(self.call, self._seal_server_state(ending.body) if ending.needs_input else ending.body)
+        if not self.rounds.latest:
+            return Outcome(result)
+        text = codec.dumps(result)  # it will be kept, and text is smaller and has a known size
+        self._ending_size = len(text)
+        return Outcome(cast(Json, codec.LazyObject(text)))
+
+    def _seal_server_state(self, result: Json) -> Json:
+        """For a modern server's own round. Its state is sealed where the server cannot tell callers apart."""
+        state = result.get("requestState")
+        # A state in the gateway's own format, from another gateway, would be taken for ours when it came back.
+        looks_like_ours = isinstance(state, str) and sealing.looks_sealed(state)
+        must_name_server = self.call.placement.server is not None
+        is_sealed = self.call.caller.hidden_from_server or looks_like_ours or must_name_server
+        if self.call.method not in mcp.ASKING or not is_sealed:
+            return result
+        return result | {"requestState": self._new_state()._replace(server_state=state).seal(self._context.sealer)}

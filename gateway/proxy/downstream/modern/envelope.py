@@ -1,0 +1,106 @@
+"""Checks a modern request's envelope and headers, and makes a call of it."""
+
+from multidict import MultiMapping
+
+from gateway.core.exchange.call import Call, Client
+from gateway.core.exchange.faults import ClientFault, header_mismatch, method_not_found
+from gateway.core.exchange.reply import Incoming
+from gateway.core.wire import headers as names
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import MODERN_REVISIONS
+from gateway.proxy.downstream.context import trace_headers
+
+_RETRY_MEMBERS = ("requestState", "inputResponses")
+
+
+def open_envelope(route: str, incoming: Incoming) -> Call:
+    method: str = incoming.message["method"]
+    params = dict(incoming.message.get("params") or ())
+    meta = params.pop("_meta", None)
+    if not isinstance(meta, dict):
+        raise _invalid(f"params._meta must be an object with {mcp.META_VERSION} and {mcp.META_CAPABILITIES}")
+    revision = meta.get(mcp.META_VERSION)
+    if not isinstance(revision, str):
+        raise _invalid(f"params._meta needs {mcp.META_VERSION}, as a string")
+    if incoming.headers is not None:
+        _check_header(incoming.headers, names.VERSION, revision, "the version in _meta")
+    if revision not in MODERN_REVISIONS:
+        raise ClientFault(
+            "unsupported_version",
+            f"Unsupported protocol version. Use {' or '.join(MODERN_REVISIONS)}, or `initialize` for earlier ones.",
+            code=jsonrpc.UNSUPPORTED_VERSION,
+            data={"supported": MODERN_REVISIONS, "requested": revision},
+        )
+    client, log_level = _client(meta, revision), meta.get(mcp.META_LOG_LEVEL)
+    if log_level is not None and log_level not in mcp.LOG_LEVELS:
+        raise _invalid(f"{mcp.META_LOG_LEVEL} must be one of {', '.join(mcp.LOG_LEVELS)}")
+    if not mcp.ENVELOPE.issuperset(meta):
+        params["_meta"] = {key: value for key, value in meta.items() if key not in mcp.ENVELOPE}
+        if (token := meta.get(mcp.PROGRESS_TOKEN)) is not None and not jsonrpc.is_id(token):
+            raise _invalid("progressToken must be a string or an integer")
+    call = Call(route, method, params, incoming.caller, client, log_level=log_level, relays_rounds=True)
+    if incoming.headers is not None:
+        _read_headers(call, incoming.headers)
+    if method in mcp.LEGACY_ONLY:
+        raise method_not_found(method, f"; revision {revision} removed it")
+    if method in mcp.ASKING:
+        if call.name is None:
+            raise _invalid(f"{method} needs params.{mcp.NAME_PARAMETERS[method]}, as a string")
+        if "requestState" in params or "inputResponses" in params:
+            call.retry = {name: value for name in _RETRY_MEMBERS if (value := params.pop(name, None)) is not None}
+    return call
+
+
+def _client(meta: Json, revision: str) -> Client:
+    capabilities, info = meta.get(mcp.META_CAPABILITIES), meta.get(mcp.META_CLIENT_INFO)
+    if not isinstance(capabilities, dict):
+        raise _invalid(f"params._meta needs {mcp.META_CAPABILITIES}, as an object")
+    if info is not None and not isinstance(info, dict):
+        raise _invalid(f"{mcp.META_CLIENT_INFO} must be an object")
+    return Client("modern", revision, capabilities, info)
+
+
+def _read_headers(call: Call, headers: "MultiMapping[str]") -> None:
+    _check_header(headers, names.METHOD, call.method, "the method")
+    parameter = mcp.NAME_PARAMETERS.get(call.method)
+    if parameter is not None and isinstance(name := call.params.get(parameter), str):
+        _check_header(headers, names.NAME, name, f"params.{parameter}")
+    call.trace_headers = trace_headers(headers)
+    if call.method in (mcp.CALL_TOOL, mcp.LIST_TOOLS):
+        call.parameter_headers = mirrored = {}
+        for header in headers if names.PARAMETER_PREFIX in " ".join(headers).lower() else ():
+            if (lower := header.lower()).startswith(names.PARAMETER_PREFIX):
+                if lower in mirrored or not headers[header].isascii():
+                    raise header_mismatch(f"the {lower} header is repeated, or has illegal characters")
+                mirrored[lower] = headers[header].strip(" \t")
+
+
+def _check_header(headers: "MultiMapping[str]", header: str, expected: str, source: str) -> None:
+    values = headers.getall(header, None)
+    if values == [expected] and expected.isascii() and "=?" not in expected:
+        return
+    if values is None:
+        raise header_mismatch(f"the {header} header is missing")
+    if len(values) > 1:
+        raise header_mismatch(f"the {header} header is repeated")  # a proxy in front may have read the other one
+    decoded = names.decode_value(values[0]) if header == names.NAME else values[0].strip(" \t")
+    if decoded is None:
+        raise header_mismatch(f"the {header} header has illegal characters or broken base64")
+    if decoded != expected:
+        raise header_mismatch(f"the {header} header does not match {source}")
+
+
+def _invalid(cause: str) -> ClientFault:
+    return ClientFault("invalid_params", f"Invalid params: {cause}.")
+
+
+def check_listen_filter(params: Json, max_subscriptions: int) -> None:
+    wanted = params.get("notifications")
+    if not isinstance(wanted, dict):
+        raise _invalid("subscriptions/listen needs params.notifications, as an object")
+    uris = wanted.get(mcp.RESOURCE_SUBSCRIPTIONS)
+    if uris is not None and not (isinstance(uris, list) and all(isinstance(uri, str) for uri in uris)):
+        raise _invalid("resourceSubscriptions must be a list of URIs")
+    if uris and len(uris) > max_subscriptions:
+        raise _invalid(f"resourceSubscriptions may hold {max_subscriptions} URIs (limits.max_subscriptions)")

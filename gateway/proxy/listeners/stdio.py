@@ -1,0 +1,120 @@
+"""Serves one client on standard input and output."""
+
+import asyncio
+import contextlib
+import os
+import select
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from gateway.config.limits import LimitSettings
+from gateway.core.exchange.call import STDIO_CALLER
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.reply import Endpoint
+from gateway.core.log import log
+from gateway.core.wire.lines import LineSplitter
+from gateway.proxy.listeners.messages import parse, too_large
+from gateway.proxy.listeners.outbox import Outbox
+from gateway.proxy.listeners.single_stream import SingleStreamClient
+
+T = TypeVar("T")
+
+_STDIN, _STDOUT = 0, 1
+_READ_BYTES = 256 * 1024
+# After the end of input, so that requests piped in from a file still get their responses.
+_LAST_RESPONSES_SECONDS = 10.0
+_POLL_SECONDS = 0.02
+_FLUSH_SECONDS = 2.0
+
+
+async def serve_stdio(endpoint: Endpoint, limits: LimitSettings, stop: "asyncio.Future[None]") -> None:
+    """Returns at the end of input, when the client stops reading, or when `stop` is done."""
+    outbox = Outbox(max(limits.max_backlog_bytes, limits.max_message_bytes))
+    client = SingleStreamClient(endpoint, outbox, STDIO_CALLER, lambda: None)
+    reading, writing = asyncio.create_task(_read(client, limits)), asyncio.create_task(_write(outbox))
+
+    def drop_client() -> None:
+        log.error("client_dropped", error="The client is not reading its input (limits.max_backlog_bytes).")
+        outbox.on_overflow = None
+        writing.cancel()
+
+    outbox.on_overflow = drop_client
+    try:
+        await asyncio.wait([reading, writing, stop], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        reading.cancel()
+        client.close()
+        outbox.finish(None)
+        await asyncio.wait([writing], timeout=_FLUSH_SECONDS)
+        writing.cancel()
+
+
+async def _read(client: SingleStreamClient, limits: LimitSettings) -> None:
+    splitter = LineSplitter(limits.max_message_bytes)
+    while True:
+        chunk = await _in_thread(_read_some)
+        for line in splitter.feed(chunk) if chunk else splitter.flush():
+            try:
+                if line is None:
+                    raise too_large(limits)
+                if line.strip():
+                    client.post(await parse(line, limits), STDIO_CALLER)
+            except Fault as fault:
+                client.refuse(fault)
+        if not chunk:
+            break
+    for _ in range(int(_LAST_RESPONSES_SECONDS / _POLL_SECONDS)):
+        if not client.is_busy:
+            return
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _write(outbox: Outbox) -> None:
+    while outbox.has_events or not outbox.is_finished:
+        if not outbox.has_events:
+            await outbox.changed()
+        lines = b"".join(data + b"\n" for data, _ in outbox.take())
+        if lines and not await _in_thread(partial(_write_all, lines)):
+            return
+
+
+def _read_some() -> bytes:
+    while True:
+        try:
+            return os.read(_STDIN, _READ_BYTES)
+        except BlockingIOError:  # the host shares a non-blocking pipe
+            select.select([_STDIN], [], [])
+        except OSError:
+            return b""
+
+
+def _write_all(data: bytes) -> bool:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(_STDOUT, rest) :]
+        except BlockingIOError:
+            select.select([], [_STDOUT], [])
+        except OSError:
+            return False
+    return True
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Event loops cannot watch regular files, and an executor's thread would block the exit while it waits."""
+    loop = asyncio.get_running_loop()
+    result: asyncio.Future[T] = loop.create_future()
+
+    def deliver(value: T) -> None:
+        if not result.done():
+            result.set_result(value)
+
+    def run() -> None:
+        value = work()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(deliver, value)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await result

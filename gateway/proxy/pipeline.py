@@ -1,0 +1,130 @@
+"""The stages that a route's calls pass between the downstream and the upstream."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gateway.config.settings import Settings, decode_state_key
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.handover import NO_HANDOVER, Handover
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
+from gateway.core.wire import codec
+from gateway.core.wire.sealing import Sealer, new_key
+from gateway.proxy.cutover.switch import Switch
+from gateway.proxy.stages.conversations.stage import ConversationStage, always_stopped
+from gateway.proxy.stages.policy.policy import Policy
+from gateway.proxy.stages.tasks.held import HeldTask
+from gateway.proxy.stages.tasks.stage import Tasks
+from gateway.proxy.upstream.detection import DetectingUpstream
+from gateway_rules import Rule
+
+if TYPE_CHECKING:
+    from gateway.telemetry.audit.stage import Audit
+    from gateway.telemetry.redaction.wire_log import WireLog
+
+Stage = Callable[[Handler], Handler]
+
+
+def checking_outcomes(stage: Stage) -> Stage:
+    """For a stage of the user's own. An outcome that is not JSON must fail here, while the client can be told."""
+
+    def checked(inner: Handler) -> Handler:
+        handler = stage(inner)
+
+        async def handle(call: Call, channel: Channel) -> Outcome:
+            outcome = await handler(call, channel)
+            if not isinstance(outcome, Outcome):
+                raise TypeError(f"The stage {stage!r} returned {type(outcome).__name__}, and not an Outcome.")
+            codec.dumps(outcome.body)
+            return outcome
+
+        return handle
+
+    return checked
+
+
+class Shared:
+    """What all routes of one process have in common."""
+
+    def __init__(self, settings: Settings, clock: Clock | None = None, *, is_serving: bool = False) -> None:
+        """Only a gateway that `is_serving` clients keeps an audit log and uses candidates. `replay` does neither."""
+        self.settings = settings
+        self.is_serving = is_serving
+        self.clock = clock or Clock()
+        self.replica = secrets.token_urlsafe(9)
+        self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
+        self.policy = Policy(settings, self.clock)
+        self.audit: Audit | None = None
+        if is_serving and settings.audit.is_on:
+            from gateway.telemetry.audit import stage  # a gateway without it never loads it
+
+            self.audit = stage.Audit(settings, self.clock, self.sealer)
+
+    def close(self) -> None:
+        self.policy.close()
+        if self.audit is not None:
+            self.audit.close()
+
+
+class Pipeline:
+    """Everything of a route that faces the server.
+
+    Outermost first: tasks and `reviews`, so that a call which outlives its request still passes all the rest; the
+    `gates`, which count and bound every request, those about held tasks and reviews too; the `outer` stages, which see
+    what the client sees; conversations; the operator's rules, then the audit log and the rules' confirmations; the
+    `inner` stages, which see the server's names; the switch, and the bridge of the server that it chooses.
+    """
+
+    def __init__(
+        self,
+        route: str,
+        shared: Shared,
+        fired: Callable[[Call, Rule], None],
+        outer: Sequence[Stage] = (),
+        inner: Sequence[Stage] = (),
+        gates: Sequence[Stage] = (),
+        on_task_end: Callable[[HeldTask], None] | None = None,
+        has_stopped: Callable[[str], Awaitable[bool]] = always_stopped,
+        reviews: Stage | None = None,
+        handover: Handover = NO_HANDOVER,
+    ) -> None:
+        settings = shared.settings.routes[route]
+        self.wire_log: WireLog | None = None
+        if shared.settings.log.wire:
+            from gateway.telemetry.redaction import wire_log  # a gateway without it never loads it
+
+            self.wire_log = wire_log.WireLog(shared.settings, route, shared.clock)
+        self.switch = Switch(
+            route, settings, shared.clock, fired, handover, self.wire_log, uses_candidate=shared.is_serving
+        )
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
+        self.handler: Handler = self.switch
+
+        def conversations(handler: Handler) -> Handler:
+            lost_states, known_era = self.switch.lost_states, self.switch.known_era
+            return ConversationStage(
+                handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped, handover
+            )
+
+        outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
+        audit = [shared.audit.stage] if shared.audit else []
+        rules: list[Stage] = [
+            partial(shared.policy.stage, handover=handover),
+            *audit,
+            partial(shared.policy.confirming_stage, handover=handover),
+        ]
+        for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
+            self.handler = stage(self.handler)
+
+    @property
+    def upstream(self) -> DetectingUpstream:
+        """The route's main server."""
+        return self.switch.main.upstream
+
+    async def close(self) -> None:
+        self.tasks.close()
+        await self.switch.close()

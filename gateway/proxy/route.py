@@ -1,0 +1,158 @@
+"""One server behind the gateway, wired from its endpoint to its upstream."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.handover import NO_HANDOVER, Handover
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel
+from gateway.core.exchange.reply import Endpoint
+from gateway.core.wire import mcp
+from gateway.limits.admission import Admission
+from gateway.proxy.downstream.context import RouteContext
+from gateway.proxy.downstream.endpoint import DualEndpoint
+from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.pipeline import Pipeline, Shared, Stage
+from gateway.proxy.stages.conversations.stage import always_stopped
+from gateway.proxy.stages.tasks.held import HeldTask
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Observer
+
+if TYPE_CHECKING:
+    from gateway.proxy.stages.reviews.service import Reviews
+
+# A drain serves these. Clients send them after a tool's result, and would report a refusal as the tool's own.
+_READS = (mcp.HARMLESS | {mcp.READ_RESOURCE}) - {mcp.INITIALIZE, mcp.LISTEN}
+
+
+@dataclass(slots=True, frozen=True)
+class ReplicaLinks:
+    """Where a route's work reaches other replicas. The defaults are for a gateway that has none."""
+
+    share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
+    new_id_prefix: Callable[[], str] = str
+    on_task_end: Callable[[HeldTask], None] | None = None
+    # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
+    has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
+    handover: Handover = NO_HANDOVER
+
+
+class Route:
+    """Clients' messages enter at `endpoint`, which makes calls of them. `pipeline` runs each call on the server."""
+
+    def __init__(
+        self,
+        name: str,
+        shared: Shared,
+        metrics: Metrics,
+        links: ReplicaLinks,
+        outer: Sequence[Stage] = (),
+        inner: Sequence[Stage] = (),
+        reviews: "Reviews | None" = None,
+    ) -> None:
+        self.name = name
+        self.settings = settings = shared.settings.routes[name]
+        self.observer = observer = Observer(name, metrics, shared.clock)
+        admission = Admission(settings.limits, shared.clock)
+        gates = [observer.stage, admission.stage]
+        self._reviews = reviews
+        self._policy = shared.policy
+        review_stage = None if reviews is None else reviews.stage(gates)
+        self.pipeline = Pipeline(
+            name,
+            shared,
+            observer.fired,
+            outer,
+            inner,
+            gates,
+            links.on_task_end,
+            links.has_stopped,
+            review_stage,
+            links.handover,
+        )
+        self.context = RouteContext(
+            name,
+            shared.replica,
+            settings,
+            shared.clock,
+            shared.sealer,
+            self._run,
+            observer.refused,
+            links.new_id_prefix,
+            links.handover,
+        )
+        self.endpoint = DualEndpoint(self.context, links.share_call)
+        # By a reload. It then serves only what carries on earlier calls.
+        self.is_removed = False
+        self._refuses: Literal["none", "old_sse", "all"] = "none"
+        metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.calls.parked))
+        metrics.client_sessions.labels(name).set_function(lambda: len(self.endpoint.legacy.sessions))
+        metrics.tasks.labels(name).set_function(lambda: self.pipeline.tasks.held)
+        metrics.upstream_sessions.labels(name, "idle").set_function(lambda: self._count_sessions(idle=True))
+        metrics.upstream_sessions.labels(name, "busy").set_function(lambda: self._count_sessions(idle=False))
+
+    def _count_sessions(self, *, idle: bool) -> int:
+        pools = [backend.upstream.target.pool for backend in self.pipeline.switch.backends.values()]
+        return sum(pool.idle_count if idle else len(pool) - pool.idle_count for pool in pools)
+
+    def _run(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        # The observer logs and counts a refusal as it does any other call.
+        if self._is_refused(call):
+            return self.observer.stage(_refuse_removed if self.is_removed else _refuse)(call, channel)
+        return self.pipeline.handler(call, channel)
+
+    def with_wire_log(self, endpoint: Endpoint) -> Endpoint:
+        """Returns the endpoint itself unless `log.wire` is on."""
+        wire_log = self.pipeline.wire_log
+        return endpoint if wire_log is None else wire_log.watch(endpoint)
+
+    def refuse_new_calls(self, *, port_is_closed: bool) -> None:
+        """A closed port keeps new calls away by itself, except those of HTTP+SSE clients, whose streams are here."""
+        self._refuses = "old_sse" if port_is_closed else "all"
+
+    def _is_refused(self, call: Call) -> bool:
+        if (self._refuses == "none" and not self.is_removed) or call.is_internal or call.is_notification:
+            return False
+        if call.retry or call.method in mcp.TASK_METHODS or call.method in _READS:
+            return False
+        if self._reviews is not None and self._reviews.continues_a_call(call):
+            return False
+        session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
+        return self.is_removed or self._refuses == "all" or (session is not None and not session.is_over_http)
+
+    async def is_ready(self) -> bool:
+        """It follows the main server, until the candidate has all conversations and that one may be stopped."""
+        switch = self.pipeline.switch
+        has_moved = self._policy.share_of(self.name) >= 100
+        return await ((has_moved and switch.candidate) or switch.main).upstream.is_ready()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether anything but a read or a listen is under way."""
+        has_calls = any(call.method not in _READS and call.method != mcp.LISTEN for call in self.endpoint.calls())
+        has_reviews = self._reviews is not None and self._reviews.cases.is_busy
+        return has_calls or self.pipeline.tasks.unfinished > 0 or has_reviews
+
+    @property
+    def is_busy(self) -> bool:
+        return self.has_work or any(self.endpoint.calls())
+
+    @property
+    def needs_answers(self) -> bool:
+        return self.endpoint.needs_answers or (self._reviews is not None and self._reviews.cases.needs_answers)
+
+    async def close(self) -> None:
+        self.endpoint.close()
+        await self.pipeline.close()
+
+
+async def _refuse_removed(call: Call, channel: Channel) -> Outcome:
+    raise NotDelivered("route_removed", "The operator has removed this server from the gateway.", status=404)
+
+
+async def _refuse(call: Call, channel: Channel) -> Outcome:
+    cause = "The gateway is shutting down, and did not send the request. Try again."
+    raise NotDelivered("shutting_down", cause, status=503, headers={"Retry-After": "1"})

@@ -1,0 +1,1 @@
+"""The handlers that wrap the bridge. `proxy/pipeline.py` lists them in order."""

@@ -1,0 +1,130 @@
+"""The operator's rules for one process."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.config.settings import Settings
+from gateway.config.values import ConfigError
+from gateway.config.watching import BeforeReading, FileWatcher, stamp
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.handover import NO_HANDOVER, Handover
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
+from gateway.core.log import log
+
+if TYPE_CHECKING:
+    from gateway.proxy.stages.policy.ruleset import LoadedRule
+    from gateway.proxy.stages.policy.stage import RoutePolicy
+
+
+class Policy:
+    """Loads and follows the rule file, and gives each route its stage. A wrong file raises `ConfigError`.
+
+    With a rule file, make it inside a running event loop.
+    """
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self._has_reviews = settings.review.access is not None
+        self._settings = settings
+        self._clock = clock
+        self._routes: dict[str, RoutePolicy] = {}
+        self._path: Path | None = None
+        self._watcher: FileWatcher[list[LoadedRule]] | None = None
+        self._rules: Sequence[LoadedRule] = []
+        self.prepare(settings, lambda path: None)()
+
+    def prepare(self, new: Settings, before_reading: BeforeReading) -> Callable[[], None]:
+        """Reads the rule file if it is another one. Call the result once the settings are in force."""
+        if new.rules == self._path:
+            return lambda: self._adopt(self._rules)
+        watcher, rules = None, []
+        if (path := new.rules) is not None:
+            from gateway.proxy.stages.policy.loading import load_rules  # a gateway with no rules never needs it
+
+            watcher = FileWatcher(
+                self._clock, lambda note: load_rules(path, before_reading=note), self._reloaded, _reject
+            )
+            try:
+                rules = watcher.load()
+            except ConfigError:
+                before_reading(path)  # the configuration is tried again when this file is put right
+                raise
+
+        def follow() -> None:
+            self.close()
+            self._path, self._watcher = path, watcher
+            if watcher is not None:
+                watcher.start()
+            self._adopt(rules)
+
+        return follow
+
+    def reload(self) -> None:
+        if self._watcher is not None and self._path is not None and stamp(self._path) is not None:
+            self._watcher.reload()
+
+    def _reloaded(self, rules: Sequence["LoadedRule"]) -> None:
+        self._adopt(rules)
+        log.info("rules_reloaded", file=str(self._path), rules=len(rules))
+
+    def _adopt(self, rules: Sequence["LoadedRule"]) -> None:
+        routes = self._settings.routes
+        has_lists = any(route.hidden_tools or route.only_tools is not None for route in routes.values())
+        if self._path is None and not has_lists and not self._routes:
+            return
+        from gateway.proxy.stages.policy.stage import RoutePolicy
+        from gateway.proxy.stages.policy.tool_lists import rules_of_tool_lists
+
+        self._rules = rules
+        for name, route in routes.items():
+            if name not in self._routes or self._routes[name].settings is not route:
+                self._routes[name] = RoutePolicy(name, route, self._clock, has_reviews=self._has_reviews)
+            self._routes[name].adopt([*rules, *rules_of_tool_lists(route)])
+        with_candidate = [name for name, route in routes.items() if route.candidate is not None]
+        moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]
+        if stranded := [rule.label for rule in moving if not any(map(rule.covers_route, with_candidate))]:
+            log.warning(
+                "no_candidate", rules=stranded, error="These rules do nothing until their route has a candidate."
+            )
+        wanting = [rule.label for rule in rules if rule.values.get("review", "never") != "never"]
+        if wanting and not self._has_reviews:
+            log.warning("reviews_off", rules=wanting, error="These rules do nothing until --review is given.")
+        if idle := [rule.label for rule in rules if not any(map(rule.covers_route, self._routes))]:
+            log.warning("rules_match_no_route", rules=idle, routes=list(self._routes))
+
+    def review_choices(self, call: Call) -> set[str]:
+        """The values of the action `review` that some call of this client can meet."""
+        return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
+
+    def share_of(self, route: str) -> float:
+        return self._routes[route].share if route in self._routes else 0
+
+    def stage(self, inner: Handler, handover: Handover = NO_HANDOVER) -> Handler:
+        # A reload may bring the first rules. It is not a coroutine, so that until then a call gains no frame.
+        def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:
+            if not self._routes:
+                return inner(call, channel)
+            return self._routes[call.route].run(call, channel, inner, handover)
+
+        return apply_rules
+
+    def confirming_stage(self, inner: Handler, handover: Handover) -> Handler:
+        """Asks what the rules have put in `call.confirmation`. It is a stage of its own, so that the audit sees it."""
+
+        def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
+            if call.confirmation is None:
+                return inner(call, channel)
+            return self._routes[call.route].confirm(call, call.confirmation, channel, inner, handover)
+
+        return confirm_first
+
+    def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.close()
+
+
+def _reject(error: ConfigError) -> None:
+    log.error("rules_rejected", problems=str(error).splitlines(), effect="the old rules stay in force")

@@ -1,0 +1,179 @@
+"""The rules of one route, and what they say about one tool, prompt, resource or list. No I/O."""
+
+import functools
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.proxy.stages.policy.apps import App
+from gateway.proxy.stages.policy.format import OperatorRule
+from gateway.proxy.stages.policy.globs import Uri, UriGlobs, compile_globs
+
+_REMEMBERED_VERDICTS = 8192
+_LONGEST_REMEMBERED_NAME = 256
+
+
+class LoadedRule:
+    """One rule of the file, with its globs compiled."""
+
+    def __init__(self, rule: OperatorRule, label: str, app: App | None = None) -> None:
+        match = rule.match
+        self.source = rule
+        self.label = label
+        self.app = app
+        self.kind = match.kinds[0] if match.kinds else None
+        self.globs: list[str] = (getattr(match, self.kind) or ["*"]) if self.kind else []
+        self.values: dict[str, Any] = {action: getattr(rule, action) for action in rule.actions}
+        if timeouts := self.values.pop("timeouts", None):
+            self.values |= timeouts.model_dump(exclude_none=True)
+        if app is not None:
+            self.values["app"] = app
+        if rule.roots is not None:
+            self.values["roots"] = [root.model_dump(exclude_none=True) for root in rule.roots]
+        self._routes = compile_globs(match.route or ["*"])
+        self._clients = compile_globs(match.client) if match.client else None
+        self._names = compile_globs(self.globs)
+        self._uris = UriGlobs(match.resource or ())
+
+    def covers_route(self, route: str) -> bool:
+        return self._routes.match(route) is not None
+
+    def covers_client(self, client: str | None) -> bool:
+        return self._clients is None or (client is not None and self._clients.match(client) is not None)
+
+    def actions_on(self, kind: str | None, name: str | Uri) -> dict[str, Any]:
+        if self.kind is None:
+            return self.values
+        if self.kind != kind:
+            return {}
+        if isinstance(name, str):
+            return self.values if self._names.match(name) else {}
+        if self._uris.surely_matches(name):
+            return self.values
+        if not self._uris.may_match(name):
+            return {}
+        return {action: value for action, value in self.values.items() if action in ("hide", "scopes") and value}
+
+    def new_name(self, name: str) -> str:
+        assert self.source.rename is not None
+        return _replace_star(name, self.globs[0], self.source.rename) or self.source.rename
+
+    def old_name(self, shown: str) -> str | None:
+        assert self.source.rename is not None
+        return _replace_star(shown, self.source.rename, self.globs[0])
+
+
+def _replace_star(name: str, glob: str, target: str) -> str | None:
+    before, star, after = glob.partition("*")
+    if not star:
+        return target if name == glob else None
+    if len(name) < len(before) + len(after) or not (name.startswith(before) and name.endswith(after)):
+        return None
+    return target.replace("*", name[len(before) : len(name) - len(after)])
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().replace("-", "_").strip(" .,;")
+
+
+@dataclass(slots=True)
+class Verdict:
+    """The rules that apply to one tool, prompt, resource or list: for each action, the last rule that sets it."""
+
+    rules: dict[str, LoadedRule] = field(default_factory=dict)
+    scope_rules: list[LoadedRule] = field(default_factory=list)
+
+    def get(self, action: str) -> Any:
+        rule = self.rules.get(action)
+        return None if rule is None else rule.values[action]
+
+    @property
+    def scopes(self) -> list[str]:
+        return list(dict.fromkeys(scope for rule in self.scope_rules for scope in rule.values["scopes"]))
+
+
+class RouteRules:
+    """The rules that cover one route."""
+
+    def __init__(self, rules: Sequence[LoadedRule], route: str) -> None:
+        self.rules = [rule for rule in rules if rule.covers_route(route)]
+        self.apps = {rule.app.uri: rule.app for rule in self.rules if rule.app is not None}
+        self._setting: dict[str, list[LoadedRule]] = {}
+        for rule in self.rules:
+            for action, value in rule.values.items():
+                if value != "never":
+                    self._setting.setdefault(action, []).append(rule)
+        self._by_annotation = [rule for rule in self.rules if rule.source.match.destructiveHint is not None]
+        self._unreported = {(rule.kind, _folded(glob)): rule for rule in self.rules for glob in rule.globs}
+        self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
+
+    def verdict(
+        self, kind: str | None, name: str = "", client: str | None = None, is_destructive: bool | None = None
+    ) -> Verdict:
+        """`name` is the server's own. Without `is_destructive`, rules that match on it are passed over.
+
+        Treat the verdict as read-only.
+        """
+        is_short = len(name) + len(client or "") <= _LONGEST_REMEMBERED_NAME
+        return (self._remembered if is_short else self._decide)(kind, name, client, is_destructive)
+
+    def _decide(self, kind: str | None, name: str, client: str | None, is_destructive: bool | None) -> Verdict:
+        verdict, subject = Verdict(), Uri(name) if kind == "resource" else name
+        for rule in self.rules:
+            if rule.covers_client(client) and rule.source.match.destructiveHint in (None, is_destructive):
+                actions = rule.actions_on(kind, subject)
+                verdict.rules |= dict.fromkeys(actions, rule)
+                if "scopes" in actions:
+                    verdict.scope_rules.append(rule)
+        return verdict
+
+    def needs_annotations(self, tool: str) -> bool:
+        return any(rule.actions_on("tool", tool) for rule in self._by_annotation)
+
+    def has(self, action: str, client: str | None = None) -> bool:
+        """Whether any call of this client can meet the action."""
+        return any(rule.covers_client(client) for rule in self._setting.get(action, ()))
+
+    def review_choices(self, client: str | None) -> set[str]:
+        """The values of `review` that some call of this client can meet."""
+        choices = {"if_unsupported"}
+        for rule in self.rules:
+            if "review" in rule.values and rule.covers_client(client):
+                choices = {rule.values["review"]} | (choices if rule.kind else set())
+        return choices
+
+    def names(self, kind: str) -> bool:
+        return any(rule.kind == kind for rule in self.rules)
+
+    def near_miss(self, kind: str, name: str) -> LoadedRule | None:
+        """A rule that would match this name but for its case or punctuation. Each is given once."""
+        rule = self._unreported.pop((kind, _folded(name)), None)
+        return None if rule is None or rule.actions_on(kind, Uri(name) if kind == "resource" else name) else rule
+
+    def shaping(self, kind: str) -> list[object]:
+        """What decides the contents of a list, to compare across a reload."""
+        return [
+            (rule.globs, rule.source.hide, rule.source.rename)
+            for rule in self.rules
+            if rule.kind == kind and rule.values.keys() & {"hide", "rename"}
+        ]
+
+    def reviewing(self) -> list[object]:
+        """What decides `review_choices`, to compare across a reload."""
+        rules = (rule for rule in self.rules if "review" in rule.values)
+        return [(rule.source.match.client, rule.kind is None, rule.values["review"]) for rule in rules]
+
+    def shown_name(self, kind: str, name: str) -> str | None:
+        """What clients call one of the server's things; None if it is hidden."""
+        verdict = self.verdict(kind, name)
+        if verdict.get("hide"):
+            return None
+        return verdict.rules["rename"].new_name(name) if "rename" in verdict.rules else name
+
+    def server_name(self, kind: str, shown: str) -> str | None:
+        """What a client's name stands for; None for a hidden thing, or for the old name of a renamed one."""
+        for rule in reversed(self._setting.get("rename", ())):
+            if rule.kind == kind and (name := rule.old_name(shown)) and self.shown_name(kind, name) == shown:
+                return name
+        return shown if self.shown_name(kind, shown) == shown else None

@@ -1,0 +1,213 @@
+"""Applies one route's rules to each of its calls."""
+
+from collections.abc import Sequence
+
+from gateway.config.settings import RouteSettings
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
+from gateway.core.exchange.handover import Handover
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Confirmation, NoChannel
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.policy.access import admit, client_name, note, require_scopes
+from gateway.proxy.stages.policy.annotations import ToolAnnotations
+from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
+from gateway.proxy.stages.policy.channel import RuledChannel
+from gateway.proxy.stages.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
+from gateway.proxy.stages.policy.questions import lend_capabilities
+from gateway.proxy.stages.policy.results import LISTS, shape_result
+from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules, Verdict
+
+# A question that was asked before a reload still names the App of that time.
+_MAX_RETIRED_APPS = 32
+_FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
+
+
+class RoutePolicy:
+    """The rules stage of one route. A call keeps the rules that were in force when it began."""
+
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock, *, has_reviews: bool) -> None:
+        self._has_reviews = has_reviews
+        self._route = route
+        self.settings = settings
+        self._keeps_tool_errors = settings.keep_tool_errors
+        self._annotations = ToolAnnotations(clock)
+        self._rules = RouteRules([], route)
+        self._apps: dict[str, App] = {}
+        self._listening: set[RuledChannel] = set()
+
+    def adopt(self, loaded: Sequence[LoadedRule]) -> None:
+        old, self._rules = self._rules, RouteRules(loaded, self._route)
+        self._annotations.forget()  # a reload may have brought another server
+        retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
+        self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self._rules.apps
+        for feature, notification in mcp.LIST_CHANGES.values():
+            is_changed = old.shaping(_FEATURES[feature]) != self._rules.shaping(_FEATURES[feature])
+            if feature == "tools" and self._has_reviews:  # `review` decides who is offered `await_review`
+                is_changed |= old.reviewing() != self._rules.reviewing()
+            if is_changed:
+                for channel in list(self._listening):
+                    if feature in channel.lists:
+                        channel.notify(notification, {})
+
+    def review_choices(self, call: Call) -> set[str]:
+        return self._rules.review_choices(client_name(call))
+
+    @property
+    def share(self) -> float:
+        """The percentage of conversations that go to the candidate, where no rule names their client or tool."""
+        return self._rules.verdict(None).get("candidate") or 0
+
+    def _current(self) -> RouteRules:
+        return self._rules
+
+    async def run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
+        as_sent = call.params
+        try:
+            return await self._run(call, channel, inner, handover)
+        finally:
+            call.params = as_sent  # the stages outside know only the client's names
+
+    async def _run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
+        rules, shown_name = self._rules, call.name or ""
+        own = lend_capabilities(call, rules)
+        _place(call, rules, Verdict())
+        if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
+            require_scopes(call, rules.verdict(None))
+            return await _serve_app(call, app, inner)
+        if isinstance(verdict := admit(call, rules), Outcome):
+            return verdict
+        if call.method == mcp.CALL_TOOL:
+            verdict = await self._with_annotations(call, rules, verdict, inner)
+            # A call that was taken over from another replica was confirmed there, and is already running.
+            if verdict.get("confirm") and not handover.was_sent_elsewhere(call):
+                note(call, verdict.rules["confirm"])
+                call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
+        elif call.method == mcp.LIST_TOOLS:
+            self._annotations.forget()  # the rules must not know less than the client does
+        _place(call, rules, verdict)
+        if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
+            call.promotes_tasks = True
+        elif call.method in mcp.ASKING:
+            _set_up(call, verdict, own, has_reviews=self._has_reviews)
+        ruled = RuledChannel(
+            call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own, self._annotations
+        )
+        outcome = await self._forward(call, ruled, inner)
+        if not outcome.is_error and not outcome.needs_input:
+            outcome = Outcome(shape_result(call, rules, verdict, outcome.body))
+            if call.method == mcp.INITIALIZE:
+                self._follow_session(call, ruled, outcome.body)
+        if rules.apps and rules.has("app", client_name(call)) and renders_app_forms(own):
+            return _for_app_host(call, verdict, outcome)
+        return outcome
+
+    async def _with_annotations(self, call: Call, rules: RouteRules, verdict: Verdict, inner: Handler) -> Verdict:
+        if not rules.needs_annotations(tool := call.name or ""):
+            return verdict
+        call.placement.own_share = verdict.get("candidate")  # the hints that count are those of the tool's server
+        verdict = rules.verdict("tool", tool, client_name(call), await self._annotations.is_destructive(call, inner))
+        require_scopes(call, verdict)
+        return verdict
+
+    async def confirm(
+        self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler, handover: Handover
+    ) -> Outcome:
+        if not can_be_asked(call):
+            return cannot_ask(as_tool_error=self._keeps_tool_errors)
+        # Nobody is asked on behalf of a caller whom the server would turn away.
+        asked_under = self._rules
+        if refusal := await _refusal_by_server(call, inner) or await ask_to_confirm(
+            call, confirmation, channel, handover
+        ):
+            return refusal
+        if self._rules is not asked_under:
+            await self._place_again(call, self._rules, inner)
+        return await inner(call, channel)
+
+    async def _place_again(self, call: Call, rules: RouteRules, inner: Handler) -> None:
+        """No server has heard of the call yet, so it follows a cut-over or a rollback that came while it waited."""
+        _place(call, rules, Verdict())
+        tool = call.name or ""
+        call.placement.own_share = rules.verdict("tool", tool, client_name(call)).get("candidate")
+        is_destructive = await self._annotations.is_destructive(call, inner) if rules.needs_annotations(tool) else None
+        _place(call, rules, rules.verdict("tool", tool, client_name(call), is_destructive))
+
+    async def _forward(self, call: Call, channel: RuledChannel, inner: Handler) -> Outcome:
+        if call.method == mcp.LISTEN:
+            self._listening.add(channel)
+        try:
+            outcome = await inner(call, channel)
+        except Fault as fault:
+            if fault.reason == "question_refused" and channel.lacking:
+                raise MissingCapability(channel.lacking) from None
+            raise
+        finally:
+            self._listening.discard(channel)
+        if channel.lacking and outcome.failed and call.client.era == "modern" and not self._keeps_tool_errors:
+            raise outcome.for_want_of(channel.lacking)
+        return outcome
+
+    def _follow_session(self, call: Call, channel: RuledChannel, description: Json) -> None:
+        if call.session is not None and not call.session.closed:
+            capabilities = jsonrpc.object_at(description, "capabilities")
+            channel.lists = tuple(feature for feature in _FEATURES if mcp.offers(capabilities, feature, "listChanged"))
+            self._listening.add(channel)
+            call.session.on_close.append(lambda: self._listening.discard(channel))
+
+
+def _place(call: Call, rules: RouteRules, verdict: Verdict) -> None:
+    placement = call.placement
+    placement.share = rules.verdict(None, "", client_name(call)).get("candidate") or 0
+    placement.own_share = verdict.get("candidate")
+    placement.shadow = (call.method == mcp.CALL_TOOL and verdict.get("shadow")) or False
+    if "candidate" in verdict.rules:
+        note(call, verdict.rules["candidate"])
+
+
+def _set_up(call: Call, verdict: Verdict, own: Json, *, has_reviews: bool) -> None:
+    settings = {"park": "park_timeout", "silence": "silence_timeout", "era": "era"}
+    if has_reviews:
+        settings["review"] = "review"
+    if call.method == mcp.CALL_TOOL:
+        settings |= {"replayable": "replayable", "promote_after": "promote_after"}
+    for action, attribute in settings.items():
+        if action in verdict.rules:
+            note(call, verdict.rules[action])
+            setattr(call, attribute, verdict.get(action))
+    if needs_confirming := bool(verdict.get("confirm")) and call.method == mcp.CALL_TOOL:
+        call.replayable = False  # an approval is good for one run
+    answers_by_rule = "roots" in verdict.rules or verdict.get("decline") == "always"
+    if call.relays_rounds and (needs_confirming or answers_by_rule or call.client.capabilities is not own):
+        # The gateway must see the questions, and the client must not answer them past it.
+        if call.retry and "requestState" in call.retry:
+            raise foreign_state()
+        call.relays_rounds, call.retry = False, None
+
+
+def _for_app_host(call: Call, verdict: Verdict, outcome: Outcome) -> Outcome:
+    if outcome.code == jsonrpc.METHOD_NOT_FOUND and call.method in LISTS and call.method.startswith("resources/"):
+        return Outcome({LISTS[call.method][0]: []})  # the host was told of resources, which only the gateway has
+    if outcome.needs_input and "app" in verdict.rules:
+        if (result := round_with_app(outcome.body, verdict.get("app"))) is not outcome.body:
+            note(call, verdict.rules["app"])
+        return Outcome(result)
+    if call.method in (mcp.INITIALIZE, mcp.DISCOVER) and not outcome.is_error:
+        varies = {"cacheScope": "private"} if call.client.era == "modern" else {}
+        return Outcome(offer_app_forms(outcome.body) | varies)
+    return outcome
+
+
+async def _serve_app(call: Call, app: App, inner: Handler) -> Outcome:
+    return await _refusal_by_server(call, inner) or Outcome(app.as_result())
+
+
+async def _refusal_by_server(call: Call, inner: Handler) -> Outcome | None:
+    """Unless the gateway checks credentials, only the server can tell whether this caller is let in."""
+    if call.caller.hidden_from_server:
+        return None
+    outcome = await inner(call.aside(mcp.DISCOVER, {}), NoChannel())
+    return outcome if outcome.is_error else None

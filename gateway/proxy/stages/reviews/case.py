@@ -1,0 +1,238 @@
+"""One call under review, from its first question for a person until its outcome is forgotten."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import cast
+
+from gateway.config.upstream import TimeoutSettings
+from gateway.core.background import spawn
+from gateway.core.clock import Clock, Timer, resolve
+from gateway.core.exchange.answer_timeout import AnswerTimeout, answer_unconfirmed
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import ConfirmationQuestion, Question
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.reviews.status import Asked, CaseEnding, CaseFacts, CaseState, CaseStatus, Decision
+
+# After an answer, whoever gave it waits this long to be shown the next question or the end.
+_FOLLOW_UP_SECONDS = 1.0
+_SHORTEST_HOLD_SECONDS = 2.0
+
+
+class CaseEvent(Enum):
+    QUESTION = auto()
+    LAST_QUESTION_CLOSED = auto()
+    CALL_ENDED = auto()
+    OUTCOME_FETCHED = auto()
+
+
+# An event that is not listed for a state changes nothing. No way leads from an ended case back to a question.
+TRANSITIONS = {
+    (CaseState.WORKING, CaseEvent.QUESTION): CaseState.ASKING,
+    (CaseState.WORKING, CaseEvent.CALL_ENDED): CaseState.ENDED,
+    (CaseState.ASKING, CaseEvent.LAST_QUESTION_CLOSED): CaseState.WORKING,
+    (CaseState.ASKING, CaseEvent.CALL_ENDED): CaseState.ENDED,
+    (CaseState.ENDED, CaseEvent.OUTCOME_FETCHED): CaseState.COLLECTED,
+}
+
+
+def not_open() -> Fault:
+    return Fault("review_closed", "This question is no longer open: it was already decided, or it has expired.")
+
+
+@dataclass(slots=True)
+class _CaseQuestion:
+    asked: Asked
+    question: Question
+    is_for_person: bool
+    expiry: Timer
+    is_being_answered: bool = False
+
+
+class Case:
+    """`work` is the call, running through the inner stages. It goes on when the client's request has ended."""
+
+    def __init__(
+        self,
+        facts: CaseFacts,
+        call: Call,
+        work: "asyncio.Task[Outcome]",
+        clock: Clock,
+        timeouts: TimeoutSettings,
+        on_change: Callable[["Case"], None],
+        last_number: int = 0,
+    ) -> None:
+        """`last_number` is that of the latest question, if the case has come from another replica."""
+        self.facts = facts
+        self.state = CaseState.WORKING
+        self.ending: CaseEnding | None = None
+        # The number of the latest question that a person has been shown on the page or in the App.
+        self.shown = last_number
+        self.last_number = last_number
+        # Another replica has the case now, or will take it. Here it stays as it was, for those who still wait.
+        self.has_left = False
+        self.call: Call | None = call
+        self._work: asyncio.Task[Outcome] | None = work
+        self._session = call.session
+        self._clock = clock
+        self._timeout = call.park_timeout or timeouts.park
+        self._sender = AnswerTimeout(clock, timeouts.silence)
+        self._on_change = on_change
+        self._open: dict[int, _CaseQuestion] = {}
+        self._decision: Decision | None = None
+        self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # The number of the latest question that the caller has been told of.
+        self._told = last_number
+        self._following_up = 0
+        self._longest_hold = float("inf")
+        work.add_done_callback(self._work_done)
+
+    def status(self) -> CaseStatus:
+        is_open = self._session is not None and not self._session.closed
+        person, client = self._first(for_person=True), self._first(for_person=False)
+        return CaseStatus(self.facts, self.state, is_open, person, client, self._decision, self.ending)
+
+    @property
+    def open_questions(self) -> int:
+        return len(self._open)
+
+    def _first(self, *, for_person: bool) -> Asked | None:
+        return next((item.asked for item in self._open.values() if item.is_for_person == for_person), None)
+
+    def _step(self, event: CaseEvent) -> None:
+        before, self.state = self.state, TRANSITIONS.get((self.state, event), self.state)
+        if self.state is not before:
+            self._on_change(self)
+        self._wake()
+
+    def _wake(self) -> None:
+        resolve(self._changed)
+        self._changed = asyncio.get_running_loop().create_future()
+
+    def add(self, question: Question, *, for_person: bool, earlier: Json | None = None) -> Asked | None:
+        """`earlier` has the number and the expiry that the question had on another replica."""
+        if self.ending is not None:
+            return None  # the upstream releases the server when the cancellation reaches it
+        if earlier is None:
+            self.last_number += 1
+            number, seconds = self.last_number, self._timeout
+        else:
+            number, seconds = earlier["number"], earlier["expires_at"] - self._clock.wall()
+        summary = question.confirmation.summary if isinstance(question, ConfirmationQuestion) else None
+        asked = Asked(number, question.method, question.params, self._clock.wall() + seconds, summary)
+        expiry = self._clock.call_later(seconds, lambda: self._expire(asked.number))
+        self._open[asked.number] = _CaseQuestion(asked, question, for_person, expiry)
+        question.when_settled(lambda _: self._close(asked.number))
+        if not for_person:
+            self._wake()
+            return asked
+        if self._following_up:
+            self.shown = self._told = asked.number
+        self._step(CaseEvent.QUESTION)
+        return asked
+
+    def _expire(self, number: int) -> None:
+        if self._open[number].is_being_answered:  # the server may have the answer, so the call did not simply expire
+            self.interrupt(answer_unconfirmed("--park-timeout"))
+        else:
+            cause = f"The call was cancelled: its question got no answer within {self._timeout:g} s (--park-timeout)."
+            self.interrupt(Fault("expired", cause))
+
+    def _close(self, number: int) -> None:
+        if not self.has_left and (item := self._open.pop(number, None)) is not None:
+            item.expiry.cancel()
+            if self._first(for_person=True) is None:
+                self._step(CaseEvent.LAST_QUESTION_CLOSED)
+
+    async def answer(self, number: int, answer: Outcome) -> None:
+        if (item := self._open.get(number)) is None:
+            raise not_open()
+        self._following_up += item.is_for_person
+        try:
+            # In a task of its own, so that a browser which hangs up cannot leave the answer half sent.
+            await asyncio.shield(spawn(self._deliver(item, answer)))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_FOLLOW_UP_SECONDS):
+                    while item.is_for_person and self.state is CaseState.WORKING and not self.has_left:
+                        await asyncio.wait([self._changed])
+        finally:
+            self._following_up -= item.is_for_person
+
+    async def _deliver(self, item: _CaseQuestion, answer: Outcome) -> None:
+        if self.ending is not None or item.is_being_answered or not item.question.is_open:
+            raise not_open()
+        prepared, earlier = item.question.prepare(answer), self._decision
+        item.is_being_answered = True
+        if item.is_for_person:
+            self._decision = Decision(item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall())
+        try:
+            await self._sender.send(prepared, self.call)
+        except NotDelivered:  # the question is open again
+            self._decision, item.is_being_answered = earlier, False
+            raise
+        except Exception as error:
+            self.interrupt(fault := as_fault(error))
+            raise fault from None
+
+    def mark_told(self) -> None:
+        if (asked := self._first(for_person=True)) is not None:
+            self._told = max(self._told, asked.number)
+
+    def _has_news(self) -> bool:
+        asked = self._first(for_person=True)
+        is_new = asked is not None and asked.number > self._told
+        return is_new or self.has_left or self.ending is not None or self._first(for_person=False) is not None
+
+    async def wait(self, seconds: float) -> None:
+        started = self._clock.now()
+        deadline = started + min(seconds, self._longest_hold)
+        try:
+            while not self._has_news() and (left := deadline - self._clock.now()) > 0:
+                if not await self._clock.wait(left, self._changed):
+                    break
+        except asyncio.CancelledError:
+            # Some clients give a call only a few seconds, so the next wait ends before this client gives up.
+            self._longest_hold = max(_SHORTEST_HOLD_SECONDS, 0.8 * (self._clock.now() - started))
+            raise
+        self.mark_told()
+        self.collect()
+
+    def collect(self) -> None:
+        if self.ending is not None:
+            self._step(CaseEvent.OUTCOME_FETCHED)
+
+    def interrupt(self, fault: Fault, why: str | None = None) -> None:
+        """Cancels the call. The upstream then answers the server's open questions with `cancel`, never `accept`."""
+        if self.call is not None and self._work is not None and self._work.cancel():
+            self.call.interruption = why or fault.reason
+            self._end(Outcome(fault.as_error(), is_error=True), fault.reason)
+
+    def let_go(self) -> None:
+        if self.call is not None and self._work is not None:
+            self.has_left, self.call.interruption = True, "handed_over"
+            self._work.cancel()
+            for item in self._open.values():
+                item.expiry.cancel()
+            self._wake()
+
+    def _work_done(self, work: "asyncio.Task[Outcome]") -> None:
+        if self.ending is not None or self.has_left:
+            return
+        if work.cancelled():
+            self._end(Outcome(UnknownOutcome("the call was cancelled").as_error(), is_error=True), "cancelled")
+        elif (error := work.exception()) is not None:
+            self._end(Outcome(as_fault(cast(Exception, error)).as_error(), is_error=True))
+        else:
+            self._end(work.result())
+
+    def _end(self, outcome: Outcome, interruption: str | None = None) -> None:
+        self.ending = CaseEnding(self._clock.wall(), outcome.body, outcome.is_error, interruption)
+        self.call = self._work = None
+        for item in self._open.values():
+            item.expiry.cancel()
+        self._open.clear()
+        self._step(CaseEvent.CALL_ENDED)

@@ -1,0 +1,264 @@
+"""The cases of this process, bounded in number, size and time."""
+
+import asyncio
+import hmac
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.auth.identity import digest, principal_of
+from gateway.config.settings import Settings
+from gateway.core.clock import Clock, Timer
+from gateway.core.exchange.call import Call, Caller
+from gateway.core.exchange.faults import Fault, shutting_down
+from gateway.core.exchange.handover import review_place
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.log import log
+from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.policy.access import client_name
+from gateway.proxy.stages.reviews.case import Case
+from gateway.proxy.stages.reviews.status import (
+    CaseFacts,
+    CaseHolder,
+    CaseState,
+    CaseStatus,
+    OtherReplicas,
+    arguments_of,
+    name_of,
+)
+
+# The replica's name, and then 96 random bits.
+CASE_ID = re.compile(r"review_([A-Za-z0-9_-]{1,64})[A-Za-z0-9_-]{16}")
+# Starts the page's and the App's secrets, so that logs can leave them out wherever they stand.
+KEY_PREFIX = "megrk_"
+
+
+def is_key(given: object, key: str | None) -> bool:
+    return key is not None and isinstance(given, str) and given.isascii() and hmac.compare_digest(given, key)
+
+
+def session_digest(call: Call) -> str | None:
+    return None if call.session is None else digest(call.session.id)
+
+
+def call_key(call: Call, params: Json) -> str | None:
+    """What two requests share if they are the same call of one conversation. None for a stranger with no sign."""
+    sign = call.caller.conversation_sign
+    whose = call.caller.owner or session_digest(call) or sign
+    asked = {name: value for name, value in params.items() if name != "_meta" and value not in (None, {})}
+    return whose and digest(call.route, whose, sign, call.method, codec.digest(asked))
+
+
+@dataclass(slots=True)
+class _Entry:
+    case: Case
+    principal: str
+    key: str | None
+    on_change: Callable[[Case], None]
+    size: int = 0
+    removal: Timer | None = None
+
+
+class Cases:
+    def __init__(self, settings: Settings, clock: Clock, replica: str, others: OtherReplicas) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._replica = replica
+        self._others = others
+        self.handover = others.handover
+        self._entries: dict[str, _Entry] = {}
+        self._by_key: dict[str, list[str]] = {}
+        self._open_by_caller: Counter[str] = Counter()
+        # Each in the order in which its cases came to that state.
+        self._ended: dict[str, _Entry] = {}
+        self._collected: dict[str, _Entry] = {}
+        self._kept_bytes = 0
+
+    @property
+    def open_count(self) -> int:
+        return len(self._entries) - len(self._ended) - len(self._collected)
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether a question is open in a case that no other replica could carry on."""
+        cases = (entry.case for entry in self._entries.values())
+        return any(case.open_questions and case.call and not self.handover.can_move(case.call) for case in cases)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a person may still answer, or a caller is probably about to fetch its result."""
+        latest = next((entry.case for entry in reversed(self._ended.values())), None)
+        if self.open_count or latest is None or latest.ending is None:
+            return self.open_count > 0
+        return self._clock.wall() - latest.ending.at < self._settings.routes[latest.facts.route].timeouts.repeat
+
+    def open(
+        self,
+        call: Call,
+        params: Json,
+        work: "asyncio.Task[Outcome]",
+        on_change: Callable[[Case], None],
+        *,
+        has_app: bool,
+    ) -> Case:
+        """`params` are the call's, as the client sent them. Raises a `Fault` if there is no room."""
+        self._check_room(_principal_of(call))
+        facts = CaseFacts(
+            id=f"review_{self._replica}{secrets.token_urlsafe(12)}",
+            route=call.route,
+            method=call.method,
+            name=name_of(call.method, params),
+            arguments=arguments_of(call.method, params),
+            owner=call.caller.owner,
+            session=session_digest(call),
+            caller_name=call.caller.name,
+            client_name=client_name(call),
+            client_revision=call.client.revision,
+            needed_scopes=list(call.needed_scopes),
+            opened_at=self._clock.wall(),
+            page_key=KEY_PREFIX + secrets.token_urlsafe(24),
+            app_key=KEY_PREFIX + secrets.token_urlsafe(24) if has_app else None,
+        )
+        # The case's id is left out: for an anonymous caller, it is the right to fetch the result.
+        log.info("review_opened", about=call, route=call.route, access=self._settings.review.access)
+        return self.enter(facts, call, params, work, on_change)
+
+    def enter(
+        self,
+        facts: CaseFacts,
+        call: Call,
+        params: Json,
+        work: "asyncio.Task[Outcome]",
+        on_change: Callable[[Case], None],
+        last_number: int = 0,
+    ) -> Case:
+        """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
+        timeouts = self._settings.routes[call.route].timeouts
+        case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
+        self._entries[facts.id] = entry = _Entry(case, _principal_of(call), call_key(call, params), on_change)
+        self._open_by_caller[entry.principal] += 1
+        if entry.key is not None:
+            self._by_key.setdefault(entry.key, []).append(facts.id)
+        return case
+
+    def let_go(self, case: Case) -> None:
+        """Forgets an open case, which another replica has taken or may take."""
+        if case.ending is None and not case.has_left:
+            self._open_by_caller -= Counter([self._entries[case.facts.id].principal])
+            self._forget(case.facts.id)
+            case.let_go()
+
+    def _check_room(self, principal: str) -> None:
+        review = self._settings.review
+        if self._open_by_caller[principal] >= review.max_open_per_caller:
+            cause = f"this caller has {review.max_open_per_caller} open reviews (review.max_open_per_caller)"
+        elif self.open_count >= review.max_open:
+            cause = f"the gateway has {review.max_open} open reviews (review.max_open)"
+        else:
+            return
+        raise Fault("review_limit", f"The call was cancelled without approval: {cause}. Try again later.")
+
+    def _changed(self, case: Case) -> None:
+        case_id = case.facts.id
+        if (entry := self._entries.get(case_id)) is None:
+            return
+        entry.on_change(case)
+        if case.state is CaseState.ENDED and case.ending is not None:
+            self._open_by_caller -= Counter([entry.principal])
+            entry.size = len(codec.dumps([case.ending.body, case.facts.arguments]))
+            entry.removal = self._clock.call_later(self._settings.review.keep, lambda: self._forget(case_id))
+            self._kept_bytes += entry.size
+            self._make_room()
+            self._ended[case_id] = entry
+        elif case.state is CaseState.COLLECTED:
+            self._collected[case_id] = self._ended.pop(case_id)
+
+    def _make_room(self) -> None:
+        """At a limit, the oldest case whose result was already fetched is dropped first."""
+        most_bytes = max(route.limits.kept_bytes for route in self._settings.routes.values())
+        while (kept := self._collected or self._ended) and (
+            self._kept_bytes > most_bytes or len(self._ended) + len(self._collected) >= self._settings.review.max_open
+        ):
+            self._forget(next(iter(kept)))
+
+    def _forget(self, case_id: str) -> None:
+        entry = self._entries.pop(case_id)
+        self._ended.pop(case_id, None)
+        self._collected.pop(case_id, None)
+        self._kept_bytes -= entry.size
+        if entry.removal is not None:
+            entry.removal.cancel()
+        if entry.key is not None:
+            self._by_key[entry.key].remove(case_id)
+            if not self._by_key[entry.key]:
+                del self._by_key[entry.key]
+
+    async def publish(self, case: Case) -> None:
+        if (entry := self._entries.get(case.facts.id)) is not None and entry.key is not None:
+            asked = case.status().for_person
+            left = 0.0 if asked is None else asked.expires_at - self._clock.wall()
+            await self._others.publish(entry.key, case.facts.id, left + self._settings.review.keep)
+
+    async def same_call(self, call: Call) -> CaseStatus | None:
+        """The case that this request repeats, if its caller still awaits the outcome."""
+        if (key := call_key(call, call.params)) is None:
+            return None
+        for case_id in self._by_key.get(key, ()):
+            if _can_join(status := self._entries[case_id].case.status(), call):
+                return status
+        if (elsewhere := await self._others.find(key)) is None:
+            return None
+        found = await self.holder_of(elsewhere).look(elsewhere)
+        return found if found is not None and _can_join(found, call) else None
+
+    def holds(self, case_id: str) -> bool:
+        return case_id in self._entries
+
+    def holder_of(self, case_id: str) -> CaseHolder:
+        match = CASE_ID.fullmatch(case_id)
+        return self if match is None or case_id in self._entries else self._others.holder(match[1])
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        entry = self._entries.get(case_id)
+        return None if entry is None else entry.case.status()
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        if (entry := self._entries.get(case_id)) is None:
+            return None
+        if (call := entry.case.call) is not None and not caller.stranger and caller != call.caller:
+            call.caller = caller  # an answer goes upstream with the newest credentials
+            self.handover.note_change(call)
+        await entry.case.wait(seconds)
+        return entry.case.status()
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        if (entry := self._entries.get(case_id)) is None:
+            return None
+        async with self.handover.answering(review_place(case_id)):
+            await entry.case.answer(number, answer)
+        if entry.case.has_left:  # another replica had taken the case, so the answer was not used here
+            return await self.holder_of(case_id).answer(case_id, number, answer)
+        return entry.case.status()
+
+    def close(self) -> None:
+        for entry in list(self._entries.values()):
+            entry.case.interrupt(shutting_down(), "shutdown")
+        for case_id in list(self._ended | self._collected):
+            self._forget(case_id)
+
+
+def _principal_of(call: Call) -> str:
+    return principal_of(call.caller.id if call.session is None else call.session.owner)
+
+
+def _can_join(status: CaseStatus, call: Call) -> bool:
+    """Two sessions that are both open are two conversations. Some clients open a new session for each request."""
+    if status.session_is_open and status.facts.session != session_digest(call):
+        return False
+    if status.ending is None:
+        return True
+    # A call that nobody approved may simply start again.
+    return status.state is CaseState.ENDED and (status.ending.interruption is None or status.decision is not None)

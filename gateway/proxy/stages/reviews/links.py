@@ -1,0 +1,32 @@
+"""The addresses of the review pages."""
+
+from gateway.config.review import ReviewSettings
+from gateway.proxy.stages.reviews.status import CaseFacts
+
+PATH = "/reviews/"
+SIGNED_IN = "signed-in"
+
+
+class Links:
+    def __init__(self, settings: ReviewSettings, base: str) -> None:
+        self.base = base
+        self._settings = settings
+
+    def page(self, case_id: str) -> str:
+        """It holds no secret, so without a sign-in it shows nothing and decides nothing."""
+        return f"{self.base}{PATH}{case_id}"
+
+    def poll(self, case_id: str) -> str:
+        return f"{self.page(case_id)}/status"
+
+    def for_person(self, facts: CaseFacts) -> str:
+        page = self.page(facts.id)
+        return page if self._settings.access == "sign_in" else f"{page}?key={facts.page_key}"
+
+    def for_agent(self, facts: CaseFacts) -> str:
+        return self.for_person(facts) if self._settings.agent_gets_link else self.page(facts.id)
+
+    @property
+    def signed_in(self) -> str:
+        """The redirect URI at the OpenID provider."""
+        return f"{self.base}{PATH}{SIGNED_IN}"

@@ -1,0 +1,82 @@
+"""What a caller is told about its case. The model reads all of it, apart from `_meta`."""
+
+from gateway.config.review import ReviewSettings
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import codec, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway.core.wire.mcp import AWAIT_REVIEW
+from gateway.proxy.stages.reviews.hitl import hitl_object, timestamp
+from gateway.proxy.stages.reviews.links import Links
+from gateway.proxy.stages.reviews.status import Asked, CaseEnding, CaseStatus
+from gateway_rules import Translation
+
+# The methods whose result is a tool's. Others cannot carry a pending result, so they get an error.
+TOOL_METHODS = (mcp.CALL_TOOL, tasks.RESULT)
+_WHERE = {
+    "browser": "A page is opening in the user's browser. Ask the user to answer there.",
+    "webhook": "The request is being sent to the people who can answer it.",
+    "sign_in": "Give the user this link, where a person must sign in and answer: {link}",
+    "link": "Give the user this link, and do not answer it yourself: {link}",
+}
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _not_a_success(call: Call, sentence: str, details: Json) -> Outcome:
+    """`isError` also frees the result from the tool's `outputSchema`."""
+    if call.method not in TOOL_METHODS:
+        raise Fault(details["reason"], sentence, data=details)
+    result = {"content": [_text(sentence), _text(codec.dumps_text(details))], "isError": True}
+    if call.method == tasks.RESULT:
+        result["_meta"] = {tasks.META_RELATED: {"taskId": call.params.get("taskId")}}
+    return Outcome(result)
+
+
+def failure(call: Call, reason: str, sentence: str) -> Outcome:
+    """A tool's error, because frameworks raise on a protocol error where they would show this to the model."""
+    return _not_a_success(call, sentence, {"status": "failed", "reason": reason})
+
+
+def pending(call: Call, status: CaseStatus, settings: ReviewSettings, links: Links) -> Outcome:
+    facts, asked = status.facts, status.for_person
+    if call.method in TOOL_METHODS:
+        next_step = f'Call the tool {AWAIT_REVIEW} with case_id "{facts.id}" to wait for the result.'
+    else:
+        next_step = "Send the same request again to get the result."
+    if asked is None:
+        sentence = f"No answer is needed now, and the call has not finished yet. {next_step}"
+    elif facts.app_key is not None:
+        sentence = f"The call has not finished: a person must answer first. {next_step} It shows the user the form."
+    else:
+        where = _WHERE[str(settings.access)].format(link=links.for_agent(facts))
+        sentence = f"The call has not finished: a person must answer first. {where} {next_step}"
+    details: Json = {"status": "human_input_required", "reason": "review_pending", "answered": asked is None}
+    withdrawn = Asked(0, mcp.ELICIT, {"message": "The server withdrew its question."}, facts.opened_at)
+    latest = asked or (status.decision.question if status.decision else withdrawn)
+    return _not_a_success(call, sentence, details | {"hitl": hitl_object(status, latest, links)})
+
+
+def final(call: Call, status: CaseStatus, ending: CaseEnding) -> Outcome:
+    if ending.interruption is not None:
+        return failure(call, ending.interruption, ending.body["message"])
+    if ending.is_error:
+        return Outcome(ending.body, is_error=True)
+    # The caller may have come back in another revision than the one that the result is in.
+    revisions = call.client.revision, status.facts.client_revision
+    translation = Translation(*revisions, dumps=codec.dumps_text, fired=lambda rule: None)
+    return Outcome(translation.result(call.method, None, ending.body))
+
+
+def marked_as_earlier(outcome: Outcome, ending: CaseEnding) -> Outcome:
+    """For a call that is sent again long after its review ended, and that may have been meant as a new one."""
+    if outcome.is_error or not isinstance(content := outcome.body.get("content"), list):
+        return outcome
+    note = (
+        f"This is the result of the same call as it was reviewed earlier, which ended at {timestamp(ending.at)}. "
+        "It was not run again. To run it anew, send it once more."
+    )
+    return Outcome(outcome.body | {"content": [*content, _text(note)]})

@@ -1,0 +1,198 @@
+"""Runs one call of a client that may need a review. It is the call's channel, and opens a case at the first need."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gateway.config.settings import Settings
+from gateway.core.background import spawn
+from gateway.core.clock import resolve
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.handover import WaitingPlace, review_place
+from gateway.core.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.reviews import results
+from gateway.proxy.stages.reviews.announcing import Announcer
+from gateway.proxy.stages.reviews.case import Case
+from gateway.proxy.stages.reviews.cases import Cases
+from gateway.proxy.stages.reviews.lending import has_mode
+from gateway.proxy.stages.reviews.link_question import close_link, refuse_all, send_link
+from gateway.proxy.stages.reviews.links import Links
+from gateway.proxy.stages.reviews.saved import describe_review, facts_of
+from gateway.proxy.stages.reviews.status import Asked, CaseState
+
+
+class ReviewedCall:
+    def __init__(
+        self,
+        call: Call,
+        channel: Channel,
+        settings: Settings,
+        cases: Cases,
+        links: Callable[[], Links],
+        announcer: Announcer,
+        *,
+        may_use_app: bool,
+        reviews_everything: bool,
+    ) -> None:
+        self._call = call
+        # As the client sent them, because the operator's rules replace the call's.
+        self._params = call.params
+        # None once the client's request has had its reply.
+        self._client: Channel | None = channel
+        self._settings = settings
+        self._cases = cases
+        self._links = links
+        self._announcer = announcer
+        self._may_use_app = may_use_app
+        self._reviews_everything = reviews_everything
+        self._work: asyncio.Task[Outcome] | None = None
+        self._case: Case | None = None
+        self._refusal: Fault | None = None
+        self._rounds = 0
+        # Questions up to this number were announced by another replica.
+        self._announced = 0
+        self._questions_at_client = 0
+        # Of a legacy client's request that stays open for the result.
+        self._request_id: object = None
+        self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, inner: Handler) -> Outcome:
+        """Returns the call's outcome, or the pending result as soon as the call waits for a person."""
+        work = self._work = asyncio.ensure_future(inner(self._call, self))
+        try:
+            await self._until_done_or_free(work)
+            if self._case is not None and self._case.ending is None:
+                await self._cases.publish(self._case)
+            while self._questions_at_client and not work.done():  # the reply would end the request that carries them
+                self._can_reply = asyncio.get_running_loop().create_future()
+                await self._until_done_or_free(work)
+        except asyncio.CancelledError:
+            work.cancel()
+            await asyncio.wait([work])
+            raise
+        finally:
+            self._cases.handover.forget_link(self._call)
+        if self._refusal is not None:
+            return results.failure(self._call, self._refusal.reason, self._refusal.message)
+        self._client = None
+        if (case := self._case) is None:
+            return work.result()
+        if case.ending is None and not work.done():
+            if case.facts.app_key is None:
+                case.mark_told()
+            return results.pending(self._call, case.status(), self._settings.review, self._links())
+        case.collect()
+        if case.ending is not None and case.ending.interruption is not None:
+            return results.final(self._call, case.status(), case.ending)
+        return work.result()
+
+    async def carry_on(self, inner: Handler, described: Json) -> Outcome:
+        """For a review that waited on another replica. No request waits for this, so the outcome is empty."""
+        self._client, self._rounds, self._announced = None, described["rounds"], described["last_number"]
+        self._request_id = described.get("request_id")
+        self._work = work = asyncio.ensure_future(inner(self._call, self))
+        facts = facts_of(described)
+        self._case = self._cases.enter(facts, self._call, self._params, work, self._case_changed, self._announced)
+        await asyncio.wait([work])
+        return Outcome({})
+
+    async def _until_done_or_free(self, work: "asyncio.Future[Any]") -> None:
+        await asyncio.wait([work, self._can_reply], return_when=asyncio.FIRST_COMPLETED)
+
+    def notify(self, method: str, params: Json) -> None:
+        is_about_review = method == ELICITATION_COMPLETE and self._reviews("url")
+        if self._client is not None and not is_about_review:
+            self._client.notify(method, params)
+
+    def _reviews(self, mode: str | None) -> bool:
+        is_always = self._reviews_everything or self._call.review == "always"
+        return mode is not None and (is_always or mode in self._call.client.reviewed_modes)
+
+    def ask(self, question: Question) -> None:
+        for_person = self._reviews(question.mode)
+        limit = self._settings.routes[self._call.route].limits.max_questions
+        if self._client is not None and not for_person:
+            self._questions_at_client += 1
+            question.when_settled(self._client_answered)
+            self._client.ask(question)
+        elif self._work is None or self._work.done():
+            question.refuse("The call that this question belongs to has ended.")
+        elif self._case is not None and self._case.open_questions >= limit:
+            question.refuse(f"More than {limit} questions are open (limits.max_questions).")
+        elif (case := self._case or self._open_case(self._work)) is not None:
+            self._add(case, question, for_person=for_person)
+            self._reply_if_free()
+
+    def _add(self, case: Case, question: Question, *, for_person: bool) -> None:
+        call, handover, name = self._call, self._cases.handover, review_place(case.facts.id)
+        asked = case.add(question, for_person=for_person, earlier=handover.inherited_label(call, question, name))
+        # A case can move without a request that stays open for its result only if the client can come back.
+        holds_request = self._client is not None and self._sends_link_as_question
+        can_return = call.review_link is not None and call.review_link.let_go is not None
+        if asked is not None and (can_return or not holds_request) and handover.wants_question(call, question):
+
+            def describe() -> Json:
+                return describe_review(case, call, self._params, self._rounds, self._request_id)
+
+            place = WaitingPlace(name, describe, partial(self._let_go, case), self._settings.review.keep)
+            handover.note_question(call, question, place, {"number": asked.number, "expires_at": asked.expires_at})
+
+    def _let_go(self, case: Case) -> None:
+        self._cases.let_go(case)
+        if case.has_left and (link := self._call.review_link) is not None and link.let_go is not None:
+            link.let_go()
+
+    def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
+        # `always` asks for the page, so the host's own user must not answer in an App.
+        has_app = self._may_use_app and self._call.review != "always" and not self._sends_link_as_question
+        try:
+            self._case = self._cases.open(self._call, self._params, work, self._case_changed, has_app=has_app)
+        except Fault as fault:
+            self._refusal, self._call.interruption = fault, fault.reason
+            work.cancel()
+        return self._case
+
+    @property
+    def _sends_link_as_question(self) -> bool:
+        """A client with URL mode shows the link itself, and its request stays open until the real result."""
+        return self._settings.review.agent_gets_link and has_mode(self._call.client, "url")
+
+    def _client_answered(self, _answer: Outcome | None) -> None:
+        self._questions_at_client -= 1
+        self._reply_if_free()
+
+    def _reply_if_free(self) -> None:
+        if self._case is not None and not self._questions_at_client and not self._sends_link_as_question:
+            resolve(self._can_reply)
+
+    def _case_changed(self, case: Case) -> None:
+        asked = case.status().for_person
+        if case.state is CaseState.ASKING and asked is not None:
+            if asked.number <= self._announced:
+                return
+            self._rounds += 1
+            if self._rounds > (limit := self._settings.routes[self._call.route].limits.max_rounds):
+                case.interrupt(too_many_rounds(limit))  # each round may open a tab or post a message
+                return
+            self._announcer.announce(case, asked, self._links())
+            if self._sends_link_as_question and self._client is not None and asked.number > case.shown:
+                self._send_link(case, asked, self._client)
+        elif (link := self._call.review_link) is not None and link.question is not None:
+            close_link(self._call, link, self._client)
+
+    def _send_link(self, case: Case, asked: Asked, client: Channel) -> None:
+        def refuse(refusal: Outcome) -> None:
+            spawn(refuse_all(self._cases, case.facts.id, refusal))
+
+        link = self._call.review_link = self._call.review_link or ReviewLink(case.facts.id, asked.number)
+        send_link(self._call, link, asked, self._links().for_agent(case.facts), client, refuse)
+        if link.let_go is not None:  # a client that loses its request may send the call anew, and must then join it
+            self._request_id = link.request_id
+            spawn(self._cases.publish(case))

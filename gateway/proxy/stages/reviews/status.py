@@ -1,0 +1,164 @@
+"""What the page and the tools know of a case, and how they reach it. A status is plain JSON, so it can be relayed."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Protocol
+
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.handover import NO_HANDOVER, Handover
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
+
+
+class CaseState(StrEnum):
+    # A question waits for a person, until the park timeout.
+    ASKING = auto()
+    # The server has its answers and is at work, until `timeouts.silence`.
+    WORKING = auto()
+    # The call has ended and its caller does not know yet. The case is kept for `review.keep`.
+    ENDED = auto()
+    # The caller has had the outcome. The case is kept for the rest of `review.keep`.
+    COLLECTED = auto()
+
+
+@dataclass(slots=True)
+class CaseFacts:
+    """What is fixed when a case opens."""
+
+    id: str
+    route: str
+    method: str
+    # The tool, prompt or resource, and its arguments, as the client sent them.
+    name: str
+    arguments: object = field(repr=False)
+    # `Caller.owner`, and a digest of the legacy session's id if there is one.
+    owner: str
+    session: str | None
+    caller_name: str | None
+    client_name: str | None
+    client_revision: str
+    needed_scopes: list[str]
+    opened_at: float
+    # The page's secret, and the App's if the case has one.
+    page_key: str = field(repr=False)
+    app_key: str | None = field(repr=False)
+
+
+def name_of(method: str, params: Json) -> str:
+    """Only the member that the server acts on, so that a client cannot have the page show another."""
+    return str(params.get(mcp.NAME_PARAMETERS[method] if method in mcp.ASKING else "taskId"))
+
+
+def arguments_of(method: str, params: Json) -> object:
+    return params.get("arguments") if method in (mcp.CALL_TOOL, mcp.GET_PROMPT) else None
+
+
+@dataclass(slots=True)
+class Asked:
+    """An open question. Its number is part of an answer, so that an old form cannot answer a later round."""
+
+    number: int
+    method: str
+    params: Json = field(repr=False)
+    expires_at: float
+    # A confirmation's message without its list of arguments, which the page and the App show by themselves.
+    summary: str | None = field(default=None, repr=False)
+
+
+@dataclass(slots=True)
+class Decision:
+    question: Asked
+    action: str
+    approver: str | None
+    at: float
+
+
+def web_address(asked: Asked) -> str | None:
+    """The URL of a URL elicitation, if it is safe to make a link of it."""
+    url = asked.params.get("url") if asked.params.get("mode") == "url" else None
+    return url if isinstance(url, str) and url.lower().startswith(("https://", "http://")) else None
+
+
+@dataclass(slots=True)
+class CaseEnding:
+    at: float
+    # The result, or the JSON-RPC error object if `is_error`.
+    body: Json = field(repr=False)
+    is_error: bool
+    # Set if the gateway ended the call. `body` is then an error that says why.
+    interruption: str | None
+
+
+@dataclass(slots=True)
+class CaseStatus:
+    facts: CaseFacts
+    state: CaseState
+    session_is_open: bool
+    # The first open question for a person, and the first for the client itself, such as sampling.
+    for_person: Asked | None
+    for_client: Asked | None
+    decision: Decision | None
+    ending: CaseEnding | None
+
+    @property
+    def link(self) -> str | None:
+        """The server's own page, if a person has just agreed to open it."""
+        if self.decision is None or self.decision.action != "accept" or (self.ending and self.ending.interruption):
+            return None
+        return web_address(self.decision.question)
+
+
+class CaseHolder(Protocol):
+    """The process that holds a case. Each method returns None for a case that it does not know."""
+
+    async def look(self, case_id: str) -> CaseStatus | None: ...
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        """For the case's own caller: returns when there is news for it. An ended case counts as collected."""
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        """Raises a `Fault` if the question is not open, or if the answer did not reach the server."""
+
+
+class OtherReplicas(Protocol):
+    @property
+    def handover(self) -> Handover: ...
+
+    def offer(self, own: CaseHolder) -> None:
+        """Serves the other replicas' requests about the cases of this process."""
+
+    def holder(self, replica: str) -> CaseHolder:
+        """The way to the cases that this replica opened, wherever they are now."""
+
+    async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
+        """Lets the same call find its case when it is sent again to another replica."""
+
+    async def find(self, call_key: str) -> str | None: ...
+
+
+class NoOtherReplicas:
+    """For a gateway with no store. It is also the holder of every case that is not here."""
+
+    handover = NO_HANDOVER
+
+    def offer(self, own: CaseHolder) -> None:
+        """Nobody would ask."""
+
+    def holder(self, replica: str) -> CaseHolder:
+        return self
+
+    async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
+        """Nobody would read it."""
+
+    async def find(self, call_key: str) -> str | None:
+        return None
+
+    async def look(self, case_id: str) -> CaseStatus | None:
+        return None
+
+    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
+        return None
+
+    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
+        return None

@@ -1,0 +1,159 @@
+"""The gateway's own tools: `await_review` for the model, and `answer_review` for the App."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gateway.auth import scopes
+from gateway.config.settings import Settings
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.caller_check import check_caller
+from gateway.core.exchange.faults import ClientFault, Fault
+from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
+from gateway.proxy.stages.policy.apps import App
+from gateway.proxy.stages.reviews import results
+from gateway.proxy.stages.reviews.app_form import shows_apps, with_view
+from gateway.proxy.stages.reviews.cases import Cases, is_key, session_digest
+from gateway.proxy.stages.reviews.forms import Form
+from gateway.proxy.stages.reviews.links import Links
+from gateway.proxy.stages.reviews.status import Asked, CaseStatus
+
+_CASE_ID = {"type": "string", "description": "The case_id of a result whose status is human_input_required."}
+_UNKNOWN = (
+    "No review with this case_id is known for this caller. Check that it was copied exactly. If it was, the review is "
+    "no longer kept (review.keep) or its gateway has stopped, and the call's outcome is unknown: check before you "
+    "send it again."
+)
+
+
+def tool_definitions(app: App | None) -> list[Json]:
+    waiting: Json = {
+        "name": AWAIT_REVIEW,
+        "description": "Waits for a person to answer a call that returned human_input_required, and returns that "
+        "call's real result. If it returns human_input_required again, call it again. It approves nothing.",
+        "inputSchema": {"type": "object", "properties": {"case_id": _CASE_ID}, "required": ["case_id"]},
+        "annotations": {"readOnlyHint": True, "openWorldHint": False},
+    }
+    if app is None:
+        return [waiting]
+    properties = {
+        "case_id": _CASE_ID,
+        "key": {"type": "string"},
+        "number": {"type": "integer"},
+        "action": {"type": "string", "enum": list(mcp.ELICIT_ACTIONS)},
+        "content": {"type": "object"},
+    }
+    answering = {
+        "name": ANSWER_REVIEW,
+        "description": "Only for the review form, which has the key. A model cannot use it.",
+        "inputSchema": {"type": "object", "properties": properties, "required": ["case_id", "key", "number", "action"]},
+        "_meta": {"ui": {"visibility": ["app"]}},
+    }
+    return [waiting | {"_meta": {"ui": {"resourceUri": app.uri}}}, answering]
+
+
+class ReviewTools:
+    """`inner` is the rest of the route's pipeline, where the server can be asked whether it accepts a caller."""
+
+    def __init__(self, settings: Settings, clock: Clock, cases: Cases, links: Callable[[], Links], inner: Handler):
+        self._settings = settings
+        self._clock = clock
+        self._cases = cases
+        self._links = links
+        self._inner = inner
+
+    async def serve(self, call: Call, channel: Channel) -> Outcome:
+        arguments = jsonrpc.object_at(call.params, "arguments")
+        if not isinstance(case_id := arguments.get("case_id"), str):
+            return results.failure(call, "invalid_params", "Give case_id, as a string.")
+        status = await self._cases.holder_of(case_id := case_id.strip()).look(case_id)
+        if status is None or not _belongs_to(status, call):
+            return results.failure(call, "review_unknown", _UNKNOWN)
+        await self._check_caller(call, status)
+        if status.facts.method not in results.TOOL_METHODS:
+            sentence = f"This review is not of a tool. Send the same {status.facts.method} request again."
+            return results.failure(call, "invalid_params", sentence)
+        if call.name == ANSWER_REVIEW:
+            return await self._answer(call, status, arguments)
+        return await self._wait(call, channel, case_id, self._settings.routes[call.route].timeouts.hold)
+
+    async def join(self, status: CaseStatus, call: Call, channel: Channel) -> Outcome:
+        """For the same call, sent again. Its caller may have missed the first reply, so it is not kept waiting."""
+        await self._check_caller(call, status)
+        timeouts = self._settings.routes[call.route].timeouts
+        if status.for_person is not None and status.for_client is None and status.facts.app_key is not None:
+            return results.pending(call, status, self._settings.review, self._links())  # the App is yet to be shown
+        outcome = await self._wait(call, channel, status.facts.id, 0 if status.for_person else timeouts.hold)
+        if status.ending is not None and self._clock.wall() - status.ending.at > timeouts.repeat:
+            return results.marked_as_earlier(outcome, status.ending)
+        return outcome
+
+    async def _check_caller(self, call: Call, status: CaseStatus) -> None:
+        scopes.guard(call, status.facts.needed_scopes)
+        if call.caller.checked_upstream:
+            await check_caller(call, self._inner)
+
+    async def _wait(self, call: Call, channel: Channel, case_id: str, seconds: float) -> Outcome:
+        holder, deadline = self._cases.holder_of(case_id), self._clock.now() + seconds
+        while (status := await holder.wait(case_id, call.caller, deadline - self._clock.now())) is not None:
+            if status.ending is not None:
+                return results.final(call, status, status.ending)
+            if (asked := status.for_client) is None:
+                outcome = results.pending(call, status, self._settings.review, self._links())
+                # A client without Apps may show `_meta`, and so the key, to its model.
+                has_app = call.name == AWAIT_REVIEW and status.facts.app_key is not None and shows_apps(call.client)
+                return Outcome(with_view(outcome.body, status)) if has_app else outcome
+            await ask_client(asked, channel, lambda number, answer: holder.answer(case_id, number, answer))
+            deadline = self._clock.now() + self._settings.routes[call.route].timeouts.hold
+        return results.failure(call, "review_unknown", _UNKNOWN)
+
+    async def _answer(self, call: Call, status: CaseStatus, arguments: Json) -> Outcome:
+        facts, asked, action = status.facts, status.for_person, arguments.get("action")
+        if not is_key(arguments.get("key"), facts.app_key):
+            return results.failure(call, "review_forbidden", "Only a person can answer, in the form. Nothing changed.")
+        if action not in mcp.ELICIT_ACTIONS:
+            return results.failure(call, "invalid_params", "The action must be accept, decline or cancel.")
+        said, problems = "This question is no longer open, so this answer was not used.", None
+        if asked is not None and asked.number == arguments.get("number"):
+            form, content = Form(asked.params), jsonrpc.object_at(arguments, "content")
+            if action == "accept" and (problems := form.problems(content)):
+                said = "The answer has mistakes, and was not used."
+            else:
+                answer = Outcome(form.answer(action, content), decided_by=Decider("approver", facts.caller_name, "app"))
+                status = await self._cases.holder_of(facts.id).answer(facts.id, asked.number, answer) or status
+                said = ""
+        result = {"content": [{"type": "text", "text": said or "The answer was passed on."}], "isError": bool(said)}
+        return Outcome(with_view(result, status, problems))
+
+
+def _belongs_to(status: CaseStatus, call: Call) -> bool:
+    """A session's id holds its calls together when an unverified token is refreshed."""
+    facts = status.facts
+    is_same_session = facts.session is not None and facts.session == session_digest(call)
+    return facts.route == call.route and (facts.owner == call.caller.owner or is_same_session)
+
+
+async def ask_client(asked: Asked, channel: Channel, pass_on: Callable[[int, Outcome], Awaitable[object]]) -> None:
+    """A question that the client takes itself, such as sampling, travels with the request that waits for the case."""
+
+    async def deliver(answer: Outcome) -> None:
+        try:
+            await pass_on(asked.number, answer)
+        except ClientFault as fault:  # this answer cannot be given again, so the server must hear that none is coming
+            await pass_on(asked.number, Outcome.error(jsonrpc.INVALID_PARAMS, fault.message))
+        except Fault as fault:
+            if fault.reason != "review_closed":
+                raise
+
+    question, settled = Question(asked.method, asked.params, deliver), asyncio.Event()
+    question.when_settled(lambda _: settled.set())
+    try:
+        channel.ask(question)
+        await settled.wait()
+    finally:
+        question.withdraw()

@@ -1,0 +1,94 @@
+"""Keeps each caller to its own tasks on a legacy server that cannot tell callers apart."""
+
+from dataclasses import dataclass
+
+from gateway.auth import scopes
+from gateway.auth.identity import principal_of
+from gateway.config.settings import RouteSettings
+from gateway.core.clock import Clock
+from gateway.core.exchange import task_faults
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import method_not_found
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import jsonrpc, tasks
+from gateway.core.wire.codec import Json
+
+# The caller and the task's id: a server that numbers tasks within a session gives one id to many callers.
+_Key = tuple[str, str]
+_LONGEST_TTL_MILLISECONDS = 2**53
+
+
+@dataclass(slots=True)
+class _ServerTask:
+    scopes: tuple[str, ...]
+    # When its result was fetched or its life ends. After that, it may be dropped to make room.
+    droppable_at: float
+
+
+class Ledger:
+    """Records who started each of a legacy server's own tasks.
+
+    Their ids cross unsealed, because `tasks/list` must be filtered by them.
+    """
+
+    def __init__(self, settings: RouteSettings, clock: Clock) -> None:
+        self._limits = settings.limits
+        self._timeouts = settings.timeouts
+        self._clock = clock
+        self._entries: dict[_Key, _ServerTask] = {}
+        self._of_account: dict[str, dict[_Key, _ServerTask]] = {}
+
+    def make_room(self, call: Call) -> None:
+        """Called before the tool runs. Raises a `LimitFault` if there is no room for another task."""
+        account, limits = principal_of(call.caller.id), self._limits
+        while len(own := self._of_account.get(account, {})) >= limits.max_tasks_per_caller:
+            if not self._drop_one(own):
+                raise task_faults.caller_is_full(len(own))
+        while len(self._entries) >= limits.max_tasks:
+            if not self._drop_one(self._entries):
+                raise task_faults.route_is_full(len(self._entries))
+
+    def _drop_one(self, candidates: dict[_Key, _ServerTask]) -> bool:
+        now = self._clock.now()
+        if (key := next((key for key, entry in candidates.items() if entry.droppable_at <= now), None)) is None:
+            return False
+        account = principal_of(key[0])
+        del self._entries[key], self._of_account[account][key]
+        if not self._of_account[account]:
+            del self._of_account[account]
+        return True
+
+    def enter(self, call: Call, outcome: Outcome) -> None:
+        task = jsonrpc.object_at(outcome.body, "task")
+        if outcome.is_error or not isinstance(task_id := task.get("taskId"), str):
+            return
+        ttl = task.get("ttl")
+        life = (
+            min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._timeouts.task_ttl
+        )
+        key, entry = (call.caller.id, task_id), _ServerTask(scopes.needed_by(call), self._clock.now() + life)
+        self._entries[key] = self._of_account.setdefault(principal_of(call.caller.id), {})[key] = entry
+
+    def _find(self, call: Call, task: object) -> _ServerTask | None:
+        task_id = task.get("taskId") if isinstance(task, dict) else None
+        return self._entries.get((call.caller.id, task_id)) if isinstance(task_id, str) else None
+
+    def check(self, call: Call) -> None:
+        """Raises unless the request is about a task of its caller's."""
+        if (entry := self._find(call, call.params)) is None:
+            raise task_faults.unknown_task() if call.task_offer.to_client else method_not_found(call.method)
+        scopes.guard(call, entry.scopes)
+
+    def answered(self, call: Call, outcome: Outcome) -> None:
+        is_finished = call.method == tasks.RESULT or (call.method == tasks.CANCEL and not outcome.is_error)
+        if is_finished and (entry := self._find(call, call.params)) is not None:
+            entry.droppable_at = self._clock.now()
+
+    def own_part(self, call: Call, page: Json) -> Json:
+        """A page of `tasks/list` without the tasks of other callers."""
+
+        def is_own(task: object) -> bool:
+            return (entry := self._find(call, task)) is not None and scopes.holds(call.caller, entry.scopes)
+
+        listed = page.get("tasks")
+        return page | {"tasks": list(filter(is_own, listed)) if isinstance(listed, list) else []}

@@ -1,0 +1,140 @@
+"""The tasks that a route holds, with their owners, limits and expiry."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from gateway.auth.identity import principal_of
+from gateway.config.settings import RouteSettings
+from gateway.core.clock import Clock, Timer
+from gateway.core.exchange import task_faults
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, shutting_down
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.task_ids import mint_task_id, replica_of_task
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.sealing import Sealer
+from gateway.proxy.stages.tasks.held import HeldTask
+
+
+@dataclass(slots=True)
+class _Booking:
+    # The caller whose limit the task counts against.
+    account: str
+    timer: Timer
+
+
+class Registry:
+    """Creates, finds and drops the held tasks of one route."""
+
+    def __init__(self, settings: RouteSettings, clock: Clock, sealer: Sealer, replica: str) -> None:
+        self._limits = settings.limits
+        self._timeouts = settings.timeouts
+        self._clock = clock
+        self._sealer = sealer
+        self._replica = replica
+        self._tasks: dict[str, HeldTask] = {}
+        self._entries: dict[str, _Booking] = {}
+        self._of_account: dict[str, dict[str, HeldTask]] = {}
+        # In the order in which they ended.
+        self._finished: dict[str, HeldTask] = {}
+        self._kept_bytes = 0
+        self._watched_sessions: WeakSet[ClientSession] = WeakSet()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._tasks) - len(self._finished)
+
+    def hold(self, call: Call, work: "asyncio.Future[Outcome]") -> HeldTask:
+        """Raises a `LimitFault` if there is no room."""
+        session = call.session
+        account = principal_of(session.owner if session is not None else call.caller.id)
+        if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
+            self._make_room(own.values(), task_faults.caller_is_full(len(own)))
+        elif len(self._tasks) >= self._limits.max_tasks:
+            self._make_room(self._finished.values(), task_faults.route_is_full(len(self)))
+        task_id = mint_task_id(self._sealer, self._replica)
+        task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
+        self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
+        self._entries[task_id] = _Booking(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
+        task.watchers.append(self._changed)
+        if session is not None and session not in self._watched_sessions:
+            self._watched_sessions.add(session)
+            session.on_close.append(lambda: self._session_closed(session))
+        return task
+
+    def _ttl_of(self, call: Call) -> float:
+        asked = jsonrpc.object_at(call.params, "task").get("ttl") if call.session is not None else None
+        longest = self._timeouts.task_ttl
+        is_shorter = isinstance(asked, int | float) and not isinstance(asked, bool) and 0 < asked < longest * 1000
+        return asked / 1000 if is_shorter and asked else longest
+
+    def _make_room(self, candidates: Iterable[HeldTask], refusal: LimitFault) -> None:
+        """Drops a task whose client has already seen how it ended. Raises `refusal` if there is none."""
+        if (oldest := next((task for task in candidates if task.is_collected), None)) is None:
+            raise refusal
+        self.forget(oldest)
+
+    def _changed(self, task: HeldTask) -> None:
+        if not task.is_over or task.id not in self._tasks:
+            return
+        self._finished[task.id] = task
+        self._kept_bytes += task.size
+        while self._kept_bytes > self._limits.kept_bytes and len(self._finished) > 1:
+            collected = (kept for kept in self._finished.values() if kept.is_collected)
+            self.forget(next(collected, None) or next(iter(self._finished.values())))
+
+    def _expire(self, task: HeldTask) -> None:
+        if task.is_over:
+            self.forget(task)
+            return
+        # It stays a little longer, so that a client which polls learns why it failed.
+        self._entries[task.id].timer = self._clock.call_later(self._timeouts.repeat, lambda: self.forget(task))
+        cause = f"The task was cancelled: it did not finish within its life of {task.ttl:g} s (timeouts.task_ttl)."
+        task.interrupt("expired", Fault("expired", cause))
+
+    def forget(self, task: HeldTask) -> None:
+        if self._tasks.pop(task.id, None) is None:
+            return
+        entry = self._entries.pop(task.id)
+        entry.timer.cancel()
+        del self._of_account[entry.account][task.id]
+        if not self._of_account[entry.account]:
+            del self._of_account[entry.account]
+        if self._finished.pop(task.id, None) is not None:
+            self._kept_bytes -= task.size
+        task.mark_forgotten()
+
+    def drop(self, task: HeldTask, why: str, fault: Fault) -> None:
+        self.forget(task)
+        task.interrupt(why, fault)
+
+    def is_gateway_id(self, task_id: object) -> bool:
+        return isinstance(task_id, str) and (task_id in self._tasks or bool(replica_of_task(self._sealer, task_id)))
+
+    def find(self, call: Call, task_id: str) -> HeldTask:
+        if (task := self._tasks.get(task_id)) is None:
+            is_elsewhere = replica_of_task(self._sealer, task_id) != self._replica
+            raise task_faults.task_elsewhere() if is_elsewhere else task_faults.unknown_task()
+        if task.call.session is not call.session:
+            raise task_faults.unknown_task()
+        if call.session is None and task.owner != call.caller.owner:
+            raise task_faults.unknown_task() if task.call.caller.verified else task_faults.other_credentials()
+        return task
+
+    def of_session(self, session: ClientSession) -> list[HeldTask]:
+        """Oldest first."""
+        own = self._of_account.get(principal_of(session.owner), {})
+        return [task for task in own.values() if task.call.session is session]
+
+    def _session_closed(self, session: ClientSession) -> None:
+        for task in self.of_session(session):
+            self.drop(task, "cancelled", UnknownOutcome("the session ended before the task did"))
+
+    def close(self) -> None:
+        for task in list(self._tasks.values()):
+            self.drop(task, "shutdown", shutting_down())

@@ -1,0 +1,199 @@
+"""Requests about tasks: served here for a task that the gateway holds, and bound to their caller for a server's."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from gateway.auth import scopes
+from gateway.config.limits import LimitSettings
+from gateway.core.exchange import task_faults
+from gateway.core.exchange.answer_timeout import AnswerTimeout
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.faults import ClientFault, Fault
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel, NoChannel
+from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.tasks import modern_client
+from gateway.proxy.stages.tasks.held import HeldTask
+from gateway.proxy.stages.tasks.ledger import Ledger
+from gateway.proxy.stages.tasks.legacy_client import LegacyView, page_of
+from gateway.proxy.stages.tasks.listening import TaskListen
+from gateway.proxy.stages.tasks.registry import Registry
+from gateway.proxy.stages.tasks.sealed_ids import SealedIds
+
+Serving = Callable[[], Awaitable[Outcome]]
+
+
+class Gates:
+    """Runs a request that ends in the tasks stage through the stages that log, count and limit all requests."""
+
+    def __init__(self, stages: Sequence[Callable[[Handler], Handler]]) -> None:
+        self._stages = stages
+
+    def run(self, call: Call, serve: Serving) -> Awaitable[Outcome]:
+        """The stages get no channel: they saw each of a task's questions already, in the call that became it."""
+
+        def innermost(_call: Call, _channel: Channel) -> Awaitable[Outcome]:
+            return serve()
+
+        handler: Handler = innermost
+        for stage in reversed(self._stages):
+            handler = stage(handler)
+        return handler(call, NoChannel())
+
+    def refuse(self, call: Call, fault: Fault) -> Awaitable[Outcome]:
+        async def fail() -> Outcome:
+            raise fault
+
+        return self.run(call, fail)
+
+
+class TaskRequests:
+    """Serves `tasks/*` and listens for held tasks, and forwards them for a server's own tasks."""
+
+    def __init__(
+        self,
+        inner: Handler,
+        gates: Gates,
+        limits: LimitSettings,
+        registry: Registry,
+        sealed_ids: SealedIds,
+        ledger: Ledger,
+        answer_timeout: Callable[[], AnswerTimeout],
+    ) -> None:
+        self._inner = inner
+        self._gates = gates
+        self._limits = limits
+        self._registry = registry
+        self._sealed_ids = sealed_ids
+        self._ledger = ledger
+        self._answer_timeout = answer_timeout
+
+    async def serve(self, call: Call, channel: Channel) -> Outcome:
+        task_id, session = call.params.get("taskId"), call.session
+        if call.is_notification:  # a lax server would act on it, whoever's the task is
+            return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
+        if call.method == tasks.LIST:
+            if session is not None and not _has_legacy_server(session) and call.task_offer.to_client:
+                return await self._gates.run(call, partial(self._list_held, call, session))
+        elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
+            return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
+        if needs_sealed_ids(call):
+            return await self._forward_sealed(call, channel)
+        if needs_ledger(call):
+            return await self._forward_by_ledger(call, channel)
+        return await self._inner(call, channel)
+
+    async def _list_held(self, call: Call, session: ClientSession) -> Outcome:
+        call.server = session.server
+        await self._check_caller(call, call)
+        held = [task for task in self._registry.of_session(session) if scopes.holds(call.caller, task.scopes)]
+        return Outcome(page_of(held, call.params.get("cursor")))
+
+    async def _serve_held(self, call: Call, channel: Channel, task_id: str) -> Outcome:
+        task_faults.require_extension(call)
+        task = self._registry.find(call, task_id)
+        call.server = task.call.server
+        scopes.guard(call, task.scopes)
+        await self._check_caller(call, task.call)
+        task.call.caller = call.caller
+        if call.session is None:
+            return await modern_client.serve(task, call, self._answer_timeout())
+        return await LegacyView.of(task).serve(call, channel)
+
+    async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:
+        known = call.params.get("taskId")
+        try:
+            task_faults.require_extension(call)
+            if (own := self._sealed_ids.open(call, known)) is None:
+                raise task_faults.unknown_task()
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId") | {"taskId": own}
+        outcome = await self._inner(call, channel)
+        if outcome.is_error or "taskId" not in outcome.body:
+            return outcome
+        return Outcome(outcome.body | {"taskId": known})
+
+    async def _forward_by_ledger(self, call: Call, channel: Channel) -> Outcome:
+        if call.method == tasks.LIST:
+            outcome = await self._inner(call, channel)
+            return outcome if outcome.is_error else Outcome(self._ledger.own_part(call, outcome.body))
+        try:
+            self._ledger.check(call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId")
+        outcome = await self._inner(call, channel)
+        self._ledger.answered(call, outcome)
+        return outcome
+
+    def listen(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        wanted = jsonrpc.object_at(call.params, "notifications")
+        if needs_sealed_ids(call):
+            wanted = _without_lookalikes(wanted, tasks.LISTEN_FILTER)
+            call.params = _without_lookalikes(call.params, "notifications") | {"notifications": wanted}
+        return self._listen(call, channel) if wanted.get(tasks.LISTEN_FILTER) else self._inner(call, channel)
+
+    async def _listen(self, call: Call, channel: Channel) -> Outcome:
+        ids = call.params["notifications"][tasks.LISTEN_FILTER]
+        try:
+            held, of_server = self._sort(call, ids)
+            if held:
+                await self._check_caller(call, held[0].call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        if not needs_sealed_ids(call) and len(of_server) == len(set(ids)):
+            return await self._inner(call, channel)
+        for task in held:
+            task.call.caller = call.caller
+        return await TaskListen(channel, held, of_server).run(self._inner, call, partial(self._gates.run, call))
+
+    def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
+        """Splits the ids into the caller's held tasks and the server's own. Other callers' tasks are left out."""
+        task_faults.require_extension(call)
+        limit = self._limits.max_subscriptions
+        if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):
+            cause = f"taskIds must be a list of at most {limit} task ids (limits.max_subscriptions)."
+            raise ClientFault("invalid_params", cause)
+        held: list[HeldTask] = []
+        of_server: dict[str, str] = {}
+        for task_id in dict.fromkeys(ids):
+            if self._registry.is_gateway_id(task_id):
+                with contextlib.suppress(ClientFault):
+                    held.append(self._registry.find(call, task_id))
+            elif (own := self._sealed_ids.open(call, task_id) if needs_sealed_ids(call) else task_id) is not None:
+                of_server[own] = task_id
+        for task in held:
+            scopes.guard(call, task.scopes)
+        return held, of_server
+
+    async def _check_caller(self, call: Call, origin: Call) -> None:
+        """Raises unless the server still accepts the credentials of `call`."""
+        if not call.caller.checked_upstream:
+            return
+        # With the capabilities of the call that became the task, so that it needs no upstream session of its own.
+        check = origin.aside(mcp.DISCOVER, {})
+        check.caller = call.caller
+        if (outcome := await self._inner(check, NoChannel())).is_error:
+            raise Fault("upstream_refused", f"The server did not confirm the caller: {outcome.body['message'][:300]}")
+
+
+def _has_legacy_server(session: ClientSession) -> bool:
+    return session.server is not None and session.server.era == "legacy"
+
+
+def needs_sealed_ids(call: Call) -> bool:
+    return call.client.era == "modern" and call.caller.hidden_from_server
+
+
+def needs_ledger(call: Call) -> bool:
+    """Whatever era the session last saw, because the server may have changed since."""
+    return call.session is not None and call.caller.hidden_from_server
+
+
+def _without_lookalikes(holder: Json, name: str) -> Json:
+    """A server must not read another value than the one that was checked: Go takes "TaskID" for "taskId"."""
+    return {key: value for key, value in holder.items() if key == name or key.casefold() != name.casefold()}

@@ -1,0 +1,270 @@
+"""Chooses the era in which to speak to a server, keeps only a choice that worked, and notices when it changes."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+
+from gateway.core.background import spawn
+from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice, Server
+from gateway.core.exchange.faults import Challenge, Fault, HandshakeRefused, NotDelivered, ServerBusy
+from gateway.core.exchange.ports import Connection
+from gateway.core.exchange.question import Channel, NoChannel
+from gateway.core.log import log
+from gateway.core.wire import codec, mcp
+from gateway.proxy.upstream.legacy.participation import may_change_state
+from gateway.proxy.upstream.legacy.upstream import LegacyUpstream
+from gateway.proxy.upstream.modern.upstream import ModernUpstream
+from gateway.proxy.upstream.probe import Probe
+from gateway.proxy.upstream.target import Target
+from gateway_rules import LATEST
+
+# How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
+RECHECK_SECONDS = 60.0
+_START_RETRY_SECONDS = 10.0
+_MAX_SERVER_VERSIONS = 100
+_RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
+_PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
+_PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
+
+
+class DetectingUpstream:
+    """Connects each call in the era that it prefers, or else in the other. By default it prefers its client's own."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.legacy = LegacyUpstream(self.target)
+        self.modern = ModernUpstream(self.target, self._forget_modern)
+        # For each preferred era, the one that worked.
+        self.verdicts: dict[Era, Era] = {}
+        self._setting = target.settings.upstream.era
+        # The era of every call that has no rule of its own, if the setting allows only one.
+        self.pinned = _PINNED.get(self._setting)
+        self._probes: dict[str, asyncio.Task[bool]] = {}
+        self._probed_at = 0.0
+        # The probe may have silenced the only process that the server can have, so `initialize` goes first next time.
+        self._probe_met_silence = False
+        self._warming: asyncio.Task[Fault | None] | None = None
+        self._warmed_at = 0.0
+        self._starts = False
+        # What the legacy server has called itself. Its replicas may differ while it is rolled out.
+        self._versions_seen: set[object] = set()
+        self._latest_server: Server | None = None
+        self._has_become_modern = False
+        self._recheck: asyncio.Task[bool] | None = None
+
+    async def connect(self, call: Call, channel: Channel) -> Connection:
+        # Whatever the server speaks now, a call that was taken over must not be sent again.
+        handover = self.target.handover
+        if handover.inherited_request(call) is not None:
+            return await self.legacy.connect(call, channel)
+        if handover.inherited_round(call) is not None:
+            return await self.modern.connect(call, channel)
+        if handover.lacks_confirmation(call):
+            raise Fault("question_refused", _RULE_IS_GONE)
+        await self._wait_for_warm_up(call)
+        choice = call.era or self._setting
+        try:
+            if choice in _PINNED:
+                connection = await self._connect(_PINNED[choice], call, channel)
+            else:
+                connection = await self._connect_preferring(_PREFERRED.get(choice, call.client.era), call, channel)
+        except NotDelivered as fault:
+            self.target.may_have_changed |= fault.reason == "upstream_unreachable"
+            # A failure with one caller's own variables, or one tool's own era, says nothing about other calls.
+            self._starts = self._starts and bool(call.caller.environment or call.era)
+            raise
+        self._starts = True
+        if connection.server.era == "modern":
+            self._look_for_loss(call, connection)
+        return connection
+
+    def _look_for_loss(self, call: Call, connection: Connection) -> None:
+        """A conversation that comes from a legacy server has left its state there."""
+        if call.conversation is None or (loss := self.target.lost_states.get(call.conversation.key)) is None:
+            return
+        if (loss.cause == "replaced" or self._has_become_modern) and may_change_state(call) and not call.retry:
+            call.state_loss = loss
+            if self.target.settings.sessions.fails_on_loss(call.conversation):
+                connection.release()
+                raise loss.as_fault()
+
+    async def _wait_for_warm_up(self, call: Call) -> None:
+        """A call that has waited out one start does not wait for a second, unless its own would be different."""
+        if (warming := self._warming) is None or warming.done():
+            return
+        await asyncio.wait([warming])
+        fault = None if warming.cancelled() else warming.result()
+        if fault is not None and fault.reason == "startup_timeout" and not (call.caller.environment or call.era):
+            raise NotDelivered(fault.reason, fault.message)
+
+    def known_era(self, client: Era) -> Era | None:
+        """The era of such a client's calls, apart from those with a rule of their own. None until it is known."""
+        return self.pinned or self.verdicts.get(_PREFERRED.get(self._setting, client))
+
+    def _connect(self, era: Era, call: Call, channel: Channel) -> Awaitable[Connection]:
+        return (self.modern if era == "modern" else self.legacy).connect(call, channel)
+
+    async def _connect_preferring(self, preferred: Era, call: Call, channel: Channel) -> Connection:
+        if (verdict := self.verdicts.get(preferred)) is not None:
+            try:
+                if (preferred, verdict) == ("modern", "legacy") and self.target.http is not None:
+                    return await self._connect_unless_upgraded(call, channel)
+                return await self._connect(verdict, call, channel)
+            except HandshakeRefused as refusal:
+                log.debug("era_forgotten", route=self.target.route, era=verdict, error=refusal.message)
+                self.verdicts.clear()
+        return await self._detect(preferred, call, channel)
+
+    async def _connect_unless_upgraded(self, call: Call, channel: Channel) -> Connection:
+        """For a call that would prefer the modern era, to an HTTP server that had only the legacy one."""
+        if not await self._is_upgraded(call.caller):
+            connection = await self.legacy.connect(call, channel)
+            if not self._is_new_version(connection):
+                return connection
+            connection.release()
+            self.target.may_have_changed = True
+        return await self._connect("modern" if await self._is_upgraded(call.caller) else "legacy", call, channel)
+
+    async def _is_upgraded(self, caller: Caller) -> bool:
+        """A call waits for the probe only after a sign of change."""
+        target = self.target
+        if target.may_have_changed:
+            target.may_have_changed, self._recheck = False, self._probe(caller)
+        elif target.clock.now() - self._probed_at > RECHECK_SECONDS:
+            self._probe(caller)
+        if (recheck := self._recheck) is not None:
+            await target.clock.wait(target.settings.timeouts.probe, recheck)
+            if self._recheck is recheck:
+                self._recheck = None
+        return self.verdicts.get("modern") == "modern"
+
+    def _is_new_version(self, connection: Connection) -> bool:
+        if connection.server is self._latest_server:  # most calls are on the same session as the one before
+            return False
+        self._latest_server = connection.server
+        version, seen = codec.key_of(connection.server.info or {}), self._versions_seen
+        if version in seen or len(seen) >= _MAX_SERVER_VERSIONS:
+            return False
+        seen.add(version)
+        return len(seen) > 1
+
+    async def _detect(self, preferred: Era, call: Call, channel: Channel) -> Connection:
+        faults: list[Fault] = []
+        eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
+        probe = None
+        if self._probe_met_silence:
+            eras, self._probe_met_silence = ("legacy", "modern"), False
+        if preferred == "modern" and self.target.http is not None:
+            probe = self._probe(call.caller)
+            if not await self.target.clock.wait(self.target.settings.timeouts.probe, probe):
+                eras = ("legacy", "modern")  # the probe runs on, and a late answer still settles it
+        for era in eras:
+            try:
+                if era == "modern" and not await (asyncio.shield(probe) if probe else self._is_modern(call.caller)):
+                    continue
+                connection = await self._connect(era, call, channel)
+            except Fault as fault:
+                log.debug("era_failed", route=self.target.route, era=era, reason=fault.reason, error=fault.message)
+                if fault.reason in ("upstream_unreachable", "session_cap", "shutting_down", "session_closed"):
+                    raise
+                if fault.reason == "startup_timeout" and (era == "modern" or self.verdicts.get("modern") != "modern"):
+                    raise _most_telling([*faults, fault]) from None  # the other era would take as long again
+                if isinstance(fault, Challenge) and era == "legacy":
+                    raise  # it says nothing of the era, and lets the client sign in
+                if isinstance(fault, ServerBusy) and (era == "legacy" or fault.headers):
+                    raise  # a server that asks for a pause is not tried again at once
+                faults.append(fault)
+                continue
+            if era == "modern" or self.verdicts.get(preferred) != "modern":
+                self._decide(preferred, era)
+            if (preferred, era) == ("modern", "legacy"):
+                self._versions_seen, self._latest_server = {codec.key_of(connection.server.info or {})}, None
+            return connection
+        raise _most_telling(faults)
+
+    async def _is_modern(self, caller: Caller) -> bool:
+        return self.verdicts.get("modern") == "modern" or await asyncio.shield(self._probe(caller))
+
+    def _probe(self, caller: Caller) -> "asyncio.Task[bool]":
+        """Callers share a probe only where their credentials play no part in it."""
+        has_credentials = caller.environment or caller.query or (caller.headers and self.target.http)
+        key = caller.owner_and_query if has_credentials else ""
+        if key not in self._probes:
+            self._probed_at, self.target.may_have_changed = self.target.clock.now(), False
+            self._probes[key] = spawn(self._run_probe(key, caller))
+        return self._probes[key]
+
+    async def _run_probe(self, key: str, caller: Caller) -> bool:
+        try:
+            revisions = await Probe(self.target, caller).modern_revisions()
+        except Fault as fault:
+            runs_once = self.target.launcher is not None and self.target.launcher.runs_once
+            self._probe_met_silence = runs_once and fault.reason == "startup_timeout"
+            raise
+        finally:
+            del self._probes[key]
+        log.debug("upstream_probed", route=self.target.route, modern_revisions=revisions)
+        if revisions:
+            self.modern.revisions = revisions
+            self._decide("modern", "modern")
+        return bool(revisions)
+
+    def _decide(self, preferred: Era, era: Era) -> None:
+        if self.verdicts.get(preferred) != era:
+            self.verdicts[preferred] = era
+            self._has_become_modern |= era == "modern" and bool(self._versions_seen)
+            preference = {"client_era" if self._setting == "auto" else "preferred_era": preferred}
+            log.info("upstream_detected", route=self.target.route, **preference, server_era=era)
+
+    def _forget_modern(self) -> None:
+        log.debug("era_forgotten", route=self.target.route, era="modern")
+        self.verdicts = {preferred: era for preferred, era in self.verdicts.items() if era != "modern"}
+
+    def warm(self) -> None:
+        """Finds a stdio server's era and starts its spare, so that the first call waits for neither."""
+        if self.target.launcher is not None and (self._warming is None or self._warming.done()):
+            self._warmed_at = self.target.clock.now()
+            self._warming = spawn(self._warm())
+
+    async def _warm(self) -> Fault | None:
+        # As a stranger, so that the session is closed afterwards and nobody inherits it.
+        caller = Caller(LOCAL_CALLER.id + "/warm-up", stranger=True)
+        call = Call(self.target.route, mcp.DISCOVER, {}, caller, Client("modern", LATEST, {}))
+        skips_probe, self._probe_met_silence = self._probe_met_silence, False
+        try:
+            if self.pinned is None and not skips_probe and await self._is_modern(caller):
+                assert self.target.launcher is not None
+                self.target.launcher.warm()
+                self._starts = True
+                return None
+            (await self._connect(self.pinned or "legacy", call, NoChannel())).release()
+        except Fault as fault:
+            log.warning("upstream_not_ready", route=self.target.route, error=fault.message)
+            return fault
+        self._starts = True
+        if self.pinned is None:
+            self._decide("modern", "legacy")
+        return None
+
+    async def is_ready(self) -> bool:
+        if self.target.http is not None:
+            return await self.target.http.is_reachable()
+        if not self._starts and self.target.clock.now() - self._warmed_at > _START_RETRY_SECONDS:
+            self.warm()
+        return self._starts
+
+    async def close(self) -> None:
+        for task in [*self._probes.values(), *filter(None, [self._warming])]:
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError, Fault):
+                await task
+        await self.target.close()
+
+
+def _most_telling(faults: list[Fault]) -> Fault:
+    """A challenge to the probe lets the client sign in. After that, `initialize` has the clearer errors."""
+    for wanted in (Challenge, HandshakeRefused):
+        for fault in faults:
+            if isinstance(fault, wanted):
+                return fault
+    return NotDelivered(faults[-1].reason, faults[-1].message, status=502, headers=faults[-1].headers)

@@ -1,0 +1,331 @@
+"""One call's use of a legacy session: its requests, its questions, and the clean-up when it is abandoned."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from gateway.core.background import spawn
+from gateway.core.clock import Timer
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, NotDelivered, Stale, UnknownOutcome
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel, Question, no_answer
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.legacy.participation import Participation, may_change_state, tool_of
+from gateway.proxy.upstream.legacy.preparation import prepare
+from gateway.proxy.upstream.legacy.session import LegacySession
+from gateway.proxy.upstream.pooled import Use
+from gateway.proxy.upstream.target import CANCEL_SECONDS
+from gateway.proxy.upstream.transports.link import Sender
+from gateway.proxy.upstream.transports.streamable import StreamableLink
+
+# What the Python 1.x SDK says to a method that it does not know.
+_UNKNOWN_METHOD = {"code": jsonrpc.INVALID_PARAMS, "message": "Invalid request parameters"}
+
+
+class LegacyConnection:
+    """The `Connection` that the bridge gets for a legacy server, and the `Recipient` that the session's router sees."""
+
+    mirrors_parameters = False
+
+    def __init__(self, session: LegacySession, use: Use, call: Call, channel: Channel) -> None:
+        self.session = session
+        self.server = call.server = session.server
+        self.call = call
+        self.tool = tool_of(call)
+        self.can_be_asked = self.is_creating_task = False
+        self._channel = channel
+        self._use = use
+        self._link = session.open_link
+        self._router = session.router
+        self._questions: dict[Question, Json] = {}
+        # None after `release`. It points back here, and such a cycle would keep the result until the collector runs.
+        self._participation: Participation | None = Participation(self, session, self._has_open_question)
+        # What this call is known by in `router.named`.
+        self._names: list[tuple[str, object]] = []
+        self._client_token: object = None
+        # The requests that the server may still be working on, although nobody waits for them.
+        self._abandoned_requests: list[int] = []
+        self._is_abandoned = self._has_acted = False
+        # The transport failed after the request or an answer may have arrived.
+        self._is_lost = False
+        self._task: asyncio.Task[object] | None = None
+        self._lost_answer_timer: Timer | None = None
+        self._failure: Fault | None = None
+        self._must_check = session.must_check(call)
+        call.upstream_session, session.caller = session.label, call.caller
+        self._router.recipients[self] = None
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        if method in (mcp.DISCOVER, mcp.INITIALIZE):
+            await self._check_caller()
+            return Outcome(self.server.description)
+        if method == mcp.LISTEN:  # a legacy client's own session already feeds it, for as long as it lasts
+            await self._check_caller()
+            await self._link.listen()
+            self._channel.notify(mcp.ACKNOWLEDGED, params)
+            await asyncio.shield(self.session.retired)
+            return Outcome({})
+        if method == self.call.method:
+            outcome = await self._run_call(params, headers)
+        else:
+            outcome = await self._send(method, params, headers)
+        if method == mcp.LIST_TOOLS and not outcome.is_error:
+            self.session.habits.note_list(outcome.body)
+        if method not in mcp.KNOWN_METHODS and outcome.is_error and _UNKNOWN_METHOD.items() <= outcome.body.items():
+            return Outcome.error(jsonrpc.METHOD_NOT_FOUND, "Method not found")
+        return outcome
+
+    async def _check_caller(self) -> None:
+        if self._must_check:
+            await self._send(mcp.PING, {})
+
+    async def _run_call(self, params: Json, headers: Mapping[str, str] | None) -> Outcome:
+        """Sends the request that the client made, as opposed to one that the gateway needs on the way."""
+        call, session, acts = self.call, self.session, may_change_state(self.call)
+        if call.state_loss is not None and session.target.settings.sessions.fails_on_loss(call.conversation):
+            raise call.state_loss.as_fault()
+        if acts and not self.can_be_asked:
+            self._has_acted |= await prepare(session, call, self._channel, self._send)
+        participation = self._participation
+        assert participation is not None
+        await participation.before_request()
+        self.can_be_asked, self.is_creating_task = acts, "task" in params
+        if acts:
+            session.note_call(call)
+        try:
+            outcome = await self._send(call.method, params, headers)
+        except NotDelivered:
+            if acts:
+                session.note_not_delivered(call)
+            raise
+        except Fault as fault:
+            self._is_lost |= fault.reason == "outcome_unknown"
+            raise
+        self.is_creating_task = False
+        participation.answered(goes_on=self._learn_names(outcome))
+        return outcome
+
+    def _learn_names(self, outcome: Outcome) -> bool:
+        """Whether the server's work goes on after this response, as a task or at a URL."""
+        if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED:
+            wanted = jsonrpc.object_at(outcome.body, "data").get("elicitations")
+            for elicitation in wanted if isinstance(wanted, list) else ():
+                self.take_name("elicitation", isinstance(elicitation, dict) and elicitation.get("elicitationId"))
+            return True
+        task_id = None if outcome.is_error else jsonrpc.object_at(outcome.body, "task").get("taskId")
+        if isinstance(task_id, str):
+            self._names.append(("task", task_id))
+            self._router.name_task(task_id, self)
+        return isinstance(task_id, str)
+
+    def take_name(self, kind: str, name: object) -> None:
+        if jsonrpc.is_id(name):
+            self._names.append((kind, name))
+            self._router.named[kind, name] = self
+
+    async def _send(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        request_id = self.next_id(method)
+        if jsonrpc.is_id(token := mcp.progress_token(params)):
+            # One client's own session needs no new token, and the token of a task outlives its request.
+            self._client_token, known_as = token, token if self.session.client_session else request_id
+            self.take_name("progress", known_as)
+            params = mcp.with_meta(params, mcp.PROGRESS_TOKEN, known_as)
+        has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
+        self._task = task = asyncio.current_task()
+        if method == self.call.method and self.can_be_asked and self.call.session is None and "task" not in params:
+            self.session.target.handover.offer_request(self.call, partial(self._resume_point, request_id))
+        try:
+            return Outcome.of_response(await self.exchange(jsonrpc.request(request_id, method, params), headers))
+        except Stale as fault:
+            if has_acted:
+                raise UnknownOutcome("the server lost the session in the middle of the call") from fault
+            raise
+        except NotDelivered:
+            raise
+        except Fault as fault:
+            if fault.reason != "upstream_refused":
+                self._abandoned_requests.append(request_id)
+            raise
+        except asyncio.CancelledError:
+            self._abandoned_requests.append(request_id)
+            if self._failure is not None and task is not None and not task.uncancel():
+                raise self._failure from None
+            raise
+        finally:
+            self._task = None
+            self._stop_lost_answer_timer()
+
+    def next_id(self, method: str) -> int:
+        return self._link.next_id()
+
+    def exchange(self, message: Json, headers: Mapping[str, str] | None) -> Awaitable[Json]:
+        return self._link.request(message, self.call, self.receive, headers)
+
+    def _resume_point(self, request_id: int) -> Json | None:
+        """Part of a stored format, which `adoption` reads."""
+        link = self._link
+        if not isinstance(link, StreamableLink) or not link.has_session:
+            return None
+        if (reader := link.readers.get(request_id)) is None or reader.last_id is None:
+            return None
+        return {
+            "session": link.session_id,
+            "cookies": link.cookies.values,
+            "revision": self.server.revision,
+            "description": self.server.description,
+            "request": request_id,
+            "last_event": reader.last_id,
+            "questions": list(self._questions.values()),
+            "has_other_calls": self._use is not Use.EXCLUSIVE and not self.session.is_disposable,
+            "generation": 0,  # a replica of release 0.1.0 needs it
+        }
+
+    async def notify(self, method: str, params: Json) -> None:
+        await self._link.send(jsonrpc.notification(method, params), self.call)
+
+    def receive(self, message: Json) -> None:
+        """Takes a message from the call's own stream."""
+        self._stop_lost_answer_timer()
+        self._router.receive(message, self)
+
+    def take_notification(self, method: str, params: Json) -> None:
+        if method == mcp.PROGRESS and self._client_token is not None and self.session.client_session is None:
+            params = params | {mcp.PROGRESS_TOKEN: self._client_token}
+        self._channel.notify(method, params)
+
+    def take_question(self, message: Json) -> None:
+        question = self._router.open_question(message, self, partial(self.deliver_answer, message))
+        self._questions[question] = message
+        question.when_settled(partial(self._question_settled, question))
+        if question.opens_url:
+            self.take_name("elicitation", question.params.get("elicitationId"))
+        if self._participation is not None:
+            self._participation.asked()
+        self._channel.ask(question)
+
+    async def deliver_answer(self, message: Json, answer: Outcome) -> None:
+        participation = self._participation
+        if message["method"] != mcp.LIST_ROOTS and participation and not await participation.before_answer():
+            answer = no_answer(message["method"], "The call ended before its answer could be sent.")
+        if self in self._router.recipients:
+            self.session.caller = self.call.caller
+        try:
+            await self._router.send_answer(message, self.call, answer)
+        except Fault as fault:
+            self._is_lost |= fault.reason == "outcome_unknown"
+            raise
+        finally:
+            if participation is not None:
+                participation.asked()  # another question may still be open, or this one may open again
+        if not self._link.has_session:
+            self._start_lost_answer_timer()
+
+    def _question_settled(self, question: Question, answer: Outcome | None) -> None:
+        self._questions.pop(question, None)
+        if answer is None and self._participation is not None and not self._has_open_question():
+            self._participation.question_withdrawn()
+
+    def _has_open_question(self) -> bool:
+        """Roots do not count, because the call may only be carrying them for another."""
+        return any(question.is_open and question.method != mcp.LIST_ROOTS for question in self._questions)
+
+    def _start_lost_answer_timer(self) -> None:
+        self._stop_lost_answer_timer()
+        if self._task is not None and not any(question.is_open for question in self._questions):
+            target = self.session.target
+            seconds = target.settings.timeouts.sessionless_answer
+            self._lost_answer_timer = target.clock.call_later(seconds, self._answer_was_lost)
+
+    def _stop_lost_answer_timer(self) -> None:
+        if self._lost_answer_timer is not None:
+            self._lost_answer_timer.cancel()
+            self._lost_answer_timer = None
+
+    def _answer_was_lost(self) -> None:
+        cause = "the server said nothing after the answer (timeouts.sessionless_answer). It has no sessions, and such "
+        self.fail(UnknownOutcome(cause + "servers usually lose answers, so run it with sessions"))
+
+    def fail(self, fault: Fault) -> None:
+        """Ends the open request."""
+        if self._task is not None and self._failure is None:
+            self._failure = fault
+            self._task.cancel()
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+
+    def release(self) -> None:
+        session, router = self.session, self._router
+        del router.recipients[self]
+        may_release = session.target.handover.withdraw_request(self.call)
+        self._stop_lost_answer_timer()
+        for name in self._names:
+            if router.named.get(name) is self:
+                del router.named[name]
+        may_still_run = self.can_be_asked and (self._is_abandoned or bool(self._abandoned_requests))
+        participation, self._participation = self._participation, None
+        assert participation is not None
+        participation.leave(may_still_run=may_still_run)
+        if may_still_run and self._is_lost:
+            self._note_lost_call()
+        if may_still_run and self._use in (Use.EXCLUSIVE, Use.MULTIPLEXED):
+            # There is no state to keep, so the exact way is taken: nothing follows a call that may still ask.
+            router.trusts_candidates = False
+            session.target.pool.retire(session)
+        elif may_still_run and not self._is_abandoned:
+            self._link.expect_late_response(self._abandoned_requests[-1], participation.server_ended_call)
+        unanswered = self._leave_questions()
+        if unanswered or self._abandoned_requests or may_release is not None:
+            spawn(self._release_server(unanswered, may_release)).add_done_callback(lambda _: self._leave_pool())
+        else:
+            self._leave_pool()
+
+    def _note_lost_call(self) -> None:
+        """It counts as running for as long as the gateway would have waited for it."""
+        self._router.ownership.lost_call(self.session.target.settings.timeouts.silence)
+
+    def _leave_questions(self) -> list[Json]:
+        """Withdraws the open questions from the client, and returns those that the server must be released from."""
+        session, unanswered = self.session, []
+        if session.client_session is not None and not self._abandoned_requests:
+            return []  # that client can still answer
+        for question, message in list(self._questions.items()):
+            if question.is_open:
+                question.withdraw()
+                others_may_wait = not self._abandoned_requests or bool(self._router.recipients)
+                if question.method == mcp.LIST_ROOTS and others_may_wait and not session.is_for_all_callers:
+                    self._router.route_loose_question(message)
+                else:
+                    unanswered.append(message)
+        return unanswered
+
+    async def _release_server(self, unanswered: list[Json], may_release: Callable[[], Awaitable[bool]] | None) -> None:
+        call, session = self.call, self.session
+        if may_release is not None and not await may_release():
+            assert isinstance(self._link, StreamableLink)
+            self._link.is_handed_over, self._router.trusts_candidates = True, False
+            session.target.pool.retire(session, "gateway")
+            return
+        why = "The client is gone." if call.interruption is None else f"The call ended: {call.interruption}."
+        messages = [no_answer(message["method"], why).as_response(message["id"]) for message in unanswered]
+        for request_id in self._abandoned_requests:
+            messages.append(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id, "reason": why}))
+        # The conversation's latest credentials may be fresher than this call's.
+        sender: Sender = call if session.is_for_all_callers else session
+        delivered = 0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CANCEL_SECONDS):
+                for message in messages:
+                    with contextlib.suppress(Fault):
+                        await self._link.send(message, sender)
+                        delivered += 1
+        # A call that still waits for its answer asks nothing else. Any other runs on if it was not told to stop.
+        is_still_waiting = bool(unanswered) and not delivered
+        if self.can_be_asked and self._abandoned_requests and delivered < len(messages) and not is_still_waiting:
+            self._note_lost_call()
+
+    def _leave_pool(self) -> None:
+        self.session.target.pool.release(self.session, self._use)

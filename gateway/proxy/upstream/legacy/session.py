@@ -1,0 +1,200 @@
+"""One session with a legacy server: how it opens, whose state it holds, and how it ends."""
+
+import contextlib
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.call import Call, Caller, Server
+from gateway.core.exchange.conversation import LossCause, StateLoss
+from gateway.core.exchange.faults import Fault, Stale
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.log import log
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.legacy.handshake import Dialer
+from gateway.proxy.upstream.legacy.router import MessageRouter
+from gateway.proxy.upstream.legacy.subscriptions import Subscriptions
+from gateway.proxy.upstream.legacy.turns import ToolHabits
+from gateway.proxy.upstream.pooled import PooledSession
+from gateway.proxy.upstream.target import Target
+from gateway.proxy.upstream.transports.link import Link
+from gateway.proxy.upstream.transports.stdio import StdioLink
+from gateway.proxy.upstream.transports.streamable import StreamableLink
+from gateway_rules import LATEST_LEGACY
+
+_MAX_CONVERSATIONS = 10_000
+
+
+@dataclass(slots=True, frozen=True)
+class LegacyRoute:
+    """What all legacy sessions of a route have in common."""
+
+    target: Target
+    dialer: Dialer
+    habits: ToolHabits
+    # Tells the listen streams of a change that a session has heard of.
+    publish: Callable[["LegacySession", str, Json], None]
+
+
+class LegacySession(PooledSession):
+    """It serves one conversation, one legacy client, all callers, or with `none` one call at a time."""
+
+    def __init__(self, route: LegacyRoute, call: Call, handshake: Json, *, is_for_all_callers: bool = False) -> None:
+        super().__init__(call.caller, None if is_for_all_callers else call.session)
+        self.target = route.target
+        self.habits = route.habits
+        self.is_for_all_callers = is_for_all_callers
+        self.has_served_several_callers = False
+        self._first_caller: str | None = None
+        self.is_disposable = call.conversation is None and call.caller.stranger
+        self.finishes_opening = route.target.http is not None  # only the handshake's answer tells which id to end
+        # Of the latest request, so that the GET stream and the DELETE use fresh credentials.
+        self.caller: Caller = call.caller
+        self.label = f"session-{secrets.token_hex(4)}"
+        self.link: Link | None = None
+        self.server = Server("legacy", LATEST_LEGACY)
+        self.router = MessageRouter(self, route.target, route.habits)
+        self.subscriptions = Subscriptions(self.ask_server)
+        self.log_level: str | None = None
+        # The server has just accepted this call's credentials, by letting it open the session.
+        self._opened_for: Call | None = call
+        self._is_away = call.placement.is_away
+        self._route = route
+        self._handshake = handshake
+        # How many calls each conversation has run here. These are the ones to tell if the session is lost.
+        self._conversations: Counter[str] = Counter()
+        self._loss: StateLoss | None = None
+        if self.client_session is not None and self.client_session.closed:
+            self.is_disposable = True
+        elif self.client_session is not None:
+            self.client_session.on_close.append(self._leave_with_client)
+
+    @property
+    def open_link(self) -> Link:
+        assert self.link is not None
+        return self.link
+
+    @property
+    def declares_roots(self) -> bool:
+        return "roots" in self._handshake["capabilities"]
+
+    @property
+    def holds_conversation(self) -> bool:
+        return bool(self._conversations)
+
+    @property
+    def may_hold_state(self) -> bool:
+        return self.calls > 0
+
+    def must_check(self, call: Call) -> bool:
+        """What the session remembers is served only to a caller whom the server still accepts."""
+        is_opener = self._opened_for is call
+        if is_opener:
+            self._opened_for = None
+        return call.caller.checked_upstream and not is_opener
+
+    async def open(self) -> None:
+        await self.target.within_startup(self._open())
+
+    async def _open(self) -> None:
+        self.server = await self._route.dialer.initialize(self, self._handshake)
+        link, client = self.open_link, self.client_session
+        if isinstance(link, StdioLink):
+            self.label = f"child-{link.process.pid}"
+        log.debug("session_opened", route=self.target.route, upstream_session=self.label, about=self._opened_for)
+        if client is not None and not self._is_away:
+            client.server = self.server
+        # Before `initialized`, because servers ask for roots at once and drop the question if no stream is open.
+        await link.listen()
+        await link.send(jsonrpc.notification(mcp.INITIALIZED, {}), self)
+        await link.listen()
+        if client is None:
+            if self.declares_roots:
+                await self.ask_server(mcp.PING, {})  # lets that question arrive before the first call goes out
+            return
+        if client.log_level is not None:
+            await self.ask_server(mcp.SET_LEVEL, {"level": client.log_level})
+        for uri in list(client.subscriptions):
+            await self.ask_server(mcp.SUBSCRIBE, {"uri": uri})
+
+    async def ask_server(self, method: str, params: Json) -> Outcome:
+        """Sends a request of the gateway's own."""
+        request = jsonrpc.request(self.open_link.next_id(), method, params)
+        return Outcome.of_response(await self.open_link.request(request, self, self.receive))
+
+    def receive(self, message: Json) -> None:
+        self.router.receive(message)
+
+    def publish(self, method: str, params: Json) -> None:
+        self._route.publish(self, method, params)
+
+    def note_call(self, call: Call) -> None:
+        """A call that may leave state behind is about to be sent."""
+        self.calls += 1
+        if self.is_for_all_callers:
+            self._first_caller = self._first_caller or call.caller.id
+            self.has_served_several_callers |= call.caller.id != self._first_caller
+        if (key := self._key_to_tell(call)) is not None:
+            self._conversations[key] += 1
+            if self.client_session is not None:
+                self.client_session.has_server_state = True
+            drop_oldest(self._conversations, keep=_MAX_CONVERSATIONS)
+
+    def note_not_delivered(self, call: Call) -> None:
+        """Takes `note_call` back, even if that very call has shown the session to be lost."""
+        self.calls -= 1
+        if (key := self._key_to_tell(call)) is not None and key in self._conversations:
+            self._conversations[key] -= 1
+            if not self._conversations[key]:
+                del self._conversations[key]
+                if self.client_session is not None:
+                    self.client_session.has_server_state = False
+                if self._loss is not None:
+                    self.target.lost_states.remove(key, self._loss)
+
+    def _key_to_tell(self, call: Call) -> str | None:
+        keeps_state = self.target.settings.sessions.state != "none" and self.open_link.has_session
+        return call.conversation.key if keeps_state and call.conversation is not None else None
+
+    def on_retired(self, cause: LossCause | None) -> None:
+        log.debug("session_retired", route=self.target.route, upstream_session=self.label, cause=cause or "finished")
+        if cause is not None:
+            self.report_loss(cause)
+
+    def report_loss(self, cause: LossCause) -> None:
+        if cause == "replaced" and self._loss is not None:
+            return  # its conversations were told when they moved, and it stayed open for its tasks
+        self._loss = StateLoss(cause)
+        for key in self._conversations:
+            self.target.lost_states.add(key, self._loss)
+
+    def let_conversation_go(self, key: str) -> None:
+        """One conversation has moved to another server, and the session goes on for the rest."""
+        if self._conversations.pop(key, None):
+            self.target.lost_states.add(key, StateLoss("replaced"))
+
+    def lost(self, fault: Fault) -> None:
+        if self.opening is not None and self.opening.done():
+            # The stream of a handshake that was refused ends too, and that says nothing about the server.
+            self.target.may_have_changed |= not self.opening.cancelled() and self.opening.exception() is None
+            self.target.pool.retire(self, "server")
+            self.router.withdraw_all()
+            # Other links end their own requests, and a server that lost the session ends their streams.
+            if isinstance(self.link, StreamableLink) and not isinstance(fault, Stale):
+                for recipient in self.router.recipients:
+                    if recipient.can_be_asked:
+                        recipient.fail(fault)
+
+    def _leave_with_client(self) -> None:
+        self.target.pool.retire(self)
+
+    async def close(self) -> None:
+        if self.client_session is not None:
+            with contextlib.suppress(ValueError):
+                self.client_session.on_close.remove(self._leave_with_client)
+        self.router.withdraw_all()
+        if self.link is not None:
+            await self.link.close()

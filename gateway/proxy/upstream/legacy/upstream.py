@@ -1,0 +1,140 @@
+"""Finds each call its session on a legacy server."""
+
+from collections.abc import Hashable
+
+from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.conversation import StateLoss
+from gateway.core.exchange.faults import HandshakeRefused, NotDelivered
+from gateway.core.exchange.ports import Connection
+from gateway.core.exchange.question import Channel
+from gateway.core.log import log
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.legacy.adoption import adopt
+from gateway.proxy.upstream.legacy.connection import LegacyConnection
+from gateway.proxy.upstream.legacy.handshake import Dialer
+from gateway.proxy.upstream.legacy.participation import may_change_state
+from gateway.proxy.upstream.legacy.session import LegacyRoute, LegacySession
+from gateway.proxy.upstream.legacy.shared_connection import SharedSessionConnection
+from gateway.proxy.upstream.legacy.turns import ToolHabits
+from gateway.proxy.upstream.legacy.watch import Watch, Watchers
+from gateway.proxy.upstream.pooled import ALL_CALLERS, Use
+from gateway.proxy.upstream.target import GATEWAY_INFO, Target, declared_capabilities
+from gateway_rules import LATEST_LEGACY
+
+_COLLIDED = (
+    "A second process of the server did not start, so the first, which was idle, makes way for it. "
+    "If the server can run only once, set sessions.state: shared."
+)
+
+
+class LegacyUpstream:
+    """The `Upstream` for a legacy server. `sessions.state` decides which calls share a session."""
+
+    def __init__(self, target: Target) -> None:
+        self.dialer = Dialer(target)
+        self._target = target
+        self._settings = target.settings.sessions
+        self._watchers = Watchers()
+        self._route = LegacyRoute(target, self.dialer, ToolHabits(), self._watchers.publish)
+
+    async def connect(self, call: Call, channel: Channel) -> Connection:
+        if (point := self._target.handover.inherited_request(call)) is not None:
+            return await adopt(self._route, call, channel, point)
+        if call.session is not None and call.session.closed:
+            _go_on_without_client(call, call.session)
+        self._look_for_loss(call)  # before the wait too, since a call beside this one may report it meanwhile
+        use = self._use_of(call)
+        session = await self._acquire(call, use)
+        if may_change_state(call) and session.router.missed_roots and not session.calls:
+            # It holds nothing of the caller's yet, and a new session will ask for the roots again.
+            self._target.pool.retire(session)
+            self._target.pool.release(session, use)
+            session = await self._acquire(call, use)
+        self._look_for_loss(call)
+        if not session.open_link.has_session:
+            call.state_loss = None  # such a server has none to lose
+        if call.session is not None and not call.placement.is_away:
+            call.session.server = session.server
+        if use is Use.LISTEN:
+            return Watch(session, call, channel, self._watchers, lambda: self._acquire(call, use))
+        if call.session is not None and session.is_for_all_callers:
+            return SharedSessionConnection(session, use, call, channel)
+        return LegacyConnection(session, use, call, channel)
+
+    def _look_for_loss(self, call: Call) -> None:
+        if call.conversation is not None and call.state_loss is None and may_change_state(call):
+            call.state_loss = self._target.lost_states.get(call.conversation.key)
+
+    def _use_of(self, call: Call) -> Use:
+        has_own_session = call.session is not None and self._settings.state != "shared"
+        if call.method == mcp.LISTEN and not has_own_session:
+            return Use.LISTEN
+        if has_own_session or (self._settings.state != "none" and call.conversation is not None):
+            return Use.BESIDE_OTHERS
+        if not may_change_state(call):
+            return Use.LATEST if call.method == mcp.READ_RESOURCE else Use.BESIDE_OTHERS
+        return Use.MULTIPLEXED if self._settings.multiplexes(call.method, call.name) else Use.EXCLUSIVE
+
+    def _key_of(self, call: Call) -> Hashable:
+        """Which of the pool's sessions the call may have."""
+        conversation, pool = call.conversation, self._target.pool
+        if self._settings.state == "shared" and conversation is not None:
+            return ALL_CALLERS
+        if call.session is not None:
+            return call.session
+        if self._settings.state == "none" or conversation is None:
+            return _key_of_caller(call)
+        if pool.has(conversation.key) or call.caller.stranger:
+            return conversation.key
+        # Until a conversation does something, it looks through a session that any of its caller's can then take.
+        if not may_change_state(call) and call.method != mcp.LISTEN:
+            return _key_of_caller(call)
+        pool.change_key(_key_of_caller(call), conversation.key)
+        return conversation.key
+
+    async def _acquire(self, call: Call, use: Use) -> LegacySession:
+        pool, launcher = self._target.pool, self._target.launcher
+        try:
+            session = await pool.acquire(self._key_of(call), call.caller.id, use, lambda: self._new_session(call))
+        except HandshakeRefused:
+            # A caller's own variables can make a start fail too, and that is no reason to end another's session.
+            may_have_collided = launcher is not None and not launcher.has_run_twice and not call.caller.environment
+            if not may_have_collided or not pool.retire_sole_idle_session():
+                raise
+            log.warning("second_process_failed", route=self._target.route, error=_COLLIDED)
+            session = await pool.acquire(self._key_of(call), call.caller.id, use, lambda: self._new_session(call))
+        if call.conversation is not None and call.conversation.sign == "connection" and self._settings.state != "none":
+            session.stays_open = True
+        return session
+
+    def _new_session(self, call: Call) -> LegacySession:
+        is_for_all = self._settings.state == "shared" and call.conversation is not None
+        if call.session is not None and not is_for_all:
+            return LegacySession(self._route, call, call.session.handshake)
+        capabilities = declared_capabilities(call.client, LATEST_LEGACY)
+        handshake = {
+            "protocolVersion": LATEST_LEGACY,
+            "capabilities": _for_all_clients(capabilities) if is_for_all else capabilities,
+            "clientInfo": GATEWAY_INFO if is_for_all else GATEWAY_INFO | (call.client.info or {}),
+        }
+        return LegacySession(self._route, call, handshake, is_for_all_callers=is_for_all)
+
+
+def _key_of_caller(call: Call) -> Hashable:
+    return call.caller.id, codec.key_of(call.client.capabilities)
+
+
+def _go_on_without_client(call: Call, client: ClientSession) -> None:
+    """A call that was confirmed in a review outlives its client's session, and gets a new one on the server."""
+    is_preparation = call.is_internal and call.method in (mcp.DISCOVER, mcp.LIST_TOOLS)
+    if call.confirmation is None and not is_preparation:
+        raise NotDelivered("session_closed", "The client's session has ended.")
+    if call.confirmation is not None and client.has_server_state:
+        call.state_loss = call.state_loss or StateLoss("client")
+
+
+def _for_all_clients(first: Json) -> Json:
+    """Later clients may be able to answer what the first cannot. A question that a client cannot take is refused."""
+    added = {"elicitation": {"form": {}, "url": {}}, "sampling": jsonrpc.object_at(first, "sampling")}
+    return {name: value for name, value in first.items() if name != "tasks"} | added

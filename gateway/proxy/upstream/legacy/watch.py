@@ -1,0 +1,158 @@
+"""`subscriptions/listen` on a legacy server, across all sessions of one conversation or caller."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+
+from gateway.core.clock import back_off
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Challenge, Fault, HandshakeRefused
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.legacy.session import LegacySession
+from gateway.proxy.upstream.pooled import Use
+
+# A server that tells every session of a change would otherwise reach a stream once for each.
+_COALESCE_SECONDS = 0.02
+_MAX_REOPEN_ATTEMPTS = 10
+
+
+class Watchers:
+    """The open watches, by what they hear: the sessions of one key of the pool, or all of one caller's."""
+
+    def __init__(self) -> None:
+        self._watches: dict[Hashable, set[Watch]] = {}
+
+    def add(self, watch: "Watch") -> None:
+        self._watches.setdefault(watch.hears, set()).add(watch)
+
+    def remove(self, watch: "Watch") -> None:
+        watches = self._watches.get(watch.hears, set())
+        watches.discard(watch)
+        if not watches:
+            self._watches.pop(watch.hears, None)
+
+    def publish(self, source: LegacySession, method: str, params: Json) -> None:
+        for watch in [*self._watches.get(source.key, ()), *self._watches.get(source.owner, ())]:
+            watch.offer(source, method, params)
+
+
+class Watch:
+    """A connection that only listens. It moves to a new session when its own is retired."""
+
+    mirrors_parameters = False
+
+    def __init__(
+        self,
+        session: LegacySession,
+        call: Call,
+        channel: Channel,
+        watchers: Watchers,
+        reacquire: Callable[[], Awaitable[LegacySession]],
+    ) -> None:
+        self.server = call.server = session.server
+        call.upstream_session = session.label
+        # Under `handles` and `none`, a caller's calls run on other sessions than its listen stream does.
+        has_own_session = session.target.settings.sessions.state not in ("handles", "none")
+        self.hears = session.key if has_own_session else session.owner
+        self._session: LegacySession | None = session
+        self._target = session.target
+        self._call = call
+        self._channel = channel
+        self._watchers = watchers
+        self._reacquire = reacquire
+        self._methods: set[str] = set()
+        self._asked_uris: list[str] = []
+        self._uris: list[str] = []
+        self._delayed: dict[tuple[str, object], Json] = {}
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        wanted, capabilities = jsonrpc.object_at(params, "notifications"), self.server.capabilities
+        honoured: Json = {}
+        for flag, (feature, notification) in mcp.LIST_CHANGES.items():
+            if wanted.get(flag) is True and mcp.offers(capabilities, feature, "listChanged"):
+                honoured[flag] = True
+                self._methods.add(notification)
+        uris = wanted.get(mcp.RESOURCE_SUBSCRIPTIONS) if mcp.offers(capabilities, "resources", "subscribe") else None
+        self._uris = await self._settle_in(list(dict.fromkeys(uris or ())))
+        if self._uris:
+            honoured[mcp.RESOURCE_SUBSCRIPTIONS] = self._uris
+        self._channel.notify(mcp.ACKNOWLEDGED, {"notifications": honoured})
+        if not honoured and self._call.session is None:  # a legacy client's feed would only open it again
+            return Outcome({})
+        self._watchers.add(self)
+        while True:
+            assert self._session is not None
+            await asyncio.shield(self._session.retired)
+            try:
+                await self._move()
+            except HandshakeRefused:
+                return Outcome({})  # the server has changed its era, and a new listen will find out to which
+
+    async def _settle_in(self, uris: list[str]) -> list[str]:
+        session = self._session
+        assert session is not None and session.link is not None
+        session.caller = self._call.caller
+        if session.must_check(self._call):
+            await session.ask_server(mcp.PING, {})
+        await session.link.listen()
+        self._asked_uris = uris
+        return await session.subscriptions.add(uris)
+
+    async def _move(self) -> None:
+        for attempt in range(_MAX_REOPEN_ATTEMPTS):
+            self._leave()
+            await asyncio.sleep(back_off(attempt, first=0.05))
+            try:
+                self._session = await self._reacquire()
+                await self._settle_in(self._uris)
+                break
+            except Fault as fault:
+                if isinstance(fault, Challenge | HandshakeRefused) or attempt == _MAX_REOPEN_ATTEMPTS - 1:
+                    raise
+        # Anything may have changed while no session was listening.
+        for method in self._methods:
+            self._channel.notify(method, {})
+        for uri in self._uris:
+            self._channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
+
+    def offer(self, source: LegacySession, method: str, params: Json) -> None:
+        uri = params.get("uri") if method == mcp.RESOURCE_UPDATED else None
+        if method not in self._methods and not (isinstance(uri, str) and self._covers(uri)):
+            return
+        if source is self._session:
+            self._delayed.pop((method, uri), None)
+            self._channel.notify(method, params)
+            return
+        if not self._delayed:
+            asyncio.get_running_loop().call_later(_COALESCE_SECONDS, self._flush)
+        self._delayed[method, uri] = params
+
+    def _covers(self, uri: str) -> bool:
+        """An update may name a part of the resource that was subscribed to."""
+        return any(uri == own or uri.startswith(own if own.endswith("/") else f"{own}/") for own in self._uris)
+
+    def _flush(self) -> None:
+        delayed, self._delayed = self._delayed, {}
+        for (method, _), params in delayed.items():
+            self._channel.notify(method, params)
+
+    async def notify(self, method: str, params: Json) -> None:
+        raise NotImplementedError("a watch only listens")
+
+    def abandon(self) -> None:
+        """A watch starts no work."""
+
+    def release(self) -> None:
+        self._watchers.remove(self)
+        self._delayed.clear()
+        self._leave()
+
+    def _leave(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            stays_open = not session.retired.done() and not session.is_disposable
+            session.subscriptions.remove(self._asked_uris, tell_server=stays_open)
+            self._asked_uris = []
+            self._target.pool.release(session, Use.LISTEN)

@@ -1,0 +1,168 @@
+"""Carries one modern request to the server, over HTTP or to a child process."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from typing import Protocol
+
+from gateway.core.background import spawn
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.wire import headers as names
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.modern.revisions import revisions_offered
+from gateway.proxy.upstream.pooled import PooledSession
+from gateway.proxy.upstream.target import GATEWAY_INFO, Target
+from gateway.proxy.upstream.transports.http_client import HttpClient
+from gateway.proxy.upstream.transports.http_errors import HttpError
+from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader
+from gateway.proxy.upstream.transports.link import Receiver, Sender, extra_headers
+from gateway.proxy.upstream.transports.stdio import StdioLink
+from gateway_rules import LATEST
+
+PROBE_PARAMS = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
+_LATE_LOG_SECONDS = 60.0
+_MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
+
+
+class Carrier(Protocol):
+    """The way by which requests reach a modern server."""
+
+    def next_id(self) -> int: ...
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        """Returns the response. Cancelling it cancels the request."""
+
+
+class HttpCarrier:
+    """Sends each request as a POST of its own. Nothing is kept between them."""
+
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
+        self._ids = itertools.count(1)
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        method, params = message["method"], message["params"]
+        if not (method.isascii() and method.isprintable()):
+            raise NotDelivered("illegal_header", "The method's name cannot be put in a header.", status=400)
+        sent = {
+            **POST_HEADERS,
+            **extra_headers(sender),
+            **(headers or {}),
+            names.VERSION: params["_meta"][mcp.META_VERSION],
+            names.METHOD: method,
+        }
+        if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
+            sent[names.NAME] = names.encode_value(name)
+        try:
+            response = await self._client.post(self._client.path_for(sender.caller), sender.caller, sent, message)
+        except HttpError as error:
+            if error.body is not None and error.error:
+                echoed = jsonrpc.id_of(error.body) == message["id"]
+                if error.error.get("code") in _MODERN_ERRORS or (echoed and error.error.get("code") != -32000):
+                    return error.body
+            if error.http_status in (400, 404, 405):
+                raise Stale("upstream_refused", f"The request was refused: {error.cause}.") from None
+            raise
+        return await ReplyReader(self._client, message["id"], receive).read(response)
+
+
+class ModernChild(PooledSession):
+    """A modern stdio server, shared by all calls of one caller."""
+
+    def __init__(self, target: Target, caller: Caller) -> None:
+        super().__init__(caller)
+        self.caller = caller
+        self._target = target
+        self._link: StdioLink | None = None
+        self._ids = itertools.count(1)
+        self._receivers: dict[jsonrpc.RequestId, Receiver] = {}
+        # Whether each open request asked for logs. Subscriptions are left out, because they cause no log lines.
+        self._wants_logs: dict[jsonrpc.RequestId, bool] = {}
+        # A cancelled request may go on logging for a while, and nothing tells when it has stopped.
+        self._logs_are_ambiguous_until = 0.0
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    @property
+    def label(self) -> str:
+        """How log lines name this child."""
+        assert self._link is not None
+        return f"child-{self._link.process.pid}"
+
+    async def open(self) -> None:
+        await self._target.within_startup(self._open())
+
+    async def _open(self) -> None:
+        launcher = self._target.launcher
+        assert launcher is not None
+        self._link = StdioLink(
+            await launcher.start(self.caller.environment), self, self._target.settings.limits, self._target.wire_log
+        )
+        try:
+            response = await self.carry(
+                jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE_PARAMS), self, _ignore, None
+            )
+        except Fault as fault:
+            raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
+        if not revisions_offered(response, LATEST):
+            raise HandshakeRefused("The server did not offer a modern revision in answer to `server/discover`.")
+        launcher.note_serving(self._link.process)
+
+    async def close(self) -> None:
+        if self._link is not None:
+            await self._link.close()
+
+    def lost(self, fault: Fault) -> None:
+        if self.opening is not None and self.opening.done():
+            self._target.pool.retire(self)
+
+    async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        assert self._link is not None
+        request_id = message["id"]
+        self._receivers[request_id] = receive
+        if message["method"] != mcp.LISTEN:
+            self._wants_logs[request_id] = mcp.META_LOG_LEVEL in message["params"]["_meta"]
+        try:
+            return await self._link.request(message, sender, receive)
+        except asyncio.CancelledError:
+            if self._wants_logs.get(request_id):
+                self._logs_are_ambiguous_until = self._target.clock.now() + _LATE_LOG_SECONDS
+            spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id}), sender))
+            raise
+        finally:
+            del self._receivers[request_id]
+            self._wants_logs.pop(request_id, None)
+
+    def receive(self, message: Json) -> None:
+        assert self._link is not None
+        method, params = message["method"], message.get("params") or {}
+        if "id" in message:
+            refusal = Outcome.error(jsonrpc.METHOD_NOT_FOUND, "A modern server sends no requests.")
+            spawn(self._link.send(refusal.as_response(message["id"]), self))
+        elif method == mcp.CANCELLED:  # the server may only use it to end a subscription
+            if jsonrpc.is_id(ended := jsonrpc.as_number(params.get("requestId"))) and ended not in self._wants_logs:
+                self._link.dispatch(jsonrpc.result(ended, {"resultType": "complete"}))
+        elif jsonrpc.is_id(owner := jsonrpc.as_number(self._owner_of(method, params))) and owner in self._receivers:
+            self._receivers[owner](message)
+
+    def _owner_of(self, method: str, params: Json) -> object:
+        """The id of the request that a notification is about, or None if more than one could be meant."""
+        if (subscription := jsonrpc.object_at(params, "_meta").get(mcp.META_SUBSCRIPTION)) is not None:
+            return subscription
+        if method == mcp.PROGRESS:
+            return params.get(mcp.PROGRESS_TOKEN)  # the token is the request's id
+        if self._target.clock.now() < self._logs_are_ambiguous_until:
+            return None
+        owners = [owner for owner, wants_logs in self._wants_logs.items() if wants_logs or method != mcp.LOG]
+        return owners[0] if len(owners) == 1 else None
+
+
+def _ignore(message: Json) -> None:
+    """No client waits for the handshake, so its notifications are dropped."""

@@ -1,0 +1,100 @@
+"""Drives a modern server's input rounds for a client that cannot: each input request becomes a question."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from gateway.core.clock import back_off, resolve
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault, Stale, UnknownOutcome
+from gateway.core.exchange.handover import Handover
+from gateway.core.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel
+from gateway.core.wire import jsonrpc, tasks
+from gateway.core.wire.codec import Json
+from gateway.proxy.upstream.target import Target
+
+
+class InputRounds:
+    """The input rounds of one call. `send` repeats the call with the given members added to its parameters."""
+
+    def __init__(
+        self,
+        target: Target,
+        call: Call,
+        channel: Channel,
+        send: Callable[[Json], Awaitable[Outcome]],
+        handover: Handover,
+    ) -> None:
+        self._call = call
+        self._handover = handover
+        self._clock = target.clock
+        self._limits = target.settings.limits
+        self._timeout = call.park_timeout or target.settings.timeouts.park
+        self._inputs = InputRequests(call, channel)
+        self._channel = channel
+        self._send = send
+
+    async def finish(self, outcome: Outcome) -> Outcome:
+        """Asks and retries until the server gives a final outcome. A round with nothing to ask is polled."""
+        rounds = idle_rounds = 0
+        deadline = self._clock.now() + self._timeout
+        while outcome.needs_input:
+            retry = {name: outcome.body[name] for name in ("requestState",) if outcome.body.get(name) is not None}
+            requests = jsonrpc.object_at(outcome.body, "inputRequests")
+            if len(requests) > self._limits.max_questions:
+                raise too_many_questions(len(requests))
+            answers = {key: given for key, request in requests.items() if (given := self._inputs.consent_to(request))}
+            if requests:
+                self._inputs.complete_all_but(requests)
+                retry["inputResponses"] = answers
+            if len(answers) < len(requests):
+                if (rounds := rounds + 1) > self._limits.max_rounds:
+                    raise too_many_rounds(self._limits.max_rounds)
+                unanswered = {key: request for key, request in requests.items() if key not in answers}
+                answers |= await self._ask(unanswered, outcome.body)
+                idle_rounds, deadline = 0, self._clock.now() + self._timeout
+            elif not retry:
+                raise Fault("malformed_response", "The server wants input, but sent neither requests nor state.")
+            elif self._clock.now() >= deadline:
+                raise Fault("expired", f"The server was still not ready after {self._timeout:g} s (--park-timeout).")
+            else:
+                await asyncio.sleep(back_off(idle_rounds, first=0.05, most=2))
+                idle_rounds += 1
+            outcome = await self._retry(retry)
+        if not tasks.is_creation(outcome.body):
+            self._inputs.complete_all_but({})
+        return outcome
+
+    async def _retry(self, retry: Json) -> Outcome:
+        try:
+            outcome = await self._send(retry)
+        except Stale:
+            raise UnknownOutcome("the server changed between two rounds of the call") from None
+        if outcome.code == jsonrpc.HEADER_MISMATCH:
+            raise UnknownOutcome("the tool's schema changed between two rounds of the call")
+        return outcome
+
+    async def _ask(self, requests: Json, server_round: Json) -> Json:
+        answers: dict[str, Outcome] = {}
+        done = asyncio.get_running_loop().create_future()
+
+        def take(key: str, answer: Outcome) -> None:
+            answers[key] = answer
+            if answer.is_error or len(answers) == len(requests):
+                resolve(done)
+
+        questions = [self._inputs.question(request, partial(take, key)) for key, request in requests.items()]
+        try:
+            async with self._handover.waiting(self._call, questions, server_round):
+                for question in questions:
+                    self._channel.ask(question)
+                await done
+        finally:
+            for question in questions:
+                question.withdraw()
+        for key, answer in answers.items():
+            if answer.is_error:
+                raise refused(requests[key]["method"], answer)
+        return {key: answer.body for key, answer in answers.items()}

@@ -1,0 +1,161 @@
+"""Sends calls to a modern server, each in its envelope."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from gateway.core.exchange.call import Call, Server
+from gateway.core.exchange.faults import Stale, UnknownOutcome
+from gateway.core.exchange.handover import NO_HANDOVER
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Connection
+from gateway.core.exchange.question import Channel
+from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import MODERN_REVISIONS
+from gateway.proxy.upstream.modern.carriers import Carrier, HttpCarrier, ModernChild
+from gateway.proxy.upstream.modern.progress import RisingProgress
+from gateway.proxy.upstream.modern.revisions import nearest, revisions_offered
+from gateway.proxy.upstream.modern.rounds import InputRounds
+from gateway.proxy.upstream.pooled import ALL_CALLERS, Use
+from gateway.proxy.upstream.target import Target, declared_capabilities
+
+# The errors after which a request is sent again.
+_REFUSALS = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
+_RETRY_MEMBERS = ("requeststate", "inputresponses")
+
+
+def _without_retry(method: str, params: Json) -> Json:
+    """Answers among a call's own parameters have passed no rule, review or audit. Some servers read any case."""
+    if method not in mcp.ASKING:
+        return params
+    return {name: value for name, value in params.items() if name.casefold() not in _RETRY_MEMBERS}
+
+
+class ModernUpstream:
+    """Connects calls to a server in the modern era."""
+
+    def __init__(self, target: Target, on_refusal: Callable[[], None]) -> None:
+        """`on_refusal` is told when the server seems to have left the modern era."""
+        self.target = target
+        # The server's revisions. Until it has listed them, every known one is worth a try.
+        self.revisions = MODERN_REVISIONS
+        self.http = HttpCarrier(target.http) if target.http else None
+        self.on_refusal = on_refusal
+
+    async def connect(self, call: Call, channel: Channel) -> Connection:
+        if self.http is not None:
+            return ModernConnection(self, self.http, call, channel)
+        caller = call.caller
+        if call.session is not None and not caller.verified:
+            # The session, and not a token that may be refreshed, is what holds this client's calls together.
+            caller = replace(caller, id=call.session.owner, stranger=False)
+        key = caller.id
+        if self.target.settings.sessions.state == "shared" and call.conversation is not None:
+            key, caller = ALL_CALLERS, replace(caller, stranger=False)
+        child = await self.target.pool.acquire(
+            key, caller.id, Use.BESIDE_OTHERS, lambda: ModernChild(self.target, caller)
+        )
+        call.upstream_session = child.label
+        return ModernConnection(self, child, call, channel)
+
+
+class ModernConnection:
+    """One call's requests to a modern server, in one revision."""
+
+    def __init__(self, upstream: ModernUpstream, carrier: Carrier, call: Call, channel: Channel) -> None:
+        self.server = call.server = Server("modern", nearest(upstream.revisions, call.client.revision))
+        self.mirrors_parameters = carrier is upstream.http
+        self.capabilities = declared_capabilities(call.client, self.server.revision)
+        # A rule's era or server is for this call alone.
+        if call.session is not None and call.era is None and not call.placement.is_away:
+            call.session.server = self.server
+        self._upstream = upstream
+        self._carrier = carrier
+        self._call = call
+        self._channel = channel
+        self._progress_token: object = None
+        self._progress = RisingProgress()
+        # An earlier request of this call may have changed something, so the call must not start again.
+        self._may_have_acted = False
+        # The server has sent a notification about the open request.
+        self._server_has_begun = False
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        call, params = self._call, _without_retry(method, params)
+        if method == call.method and call.passes_rounds_through:
+            return await self._send(method, params | call.retry if call.retry else params, headers)
+        target = self._upstream.target
+        handover = target.handover if method == call.method else NO_HANDOVER
+        if (inherited := handover.inherited_round(call)) is not None:
+            outcome, self._may_have_acted = Outcome(inherited), True
+        else:
+            outcome = await self._send(method, params, headers)
+        if not outcome.needs_input:
+            return outcome
+        rounds = InputRounds(
+            target, call, self._channel, lambda more: self._send(method, params | more, headers), handover
+        )
+        return await rounds.finish(outcome)
+
+    async def _send(self, method: str, params: Json, headers: Mapping[str, str] | None) -> Outcome:
+        call, request_id = self._call, self._carrier.next_id()
+        meta = {
+            **jsonrpc.object_at(params, "_meta"),
+            mcp.META_VERSION: self.server.revision,
+            mcp.META_CAPABILITIES: self.capabilities,
+        }
+        if call.follows_tasks:
+            meta[mcp.META_CAPABILITIES] = tasks.with_extension(self.capabilities)
+        if call.client.info is not None:
+            meta[mcp.META_CLIENT_INFO] = call.client.info
+        if (log_level := call.log_level or self._default_log_level(method)) is not None:
+            meta[mcp.META_LOG_LEVEL] = log_level
+        if meta.get(mcp.PROGRESS_TOKEN) is not None:
+            self._progress_token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
+            self._progress.start_round()
+        message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
+        had_acted, self._may_have_acted = self._may_have_acted, self._may_have_acted or method not in mcp.HARMLESS
+        self._server_has_begun = False
+        try:
+            response = await self._carrier.carry(message, call, self._receive, headers)
+            outcome = Outcome.of_response(response)
+            if self._server_has_begun and outcome.code in _REFUSALS and method not in mcp.HARMLESS:
+                # A tool may pass on the error of a server that it calls.
+                raise UnknownOutcome("the server refused the call after it had begun to work on it")
+            if outcome.code == jsonrpc.UNSUPPORTED_VERSION:
+                self._upstream.revisions = revisions_offered(response, self.server.revision) or MODERN_REVISIONS
+                raise Stale("upstream_refused", f"The server does not speak {self.server.revision}.")
+        except Stale:
+            self._upstream.on_refusal()
+            if had_acted:
+                raise UnknownOutcome("the server changed in the middle of the call") from None
+            raise
+        if not outcome.is_error and "resultType" not in outcome.body:
+            self._upstream.on_refusal()  # the server is legacy, and ran the request without a handshake
+        return outcome
+
+    def _default_log_level(self, method: str) -> str | None:
+        """No level means no logs in the modern era, but a legacy client that sets none expects them all."""
+        level = self._upstream.target.settings.sessions.default_log_level
+        return level if self._call.client.era == "legacy" and method in mcp.ASKING and level != "none" else None
+
+    def _receive(self, message: Json) -> None:
+        self._server_has_begun = True
+        if "id" in message:
+            return  # a modern server has no way to take an answer
+        method, params = message["method"], message.get("params") or {}
+        if method == mcp.PROGRESS:
+            if self._progress_token is not None and (rising := self._progress.adjust(params)) is not None:
+                self._channel.notify(method, rising | {mcp.PROGRESS_TOKEN: self._progress_token})
+        elif method != mcp.CANCELLED:
+            self._channel.notify(method, mcp.without_meta(params, mcp.META_SUBSCRIPTION))
+
+    async def notify(self, method: str, params: Json) -> None:
+        """The modern era has no notifications from clients but cancellation, which the carrier sends."""
+
+    def abandon(self) -> None:
+        """There is nothing to do, because a late message of a modern server cannot be taken for another call's."""
+
+    def release(self) -> None:
+        if type(self._carrier) is ModernChild:
+            self._upstream.target.pool.release(self._carrier, Use.BESIDE_OTHERS)

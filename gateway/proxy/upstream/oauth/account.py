@@ -1,0 +1,145 @@
+"""A person's sign-in to one server, as all of their processes share it through the token file."""
+
+from typing import TYPE_CHECKING
+
+from gateway.auth.issued_tokens import note_shared_token
+from gateway.config.upstream import UpstreamSettings
+from gateway.core.clock import Clock
+from gateway.core.log import log
+from gateway.proxy.upstream.oauth.discovery import Discovery, discover
+from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints
+from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
+from gateway.proxy.upstream.oauth.token_file import StoredSignIn, TokenFile
+
+if TYPE_CHECKING:
+    from gateway.proxy.upstream.oauth.authorization_code import ShowPage
+
+# Longer than the requests that are made under the lock can take.
+_LOCK_SECONDS = 70.0
+# These errors are about the client. Issuers have many names for a refresh token that no longer works.
+_FORGOTTEN_CLIENT = ("invalid_client", "unauthorized_client")
+
+
+class ServerAccount:
+    """Reads, refreshes, makes and ends the stored sign-in. It holds no tokens itself."""
+
+    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
+        self.endpoints = AuthorizationEndpoints(upstream, clock)
+        self.settings = self.endpoints.settings
+        self.file = TokenFile(upstream)
+        self._clock = clock
+
+    def load(self) -> StoredSignIn | None:
+        """None also if the sign-in was made with other settings than today's."""
+        stored, settings = self.file.read(), self.settings
+        if stored is None or settings.client_id not in (None, stored.client.client_id):
+            return None
+        if settings.resource not in (None, stored.resource) or not set(settings.scopes) <= set(stored.scopes):
+            return None
+        if settings.issuer is not None and settings.issuer.rstrip("/") != stored.issuer.rstrip("/"):
+            return None
+        return self._noted(stored)
+
+    def _noted(self, stored: StoredSignIn) -> StoredSignIn:
+        if stored.access_token is not None:
+            note_shared_token(str(self.endpoints.server_url), stored.access_token)
+        return stored
+
+    def is_due(self, stored: StoredSignIn) -> bool:
+        return (
+            stored.refresh_token is not None and stored.renew_at is not None and self._clock.wall() >= stored.renew_at
+        )
+
+    async def refresh(self, old_token: str | None) -> StoredSignIn | None:
+        """Returns the sign-in with a token other than `old_token`, or None if only a person can get one.
+
+        A refresh token works once, and an issuer may end the whole sign-in when it sees one twice. So the file is
+        read again under the lock, in case another process has just used it.
+        """
+        async with self.file.lock("change", _LOCK_SECONDS):
+            stored = self.load()
+            if stored is not None and stored.access_token not in (None, old_token) and not self.is_due(stored):
+                return stored
+            if stored is None or stored.refresh_token is None:
+                return None
+            form = {"grant_type": "refresh_token", "refresh_token": stored.refresh_token, "resource": stored.resource}
+            try:
+                issued = await self.endpoints.request_token(stored.token_endpoint, stored.client, form)
+            except TokenUnavailable as fault:
+                if fault.error in _FORGOTTEN_CLIENT and stored.client.is_self_registered:
+                    self.file.delete()
+                elif fault.error in (None, "invalid_client"):  # an outage, or a secret that can be put right
+                    raise
+                else:
+                    self.file.write(stored.model_copy(update={"access_token": None, "refresh_token": None}))
+                log.info("sign_in_ended", error=fault.message)
+                return None
+            tokens = {
+                "access_token": issued.access_token,
+                "refresh_token": issued.refresh_token or stored.refresh_token,
+            }
+            self.file.write(stored := stored.model_copy(update=tokens | {"renew_at": issued.renew_at}))
+            log.debug("token_obtained", grant="refresh_token", resource=stored.resource)
+            return self._noted(stored)
+
+    async def discover(self, refusal: TokenRefusal) -> Discovery:
+        return await discover(self.endpoints, refusal, self.settings.issuer)
+
+    async def sign_in(
+        self, found: Discovery, refusal: TokenRefusal, show: "ShowPage", more_scopes: frozenset[str] = frozenset()
+    ) -> StoredSignIn:
+        from gateway.proxy.upstream.oauth.authorization_code import AuthorizationCodeFlow  # authlib is slow to import
+
+        settings = self.settings
+        async with self.file.lock("change", _LOCK_SECONDS):  # also finds an unusable folder before the person is asked
+            earlier = self.file.read()
+        if earlier is not None and earlier.issuer != found.issuer:
+            if settings.client_id == earlier.client.client_id and settings.issuer is None:
+                raise TokenUnavailable(
+                    f"upstream.oauth.client_id was used at another authorization server{quoted(earlier.issuer)} than "
+                    f"the server now names{quoted(found.issuer)}. If that is right, run `mcp-era-gateway logout` first"
+                )
+            earlier = None
+        scopes = frozenset(settings.scopes) or refusal.scopes or found.resource_scopes
+        scopes = scopes.union(
+            more_scopes, earlier.scopes if earlier else (), refusal.scopes if refusal.status == 403 else ()
+        )
+        flow = AuthorizationCodeFlow(self.endpoints, found, self._clock)
+        # An issuer that has forgotten a client says so only on its own page, and the sign-in would never return. So the
+        # earlier client is kept only if it was just seen to work: its token did, or its refresh got a proper refusal.
+        # A client that the person gave to `login` is always kept, because nothing could replace it.
+        is_given = earlier is not None and not earlier.client.is_self_registered
+        is_known = is_given or (earlier is not None and (refusal.status == 403 or earlier.access_token is None))
+        try:
+            stored = await flow.run(scopes, earlier.client if earlier and is_known else None, show)
+        except TokenUnavailable:
+            async with self.file.lock("change", _LOCK_SECONDS):
+                if (
+                    earlier is not None
+                    and not is_given
+                    and earlier.access_token is None
+                    and self.file.read() == earlier
+                ):
+                    self.file.delete()  # the next attempt registers anew
+            raise
+        async with self.file.lock("change", _LOCK_SECONDS):
+            self.file.write(stored)
+        log.info("signed_in", issuer=stored.issuer, resource=stored.resource, scopes=" ".join(stored.scopes))
+        return self._noted(stored)
+
+    async def sign_out(self) -> str | None:
+        """Deletes the tokens. Returns why the authorization server still honours them, if it may."""
+        async with self.file.lock("change", _LOCK_SECONDS):
+            stored = self.file.read()
+            self.file.delete()
+        if stored is None or stored.access_token is None:
+            return None
+        if stored.revocation_endpoint is None:
+            return "The authorization server offers no revocation."
+        try:
+            for kind, token in (("refresh_token", stored.refresh_token), ("access_token", stored.access_token)):
+                if token is not None:
+                    await self.endpoints.revoke(stored.revocation_endpoint, stored.client, token, kind)
+        except TokenUnavailable as fault:
+            return f"The revocation failed: {fault.cause}."
+        return None

@@ -1,0 +1,80 @@
+"""What the HTTP client needs of a source of tokens, and how a server refuses a token."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.auth.challenges import bearer_parameters
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import NotDelivered
+from gateway.proxy.upstream.transports.http_response import Response
+
+# Sends the request with this bearer token, or with none.
+Attempt = Callable[[str | None], Awaitable[Response]]
+
+_MAX_QUOTED_TEXT = 300
+
+
+class TokenSource(Protocol):
+    async def send(self, attempt: Attempt, caller: Caller, *, is_background: bool) -> Response:
+        """Makes another attempt only after a `TokenRefusal`, which proves that the server did not act.
+
+        Nobody waits for a request that `is_background`, so it may not open a browser.
+        """
+
+    async def close(self) -> None: ...
+
+
+class TokenUnavailable(NotDelivered):
+    """`error` is the authorization server's code, or empty if it refused with none. With None, the failure may pass."""
+
+    def __init__(self, cause: str, error: str | None = None) -> None:
+        super().__init__("token_unavailable", f"Cannot get a token for the server: {cause}.")
+        self.cause = cause
+        self.error = error
+
+
+@dataclass(frozen=True)
+class TokenRefusal:
+    """A response that a new token may cure: a 401, or a 403 that asks for more scopes."""
+
+    status: int
+    scopes: frozenset[str] = frozenset()
+    metadata_url: str | None = None
+    description: str | None = None
+
+    @classmethod
+    def of(cls, status: int, challenges: list[str]) -> "TokenRefusal | None":
+        parameters = bearer_parameters(", ".join(challenges))
+        if status != 401 and (status != 403 or parameters.get("error") != "insufficient_scope"):
+            return None
+        scopes = frozenset(parameters.get("scope", "").split())
+        return cls(status, scopes, parameters.get("resource_metadata"), parameters.get("error_description"))
+
+    def as_final_fault(self, token: str, resource: str) -> NotDelivered:
+        """For a token that was new, so that another would be refused too."""
+        description = quoted((self.description or "").replace(token, "…"))
+        if self.status == 403:
+            needed = quoted(" ".join(sorted(self.scopes)))
+            cause = f"The server wants scopes{needed} that the token does not have{description}. "
+            advice = "Check upstream.oauth.scopes, and what the authorization server may grant."
+        else:
+            cause = f"The server refused a new token with HTTP 401{description}. "
+            advice = (
+                f"It was asked for with the resource {resource!r}; if the server expects another audience, "
+                "set upstream.oauth.resource or upstream.oauth.audience."
+            )
+        return NotDelivered("upstream_credentials", cause + advice)
+
+
+def refusal_in(response: Response) -> TokenRefusal | None:
+    if response.status not in (401, 403):
+        return None
+    return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", []))
+
+
+def quoted(text: object) -> str:
+    """Another party's words, in brackets and fit for one line of a terminal. Empty if there are none."""
+    if not isinstance(text, str) or not text:
+        return ""
+    return f" ({''.join(char if char.isprintable() else ' ' for char in text[:_MAX_QUOTED_TEXT])})"

@@ -1,0 +1,136 @@
+"""Tokens that need no person: the gateway's own (client credentials), or one for each caller (RFC 8693)."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from gateway.auth.challenges import bearer_challenge
+from gateway.auth.issued_tokens import note_callers_token, note_shared_token
+from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
+from gateway.core.bounded import drop_oldest
+from gateway.core.clock import Clock
+from gateway.core.exchange.call import Caller
+from gateway.core.log import log
+from gateway.proxy.upstream.oauth.discovery import default_resource, discover
+from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints, OAuthClient
+from gateway.proxy.upstream.oauth.source import Attempt, TokenUnavailable, refusal_in
+from gateway.proxy.upstream.transports.http_response import Response
+
+_MAX_TOKENS = 10_000
+# The first attempt, one with a renewed token, and one with more scopes.
+_MAX_ATTEMPTS = 3
+_EXCHANGE = {
+    "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
+    "subject_token_type": "urn:ietf:params:oauth:token-type:access_token",
+    "requested_token_type": "urn:ietf:params:oauth:token-type:access_token",
+}
+
+
+@dataclass(frozen=True)
+class _TokenEndpoint:
+    url: str
+    resource: str
+    scopes: frozenset[str]
+
+
+@dataclass(frozen=True, repr=False)
+class _HeldToken:
+    value: str
+    renew_at: float | None
+    # Those that the server asked for with a 403.
+    added_scopes: frozenset[str]
+
+
+class UnattendedTokens:
+    """Tokens are kept in memory only. An exchanged one serves only requests that bring the token it was made from."""
+
+    def __init__(self, settings: RouteSettings, clock: Clock) -> None:
+        self._endpoints = AuthorizationEndpoints(settings.upstream, clock)
+        self._settings = oauth = self._endpoints.settings
+        self._clock = clock
+        self._client = OAuthClient(client_id=oauth.client_id or "")
+        self._is_exchange = oauth.grant == "token_exchange"
+        # A caller's token goes back to its own issuer only, never to one that the server names.
+        self._issuer = oauth.issuer or (settings.auth.jwt.issuer if self._is_exchange and settings.auth.jwt else None)
+        self._token_endpoint: _TokenEndpoint | None = None
+        if oauth.token_url is not None:
+            resource = default_resource(self._endpoints)
+            self._token_endpoint = _TokenEndpoint(oauth.token_url, resource, frozenset(oauth.scopes))
+        # Both are keyed by the caller's token, or by None for the gateway's own.
+        self._held: OrderedDict[str | None, _HeldToken] = OrderedDict()
+        self._requests: dict[str | None, asyncio.Task[_HeldToken]] = {}
+
+    async def send(self, attempt: Attempt, caller: Caller, *, is_background: bool) -> Response:
+        subject = caller.subject_token if self._is_exchange else None
+        if self._is_exchange and subject is None:
+            raise TokenUnavailable("the grant token_exchange needs a client's token, and this request has none")
+        token = self._held.get(subject)
+        is_new = token is None or (token.renew_at is not None and self._clock.wall() >= token.renew_at)
+        if token is None or is_new:
+            token = await self._replace(token, subject, caller)
+        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+            response = await attempt(token.value)
+            if (refusal := refusal_in(response)) is None:
+                return response
+            response.release()
+            assert self._token_endpoint is not None
+            # An operator who lists the scopes has set a limit.
+            wanted = refusal.scopes if refusal.status == 403 and not self._settings.scopes else frozenset()
+            may_help = bool(wanted - token.added_scopes) if refusal.status == 403 else not is_new
+            if not may_help or not attempts_left:
+                raise refusal.as_final_fault(token.value, self._token_endpoint.resource)
+            token, is_new = await self._replace(token, subject, caller, wanted), True
+        raise AssertionError("the last attempt returns or raises")
+
+    async def _replace(
+        self, old: _HeldToken | None, subject: str | None, caller: Caller, scopes: frozenset[str] = frozenset()
+    ) -> _HeldToken:
+        """Requests that need a token at the same time share one request for it."""
+        while (running := self._requests.get(subject)) is not None:
+            await asyncio.shield(running)
+        held = self._held.get(subject)
+        if held is not None and held is not old and scopes <= held.added_scopes:
+            return held
+        scopes |= held.added_scopes if held else frozenset()
+        request = self._requests[subject] = spawn(self._request(subject, caller, scopes))
+        return await asyncio.shield(request)
+
+    async def _request(self, subject: str | None, caller: Caller, added_scopes: frozenset[str]) -> _HeldToken:
+        try:
+            endpoint = self._token_endpoint = self._token_endpoint or await self._discover()
+            form = (_EXCHANGE if self._is_exchange else {"grant_type": "client_credentials"}) | {
+                "subject_token": subject,
+                "resource": endpoint.resource,
+                "audience": self._settings.audience,
+                "scope": " ".join(sorted(endpoint.scopes | added_scopes)),
+            }
+            issued = await self._endpoints.request_token(endpoint.url, self._client, form)
+        except TokenUnavailable as fault:
+            if self._is_exchange and fault.error in ("invalid_grant", "invalid_token"):
+                raise bearer_challenge(401, f"{fault.message} Sign in again.", error="invalid_token") from None
+            raise
+        finally:
+            del self._requests[subject]
+        if issued.access_token == subject:
+            raise TokenUnavailable("the authorization server gave back the client's own token")
+        if self._is_exchange:
+            note_callers_token(caller, issued.access_token)
+        else:
+            note_shared_token(str(self._endpoints.server_url), issued.access_token)
+        log.debug("token_obtained", grant=self._settings.grant, resource=endpoint.resource)
+        token = self._held[subject] = _HeldToken(issued.access_token, issued.renew_at, added_scopes)
+        self._held.move_to_end(subject)
+        drop_oldest(self._held, keep=_MAX_TOKENS)
+        return token
+
+    async def _discover(self) -> _TokenEndpoint:
+        """It succeeds once, so that a server cannot later steer the client's secret to another issuer."""
+        challenge = await self._endpoints.ask_server_for_challenge()
+        found = await discover(self._endpoints, challenge, self._issuer)
+        scopes = frozenset(self._settings.scopes) or challenge.scopes or found.resource_scopes
+        return _TokenEndpoint(found.required_endpoint("token_endpoint", self._endpoints), found.resource, scopes)
+
+    async def close(self) -> None:
+        for request in list(self._requests.values()):
+            request.cancel()

@@ -1,0 +1,291 @@
+"""HTTP toward one server. Every failure says whether the request may have been delivered."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import re
+import ssl
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urljoin
+
+import aiohttp
+from yarl import URL
+
+from gateway import __version__
+from gateway.auth.issued_tokens import issued_tokens
+from gateway.auth.proxies import proxy_for
+from gateway.auth.secret_sources import OwnHeaders, own_header_names
+from gateway.config.settings import RouteSettings
+from gateway.core.exchange.call import Caller
+from gateway.core.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome, refused_while_closing
+from gateway.core.log import log
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire import headers as names
+from gateway.limits.memory import budget_for
+from gateway.proxy.upstream.oauth.source import TokenSource
+from gateway.proxy.upstream.transports.http_connector import (
+    ReusedConnectionClosed,
+    ServerConnector,
+    TcpServerConnector,
+    UnixServerConnector,
+    sends_new_work,
+)
+from gateway.proxy.upstream.transports.http_errors import HttpError, reason_in
+from gateway.proxy.upstream.transports.http_request import merged_headers, path_of, secrets_in, shown_address
+from gateway.proxy.upstream.transports.http_response import Response
+from gateway.proxy.upstream.transports.link import too_large, with_own_id
+
+if TYPE_CHECKING:
+    from gateway.telemetry.redaction.wire_log import WireLog
+
+_MAX_REDIRECTS = 3
+_MAX_HEADER_BYTES = 64 * 1024
+_MAX_HEADERS = 256
+# Each response that waits for memory holds several times this.
+_READ_BUFFER_BYTES = 64 * 1024
+_READINESS_SECONDS = 1.0
+_ERROR_BODY_SECONDS = 10.0
+_CHALLENGE_BODY_SECONDS = 1.0
+# A request that crosses the server's closing of an idle connection has an unknown outcome, so the gateway should
+# close first. Application servers wait 5 s, and the load balancers that end TLS wait a minute or more.
+_DEFAULT_IDLE_SECONDS = {"http": 4.0, "https": 50.0}
+# A modern server also sends these with the error of a tool that has run, and only the body tells.
+_MAY_CARRY_OUTCOME = (400, 404)
+# Control characters, and bytes that were not UTF-8, which aiohttp would leave out without a word.
+_ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+
+
+class HttpClient:
+    """One route's HTTP client. A `path` here includes the query, and is sent exactly as it is written."""
+
+    def __init__(
+        self,
+        settings: RouteSettings,
+        own_headers: OwnHeaders,
+        tls: ssl.SSLContext | None = None,
+        tokens: TokenSource | None = None,
+        wire_log: "WireLog | None" = None,
+    ) -> None:
+        upstream = settings.upstream
+        assert upstream.url is not None
+        self.url = url = URL(upstream.url)
+        self.path = path_of(upstream.url)
+        self.wire_log = wire_log
+        self._limits = settings.limits
+        self._own_headers = own_headers
+        has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
+        has_user_info = bool(url.user or url.password)
+        self._tokens = tokens
+        # A person at a command may have given the wrong credentials, or none. That is not the operator's concern.
+        has_tokens = tokens is not None and not (upstream.oauth and upstream.oauth.open_browser)
+        self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate or has_tokens)
+        self._replaced_headers = own_header_names(upstream)
+        self._origin = url.with_user(None).origin()
+        self._endpoint = URL(f"{self._origin}{self.path}", encoded=True)
+        self._socket = upstream.socket
+        self._proxy = None if upstream.socket else proxy_for(url, upstream.proxy)
+        self._tls = (tls or ssl.create_default_context()) if url.scheme == "https" else None
+        self._default_headers = {
+            "user-agent": f"mcp-era-gateway/{__version__}",
+            "accept-encoding": "identity",  # without it, a server may choose any compression
+        }
+        if upstream.socket:  # the official SDKs' check of the host wants a port
+            self._default_headers["host"] = f"{url.host_subcomponent}:{url.port}"
+        if has_user_info:
+            basic = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+            self._default_headers["authorization"] = f"Basic {basic}"
+        idle_seconds = settings.timeouts.idle_connection
+        connector = self._new_connector(_DEFAULT_IDLE_SECONDS[url.scheme] if idle_seconds is None else idle_seconds)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            middlewares=[connector.send_once],
+            proxy=self._proxy,
+            timeout=aiohttp.ClientTimeout(total=None, connect=settings.timeouts.connect),
+            cookie_jar=aiohttp.DummyCookieJar(),  # cookies belong to one upstream session; see `Cookies`
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+            max_headers=_MAX_HEADERS,
+            read_bufsize=_READ_BUFFER_BYTES,
+        )
+
+    @property
+    def max_bytes(self) -> int:
+        return self._limits.max_message_bytes
+
+    def _new_connector(self, idle_seconds: float) -> ServerConnector:
+        if self._socket is not None:
+            return UnixServerConnector(f"unix:{self._socket}", idle_seconds, path=str(self._socket))
+        through = f" through the proxy {self._proxy.with_user(None).origin()}" if self._proxy else ""
+        return TcpServerConnector(f"{self._origin}{through}", idle_seconds, self._tls)
+
+    def path_for(self, caller: Caller) -> str:
+        """The server's endpoint, with the operator's query and then the caller's."""
+        if not caller.query:
+            return self.path
+        # A candidate's or a shadow's URL may set a parameter that the route's main server leaves to callers.
+        pairs = [pair for pair in caller.query.split("&") if unquote(pair.partition("=")[0]) not in self.url.query]
+        return "&".join([self.path, *pairs]) if "?" in self.path else f"{self.path}?{caller.query}"
+
+    async def post(self, path: str, caller: Caller, headers: Mapping[str, str], message: codec.Json) -> Response:
+        """`open` for a JSON-RPC message. Only a message that changes nothing on the server is ever sent twice."""
+        if self.wire_log is not None:
+            self.wire_log.to_server(message, caller)
+        budget = budget_for(self._limits)
+        body = codec.dumps(message) if budget is None else await budget.encode(message)
+        is_harmless = message.get("method") in mcp.HARMLESS or message.get("method") == mcp.INITIALIZED
+        token = sends_new_work.set(mcp.is_new_work(message))
+        try:
+            try:
+                return await self.open("POST", path, caller, headers, body)
+            except ReusedConnectionClosed:
+                if not is_harmless:
+                    raise
+            return await self.open("POST", path, caller, headers, body)
+        except HttpError as error:
+            request_id = jsonrpc.id_of(message) if "method" in message else None
+            raise error.as_busy(request_id, is_harmless=is_harmless) or error from None
+        finally:
+            sends_new_work.reset(token)
+
+    async def open(
+        self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
+    ) -> Response:
+        """Returns a 2xx response whose body is still to be read, and which must be released."""
+        if given := {**self._crossing(caller), **self._own_headers.current()}:
+            headers = merged_headers(given, headers)
+        headers = {**self._default_headers, **headers}
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = await self._send_with_token(method, path, caller, headers, body)
+            if response.status < 300:
+                return response
+            try:
+                path = await self._redirect_or_raise(response, method, path, caller, headers)
+            finally:
+                response.release()
+        raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
+
+    def _crossing(self, caller: Caller) -> Mapping[str, str]:
+        """A caller also carries the headers that only the route's other server gets."""
+        if not self._replaced_headers:
+            return caller.headers
+        return {name: value for name, value in caller.headers.items() if name not in self._replaced_headers}
+
+    async def _send_with_token(
+        self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None
+    ) -> Response:
+        if self._tokens is None:
+            return await self.send(method, path, headers, body)
+
+        async def attempt(token: str | None) -> Response:
+            bearer = {"authorization": f"Bearer {token}"} if token else {}
+            return await self.send(method, path, {**headers, **bearer}, body)
+
+        # Only the GET that opens an HTTP+SSE session names no revision, and a call waits for that one.
+        is_background = method != "POST" and names.VERSION in headers
+        return await self._tokens.send(attempt, caller, is_background=is_background)
+
+    async def send(self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None) -> Response:
+        """One request with just these headers and none of the gateway's credentials. Any status is returned."""
+        if _ILLEGAL_IN_HEADER.search("".join([*headers, *headers.values()])):
+            raise NotDelivered("illegal_header", "A header for the server holds illegal characters.")
+        if self._session.closed:
+            raise refused_while_closing()
+        url = self._endpoint if path == self.path else URL(f"{self._origin}{path}", encoded=True)
+        sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
+        response = Response(await sent, budget_for(self._limits))
+        if self.wire_log is not None:
+            self.wire_log.note_secrets([*headers.items(), *response.headers.items()], url.query.values())
+        if response.status < 200:
+            response.release()
+            raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
+        return response
+
+    def resolve(self, path: str, reference: str) -> str | None:
+        """The path that a reference at `path` leads to, or None if it leaves the server's origin."""
+        try:
+            address = urljoin(f"{self._origin}{path}", reference)
+            target, own = URL(address), self._origin
+            is_same_origin = (target.scheme, target.host, target.port) == (own.scheme, own.host, own.port)
+            return path_of(address) if reference and is_same_origin else None
+        except ValueError:
+            return None
+
+    async def _redirect_or_raise(
+        self, response: Response, method: str, path: str, caller: Caller, sent: Mapping[str, str]
+    ) -> str:
+        status, location = response.status, response.headers.get("Location", "")
+        keeps_method = status in (307, 308) or (method == "GET" and status in (301, 302, 303))
+        if keeps_method and (target := self.resolve(path, location)) is not None:
+            return target
+        if status == 303 and method == "POST":
+            raise UnknownOutcome("the server answered HTTP 303, which says that the result is elsewhere")
+        if status < 400:
+            raise NotDelivered(
+                "upstream_refused",
+                f"The server redirected with HTTP {status} to {shown_address(location)!r}; only 307 and 308 within "
+                "its origin are followed. Give its final URL as the upstream.",
+            )
+        if status == 407:
+            raise NotDelivered(
+                "upstream_unreachable", "The proxy answered HTTP 407. Put its user and password in the proxy's URL."
+            )
+        raw, body = b"", None
+        try:
+            async with asyncio.timeout(_CHALLENGE_BODY_SECONDS if status in (401, 403) else _ERROR_BODY_SECONDS):
+                raw = await self.read(response)
+        except (Fault, TimeoutError):
+            if method == "POST" and status in _MAY_CARRY_OUTCOME:
+                raise UnknownOutcome(f"the server answered HTTP {status}, and its reason could not be read") from None
+        with contextlib.suppress(codec.InvalidJsonError):
+            body = with_own_id(value) if isinstance(value := codec.loads(raw), dict) else None
+        if self.wire_log is not None:
+            self.wire_log.from_server(body, status=status)
+        # The page of a 5xx may be a stack trace, which is not for clients.
+        is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
+        secrets = [*secrets_in(path, sent), *issued_tokens(caller)]
+        reason = reason_in(raw, response.headers.get("Content-Type", ""), secrets)
+        if status in (401, 403):
+            raise self._refused_credentials(response, caller, reason)
+        raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "")
+
+    def _refused_credentials(self, response: Response, caller: Caller, reason: str) -> NotDelivered:
+        if caller.hidden_from_server or (self._has_own_credentials and not self._crossing(caller)):
+            if reason:  # it may describe credentials that are not the client's
+                log.warning("server_refusal", status=response.status, error=reason)
+            return NotDelivered(
+                "upstream_credentials",
+                f"The server refused the gateway's own credentials with HTTP {response.status}. "
+                "The operator should check upstream.credentials and upstream.headers"
+                + (", and the server's reason in the log." if reason else "."),
+            )
+        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        cause = f"The server refused the request with HTTP {response.status}" + (f" ({reason})." if reason else ".")
+        if response.status == 401 and "authorization" in caller.headers and "bearer" in challenge.lower():
+            cause += " If the token is current, check that the server accepts its audience, or set upstream.oauth."
+        return Challenge(response.status, challenge, cause)
+
+    async def read(self, response: Response, first: bytes = b"") -> bytes:
+        body = io.BytesIO()  # parts and their join would take twice the room
+        size = body.write(first)
+        while size <= self.max_bytes and (chunk := await response.read(size)):
+            size += body.write(chunk)
+        if size > self.max_bytes:
+            raise too_large(self.max_bytes)
+        return body.getvalue()
+
+    async def is_reachable(self) -> bool:
+        """Whether a new connection opens. No request is sent."""
+        # TLS is left out where it can be, because a handshake with a distant server may take longer than a probe may.
+        url = self._origin if self._proxy else self._origin.with_scheme("http").with_port(self._origin.port)
+        request = aiohttp.ClientRequest("GET", url, proxy=self._proxy, loop=asyncio.get_running_loop())
+        async with self._new_connector(idle_seconds=0) as connector:
+            try:
+                (await connector.connect(request, [], aiohttp.ClientTimeout(connect=_READINESS_SECONDS))).close()
+            except NotDelivered:
+                return False
+        return True
+
+    async def close(self) -> None:
+        await self._session.close()

@@ -1,0 +1,111 @@
+"""Reads the messages in a server's HTTP response, be it JSON or a stream of events."""
+
+from codecs import BOM_UTF8
+
+from gateway.core.exchange.faults import UnknownOutcome
+from gateway.core.wire import codec, jsonrpc, large_json, sse
+from gateway.core.wire.codec import Json
+from gateway.core.wire.lines import TooLargeError
+from gateway.proxy.upstream.transports.http_client import HttpClient
+from gateway.proxy.upstream.transports.http_response import Response, StreamCut
+from gateway.proxy.upstream.transports.link import Receiver, messages_in, too_large
+
+POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+
+
+def is_stream(response: Response) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith(sse.CONTENT_TYPE)
+
+
+class ReplyReader:
+    """Outlives one response, so that a stream can be resumed from `last_id`."""
+
+    def __init__(
+        self,
+        client: HttpClient,
+        request_id: jsonrpc.RequestId | None,
+        receive: Receiver,
+        receive_response: Receiver | None = None,
+    ) -> None:
+        """`receive_response` gets the responses to other requests than `request_id`."""
+        self._receive_response = receive_response
+        self._client = client
+        self._request_id = request_id
+        self._receive = receive
+        self.last_id: str | None = None
+        self.retry: float | None = None
+        # What comes now is the server's replay, which is only as good as its event store.
+        self.is_resumed = False
+        self._is_mixed = False
+
+    async def read(self, response: Response) -> Json:
+        """Returns the request's response, or raises `StreamCut`. It always releases `response`."""
+        try:
+            if is_stream(response):
+                found = await self._read_stream(response)
+            else:
+                found = await self._response_in(await self._client.read(response), response)
+        except TooLargeError:
+            response.release()
+            raise too_large(self._client.max_bytes) from None
+        except BaseException:
+            response.release()
+            raise
+        response.release_at_end()
+        return found
+
+    async def _response_in(self, body: bytes, response: Response) -> Json:
+        if not body or body.isspace():
+            raise UnknownOutcome(f"the server answered HTTP {response.status} with no message")
+        found = await self._take(body)
+        if found is None:
+            raise UnknownOutcome("the server's reply held no response to the request")
+        return found
+
+    async def _read_stream(self, response: Response) -> Json:
+        chunk = await response.read()
+        while chunk.isspace():
+            chunk = await response.read()
+        if chunk.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # plain JSON under the wrong label
+            return await self._response_in(await self._client.read(response, chunk), response)
+        parser = sse.Parser(self._client.max_bytes)
+        while chunk:
+            events = parser.feed(chunk)
+            if parser.last_id is not None:
+                self.last_id = parser.last_id or None
+            if parser.retry is not None:
+                self.retry = parser.retry
+            for name, data in events:
+                if name == b"message" and (found := await self._take(data, tolerate_noise=True)) is not None:
+                    return found
+            chunk = await response.read(parser.unfinished_bytes)
+        raise StreamCut
+
+    async def _take(self, data: bytes, *, tolerate_noise: bool = False) -> Json | None:
+        try:
+            value = await large_json.in_steps(large_json.parse_from_server(data))
+        except codec.InvalidJsonError as error:
+            if tolerate_noise and b'"jsonrpc"' not in data:
+                return None
+            raise UnknownOutcome(f"the server's reply is not valid JSON ({error})") from None
+        if self._client.wire_log is not None:
+            self._client.wire_log.from_server(value)
+        if self._request_id is not None and isinstance(value, dict):
+            if "result" in value and "method" not in value and jsonrpc.id_of(value) == self._request_id:
+                return value
+            if value.get("error") and value.get("id") is None and not self.is_resumed:
+                return value  # on the request's own stream, an error with no id can only be its answer
+        found = None
+        for message in messages_in(value):
+            if "method" in message:
+                if not self._is_mixed:
+                    self._receive(message)
+                elif "id" in message:
+                    raise UnknownOutcome("the server's resumed stream mixed in the messages of other requests")
+            elif self._request_id is not None and jsonrpc.id_of(message) == self._request_id:
+                found = message
+            elif self._receive_response is not None:
+                self._receive_response(message)
+            elif self.is_resumed:  # from here on, only a response with the request's own id provably belongs to it
+                self._is_mixed = True
+        return found

@@ -1,0 +1,40 @@
+"""The path and headers of a request to a server, and which parts of them may be secret."""
+
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import parse_qsl, quote, urlsplit
+
+from gateway.proxy.upstream.transports.cookies import joined_cookies
+
+_PLAIN_HEADERS = ("accept", "accept-encoding", "content-type", "host", "mcp-method", "mcp-name", "mcp-protocol-version")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
+
+
+def path_of(address: str) -> str:
+    """Escapes only what a request line cannot hold. yarl would also turn `%3A` into `:`, which breaks signed URLs."""
+    parts = urlsplit(address)
+    path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+
+
+def shown_address(address: str) -> str:
+    """Without a user or a query, which may hold credentials."""
+    return re.sub(r"[^/]*@", "", re.split(r"[?#]", address)[0])[:200]
+
+
+def secrets_in(path: str, headers: Mapping[str, str]) -> Iterator[str]:
+    yield from (value for _, value in parse_qsl(path.partition("?")[2]))
+    for name, value in headers.items():
+        if name.lower() not in _PLAIN_HEADERS:
+            yield from (value, *re.split(r"[ ;=]", value)[1:])
+
+
+def merged_headers(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:
+    """`given` has the caller's and the operator's headers, in lower case. They give way to the protocol's."""
+    cookie = given.get("cookie")
+    for name in (*map(str.lower, protocol), *_FRAMING_HEADERS):
+        given.pop(name, None)
+    given.update(protocol)
+    if cookie and "cookie" in protocol:  # a load balancer's cookie must not displace the one that signs in
+        given["cookie"] = joined_cookies(cookie, protocol["cookie"])
+    return given

@@ -1,0 +1,154 @@
+"""Starts a route's child processes: a minimal environment, a warm spare, and back-off after crashes."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+
+from gateway.config.child_environment import INHERITED
+from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
+from gateway.core.clock import Clock, back_off
+from gateway.core.exchange.faults import LimitFault, NotDelivered
+from gateway.limits.memory import budget_for
+from gateway.proxy.upstream.transports.process import Process
+
+# A process that lived this long did not crash on start.
+_HEALTHY_SECONDS = 10.0
+_HANDOVER_SECONDS = 5.0
+
+
+class Launcher:
+    """Starts one route's children, and knows which of them are running."""
+
+    def __init__(self, route: str, settings: RouteSettings, max_processes: int, clock: Clock) -> None:
+        assert settings.upstream.command is not None
+        self.keeps_spare = settings.sessions.spare
+        # Two processes have served at once. Until then, the gateway starts none beside another without need.
+        self.has_run_twice = False
+        self._route = route
+        self._settings = settings
+        self._command = settings.upstream.command
+        self._clock = clock
+        wanted = dict.fromkeys(INHERITED) | settings.upstream.env
+        values = {name: os.environ.get(name) if value is None else value for name, value in wanted.items()}
+        self._environment = {name: value for name, value in values.items() if value is not None}
+        self._processes: set[Process] = set()
+        self._serving: set[Process] = set()
+        self._starting: set[asyncio.Task[Process]] = set()
+        self._spare: asyncio.Task[Process] | None = None
+        self._turn = asyncio.Lock()
+        self._crashes = 0
+        self._closed = False
+        self.set_max_processes(max_processes)
+
+    def set_max_processes(self, most: int) -> None:
+        self._max_processes = most
+        self.runs_once = most == 1 or self._settings.sessions.state == "shared"
+        if self.runs_once:
+            self._stop_spare()
+
+    def stop_keeping_spare(self) -> None:
+        self.keeps_spare = False
+        self._stop_spare()
+
+    def _stop_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            spawn(self._discard(spare))
+
+    async def start(self, environment: Mapping[str, str]) -> Process:
+        """A process that nobody has spoken to. The taker must stop it."""
+        if self._crashes > 1:
+            await asyncio.sleep(back_off(self._crashes - 2))
+        if self.runs_once:
+            async with self._turn:
+                await self._wait_until_alone()
+                return await self._claim(self._launch(environment))
+        if not self.has_run_twice:
+            await self._wait_for_those_stopping()
+        if self._spare is not None and not (environment and self.has_run_twice):
+            spare, self._spare = self._spare, None
+            process = await self._claim(spare)
+            if process.is_writable and not environment:
+                return process
+            await process.stop()
+        return await self._claim(self._launch(environment))
+
+    def note_serving(self, process: Process) -> None:
+        """The process has finished its handshake."""
+        self._serving.add(process)
+        self.has_run_twice |= sum(not other.is_stopping and other.is_writable for other in self._serving) > 1
+        self.warm()
+
+    def warm(self) -> None:
+        """Starts a spare, unless it might collide with a process of a server that can run only once."""
+        wanted = self.keeps_spare and not self.runs_once and not self._closed
+        room = self._max_processes if self.has_run_twice else 1
+        if wanted and self._spare is None and len(self._processes) + len(self._starting) < room:
+            self._spare = self._launch({})
+
+    async def _wait_for_those_stopping(self) -> None:
+        await asyncio.sleep(0)  # a session that was just retired stops its process in a task of its own
+        if stopping := [process.exited for process in self._processes if process.is_stopping]:
+            await asyncio.wait(stopping, timeout=_HANDOVER_SECONDS)
+
+    async def _wait_until_alone(self) -> None:
+        if self._processes:
+            await asyncio.wait([process.exited for process in self._processes], timeout=_HANDOVER_SECONDS)
+        if any(not process.exited.done() for process in self._processes):
+            setting = "sessions.max_total is 1" if self._max_processes == 1 else "sessions.state is shared"
+            raise LimitFault("session_cap", f"The server runs only once ({setting}), and it is in use.")
+
+    def _launch(self, environment: Mapping[str, str]) -> "asyncio.Task[Process]":
+        task = spawn(self._exec(environment))
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+        return task
+
+    async def _claim(self, launch: "asyncio.Task[Process]") -> Process:
+        try:
+            return await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            spawn(self._discard(launch))
+            raise
+
+    async def _discard(self, launch: "asyncio.Task[Process]") -> None:
+        await (await launch).stop()
+
+    async def _exec(self, environment: Mapping[str, str]) -> Process:
+        if self._closed:
+            raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+        try:
+            _, process = await asyncio.get_running_loop().subprocess_exec(
+                lambda: Process(
+                    self._route, self._settings.limits.max_message_bytes, budget_for(self._settings.limits)
+                ),
+                *self._command,
+                env=self._environment | dict(environment),
+                cwd=self._settings.upstream.cwd,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "an argument or a variable is not valid"
+            raise NotDelivered("upstream_unreachable", f"Cannot start {self._command[0]!r}: {cause}.") from None
+        self._processes.add(process)
+        started = self._clock.now()
+        process.exited.add_done_callback(lambda _: self._note_exit(process, started))
+        return process
+
+    def _note_exit(self, process: Process, started: float) -> None:
+        self._processes.discard(process)
+        if process in self._serving:
+            self._serving.remove(process)
+            if process.is_stopping:
+                self.warm()
+        if process.is_probe:
+            return
+        crashed = not process.is_stopping and self._clock.now() - started < _HEALTHY_SECONDS
+        self._crashes = self._crashes + 1 if crashed else 0
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._starting:
+            await asyncio.wait(self._starting)
+        await asyncio.gather(*(process.stop() for process in list(self._processes)))

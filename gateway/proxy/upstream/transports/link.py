@@ -1,0 +1,145 @@
+"""A link: the transport of one session with a server, whatever its kind."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from gateway.core.exchange.call import Call, Caller
+from gateway.core.exchange.faults import Fault, Stale
+from gateway.core.wire import jsonrpc
+from gateway.core.wire.codec import Json
+from gateway.core.wire.lines import TooLargeError
+from gateway.proxy.upstream.transports.request_ids import unique_id
+
+Receiver = Callable[[Json], None]
+
+# Most servers never answer a cancelled request.
+_LATE_RESPONSE_SECONDS = 10.0
+
+
+class Sender(Protocol):
+    """Whoever a message is sent for. `caller` is read anew for each HTTP request, so credentials stay fresh."""
+
+    caller: Caller
+
+
+def extra_headers(sender: Sender) -> Mapping[str, str]:
+    return (sender.outgoing_headers if isinstance(sender, Call) else None) or {}
+
+
+class LinkOwner(Protocol):
+    """The session or child that a link belongs to. It gets whatever names no request."""
+
+    @property
+    def caller(self) -> Caller: ...
+
+    def receive(self, message: Json) -> None:
+        """A request or a notification that names no call."""
+
+    def lost(self, fault: Fault) -> None: ...
+
+
+class Link(ABC):
+    """Sends a session's messages to the server, and matches each response to its request."""
+
+    # False for an HTTP server that gave no session id: nothing ties its messages to this link.
+    has_session = True
+    revision: str | None = None
+
+    def next_id(self) -> int:
+        return unique_id()
+
+    @abstractmethod
+    async def request(
+        self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        """Returns the response. `related` gets what the transport ties to this request."""
+
+    @abstractmethod
+    async def send(self, message: Json, sender: Sender) -> None:
+        """A notification or a response."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def expect_late_response(self, request_id: int, tell: Callable[[], object]) -> None:  # noqa: B027
+        """Tells when the server answers a request that was cancelled, on a transport where that can be seen."""
+
+    async def listen(self) -> None:  # noqa: B027 - only Streamable HTTP has anything to do
+        """Makes sure, as far as the server allows, that messages outside any request can arrive."""
+
+
+class PipeLink(Link):
+    """A transport with one stream for everything that the server says."""
+
+    def __init__(self, owner: LinkOwner) -> None:
+        self._owner = owner
+        self._pending: dict[jsonrpc.RequestId, asyncio.Future[Json | Fault]] = {}
+        self._cancelled: dict[jsonrpc.RequestId | None, Callable[[], object]] = {}
+        self._ended = False
+
+    async def request(
+        self, message: Json, sender: Sender, related: Receiver, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        response: asyncio.Future[Json | Fault] = asyncio.get_running_loop().create_future()
+        self._pending[message["id"]] = response
+        try:
+            await self.send(message, sender)
+            outcome = await response
+        finally:
+            del self._pending[message["id"]]
+        if isinstance(outcome, Fault):
+            raise outcome
+        return outcome
+
+    def expect_late_response(self, request_id: int, tell: Callable[[], object]) -> None:
+        self._cancelled[request_id] = tell
+        asyncio.get_running_loop().call_later(_LATE_RESPONSE_SECONDS, self._cancelled.pop, request_id, None)
+
+    def _check_open(self) -> None:
+        if self._ended:
+            raise Stale("session_lost", "The connection to the server ended before the message was sent.")
+
+    def dispatch(self, message: Json) -> None:
+        if "method" in message:
+            self._owner.receive(message)
+            return
+        request_id = jsonrpc.id_of(message)
+        response = None if request_id is None else self._pending.get(request_id)
+        if response is not None and not response.done():
+            response.set_result(message)
+        elif request_id in self._cancelled:
+            self._cancelled.pop(request_id)()
+
+    def _end(self, fault: Fault) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        self._cancelled.clear()
+        for response in self._pending.values():
+            if not response.done():
+                response.set_result(fault)
+        self._owner.lost(fault)
+
+
+def too_large(limit: int) -> Fault:
+    return Fault("message_too_large", f"The server's reply was dropped: {TooLargeError(limit)}.")
+
+
+def messages_in(value: object) -> list[Json]:
+    """The well-formed messages in a value, which a 2025-03-26 server may have batched."""
+    values = value if isinstance(value, list) else (value,)
+    messages = map(jsonrpc.without_nulls, values)
+    return [with_own_id(item) for item in messages if isinstance(item, dict) and _is_message(item)]
+
+
+def with_own_id(message: Json) -> Json:
+    """A response, with its id in the form in which the gateway sent it."""
+    if "method" in message or not isinstance(message.get("id"), str | float):
+        return message
+    return message | {"id": jsonrpc.as_number(message["id"])}
+
+
+def _is_message(item: Json) -> bool:
+    return jsonrpc.problem(item) is None if "method" in item else "id" in item and ("result" in item or "error" in item)

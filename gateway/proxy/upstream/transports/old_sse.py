@@ -1,0 +1,104 @@
+"""A legacy session over HTTP+SSE, the transport of 2024-11-05."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from gateway.core.background import spawn
+from gateway.core.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
+from gateway.core.wire import codec, large_json, sse
+from gateway.core.wire.codec import Json
+from gateway.core.wire.lines import TooLargeError
+from gateway.proxy.upstream.transports.cookies import Cookies
+from gateway.proxy.upstream.transports.http_client import HttpClient
+from gateway.proxy.upstream.transports.http_errors import HttpError
+from gateway.proxy.upstream.transports.http_reply import is_stream
+from gateway.proxy.upstream.transports.http_request import shown_address
+from gateway.proxy.upstream.transports.http_response import Response
+from gateway.proxy.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
+
+# A Streamable HTTP server may also open a stream on GET, but never names an endpoint.
+_ENDPOINT_SECONDS = 5.0
+
+
+class ForeignEndpoint(HandshakeRefused):
+    """The server does speak HTTP+SSE, so this is the cause to report, and not its refusal of a POST."""
+
+
+class OldSseLink(PipeLink):
+    """One GET stream brings all that the server says. Messages are posted to the address that it names."""
+
+    def __init__(self, client: HttpClient, owner: LinkOwner) -> None:
+        super().__init__(owner)
+        self._client = client
+        self._cookies = Cookies()
+        self._endpoint: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._path = ""
+        self._reader: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        headers, stream_path = {"Accept": sse.CONTENT_TYPE}, self._client.path_for(self._owner.caller)
+        try:
+            response = await self._client.open("GET", stream_path, self._owner.caller, headers)
+        except HttpError as error:
+            raise error.as_busy(is_harmless=True) or error from None
+        self._cookies.take(response)
+        if is_stream(response):
+            self._reader = spawn(self._read(response))
+            self._reader.add_done_callback(lambda _: response.release())
+            either: list[asyncio.Future[Any]] = [self._endpoint, self._reader]
+            await asyncio.wait(either, timeout=_ENDPOINT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not self._endpoint.done():
+            response.release()
+            raise HandshakeRefused("The server's event stream named no endpoint.")
+        named = self._endpoint.result()
+        if (path := self._client.resolve(stream_path, named)) is None:
+            response.release()
+            raise ForeignEndpoint(
+                f"The server's event stream names the endpoint {shown_address(named)!r}, which is not at the origin of "
+                "the upstream's URL. Use the same scheme, host and port in that URL."
+            )
+        self._path = path
+
+    async def _read(self, response: Response) -> None:
+        parser = sse.Parser(self._client.max_bytes)
+        fault: Fault = UnknownOutcome("the server's event stream ended")
+        try:
+            with contextlib.suppress(Fault):
+                while chunk := await response.read(parser.unfinished_bytes):
+                    for name, data in parser.feed(chunk):
+                        self._take(name, data)
+        except TooLargeError:
+            fault = too_large(self._client.max_bytes)
+        except codec.InvalidJsonError as error:
+            fault = UnknownOutcome(f"the server sent a message that is not valid JSON ({error})")
+        finally:
+            if self._endpoint.done():
+                self._end(fault)
+
+    def _take(self, name: bytes, data: bytes) -> None:
+        if name == b"endpoint" and not self._endpoint.done():
+            self._endpoint.set_result(data.decode(errors="replace").strip())
+        elif name == b"message" and b'"jsonrpc"' in data:
+            for message in messages_in(large_json.loads_from_server(data)):
+                if self._client.wire_log is not None:
+                    self._client.wire_log.from_server(message)
+                self.dispatch(message)
+
+    async def send(self, message: Json, sender: Sender) -> None:
+        self._check_open()
+        headers = {"Content-Type": "application/json", **extra_headers(sender), **self._cookies.header}
+        try:
+            (await self._client.post(self._path, sender.caller, headers, message)).release_at_end()
+        except HttpError as error:
+            if error.http_status in (404, 410):
+                self._end(UnknownOutcome("the server no longer knows the session"))
+                raise Stale("session_lost", f"The server no longer knows the session: {error.cause}.") from None
+            if error.http_status < 500:
+                raise NotDelivered(error.reason, error.message, status=error.status, headers=error.headers) from None
+            raise
+
+    async def close(self) -> None:
+        if self._reader is not None:
+            self._reader.cancel()
+            await asyncio.wait([self._reader])

@@ -1,0 +1,152 @@
+"""One child process: its pipes, and its end."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections import deque
+from collections.abc import Callable
+from typing import cast
+
+from gateway.core.clock import resolve
+from gateway.core.exchange.faults import LimitFault
+from gateway.core.log import log
+from gateway.core.wire.lines import LineSplitter
+from gateway.limits.memory import LARGE_BYTES, POLL_SECONDS, MemoryBudget, MemoryTurn
+
+_MAX_LOGGED_BYTES = 4096
+# Node prints the cause of a crash before its stack.
+_LAST_LINES = 30
+_EXIT_GRACE_SECONDS = 1.0
+# For output that is still in the pipe when the process exits, or for the status when the pipe closes first.
+_SETTLE_SECONDS = 0.25
+_STDIN, _STDOUT = 0, 1
+
+
+class Process(asyncio.SubprocessProtocol):
+    """A running child. `on_line` gets each line of standard output, or None for one over the limit."""
+
+    def __init__(self, route: str, max_line_bytes: int, budget: MemoryBudget | None) -> None:
+        loop = asyncio.get_running_loop()
+        self.on_line: Callable[[bytes | None], None] = lambda line: None
+        # No more output will come.
+        self.silent: asyncio.Future[None] = loop.create_future()
+        self.exited: asyncio.Future[None] = loop.create_future()
+        self.is_stopping = False
+        # A probe makes some servers complain at length.
+        self.is_probe = False
+        self._route = route
+        self._stdout = LineSplitter(max_line_bytes)
+        self._turn = MemoryTurn(budget)
+        self._stdout_closed = False
+        self._stderr = b""
+        self._last_lines: deque[bytes] = deque(maxlen=_LAST_LINES)
+        self.silent.add_done_callback(lambda _: self._report_failure())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self._stdin = cast(asyncio.WriteTransport, self._transport.get_pipe_transport(_STDIN))
+        self.pid = self._transport.get_pid()
+
+    @property
+    def ending(self) -> str:
+        status = self._transport.get_returncode()
+        if status is None:
+            return "closed its standard output"
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def _report_failure(self) -> None:
+        """At the level of the call's own error. A client is not shown the text, which may hold the server's secrets."""
+        if self._transport.get_returncode() and not self.is_stopping and not self.is_probe:
+            text = b"\n".join([*self._last_lines, self._stderr]).decode(errors="replace").strip()
+            log.warning("server_exited", route=self._route, pid=self.pid, error=f"The server {self.ending}.", text=text)
+
+    @property
+    def is_writable(self) -> bool:
+        return not self._stdin.is_closing() and not self.exited.done()
+
+    @property
+    def unwritten_bytes(self) -> int:
+        return self._stdin.get_write_buffer_size()
+
+    def write_line(self, line: bytes) -> None:
+        self._stdin.write(line + b"\n")
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == _STDOUT:
+            for line in self._stdout.feed(data):
+                self.on_line(line)
+            self._read_on_if_room()
+            return
+        *lines, self._stderr = (self._stderr + data).split(b"\n")
+        if len(self._stderr) > _MAX_LOGGED_BYTES:
+            lines, self._stderr = [*lines, self._stderr], b""
+        for text in lines:
+            self._last_lines.append(text[:_MAX_LOGGED_BYTES])
+            self.log_output("server_stderr", text)
+
+    def _read_on_if_room(self) -> None:
+        """While memory is short, the rest of a large message stays in the pipe."""
+        if not self._turn.size and self._stdout.unfinished_bytes <= LARGE_BYTES:
+            return
+        pipe = cast(asyncio.ReadTransport | None, self._transport.get_pipe_transport(_STDOUT))
+        if pipe is None or pipe.is_closing():
+            self._turn.end()
+            return
+        try:
+            # A process that has exited has left no more than the pipe holds.
+            has_room = self.exited.done() or self._turn.may_read_on(self._stdout.unfinished_bytes)
+        except LimitFault as fault:
+            log.warning("message_dropped", route=self._route, pid=self.pid, error=fault.message)
+            self._stdout.drop_line()
+            self._turn.end()
+            self.on_line(None)
+            has_room = True
+        if has_room:
+            pipe.resume_reading()
+        else:
+            pipe.pause_reading()
+            asyncio.get_running_loop().call_later(POLL_SECONDS, self._read_on_if_room)
+
+    def log_output(self, event: str, line: bytes) -> None:
+        if text := line[:_MAX_LOGGED_BYTES].decode(errors="replace").rstrip():
+            (log.debug if self.is_probe else log.info)(event, route=self._route, pid=self.pid, text=text)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == _STDOUT:
+            for line in self._stdout.flush():
+                self.on_line(line)
+            self._stdout_closed = True
+            self._turn.end()
+            self._settle()
+        elif fd != _STDIN:
+            self.log_output("server_stderr", self._stderr)
+
+    def process_exited(self) -> None:
+        self._signal_group(signal.SIGKILL)  # whatever it left behind
+        resolve(self.exited)
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._stdout_closed and self.exited.done():
+            resolve(self.silent)
+        else:
+            asyncio.get_running_loop().call_later(_SETTLE_SECONDS, resolve, self.silent)
+
+    def _signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    async def stop(self) -> None:
+        """Closes its input, then sends TERM, then KILL, to the whole process group."""
+        self.is_stopping = True
+        try:
+            self._stdin.close()
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                if not (await asyncio.wait([self.exited], timeout=_EXIT_GRACE_SECONDS))[0]:
+                    self._signal_group(number)
+            await asyncio.wait([self.exited, self.silent], timeout=_EXIT_GRACE_SECONDS)
+        finally:
+            if not self.exited.done():
+                self._signal_group(signal.SIGKILL)
+            self._transport.close()

@@ -1,1 +1,0 @@
-"""What all routes of a process compete for: memory and file descriptors."""
