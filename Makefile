@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or later and make. Each target installs what it needs, inside this folder.
 
 PYTHON ?= python3
-# Options for pytest, for example: make test PYTEST_ARGS="tests/sdk -x"
+# Options for pytest, for example: make test PYTEST_ARGS="tests/system/sdk -x"
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
 VENV := .venv
@@ -27,7 +27,7 @@ demo: $(VENV)/.runtime ## Show an approval crossing the gateway
 	@$(BIN)/mcp-era-gateway demo
 
 quick: dev ## Run the unit and in-process tests, in under a minute
-	$(BIN)/python -m pytest tests --quick $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/unit tests/behaviour tests/repository -m "not slow" $(PYTEST_ARGS)
 
 test: dev peers ## Run all the tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -39,8 +39,8 @@ lint: dev ## Check style, types and imports
 	$(BIN)/lint-imports
 
 docs: dev ## Rewrite the generated pages of the manual
-	$(BIN)/python -m tests.docs.losses_reference > docs/compatibility.md
-	$(BIN)/python -m tests.docs.settings_reference > docs/settings.md
+	$(BIN)/python -m tests.repository.docs.losses_reference > docs/compatibility.md
+	$(BIN)/python -m tests.repository.docs.settings_reference > docs/settings.md
 
 wheel: dev ## Build the wheel and the source archive in dist/python
 	rm -rf $(DIST)/python

@@ -7,12 +7,11 @@ import shlex
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.sdk.tour")
+pytest.register_assert_rewrite("tests.support", "tests.system.sdk.tour")
 
 from tests.support.gateways import Gateway  # noqa: E402
 from tests.support.peers import Peer, server_command  # noqa: E402
 from tests.support.processes import Process, free_port, heed_interrupts  # noqa: E402
-from tests.support.quick import SLOW_FOLDERS, is_quick  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 LOG_TAIL_CHARACTERS = 8000
@@ -23,18 +22,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: `make quick` leaves it out")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only the unit and in-process tests")
-
-
-def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("quick") and collection_path.name in SLOW_FOLDERS) or None
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        items[:] = filter(is_quick, items)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hypothesis") or {"processes", "page"} & {*item.fixturenames}:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

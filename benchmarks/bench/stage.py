@@ -13,7 +13,7 @@ import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.bench.http import Connection
-from tests.auth.certificates import Authority
+from tests.behaviour.auth.certificates import Authority
 from tests.support.processes import PATIENCE_SECONDS, Process, free_port, is_listening
 from tests.support.tools import ROOT, SEARCH_PATH
 

@@ -22,10 +22,10 @@ from benchmarks.soak.replicated import results
 from benchmarks.soak.replicated.part import run_part
 from benchmarks.soak.tool import Tool
 from benchmarks.soak.worker import Worker
-from tests.faults.servers import UPSTREAMS, start_server
 from tests.support.gateways import Gateway
 from tests.support.processes import unwind_on_signals
 from tests.support.tools import SEARCH_PATH
+from tests.system.faults.servers import UPSTREAMS, start_server
 
 WORKERS = 24
 WARM_UP_SHARE = 0.1

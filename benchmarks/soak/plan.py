@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.faults.servers import UPSTREAMS
+from tests.system.faults.servers import UPSTREAMS
 
 # The share of calls that get each fault, where it applies.
 SERVER_FAULTS = {

@@ -5,8 +5,8 @@ import asyncio
 from aiohttp import web
 
 from benchmarks.soak.ledger import TAG
-from tests.faults.servers import frame_for
 from tests.support.scripted_server import form, text
+from tests.system.faults.servers import frame_for
 
 
 class Tool:

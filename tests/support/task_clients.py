@@ -1,6 +1,6 @@
 """What clients do in the tests of tasks."""
 
-from tests.tasks.servers import WITH_TASKS, modern_tasks, polled_again
+from tests.behaviour.tasks.servers import WITH_TASKS, modern_tasks, polled_again
 
 KEYS = {"ada": "a" * 32, "bob": "b" * 32}
 BY_KEY = {"auth.mode": "keys", "auth.keys": KEYS}

@@ -11,11 +11,11 @@ import redis
 from benchmarks.soak.replicated.clients import CONVERSATION_HEADER
 from benchmarks.soak.replicated.mix import RULES
 from benchmarks.soak.replicated.trace import trace
-from tests.auth.certificates import Authority
-from tests.cluster.stores import UnderSentinel, ask, make_lag, wait_for_copy
+from tests.behaviour.auth.certificates import Authority
 from tests.support.deployments import KEY
 from tests.support.gateways import Gateway
 from tests.support.processes import Process, free_port, wait_until
+from tests.system.cluster.stores import UnderSentinel, ask, make_lag, wait_for_copy
 
 REPLICAS = 3
 LEASE_SECONDS = 2

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.auth.issuer import Issuer
-
-
-@pytest.fixture
-async def issuer(rig):
-    return await rig.stack.enter_async_context(Issuer(rig.clock))

@@ -1,0 +1,196 @@
+"""What a conversation is told when its session is gone, and that no session is left behind on the server."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from structlog.testing import capture_logs
+
+from tests.behaviour.bridging.helpers import ALICE, BOB, drop_sessions, idle, refusal, served
+from tests.behaviour.conversations.helpers import closed, connected, restart, where
+from tests.support.scripted_clients import until
+from tests.support.scripted_server import RpcError
+
+LOST = "mcp_gateway_state_lost_total"
+
+
+async def lose_by_idling(rig, server):
+    await idle(rig)
+    await rig.clock.advance(1799)
+    assert list(server.sessions) == ["s1"]
+    await rig.clock.advance(1)
+    await closed(server)
+
+
+async def lose_by_eviction(rig, server):
+    await where(rig.modern(headers=BOB))
+    await where(rig.modern())
+    assert "s1" not in server.sessions
+
+
+LOSSES = {"idle": lose_by_idling, "evicted": lose_by_eviction, "server": lambda rig, server: restart(server)}
+
+
+@pytest.mark.parametrize("cause", LOSSES)
+async def test_under_auto_the_next_result_says_so_once_and_it_is_logged_and_counted(rig, cause):
+    server = await served(rig, settings={"sessions.max_total": 2})
+    client = rig.modern(headers=ALICE)
+    assert await where(client) == "s1"
+    await LOSSES[cause](rig, server)
+    assert "mcp-era-gateway/state" not in (await client.request("tools/list")).result["_meta"]
+    with capture_logs() as logs:
+        session, mark = (await where(client)).split(", ")
+    assert (mark, await where(client), rig.metric(LOST), rig.metric(LOST, cause=cause)) == ("lost", session, 1, 1)
+    assert [line["cause"] for line in logs if line["event"] == "state_lost"] == [cause]
+
+
+@pytest.mark.parametrize("cause", LOSSES)
+async def test_under_kept_the_next_call_is_not_run_and_fails_once(rig, cause):
+    server = await served(rig, settings={"sessions.state": "kept", "sessions.max_total": 2})
+    client = rig.modern(headers=ALICE)
+    await where(client)
+    await LOSSES[cause](rig, server)
+    runs = server.runs["where"]
+    assert refusal(await client.call("where")) == (200, -32603, "state_lost")
+    assert server.runs["where"] == runs
+    assert "lost" not in await where(client)
+
+
+async def test_a_loss_is_kept_for_the_first_result_because_an_error_cannot_carry_it(rig):
+    server = await served(rig)
+
+    @server.tool
+    async def broken(turn):
+        raise RpcError(-32602, "No such page")
+
+    await where(client := rig.modern())
+    await restart(server)
+    assert (await client.call("broken")).error["message"] == "No such page"
+    assert await where(client) == "s2, lost"
+
+
+async def test_a_legacy_client_is_told_too(rig):
+    server = await served(rig)
+    await where(client := await rig.legacy())
+    await restart(server)
+    assert [await where(client), await where(client)] == ["s2, lost", "s2"]
+
+
+async def test_nothing_is_lost_with_a_session_that_ran_no_call(rig):
+    server = await served(rig, settings={"sessions.state": "kept"})
+    await (client := rig.modern()).request("tools/list")
+    await restart(server)
+    assert await where(client) == "s2"
+
+
+@pytest.mark.parametrize("has_sessions", [True, False])
+async def test_nothing_is_said_under_none_or_of_a_server_without_sessions(rig, has_sessions):
+    server = await served(rig, settings={"sessions.state": "none" if has_sessions else "kept"})
+    if not has_sessions:
+        drop_sessions(server)
+    await where(client := rig.modern())
+    await idle(rig)
+    await rig.clock.advance(1800)
+    assert "lost" not in await where(client)
+
+
+async def test_a_cookie_from_before_the_gateway_restarted_shows_the_loss(rig):
+    server = await served(rig)
+    await where(before := await connected(rig))
+    await rig.gateway.close()
+    await rig.serve(server)
+    after = rig.modern(headers=before.headers)
+    assert [await where(after), await where(after)] == ["s2, lost", "s2"]
+
+
+async def test_an_idle_timeout_that_is_set_holds_for_conversations_too(rig):
+    server = await served(rig, settings={"sessions.idle_timeout": 60})
+    await where(rig.modern())
+    await idle(rig)
+    await rig.clock.advance(60)
+    await closed(server)
+
+
+async def test_a_session_with_no_state_is_evicted_before_an_older_one_that_has_some(rig):
+    server = await served(rig, settings={"sessions.max_total": 2})
+    await where(rig.modern(headers=ALICE))
+    await rig.modern(headers=BOB).request("tools/list")
+    await where(rig.modern())
+    assert list(server.sessions) == ["s1", "s3"]
+
+
+async def test_the_only_session_goes_to_another_caller_once_it_has_been_idle(rig):
+    await served(rig, settings={"sessions.max_total": 1, "sessions.wait": 0})
+    alice, bob = rig.modern(headers=ALICE), rig.modern(headers=BOB)
+    await where(alice)
+    assert "sessions.state: shared" in (await bob.call("where")).error["message"]
+    await rig.clock.advance(86_400)
+    assert await where(alice) == "s1"
+    await rig.clock.advance(600)
+    assert await where(bob) == "s2"
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+async def test_clients_that_hang_up_during_the_handshake_leave_no_session(rig, era):
+    server = await served(
+        rig, settings={"sessions.anonymous": "isolated", "upstream.era": "legacy", "sessions.max_opening": 100}
+    )
+    answering = asyncio.Event()
+
+    async def slowly(request, message):
+        if message.get("method") == "initialize":
+            response = await server._legacy(request, message)
+            await answering.wait()
+            return response
+        return None
+
+    server.intercept = slowly
+    attempts = [asyncio.create_task(rig.legacy() if era == "legacy" else where(rig.modern())) for _ in range(100)]
+    await until(lambda: len(server.sessions) == 100)
+    for attempt in attempts:
+        attempt.cancel()
+    await until(lambda: rig.metric("mcp_gateway_calls_in_flight") == 0)
+    answering.set()
+    await closed(server)
+
+
+async def test_the_log_says_when_the_server_refuses_the_clean_up(rig):
+    server = await served(rig)
+    await rig.modern(headers=ALICE).call("deploy")
+
+    async def expired(request, message):
+        return web.Response(status=401)
+
+    server.intercept = expired
+    with capture_logs() as logs:
+        await rig.clock.advance(600)
+        await idle(rig)
+        await rig.clock.advance(1800)
+        await until(lambda: any(line["event"] == "session_left_open" for line in logs))
+    assert "alice" not in str(logs)
+
+
+async def test_a_call_parked_under_an_expired_token_is_cleaned_up_with_the_conversations_new_one(rig):
+    server = await served(rig)
+    await (client := await connected(rig, headers=ALICE)).call("deploy")
+
+    async def expired(request, message):
+        return web.Response(status=401) if request.headers["Authorization"] == ALICE["Authorization"] else None
+
+    server.intercept, client.headers["Authorization"] = expired, "Bearer refreshed"
+    await client.request("tools/list")
+    await rig.clock.advance(600)
+    await idle(rig)
+    assert [item.message["result"] for item in server.answers()] == [{"action": "cancel"}]
+    await rig.clock.advance(1800)
+    await closed(server)
+
+
+async def test_a_token_that_changes_on_every_call_leaves_a_bounded_number_of_sessions(rig):
+    server = await served(rig)
+    regular = rig.modern({}, ALICE)
+    assert [await where(regular), await where(regular)] == ["s1", "s1"]
+    for number in range(300):
+        await where(rig.modern({}, {"Authorization": f"Bearer {number}"}))
+    await until(lambda: len(server.sessions) == 1 + 256)
+    assert await where(regular) == "s1"

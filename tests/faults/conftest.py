@@ -1,8 +1,0 @@
-import pytest
-
-from tests.faults.pairs import Pair
-
-
-@pytest.fixture
-async def pair(rig, request):
-    return await Pair.create(rig, *request.param)

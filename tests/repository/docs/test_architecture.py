@@ -1,0 +1,40 @@
+"""The architecture page follows the code that really runs."""
+
+import re
+import sys
+
+from gateway.proxy.downstream.modern.machine import DEADLINES
+from tests.behaviour.bridging.helpers import YES, served
+from tests.support.tools import ROOT
+
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
+SOURCE = f"{ROOT / 'gateway'}/"
+
+
+async def test_an_elicitation_runs_the_named_functions_in_the_order_given(rig):
+    await served(rig)
+    client, entered = rig.modern(), []
+    await client.call("where")
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.startswith(SOURCE):
+            entered.append((frame.f_code.co_filename.removeprefix(SOURCE), frame.f_code.co_qualname))
+
+    sys.setprofile(note)
+    try:
+        assert (await client.retry(await client.call("deploy"), YES)).text == "yes"
+    finally:
+        sys.setprofile(None)
+    steps, remaining = re.findall(r"\| `([\w/]+\.py)` \| `([\w.]+)` \|$", PAGE, re.MULTILINE), iter(entered)
+    assert len(steps) > 20
+    assert [step for step in steps if step not in remaining] == []
+
+
+def test_the_states_and_their_deadlines_are_the_machines():
+    listed = dict(re.findall(r"^\| `([A-Z]+)` \|.*\| `(\w+)` \|$", PAGE, re.MULTILINE))
+    assert listed == {state.name: deadline.timeout for state, deadline in DEADLINES.items()}
+
+
+def test_every_package_is_in_the_table_of_layers():
+    packages = [path.parent.name for path in ROOT.glob("gateway/*/__init__.py")]
+    assert [name for name in packages if f"`{name}/`" not in PAGE] == []

@@ -1,0 +1,55 @@
+"""Runs the commands of the first guides. The others are run in packaging/, deploy/ and migration/."""
+
+import asyncio
+import json
+import re
+import shlex
+
+import pytest
+
+from tests.behaviour.reviews.helpers import decide, fake_browser
+from tests.support.gateways import gateway_command
+from tests.support.peers import peer_program
+from tests.support.processes import run
+from tests.support.scripted_clients import until
+from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def read_guide(name):
+    """The arguments of each of the gateway's commands, and the output that the guide shows."""
+    page = (ROOT / "docs" / name).read_text()
+    stand_ins = {"sdk1/bin/python": peer_program("mcp1"), "examples/deploy.py": ROOT / "examples" / "deploy.py"}
+    lines = re.findall(r"```sh\nmcp-era-gateway (.*?)```", page, re.DOTALL)
+    commands = [[str(stand_ins.get(word, word)) for word in shlex.split(line, comments=True)] for line in lines]
+    return commands, re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
+
+
+def run_at(gateway, arguments, **options):
+    return run(
+        gateway_command(*(word.replace("http://127.0.0.1:8080/mcp", gateway.url) for word in arguments)), **options
+    )
+
+
+def test_in_front_of_a_server(start_gateway):
+    (serve, call), shown = read_guide("server.md")
+    done = run_at(start_gateway(*serve[1:]), call, stdin="y\nOPS-1\n")
+    assert "Deploy checkout to production?" in done.stderr
+    assert done.stdout == shown
+
+
+async def test_approvals_for_hosts_without_forms(rig, start_gateway, tmp_path):
+    (serve, call, await_review), shown = read_guide("hosts-without-forms.md")
+    browser, opened = fake_browser(tmp_path)
+    gateway = start_gateway(*serve[1:], cwd=tmp_path, env={"BROWSER": browser})
+
+    pending = await asyncio.to_thread(run_at, gateway, call, check=False)
+    assert pending.returncode == 1
+    case_id = re.search(r'"case_id": ?"([\w-]+)"', pending.stdout + pending.stderr)[1]
+    await until(opened.read_text)
+    await decide(rig, opened.read_text().strip(), field0="OPS-1")
+
+    done = await asyncio.to_thread(run_at, gateway, [word.replace("CASE_ID", case_id) for word in await_review])
+    assert done.stdout.startswith(shown)
+    assert json.loads((tmp_path / "audit.jsonl").read_text())["action"] == "accept"

@@ -1,0 +1,122 @@
+"""A conversation's state behind several replicas."""
+
+import json
+
+import pytest
+
+from gateway.proxy.stages.conversations.handles import replica_of_handle
+from tests.behaviour.bridging.helpers import YES, refusal, stocked
+from tests.behaviour.conversations.helpers import connected, where
+from tests.support.deployments import KEY, at
+from tests.support.peers import node_program
+from tests.support.scripted_clients import until
+from tests.support.tools import ROOT
+
+KEPT = {"sessions.state": "kept"}
+VERSION_1 = json.loads((ROOT / "tests" / "fixtures" / "conversations-v1.json").read_text())
+
+
+async def test_sequential_thinking_counts_up_behind_two_replicas(rig, start_gateway, start_redis):
+    flags = [
+        "--store",
+        start_redis().url,
+        "--session-state",
+        "kept",
+        "--",
+        *node_program("mcp-server-sequential-thinking"),
+    ]
+    gateways = [start_gateway(*flags, env={"MCP_GATEWAY_STATE_KEYS": KEY}) for _ in range(2)]
+    lengths = []
+    for number, gateway in enumerate(gateways * 2, 1):
+        thought = {"thought": "Hm.", "thoughtNumber": number, "totalThoughts": 4, "nextThoughtNeeded": True}
+        reply = await rig.modern(url=gateway.url).call("sequentialthinking", thought)
+        lengths.append(json.loads(reply.text)["thoughtHistoryLength"])
+    assert lengths == [1, 2, 3, 4]
+
+
+async def test_a_conversation_stays_with_the_replica_of_its_first_call(rig, replicas):
+    a, b = await replicas.start(await stocked(rig), settings=KEPT | {"public_url": "https://mcp.example"})
+    first, second = await connected(rig, url=a.url), await connected(rig, url=a.url)
+    sessions = [await where(at(client, gateway)) for client in (first, second) for gateway in (b, a, b)]
+    assert sessions == [sessions[0]] * 3 + [sessions[3]] * 3
+    assert sessions[0] != sessions[3]
+    assert (await at(first, a).retry(await at(first, a).call("deploy"), YES)).text == "yes"
+
+
+@pytest.mark.parametrize("ending", ["dies", "drains"])
+async def test_when_its_owner_goes_the_next_call_fails_once(rig, replicas, ending):
+    server = await stocked(rig)
+    a, b, c = await replicas.start(server, 3, KEPT)
+    assert await where(client := rig.modern(url=a.url)) == "s1"
+    await (replicas.cut_off(a) if ending == "dies" else a.cluster.begin_drain())
+    assert "tools" in (await at(client, c).request("tools/list")).result
+    assert refusal(await at(client, b).call("where")) == (200, -32603, "state_lost")
+    assert await where(at(client, c)) == await where(at(client, b)) != "s1"
+    assert server.runs["where"] == 3
+
+
+async def test_an_owner_writes_its_conversations_again_to_a_store_that_came_back_empty(rig, replicas):
+    a, b = await replicas.start(await stocked(rig), settings=KEPT)
+    await where(client := rig.modern(url=a.url))
+    replicas.empty()
+    await a.cluster.membership.renew()
+    await until(lambda: replicas.keys("conversation"))
+    assert await where(at(client, b)) == "s1"
+
+
+async def test_with_the_store_down_a_kept_call_is_refused_and_a_list_is_served(rig, replicas):
+    server = await stocked(rig)
+    (a,) = await replicas.start(server, 1, KEPT)
+    replicas.wires[a].cut()
+    assert (await rig.modern(url=a.url).call("where")).status == 503
+    assert "tools" in (await rig.modern(url=a.url).request("tools/list")).result
+    assert server.runs["where"] == 0
+
+
+async def test_a_handle_is_found_from_any_replica_until_its_own_is_gone(rig, replicas):
+    a, b = await replicas.start(await stocked(rig), settings={"sessions.state": "handles"})
+    client = rig.modern(url=a.url)
+    handle = (await client.call("open_session")).result["structuredContent"]
+    assert [await where(at(client, gateway), **handle) for gateway in (b, a)] == ["s1", "s1"]
+    await replicas.cut_off(a)
+    assert "Call open_session" in (await at(client, b).call("where", handle)).text
+
+
+async def test_under_auto_a_cookie_shows_a_loss_only_once_its_replica_has_stopped(rig, replicas):
+    a, b, c = await replicas.start(await stocked(rig), 3)
+    await where(client := await connected(rig, url=a.url))
+    assert await where(at(client, b)) == "s2"
+    await replicas.cut_off(a)
+    assert await where(at(client, c)) == "s3, lost"
+
+
+async def test_a_legacy_client_whose_session_moves_is_told_that_its_state_is_lost(rig, replicas):
+    a, b = await replicas.start(await stocked(rig))
+    await where(client := await rig.legacy(url=a.url))
+    await replicas.cut_off(a)
+    assert [await where(at(client, b)), await where(at(client, b))] == ["s2, lost", "s2"]
+
+
+async def test_a_cookie_of_version_1_still_leads_to_its_record(rig, replicas):
+    await replicas.store.put(VERSION_1["key"], VERSION_1["record"].encode(), 60)
+    (a,) = await replicas.start(await stocked(rig), 1, KEPT)
+    client = rig.modern(headers={"Cookie": VERSION_1["cookie"]}, url=a.url)
+    assert refusal(await client.call("where")) == (200, -32603, "state_lost")
+    assert replicas.keys("conversation") == [VERSION_1["key"]]
+
+
+def test_a_handle_of_version_1_still_names_its_replica():
+    assert replica_of_handle(VERSION_1["handle"]) == VERSION_1["handle_replica"]
+
+
+async def test_a_legacy_client_is_told_when_its_session_returns_to_a_replica_that_still_had_it_open(rig, replicas):
+    a, b = await replicas.start(await stocked(rig))
+    client = await rig.legacy(url=a.url)
+    await (await client.open("tools/call", {"name": "deploy"})).next()  # its open question keeps the session open
+    await replicas.cut_off(a)
+    await where(at(client, b))
+    await replicas.reconnect(a)
+    await until(lambda: f"replica:{a.shared.replica}" in replicas.keys("replica"))
+    assert "_meta" not in (await client.call("where")).result
+    await replicas.cut_off(b)
+    assert (await client.call("where")).result["_meta"] == {"mcp-era-gateway/state": "lost"}

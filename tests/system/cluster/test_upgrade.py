@@ -1,0 +1,67 @@
+"""Release 0.1.0 and this gateway share a store, and each replaces the other while calls wait.
+
+The fixture is `git archive ac36f65 gateway rules/gateway_rules`, so the test needs no history.
+"""
+
+import asyncio
+import signal
+import sys
+import tarfile
+
+import pytest
+
+from tests.support.deployments import KEY, at
+from tests.support.processes import run
+from tests.support.scripted_clients import accept, until
+from tests.support.tools import ROOT
+from tests.system.cluster.servers import legacy_server, modern_server
+
+A, B = accept(first="a"), accept(second="b")
+
+
+@pytest.fixture
+def start_release(start_gateway, start_redis, tmp_path):
+    with tarfile.open(ROOT / "tests" / "fixtures" / "release-0.1.0.tar.xz") as archive:
+        archive.extractall(old := tmp_path / "old", filter="data")
+    paths = {"old": {"env": {"PYTHONPATH": str(old / "rules")}, "cwd": old}, "new": {"env": {}}}
+    where = "import gateway, gateway_rules; print(gateway.__file__, gateway_rules.__file__)"
+    assert run([sys.executable, "-c", where], **paths["old"]).stdout.count(str(old)) == 2
+    redis = start_redis()
+
+    def start(release, server):
+        options = paths[release] | {"env": paths[release]["env"] | {"MCP_GATEWAY_STATE_KEYS": KEY}}
+        return start_gateway("--upstream", server.url, "--store", redis.url, **options)
+
+    return start
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_server", [legacy_server, modern_server])
+@pytest.mark.parametrize("releases", [("old", "new"), ("new", "old")], ids="-to-".join)
+async def test_parked_calls_and_legacy_sessions_outlast_the_change(rig, start_release, releases, make_server):
+    server = await make_server(rig)
+    leaving, staying = [await asyncio.to_thread(start_release, release, server) for release in releases]
+    modern, legacy = rig.modern(url=leaving.url), await rig.legacy(url=leaving.url)
+    parked = await modern.call("approve", {"label": "modern"})
+    waiting = await legacy.open("tools/call", {"name": "approve", "arguments": {"label": "legacy"}})
+    question = await waiting.next()
+
+    leaving.send_signal(signal.SIGTERM)
+    await until(lambda: '"draining"' in leaving.logs())
+    modern, legacy = at(modern, staying), at(legacy, staying)
+    again = await modern.retry(parked, {"first": A})
+    assert (await modern.retry(again, {"second": B})).text == "a b"
+    assert (await legacy.answer(question, A)).status == 202
+    await legacy.answer(await waiting.next(), B)
+    assert (await waiting.end()).text == "a b"
+    assert await asyncio.to_thread(leaving.wait) == 0
+
+    later = await legacy.open("tools/call", {"name": "approve", "arguments": {"label": "later"}})
+    for answer in (A, B):
+        await legacy.answer(await later.next(), answer)
+    assert (await later.end()).text == "a b"
+    if make_server is legacy_server:  # the replica that has gone left this outcome in the store
+        assert (await modern.retry(again, {"second": B})).text == "a b"
+    calls = [call.message["params"] for call in server.got("tools/call")]
+    runs = [params["arguments"]["label"] for params in calls if "requestState" not in params]
+    assert runs == ["modern", "legacy", "later"]

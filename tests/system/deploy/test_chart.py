@@ -1,0 +1,171 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+
+import pytest
+
+from gateway import __version__
+from tests.support.processes import run
+from tests.support.tools import require
+from tests.system.deploy.helm import CHART, VALUE_FILES, load_yaml
+
+UPSTREAM = {"upstream": {"url": "http://orders:8000/mcp"}}
+SIDECAR = {"server": {"image": "orders:1"}}
+RULES = {"rules": [{"match": {"tool": "a"}, "hide": True}]}
+
+
+def pod_of(objects):
+    return objects["Deployment"]["spec"]["template"]
+
+
+def config_of(objects):
+    return load_yaml(objects["ConfigMap"]["data"]["gateway.yaml"])
+
+
+def test_the_chart_has_the_gateways_version():
+    chart = load_yaml((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_pods_are_replaced_for_a_setting_that_they_do_not_reload(helm, reloads):
+    def pod(**config):
+        return pod_of(helm.render(**UPSTREAM, reloadConfig=reloads, config=config))
+
+    plain, url = pod(), "http://orders-v2:8000/mcp"
+    reloading = pod(candidate=url, limits={"max_calls": 9}, routes={"a": url, "b": {"upstream": url}})
+    assert (reloading == plain) == reloads
+    assert pod(limits={"memory": "1Gi"}) != plain
+    assert pod(routes={"b": {"upstream": url, "sessions": {"state": "none"}}}) != plain
+    assert ({"name": "MCP_GATEWAY_WATCH_CONFIG", "value": "false"} in plain["spec"]["containers"][0]["env"]) != reloads
+
+
+@pytest.mark.parametrize("name", VALUE_FILES)
+def test_lint(helm, name):
+    helm("lint", "--strict", CHART, "--values", VALUE_FILES[name])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "Set upstream.url"),
+        (UPSTREAM | SIDECAR, "Keep one"),
+        (UPSTREAM | {"replicaCount": 2}, "Set valkey.enabled=true or store.url"),
+        (SIDECAR | {"autoscaling": {"enabled": True}}, "Set valkey.enabled=true or store.url"),
+        (UPSTREAM | {"replicaCount": 2, "config": {"store": {"lease": 5}}}, "needs a store"),
+        (UPSTREAM | {"valkey": {"enabled": True}, "store": {"url": "redis://a"}}, "not both"),
+        (UPSTREAM | {"store": {"url": "redis://:hunter2@a"}}, "set store.existingSecret"),
+        (UPSTREAM | {"rules": {"inline": RULES, "existingConfigMap": "a"}}, "not both"),
+        (UPSTREAM | {"ingress": {"enabled": True}}, "needs ingress.host"),
+        (UPSTREAM | {"config": {"drain": {"grace": 900}}}, "Set the value drain"),
+        ({"server": {"image": "orders:1", "port": 8080}}, "Move listen.port"),
+        ({"embedded": True, "valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "Unset autoscaling"),
+        (SIDECAR | {"valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "container.resources.requests.cpu"),
+        (UPSTREAM | {"replicas": 2}, "replicas"),
+        ({"upstream": {"url": "orders:8000"}}, "does not match pattern"),
+    ],
+)
+def test_a_mistake_is_named(helm, values, message):
+    done = helm.template(values=values, check=False)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "hunter2" not in done.stderr
+
+
+def test_the_schema_names_every_value():
+    def compare(values, schema):
+        if "properties" in schema:
+            assert set(values) == set(schema["properties"]) - ({"global", "enabled"} if "$schema" in schema else set())
+            for name, value in values.items():
+                compare(value, schema["properties"][name])
+
+    compare(load_yaml((CHART / "values.yaml").read_text()), json.loads((CHART / "values.schema.json").read_text()))
+
+
+@pytest.mark.parametrize(
+    "store",
+    [{"config": {"store": "redis://a"}}, {"env": [{"name": "MCP_GATEWAY_STORE", "value": "redis://a"}]}],
+    ids=["config", "env"],
+)
+def test_a_store_may_be_given_in_other_ways(helm, store):
+    assert helm.render(**UPSTREAM, **store, replicaCount=3)["Deployment"]["spec"]["replicas"] == 3
+
+
+def test_every_optional_part(helm):
+    objects = helm.render("--values", VALUE_FILES["production"])
+    assert set(objects) == {
+        *("Deployment", "Service", "Service/admin", "ServiceAccount", "Secret", "ConfigMap", "ConfigMap/rules"),
+        *("Deployment/valkey", "Service/valkey", "Secret/valkey", "NetworkPolicy", "NetworkPolicy/valkey"),
+        *("HorizontalPodAutoscaler", "PodDisruptionBudget", "Ingress"),
+        *("ServiceMonitor", "PrometheusRule", "ConfigMap/dashboard"),
+    }
+    assert "replicas" not in objects["Deployment"]["spec"]
+    assert pod_of(objects)["spec"]["terminationGracePeriodSeconds"] == 315
+    config = config_of(objects)
+    assert config["public_url"] == "https://mcp.example.com"
+    assert repr(config["limits"]["max_message_bytes"]) == "67108864"
+    dashboard = objects["ConfigMap/dashboard"]["data"]["mcp-era-gateway.json"]
+    assert json.loads(dashboard) == json.loads((CHART / "files" / "dashboard.json").read_text())
+
+    def selected(selector, kind, labels_of):
+        wanted = selector.items()
+        return [name for name, item in objects.items() if item["kind"] == kind and wanted <= labels_of(item).items()]
+
+    def pods(selector):
+        return selected(selector, "Deployment", lambda item: item["spec"]["template"]["metadata"]["labels"])
+
+    for suffix in ("", "/valkey"):
+        assert pods(objects[f"Service{suffix}"]["spec"]["selector"]) == [f"Deployment{suffix}"]
+        assert pods(objects[f"NetworkPolicy{suffix}"]["spec"]["podSelector"]["matchLabels"]) == [f"Deployment{suffix}"]
+    assert pods(objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"]) == ["Deployment"]
+    monitor, admin = objects["ServiceMonitor"]["spec"], objects["Service/admin"]
+    assert selected(monitor["selector"]["matchLabels"], "Service", lambda s: s["metadata"]["labels"]) == [
+        "Service/admin"
+    ]
+    assert monitor["endpoints"][0]["port"] == admin["spec"]["ports"][0]["name"]
+
+    job = admin["metadata"]["labels"][monitor["jobLabel"]]
+    for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]:
+        assert rule["expr"].count("{") == rule["expr"].count(f'{{job="{job}", namespace="tools"') > 0
+
+
+def test_the_rendered_alert_rules_are_valid(helm, tmp_path):
+    rules = helm.render(**UPSTREAM, prometheusRule={"enabled": True})["PrometheusRule"]["spec"]
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    run([require("promtool"), "check", "rules", tmp_path / "rules.json"])
+
+
+def test_a_free_form_value_may_be_left_blank(helm):
+    blank = dict.fromkeys(["config", "podLabels", "podAnnotations", "probes", "env", "resources", "extraVolumes"])
+    objects = helm.render(**blank, server={"image": "orders:1", "container": None}, rules={"inline": None})
+    assert config_of(objects) == config_of(helm.render(**SIDECAR))
+
+
+def test_no_peers_admit_nobody(helm):
+    policy = helm.render(**UPSTREAM, networkPolicy={"enabled": True, "clients": [], "monitoring": []})["NetworkPolicy"]
+    assert policy["spec"]["policyTypes"] == ["Ingress"]
+    assert "ingress" not in policy["spec"]
+
+
+def test_new_rules_replace_no_pod(helm, tmp_path):
+    text = "# Nothing yet.\nrules: []\n"
+    (tmp_path / "rules.yaml").write_text(text)
+    from_file = helm.render("--set-file", f"rules.inline={tmp_path / 'rules.yaml'}", **UPSTREAM)
+    inline = helm.render(**UPSTREAM, rules={"inline": RULES})
+    assert from_file["ConfigMap/rules"]["data"]["rules.yaml"] == text
+    assert load_yaml(inline["ConfigMap/rules"]["data"]["rules.yaml"]) == RULES
+    assert pod_of(from_file) == pod_of(inline)
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ({}, f":{__version__}"),
+        ({"tag": 20261225}, ":20261225"),
+        ({"digest": f"sha256:{'a' * 64}"}, f"@sha256:{'a' * 64}"),
+    ],
+)
+def test_image(helm, image, expected):
+    assert (
+        pod_of(helm.render(**UPSTREAM, image=image))["spec"]["containers"][0]["image"] == f"mcp-era-gateway{expected}"
+    )

@@ -1,0 +1,253 @@
+"""The chart on a real API server, and the gateway started from what that server then holds."""
+
+import asyncio
+import base64
+import re
+import secrets
+import shlex
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.gateways import gateway_command
+from tests.support.processes import PATIENCE_SECONDS, free_port, run
+from tests.support.recipes import issuer_recipe, rule_requiring
+from tests.support.scripted_clients import accept, until
+from tests.support.scripted_server import form, text
+from tests.support.tools import ROOT, require
+from tests.system.deploy.cluster import Refused, running_cluster
+from tests.system.deploy.helm import CHART, VALUE_FILES
+from tests.system.deploy.node import GATEWAY, Node, container_named
+
+API_KEY, STORE_PASSWORD = secrets.token_hex(16), secrets.token_hex(16)
+HIDE_DELETIONS = 'rules: [{match: {tool: "delete_*"}, hide: true}]'
+
+
+@pytest.fixture(scope="module")
+def cluster(helm, tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("cluster"), helm.kubeconfig) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def namespace(cluster):
+    """It has what ci/own-secrets-values.yaml asks its user to create."""
+    name = cluster.restricted_namespace()
+    state_key = base64.b64encode(secrets.token_bytes(32)).decode()
+    own = {"state-keys": state_key, "redis-password": STORE_PASSWORD, "agent-key": API_KEY}
+    cluster.create("secrets", {"metadata": {"name": "gateway"}, "stringData": own}, name)
+    cluster.create("configmaps", {"metadata": {"name": "gateway-rules"}, "data": {"rules.yaml": HIDE_DELETIONS}}, name)
+    return name
+
+
+@pytest.fixture
+def node(cluster, namespace, tmp_path, start_process):
+    return Node(cluster, namespace, tmp_path, start_process)
+
+
+@pytest.fixture
+def release(helm, cluster, namespace):
+    """Runs `helm VERB`, and returns the gateway's pod and Valkey's, as the restricted profile admitted them."""
+
+    def apply(verb, *arguments, chart=CHART):
+        assert "PodSecurity" not in helm(verb, "mcp", chart, "--namespace", namespace, *arguments).stderr
+        pods = cluster.admit_pods(namespace)
+        return [next((pod for pod in pods if container_named(pod, name)), None) for name in (GATEWAY, "valkey")]
+
+    return apply
+
+
+@pytest.fixture
+async def server(rig):
+    server = await rig.server()
+
+    @server.tool
+    async def deploy(turn):
+        return text((await turn.ask("elicitation/create", form()))["result"]["content"]["answer"])
+
+    @server.tool
+    async def delete_all(turn):
+        return text("deleted")
+
+    return server
+
+
+def connect(node, pod, valkey, server, start_process):
+    """Puts a server, and a store if there is one, where the pod's configuration expects them."""
+    config = node.configuration(pod)
+    urls = [route["upstream"] for route in config.get("routes", {}).values()] or [config["upstream"]["url"]]
+    node.addresses |= {urlsplit(url).netloc: server.port for url in urls}
+    if valkey:
+        node.start_valkey(valkey)
+    elif "store" in config:
+        node.addresses[urlsplit(config["store"]["url"]).netloc] = port = free_port()
+        options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", STORE_PASSWORD]
+        start_process([require("redis-server"), *options], port=port)
+    return config
+
+
+def client_of(rig, cluster, pod, gateway, path="/mcp"):
+    """Connects as the pod's Service would."""
+    [port] = [
+        port["targetPort"]
+        for service in cluster.items("services", pod["metadata"]["namespace"])
+        if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+        for port in service["spec"]["ports"]
+        if port["name"] == "http"
+    ]
+    return rig.modern(headers={"X-API-Key": API_KEY}, url=f"http://127.0.0.1:{gateway.ports[port]}{path}")
+
+
+async def http_get(rig, gateway, action):
+    request = action["httpGet"]
+    async with rig.http.get(f"http://127.0.0.1:{gateway.ports[request['port']]}{request['path']}") as response:
+        return response.status
+
+
+async def probe_until(rig, gateway, action, status=200):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while await http_get(rig, gateway, action) != status:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("name", [*VALUE_FILES, "own-chart"])
+async def test_install_upgrade_and_serve(name, helm, cluster, release, node, server, rig, start_process):
+    if name == "own-chart":
+        chart, values, scope = helm.own_chart(), [], "mcp-era-gateway."
+    else:
+        chart, values, scope = CHART, ["--values", VALUE_FILES[name]], ""
+    old, old_valkey = release("install", *values, chart=chart)
+    old_variables = node.variables(container_named(old, GATEWAY))
+    pod, valkey = release("upgrade", *values, "--set", f"{scope}config.timeouts.hold=40", chart=chart)
+
+    container = container_named(pod, GATEWAY)
+    assert node.variables(container) == old_variables  # the state key and the store's password
+    assert pod["metadata"]["annotations"] != old["metadata"]["annotations"]
+    assert (valkey and valkey["metadata"]["labels"]) == (old_valkey and old_valkey["metadata"]["labels"])
+    assert pod["spec"]["enableServiceLinks"] is False
+
+    config = connect(node, pod, valkey, server, start_process)
+    # With a store, the answer goes to a replica that did not ask.
+    gateways = [node.start_gateway(pod) for _ in range(2 if "store" in config else 1)]
+    for gateway in gateways:
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            await probe_until(rig, gateway, container[probe])
+    for path in [f"/{route}/mcp" for route in config.get("routes", [])] or ["/mcp"]:
+        first, last = (client_of(rig, cluster, pod, gateway, path) for gateway in (gateways[0], gateways[-1]))
+        assert (await last.retry(await first.call("deploy"), {"answer": accept(answer="yes")})).text == "yes"
+    await first.call("delete_all")
+    assert bool(server.runs["delete_all"]) == ("rules" not in config)
+    if "auth" in config:
+        assert (await first.call("deploy", headers={"X-API-Key": None})).status == 401
+
+
+async def test_the_sidecar_guide(helm, cluster, namespace, node, server, rig, start_process):
+    guide = (ROOT / "docs" / "sidecar.md").read_text()
+    [command] = re.findall(r"```sh\nhelm (.*?)```", guide, re.DOTALL)
+    helm(*shlex.split(command.replace("\\\n", "")), "--namespace", namespace, cwd=ROOT)
+    pods = cluster.admit_pods(namespace)
+    pod, valkey = (next(pod for pod in pods if container_named(pod, name)) for name in (GATEWAY, "valkey"))
+    services = {service["metadata"]["name"] for service in cluster.items("services", namespace)}
+    assert re.search(r"connect to `http://([\w-]+):8080/mcp`", guide)[1] in services
+
+    connect(node, pod, valkey, server, start_process)
+    gateways = [node.start_gateway(pod) for _ in range(2)]
+    for gateway in gateways:
+        await probe_until(rig, gateway, container_named(pod, GATEWAY)["readinessProbe"])
+    first, last = (client_of(rig, cluster, pod, gateway) for gateway in gateways)
+    assert (await last.retry(await first.call("deploy"), {"answer": accept(answer="yes")})).text == "yes"
+
+
+async def test_a_sidecar_starts_before_its_server_and_drains_before_it(
+    cluster, release, node, server, rig, start_process
+):
+    pod, _ = release("install", "--values", VALUE_FILES["sidecar"], "--set", "drain.delay=0")
+    [sidecar], [beside] = pod["spec"]["initContainers"], pod["spec"]["containers"]
+    assert sidecar["restartPolicy"] == "Always"
+
+    alone = node.start_gateway(pod)
+    assert await http_get(rig, alone, sidecar["startupProbe"]) == 200
+    assert await http_get(rig, alone, sidecar["livenessProbe"]) == 200
+    assert await http_get(rig, alone, sidecar["readinessProbe"]) == 503
+    alone.stop()
+
+    connect(node, pod, None, server, start_process)
+    gateway = node.start_gateway(pod)
+    client = client_of(rig, cluster, pod, gateway)
+    asked = await client.call("deploy")
+
+    # A kubelet runs both preStop hooks at once, and sends SIGTERM to each container after its own.
+    program, *arguments = sidecar["lifecycle"]["preStop"]["exec"]["command"]
+    assert program == "mcp-era-gateway"
+    holding = asyncio.create_task(http_get(rig, gateway, beside["lifecycle"]["preStop"]))
+    draining = start_process(gateway_command(*map(gateway.moved, arguments)), env=gateway.variables)
+    await probe_until(rig, gateway, sidecar["readinessProbe"], 503)
+    assert draining.running
+    assert not holding.done()
+
+    assert (await client.retry(asked, {"answer": accept(answer="yes")})).text == "yes"
+    assert await holding == 200
+    await until(lambda: not draining.running)
+    assert draining.wait() == 0
+    assert await asyncio.to_thread(gateway.stop, PATIENCE_SECONDS) == 0
+
+
+def test_the_restricted_profile_is_enforced(helm, cluster, namespace):
+    values = ["--values", VALUE_FILES["gateway"], "--set", "securityContext.allowPrivilegeEscalation=true"]
+    assert "PodSecurity" in helm("install", "mcp", CHART, "--namespace", namespace, *values).stderr
+    with pytest.raises(Refused, match="violates PodSecurity"):
+        cluster.admit_pods(namespace)
+
+
+def test_each_release_has_its_own_key_and_keeps_a_rotated_one(helm, cluster, namespace, release, node):
+    values = ["--values", VALUE_FILES["gateway"]]
+    release("install", *values)
+    helm("install", "other", CHART, "--namespace", namespace, *values)
+    first, other = (node.data("secrets", f"{name}-mcp-era-gateway")["state-keys"] for name in ("mcp", "other"))
+    assert first != other
+
+    patch = f'{{"stringData": {{"state-keys": "{other},{first}"}}}}'
+    kubectl = [require("kubectl"), "--kubeconfig", helm.kubeconfig, "--cache-dir", helm.home / "kubectl"]
+    run([*kubectl, "--namespace", namespace, "patch", "secret", "mcp-mcp-era-gateway", "--patch", patch])
+    # From one form to the other, too.
+    pod, _ = release("upgrade", "--values", VALUE_FILES["sidecar-replicas"])
+    assert node.variables(container_named(pod, GATEWAY))["MCP_GATEWAY_STATE_KEYS"] == f"{other},{first}"
+
+
+async def test_service_account_tokens_are_accepted_with_the_recipe(cluster, rig, tmp_path):
+    own, agents = cluster.restricted_namespace(), cluster.restricted_namespace()
+    (tmp_path / "token").write_text(cluster.account_token("gateway", own))
+    (tmp_path / "ca.crt").write_bytes(cluster.authority.read_bytes())
+    here = {
+        "https://kubernetes.default.svc.cluster.local": cluster.url,
+        "https://kubernetes.default.svc": cluster.url,
+        "/var/run/secrets/kubernetes.io/serviceaccount": tmp_path,
+        "agents": agents,
+    }
+    config = issuer_recipe("Kubernetes service accounts", tmp_path, here)
+    server = await rig.server()
+
+    @server.tool
+    async def release(turn):
+        return text("released")
+
+    def client(name, namespace, *audiences):
+        return rig.modern(headers={"Authorization": f"Bearer {cluster.account_token(name, namespace, *audiences)}"})
+
+    await rig.serve(server, {"rules": rule_requiring("deploy", "release", tmp_path)}, config=config)
+    assert (await client("deployer", agents, "mcp-gateway").call("release")).text == "released"
+    reader = client("reader", agents, "mcp-gateway")
+    assert [(await reader.request("tools/list")).status, (await reader.call("release")).status] == [200, 403]
+    assert (await client("outsider", own, "mcp-gateway").request("tools/list")).status == 403
+    assert (await client("for-the-api", agents).request("tools/list")).status == 401
+
+    def without(setting):
+        return issuer_recipe("Kubernetes service accounts", tmp_path, here | {setting: "#"})
+
+    await rig.serve(server, config=without("jwks_url"))
+    assert (await client("discovered", agents, "mcp-gateway").request("tools/list")).status == 200
+
+    await rig.serve(server, config=without("token_file"))
+    reply = await client("unchecked", agents, "mcp-gateway").request("tools/list")
+    assert reply.status == 503
+    assert "/openid/v1/jwks: it answered HTTP 403" in reply.error["message"]
