@@ -12,8 +12,8 @@ from gateway.cluster.replicas import Replicas
 from gateway.config.changes import own_copy
 from gateway.config.load import settings_from_values
 from gateway.config.settings import DEFAULT_ROUTE, Settings
-from gateway.config.source import SettingsSource
 from gateway.config.values import ConfigError, HostPort
+from gateway.config.watching import SettingsSource
 from gateway.core.clock import Clock, resolve
 from gateway.core.log import log
 from gateway.migration.recorder import Recorder

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gateway.auth.secret_sources import REREAD_SECONDS
-from gateway.config.listener import ListenerTlsSettings
+from gateway.config.settings import ListenerTlsSettings
 from gateway.config.upstream import UpstreamTlsSettings
 from gateway.config.values import ConfigError
 from gateway.core.clock import Clock

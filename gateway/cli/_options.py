@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from gateway.config.host_files import route_name_for
 from gateway.config.load import load_settings
-from gateway.config.mcp_servers import route_name_for
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.core.exchange.call import EraChoice

@@ -11,7 +11,7 @@ from gateway.cli._options import review_option, settings_from, target_options
 from gateway.cli._process import run, tune_collector
 from gateway.config.load import config_path
 from gateway.config.settings import Settings
-from gateway.config.source import SettingsSource
+from gateway.config.watching import SettingsSource
 from gateway.process.signals import Signals
 from gateway.telemetry.logs import configure_logs
 

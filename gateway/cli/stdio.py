@@ -10,8 +10,7 @@ from gateway.cli._options import only_route, review_option, settings_from, targe
 from gateway.cli._process import run, stop_signal
 from gateway.cli._sign_in import with_sign_in
 from gateway.config.child_environment import with_hosts_environment
-from gateway.config.cluster import StoreSettings
-from gateway.config.settings import Settings
+from gateway.config.settings import Settings, StoreSettings
 from gateway.proxy.listeners.stdio import serve_stdio
 from gateway.telemetry.logs import configure_logs
 

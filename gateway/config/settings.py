@@ -1,29 +1,170 @@
-"""The whole configuration, after flags, variables and the file are merged."""
+"""The whole configuration, after flags, variables and the file are merged. The larger sections have their own files."""
 
 import base64
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from gateway.config.audit import AuditSettings
 from gateway.config.auth import AuthSettings
-from gateway.config.cluster import DrainSettings, StoreSettings
-from gateway.config.console import ConsoleSettings
 from gateway.config.limits import LimitSettings
-from gateway.config.listener import HttpSettings
 from gateway.config.record import RecordSettings
 from gateway.config.review import ReviewSettings
 from gateway.config.sessions import SessionSettings
-from gateway.config.shadow import ShadowSettings
-from gateway.config.tracing import TracingSettings
 from gateway.config.upstream import TimeoutSettings, UpstreamSettings
-from gateway.config.values import Address, HostPort, HttpUrl, Section, Words
+from gateway.config.values import Address, Count, Duration, DurationOrZero, HostPort, HttpUrl, Section, Size, Words
 
 DEFAULT_ROUTE = "default"
 VARIABLE_PREFIX = "MCP_GATEWAY_"
 STATE_KEY_BYTES = 32
+
+
+class ListenerTlsSettings(Section):
+    cert_file: Path = Field(description="The certificate chain, in PEM. A renewed one is noticed.")
+    key_file: Path | None = Field(default=None, description="Its unencrypted private key, if not in `cert_file`.")
+
+
+class HttpSettings(Section):
+    allowed_hosts: Words = Field(
+        default=[],
+        description="`Host` names to accept besides loopback and the public URL. Off loopback, empty accepts any.",
+    )
+    allowed_origins: Words = Field(
+        default=[],
+        description="Browser origins that may call, and read the answers (CORS). `*` means any.",
+    )
+    keep_alive: Duration = Field(
+        default=15,
+        description="The gap between keep-alive comments, and the longest that a response's status is held back.",
+    )
+    read_timeout: Duration = Field(
+        default=60, description="A client that sends nothing more of its body for this long is dropped."
+    )
+    write_timeout: Duration = Field(
+        default=60, description="A client that takes nothing more of its response for this long is dropped."
+    )
+    idle_timeout: Duration = Field(
+        default=650,
+        description="A connection on which no request's headers are completed for this long is closed. "
+        "Keep it above the load balancer's own.",
+    )
+    max_connections: Count = Field(
+        default=50_000, description="Clients' connections. Beyond it idle ones are closed, and new work is refused."
+    )
+    failed_sign_ins_per_minute: Count = Field(
+        default=600, description="Wrong credentials from one address. Further ones get 429; right ones always pass."
+    )
+    tls: ListenerTlsSettings | None = Field(default=None, description="Serves HTTPS instead of HTTP.")
+
+
+def _store_url(url: str) -> str:
+    if not re.match(r"rediss?(\+sentinel|\+cluster)?://", url):
+        raise ValueError(
+            "expected a URL that starts with redis://, redis+sentinel:// or redis+cluster://, which serve Valkey too, "
+            "or with rediss for TLS"
+        )
+    return url
+
+
+class StoreSettings(Section):
+    url: Annotated[str, AfterValidator(_store_url)] | None = Field(
+        default=None,
+        repr=False,
+        description="Redis or Valkey: `redis://[:PASSWORD@]HOST:PORT/DB`, `redis+sentinel://HOST:PORT,…/NAME` or "
+        "`redis+cluster://HOST:PORT,…`. For TLS, write `rediss`.",
+    )
+    password: str | None = Field(default=None, repr=False, description="The store's password, if not in the URL.")
+    sentinel_password: str | None = Field(default=None, repr=False, description="The password of the Sentinels.")
+    allow_eviction: bool = Field(default=False, description="Ends the warning about a store that drops keys when full.")
+    ca_file: Path | None = Field(default=None, description="A private certificate authority for `rediss://`.")
+    prefix: str = Field(default="mcp-era-gateway", description="Starts every key, so that gateways can share a store.")
+    lease: Duration = Field(default=6, description="A replica that has not renewed its lease for this long is dead.")
+    timeout: Duration = Field(default=2, description="For one operation on the store.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class DrainSettings(Section):
+    delay: DurationOrZero = Field(
+        default=0, description="How long an unready replica still takes new calls, while load balancers catch up."
+    )
+    grace: DurationOrZero = Field(default=25, description="How long running and parked calls get to finish.")
+    wait_for_answers: bool = Field(
+        default=True, description="With a store, the grace period starts only when no call here waits for an answer."
+    )
+
+
+class AuditSettings(Section):
+    file: Path | None = Field(default=None, description="Appends a line of JSON to this file for each decision.")
+    log: bool | None = Field(
+        default=None, description="Writes each decision to the log. The default is to do so if there is a file."
+    )
+    required: bool = Field(default=False, description="An approval is delivered only after its line is on the disk.")
+    timeout: Duration = Field(default=10, description="How long a required line may take to reach the disk.")
+    fields: Words = Field(default=[], description="The names of form fields whose values go into the file.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.file is not None or self.log is True
+
+    @model_validator(mode="after")
+    def _has_a_file(self) -> Self:
+        if self.file is None and (self.required or self.fields):
+            raise ValueError(f"{'required' if self.required else 'fields'} needs a file: give --audit FILE")
+        return self
+
+
+class ConsoleSettings(Section):
+    enabled: bool = Field(default=True, description="Serves the console at /console on the admin port.")
+    token: str | None = Field(
+        default=None,
+        min_length=16,
+        repr=False,
+        description="The console's password, of 16 characters or more. Off loopback, the console is off without one.",
+    )
+    payloads: bool = Field(
+        default=False,
+        description="Shows arguments, questions and results. Never credentials, answers or `requestState`.",
+    )
+    error_text: bool = Field(
+        default=False,
+        description="Shows why a call failed, in the server's words, after an approval too. It keeps no other payload.",
+    )
+    max_payload_bytes: Size = Field(default=16 * 1024, description="The payload text that is kept for one call.")
+    max_calls: Count = Field(
+        default=200,
+        description="How many ended calls are kept of each kind: with or without questions, failed or not.",
+    )
+    max_clients: Count = Field(
+        default=1000, description="Rows of traffic by client. Beyond it, the longest unseen are summed as others."
+    )
+
+
+class TracingSettings(Section):
+    endpoint: HttpUrl | None = Field(
+        default=None,
+        repr=False,
+        description="An OTLP/HTTP collector; `/v1/traces` is added to a URL with no path. "
+        "Traces are off without this or `OTEL_EXPORTER_OTLP_ENDPOINT`.",
+    )
+    sample_ratio: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The share of new traces to keep; all by default. A client's own decision is followed.",
+    )
+
+
+class ShadowSettings(Section):
+    baseline: Path | None = Field(default=None, description="A file from `replay --learn`, of what may differ.")
+    ignore: Words = Field(default=[], description="Paths that may differ, as in `replay --ignore`.")
+    max_calls: Count = Field(default=16, description="Shadows in flight. Further calls get none.")
+    timeout: Duration = Field(default=30, description="How long a shadow may take.")
+    max_bytes: Size = Field(default=256 * 2**10, description="Larger results are not compared.")
 
 
 def _route_name(name: str) -> str:

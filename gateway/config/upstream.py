@@ -1,16 +1,40 @@
 """Settings for the server behind a route."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from gateway.config.auth import HeaderName, VariableName
 from gateway.config.oauth import OAuthSettings
-from gateway.config.page_paths import PagePaths, check_page_paths
-from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section
+from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Words
 from gateway.core.exchange.call import EraChoice
+
+
+def _prefixes(paths: list[str]) -> list[str]:
+    prefixes = [path.removesuffix("/") for path in paths]
+    for prefix in prefixes:
+        if not re.fullmatch(r"(/(?!\.+(/|$))[\w.~@:-]+)+", prefix, re.ASCII):
+            raise ValueError("expected path prefixes such as /authorize, with no *, query or escape, and not / alone")
+    return prefixes
+
+
+PagePaths = Annotated[Words, AfterValidator(_prefixes)]
+
+
+def is_under(path: str, prefix: str) -> bool:
+    return path == prefix or path.startswith(f"{prefix}/")
+
+
+def check_page_paths(prefixes: list[str], url: str | None) -> None:
+    if prefixes and url is None:
+        raise ValueError("pass_paths is for a url, not for a command")
+    endpoint = unquote(urlsplit(url or "").path).lower()
+    for prefix in prefixes:
+        if is_under(endpoint, prefix.lower()):
+            raise ValueError(f"pass_paths: {prefix} holds the server's MCP endpoint; list only the pages' own paths")
 
 
 def _proxy(text: str) -> str:

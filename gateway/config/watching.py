@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.core.clock import Clock, Timer
 
@@ -78,3 +79,14 @@ class FileWatcher(Generic[T]):
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+
+
+class SettingsSource:
+    """`load` merges the file at `path` with the flags and variables. Make this before the first `load`."""
+
+    def __init__(self, path: Path | None, load: Callable[[], Settings]) -> None:
+        self.load = load
+        # A pipe can be read only once, and reading it again might block.
+        first = None if path is None else stamp(path)
+        self.path = None if first is None else path
+        self.first_read: Stamps = {} if self.path is None else {self.path: first}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 
 from gateway.cluster.replicas import Replicas
-from gateway.config.cluster import DrainSettings
+from gateway.config.settings import DrainSettings
 from gateway.core.clock import Clock
 from gateway.core.log import log
 from gateway.proxy.listeners.server import HttpServer

@@ -7,9 +7,8 @@ from pathlib import Path
 from gateway.config.changes import put_in_force, without_restart
 from gateway.config.files import read_text
 from gateway.config.settings import Settings
-from gateway.config.source import SettingsSource
 from gateway.config.values import ConfigError, HostPort
-from gateway.config.watching import BeforeReading, FileWatcher
+from gateway.config.watching import BeforeReading, FileWatcher, SettingsSource
 from gateway.core.log import log
 from gateway.migration.shadow.stage import Shadows
 from gateway.process.route_table import RouteTable

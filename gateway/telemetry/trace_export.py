@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from gateway import __version__
-from gateway.config.tracing import TracingSettings
+from gateway.config.settings import TracingSettings
 from gateway.config.values import ConfigError
 from gateway.core.log import log
 

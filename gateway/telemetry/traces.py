@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from gateway.config.tracing import TracingSettings
+from gateway.config.settings import TracingSettings
 from gateway.config.values import ConfigError
 from gateway.core.exchange.ports import Handler
 from gateway.core.log import log

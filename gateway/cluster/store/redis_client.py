@@ -9,7 +9,7 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from gateway.config.cluster import StoreSettings
+from gateway.config.settings import StoreSettings
 from gateway.config.values import ConfigError
 
 _Address = tuple[str, int]

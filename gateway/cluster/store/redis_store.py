@@ -20,7 +20,7 @@ from redis.asyncio.sentinel import MasterNotFoundError
 
 from gateway.cluster.store.base import Primary, StoreDown
 from gateway.cluster.store.redis_client import RedisClient
-from gateway.config.cluster import StoreSettings
+from gateway.config.settings import StoreSettings
 from gateway.config.values import ConfigError
 from gateway.core.background import spawn
 from gateway.core.log import log

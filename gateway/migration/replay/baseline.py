@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from gateway.config.files import read_document, read_text
-from gateway.config.problems import describe_problem, location_of
+from gateway.config.validation import describe_problem, location_of
 from gateway.config.values import ConfigError, Section
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gateway.config.shadow import ShadowSettings
+from gateway.config.settings import ShadowSettings
 from gateway.config.values import ConfigError
 from gateway.config.watching import BeforeReading
 from gateway.core.exchange.outcome import Outcome

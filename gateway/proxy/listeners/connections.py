@@ -12,7 +12,7 @@ import time
 
 from aiohttp import web
 
-from gateway.config.listener import HttpSettings
+from gateway.config.settings import HttpSettings
 from gateway.core.background import spawn
 from gateway.limits.descriptors import descriptor_limits, next_descriptor
 

@@ -10,7 +10,7 @@ from typing import cast
 
 from aiohttp import web
 
-from gateway.config.listener import HttpSettings
+from gateway.config.settings import HttpSettings
 from gateway.config.values import ConfigError, HostPort
 from gateway.proxy.listeners.connections import Acceptor, ClientConnection
 from gateway.proxy.listeners.http_io import IS_IN_RESERVE, IS_LAST

@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Future
 from functools import partial
 
-from gateway.config.audit import AuditSettings
+from gateway.config.settings import AuditSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import NotDelivered

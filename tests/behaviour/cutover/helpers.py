@@ -4,7 +4,7 @@ import json
 
 from gateway.app import Gateway
 from gateway.config.load import load_settings
-from gateway.config.source import SettingsSource
+from gateway.config.watching import SettingsSource
 from tests.support.scripted_clients import accept
 from tests.support.scripted_server import MODERN, form, text
 

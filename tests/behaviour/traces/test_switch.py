@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gateway.config.tracing import TracingSettings
+from gateway.config.settings import TracingSettings
 from gateway.telemetry.traces import Traces
 from tests.support.processes import free_port, run
 from tests.support.scripted_clients import until
@@ -30,7 +30,7 @@ def test_off_adds_no_stage(monkeypatch, collector, variable):
 def test_off_imports_nothing():
     script = """
 import sys, gateway.app
-from gateway.config.tracing import TracingSettings
+from gateway.config.settings import TracingSettings
 gateway.app.Traces(TracingSettings()).close()
 print([name for name in sys.modules if name.startswith("opentelemetry")])
 """

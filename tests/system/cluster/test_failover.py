@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.redis_store import RedisStore
-from gateway.config.cluster import StoreSettings
+from gateway.config.settings import StoreSettings
 from gateway.config.values import ConfigError
 from tests.behaviour.bridging.helpers import stocked
 from tests.behaviour.conversations.helpers import where

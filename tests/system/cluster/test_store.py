@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.records import open_record, seal_record
 from gateway.cluster.store.redis_store import RedisStore
-from gateway.config.cluster import StoreSettings
+from gateway.config.settings import StoreSettings
 from gateway.core.exchange.faults import Fault
 from tests.support.deployments import KEY
 from tests.support.memory_store import MemoryStore

@@ -2,8 +2,7 @@
 
 import json
 
-from gateway.config.console import ConsoleSettings
-from gateway.config.settings import Settings
+from gateway.config.settings import ConsoleSettings, Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Outcome

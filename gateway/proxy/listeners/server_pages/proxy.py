@@ -9,9 +9,8 @@ from aiohttp import web
 
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.auth.tls import client_context
-from gateway.config.page_paths import is_under
 from gateway.config.settings import Settings
-from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
+from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings, is_under
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, invalid_request
 from gateway.core.log import log

@@ -7,9 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gateway.config.conform import resolve_path
 from gateway.config.files import Document, Location, read_document, read_text
-from gateway.config.problems import describe_problem, location_of
+from gateway.config.validation import describe_problem, location_of, resolve_path
 from gateway.config.values import ConfigError
 from gateway.proxy.stages.policy.apps import BUILT_IN_APPS, App
 from gateway.proxy.stages.policy.format import (
