@@ -14,7 +14,7 @@ from gateway.core.wire import mcp
 from gateway.limits.admission import Admission
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.endpoint import DualEndpoint
-from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.downstream.modern.rounds import CallSharing
 from gateway.proxy.pipeline import Pipeline, Shared, Stage
 from gateway.proxy.stages.conversations.stage import always_stopped
 from gateway.proxy.stages.tasks.held import HeldTask

@@ -12,8 +12,7 @@ from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.exchange.task_faults import require_extension, unknown_task
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.proxy.downstream.modern.envelope import open_envelope
-from gateway.proxy.downstream.modern.open_request import OpenRequest
+from gateway.proxy.downstream.modern.envelope import OpenRequest, open_envelope
 from gateway.proxy.stages.tasks.held import HeldTask
 
 

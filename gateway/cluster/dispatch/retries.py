@@ -18,10 +18,8 @@ from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.exchange.review_link import ReviewLink
 from gateway.core.wire import jsonrpc, mcp, sealing
 from gateway.core.wire.codec import Json
-from gateway.proxy.downstream.modern.call import ModernCall
-from gateway.proxy.downstream.modern.envelope import open_envelope
-from gateway.proxy.downstream.modern.machine import CallState
-from gateway.proxy.downstream.modern.open_request import OpenRequest
+from gateway.proxy.downstream.modern.call import CallState, ModernCall
+from gateway.proxy.downstream.modern.envelope import OpenRequest, open_envelope
 from gateway.proxy.downstream.modern.request_state import RequestState, expired, open_state
 from gateway.proxy.downstream.modern.rounds import CallRounds, Round, answers_of
 from gateway_rules import answer_problem

@@ -168,7 +168,7 @@ class StoreHandover(Handover):
                 raise UnknownOutcome("the answer was not delivered, as the store could not confirm who has the call")
 
     def _park(self, call: Call) -> float:
-        return call.park_timeout or self.routes[call.route].settings.timeouts.park
+        return call.rules.park_timeout or self.routes[call.route].settings.timeouts.park
 
     def wants_question(self, call: Call, question: Question) -> bool:
         """A task cannot move with the call, and neither can a legacy server's session."""
@@ -183,7 +183,7 @@ class StoreHandover(Handover):
         if round_.server_round is not None:
             return True
         route = self.routes.get(call.route)
-        return route is not None and call.era is None and route.pipeline.switch.known_era("modern") == "modern"
+        return route is not None and call.rules.era is None and route.pipeline.switch.known_era("modern") == "modern"
 
     def note_question(self, call: Call, question: Question, place: WaitingPlace, label: Json) -> None:
         if (link := _link_asked_by(call, question)) is not None:

@@ -19,8 +19,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
-from gateway.proxy.downstream.modern.rounds import CallRounds, Round
-from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Round
 
 # Beyond this a call is not replayed, because the answers travel in its requestState.
 _MAX_ANSWER_BYTES = 64 * 1024
@@ -59,14 +58,14 @@ class SharedCall(CallSharing):
 
     @property
     def _record_ttl(self) -> float:
-        return (self._call.park_timeout or self._timeouts.park) + self._timeouts.repeat
+        return (self._call.rules.park_timeout or self._timeouts.park) + self._timeouts.repeat
 
     @property
     def can_be_taken_over(self) -> bool:
         return self.open_round is not None
 
     def note_question(self, question: Question) -> None:
-        if self._call.replayable:
+        if self._call.rules.replayable:
             answers, digest = self._answers, question_digest(question.method, question.params)
 
             def note(answer: Outcome | None) -> None:
@@ -76,7 +75,7 @@ class SharedCall(CallSharing):
             question.when_settled(note)
 
     def answers_to_carry(self) -> list[list[Any]] | None:
-        can_replay = self._call.replayable and len(codec.dumps(self._answers)) <= _MAX_ANSWER_BYTES
+        can_replay = self._call.rules.replayable and len(codec.dumps(self._answers)) <= _MAX_ANSWER_BYTES
         return self._answers if can_replay else None
 
     def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[object] | None:

@@ -18,7 +18,7 @@ class AnswerTimeout:
     async def send(self, answer: PreparedAnswer, call: Call | None) -> None:
         sending = asyncio.ensure_future(answer.send())
         try:
-            if not await self.clock.wait((call and call.silence_timeout) or self.seconds, sending):
+            if not await self.clock.wait((call and call.rules.silence_timeout) or self.seconds, sending):
                 raise answer_unconfirmed("timeouts.silence")
             sending.result()
         finally:

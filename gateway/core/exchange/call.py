@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
@@ -192,6 +192,24 @@ class ClientSession:
             self.on_close.pop()()
 
 
+@dataclass(slots=True, frozen=True)
+class CallRules:
+    """What the operator's rules decided for a call as it began. None means the route's setting."""
+
+    park_timeout: float | None = None
+    silence_timeout: float | None = None
+    era: EraChoice | None = None
+    replayable: bool = False
+    confirmation: Confirmation | None = None
+    promote_after: float | None = None
+    review: Literal["if_unsupported", "always", "never"] = "if_unsupported"
+    # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
+    promotes_tasks: bool = False
+
+
+NO_RULES = CallRules()
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Call:
     """One object from the client's request to the outcome, over all rounds. Stages change it in place."""
@@ -218,16 +236,7 @@ class Call:
     # Added to the call's HTTP requests upstream.
     outgoing_headers: Mapping[str, str] | None = None
 
-    # Set by the operator's rules; None means the route's setting.
-    park_timeout: float | None = None
-    silence_timeout: float | None = None
-    era: EraChoice | None = None
-    replayable: bool = False
-    confirmation: Confirmation | None = None
-    promote_after: float | None = None
-    review: Literal["if_unsupported", "always", "never"] = "if_unsupported"
-    # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
-    promotes_tasks: bool = False
+    rules: CallRules = NO_RULES
     # The labels of the operator's rules that acted on the call.
     operator_rules: list[str] = field(default_factory=list)
     # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
@@ -279,6 +288,14 @@ class Call:
     @property
     def task_offer(self) -> TaskOffer:
         return (self.session and self.session.task_offer) or TaskOffer()
+
+    @property
+    def review(self) -> str:
+        return self.rules.review
+
+    def wait_as_long_as_task(self, ttl: float) -> None:
+        """The questions of a task stay open for as long as the task lives."""
+        self.rules = replace(self.rules, park_timeout=ttl)
 
     def aside(self, method: str, params: Json) -> "Call":
         """Another call for the same caller, made by the gateway."""

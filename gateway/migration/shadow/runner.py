@@ -7,7 +7,7 @@ from dataclasses import replace
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn, spawn_into
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call
+from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.conversation import Conversation
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import NO_HANDOVER
@@ -180,6 +180,6 @@ def _copy_of(call: Call) -> Call:
         {name: value for name, value in call.params.items() if name != "task"}, mcp.PROGRESS_TOKEN
     )
     copy = Call(call.route, call.method, params, call.caller, replace(call.client, capabilities=capabilities))
-    copy.era, copy.is_internal = call.era, True
+    copy.rules, copy.is_internal = CallRules(era=call.rules.era), True
     copy.conversation = call.conversation and Conversation("caller", call.conversation.key)
     return copy

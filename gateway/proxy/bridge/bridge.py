@@ -76,7 +76,7 @@ class Bridge:
         if call.method == mcp.LISTEN:
             return await self._connect_and_run(call, relay)
         relay.silence = silence = SilenceTimer(
-            self._watchdog, call, call.silence_timeout or self._settings.timeouts.silence
+            self._watchdog, call, call.rules.silence_timeout or self._settings.timeouts.silence
         )
         try:
             return await self._connect_and_run(call, relay)
@@ -173,5 +173,5 @@ class Bridge:
 
 def _can_visit_urls(call: Call, connection: Connection) -> bool:
     """Whether the gateway must act on -32042. A legacy client gets the error itself, unless a review shows the URL."""
-    is_for_gateway = call.client.era == "modern" or "url" in call.client.reviewed_modes or call.review == "always"
+    is_for_gateway = call.client.era == "modern" or "url" in call.client.reviewed_modes or call.rules.review == "always"
     return is_for_gateway and connection.server.era == "legacy" and call.method in mcp.ASKING

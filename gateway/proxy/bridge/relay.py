@@ -110,7 +110,7 @@ class Relay:
 
     def _url_answered(self, answer: Outcome | None) -> None:
         if answer is not None and answer.body.get("action") == "accept":
-            self.allow_silence(self._call.park_timeout or self._park)
+            self.allow_silence(self._call.rules.park_timeout or self._park)
             if self._call.client.era != self.server.era:
                 self.applied("url-wait-held" if self.server.era == "legacy" else "url-consent-reused")
 

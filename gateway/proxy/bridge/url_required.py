@@ -42,7 +42,7 @@ class UrlRequired:
                     raise too_many_rounds(limits.max_rounds)
                 await self._ask(new)
                 accepted.update(params["url"] for params in new)
-                timeout = self._call.park_timeout or timeouts.park
+                timeout = self._call.rules.park_timeout or timeouts.park
                 repeats, deadline = 0, self._clock.now() + timeout
             elif self._clock.now() >= deadline:
                 cause = f"The server still wanted its page visited after {timeout:g} s (--park-timeout)."

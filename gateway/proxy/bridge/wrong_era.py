@@ -67,9 +67,9 @@ def with_fix_named(call: Call, server: Server, failure: Outcome) -> Outcome:
 
 def with_pin_named(call: Call, setting: EraChoice, refusal: NotDelivered) -> NotDelivered:
     """A server may refuse a call only because the one era that a rule or a setting allows is not its own."""
-    if (era := call.era or setting) not in ("legacy", "modern") or refusal.reason == "session_lost":
+    if (era := call.rules.era or setting) not in ("legacy", "modern") or refusal.reason == "session_lost":
         return refusal
-    if call.era is None:
+    if call.rules.era is None:
         where = "candidate.era" if call.placement.is_on_candidate else "--upstream-era, upstream.era"
         advice = f"The server's era is pinned to {era} ({where}); `auto` would try the other."
     else:

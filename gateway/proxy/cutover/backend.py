@@ -65,7 +65,7 @@ class Backend:
 
     def expect_follow_up(self, call: Call) -> None:
         """The call's client will come back to this server, with an answer or about a task."""
-        wait = call.park_timeout or self._target.settings.timeouts.park
+        wait = call.rules.park_timeout or self._target.settings.timeouts.park
         self._needed_until = max(self._needed_until, self._target.clock.now() + wait)
         if call.session is not None:
             self._sessions_with_tasks.add(call.session)

@@ -9,9 +9,9 @@ from gateway.core.wire import headers, jsonrpc, mcp
 from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.downstream import LegacyDownstream
+from gateway.proxy.downstream.modern.call import CallState
 from gateway.proxy.downstream.modern.downstream import ModernDownstream
-from gateway.proxy.downstream.modern.machine import CallState
-from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.downstream.modern.rounds import CallSharing
 
 
 class DualEndpoint:

@@ -62,7 +62,7 @@ class DetectingUpstream:
         if handover.lacks_confirmation(call):
             raise Fault("question_refused", _RULE_IS_GONE)
         await self._wait_for_warm_up(call)
-        choice = call.era or self._setting
+        choice = call.rules.era or self._setting
         try:
             if choice in _PINNED:
                 connection = await self._connect(_PINNED[choice], call, channel)
@@ -71,7 +71,7 @@ class DetectingUpstream:
         except NotDelivered as fault:
             self.target.may_have_changed |= fault.reason == "upstream_unreachable"
             # A failure with one caller's own variables, or one tool's own era, says nothing about other calls.
-            self._starts = self._starts and bool(call.caller.environment or call.era)
+            self._starts = self._starts and bool(call.caller.environment or call.rules.era)
             raise
         self._starts = True
         if connection.server.era == "modern":
@@ -94,7 +94,7 @@ class DetectingUpstream:
             return
         await asyncio.wait([warming])
         fault = None if warming.cancelled() else warming.result()
-        if fault is not None and fault.reason == "startup_timeout" and not (call.caller.environment or call.era):
+        if fault is not None and fault.reason == "startup_timeout" and not (call.caller.environment or call.rules.era):
             raise NotDelivered(fault.reason, fault.message)
 
     def known_era(self, client: Era) -> Era | None:

@@ -30,7 +30,7 @@ class Audit:
                 audited.end()
             if outcome.is_error or not call.relays_rounds:
                 return outcome
-            timeout = call.park_timeout or self._routes[call.route].timeouts.park
+            timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
             return Outcome(self._relayed.note_questions(call, first, outcome.body, timeout))
 
         return audit

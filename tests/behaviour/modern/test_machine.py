@@ -15,12 +15,10 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.downstream.context import RouteContext
-from gateway.proxy.downstream.modern.call import ModernCall
-from gateway.proxy.downstream.modern.machine import DEADLINES, TRANSITIONS, CallEvent, CallMachine, CallState
-from gateway.proxy.downstream.modern.open_request import OpenRequest
+from gateway.proxy.downstream.modern.call import DEADLINES, TRANSITIONS, CallEvent, CallMachine, CallState, ModernCall
+from gateway.proxy.downstream.modern.envelope import OpenRequest
 from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
-from gateway.proxy.downstream.modern.rounds import CallRounds
-from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing
 from gateway.proxy.listeners.outbox import Outbox
 from tests.support.clock import ManualClock
 

@@ -82,17 +82,17 @@ async def test_a_silent_tool_ends_early(rig):
 
 async def test_replayable():
     rules = EXAMPLES / "replayable.yaml"
-    assert (await through(rules, "tools/call", {"name": "get_issue"})).replayable
-    assert not (await through(rules, "tools/call", {"name": "deploy"})).replayable
+    assert (await through(rules, "tools/call", {"name": "get_issue"})).rules.replayable
+    assert not (await through(rules, "tools/call", {"name": "deploy"})).rules.replayable
 
 
 async def test_only_tool_calls_are_promoted(tmp_path):
     rules = rule_file(tmp_path, "{id: soon, promote_after: 0}", "timeouts: {park: 1m}")
     call = await through(rules, "tools/call", {"name": "deploy"})
-    assert (call.promote_after, sorted(call.operator_rules)) == (0, ["line 3", "soon"])
-    assert (await through(rules, "prompts/get", {"name": "deploy"})).promote_after is None
-    assert (await through(rules, "server/discover", {})).promotes_tasks
-    assert not (await through(EXAMPLES / "hide.yaml", "server/discover", {})).promotes_tasks
+    assert (call.rules.promote_after, sorted(call.operator_rules)) == (0, ["line 3", "soon"])
+    assert (await through(rules, "prompts/get", {"name": "deploy"})).rules.promote_after is None
+    assert (await through(rules, "server/discover", {})).rules.promotes_tasks
+    assert not (await through(EXAMPLES / "hide.yaml", "server/discover", {})).rules.promotes_tasks
 
 
 async def test_a_waiting_call_becomes_a_task(rig):

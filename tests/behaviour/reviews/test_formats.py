@@ -10,7 +10,7 @@ from gateway.config.load import load_settings
 from gateway.config.settings import decode_state_key
 from gateway.core.clock import Clock
 from gateway.core.wire.sealing import Sealer
-from gateway.proxy.stages.reviews.hitl import poll_response
+from gateway.proxy.stages.reviews.results import poll_response
 from gateway.proxy.stages.reviews.sign_in import Account, SignIn
 from gateway.proxy.stages.reviews.status import CaseStatus
 from tests.support.deployments import KEY

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from gateway.proxy.downstream.modern.machine import DEADLINES
+from gateway.proxy.downstream.modern.call import DEADLINES
 from tests.behaviour.bridging.helpers import YES, served
 from tests.support.tools import ROOT
 

@@ -82,7 +82,7 @@ class Journal:
             finally:
                 self._end(tap, ending)
             if ending.kind == "input_required":
-                timeout = call.park_timeout or self._routes[call.route].timeouts.park
+                timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
                 self.relayed.await_retry(call, tap.record, outcome.body, earlier_round, timeout)
             return outcome
 

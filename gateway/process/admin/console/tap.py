@@ -78,7 +78,7 @@ class ConsoleTap:
         self.open_questions[question] = asked
         mode = "url" if question.opens_url else "form"
         asked.is_reviewed = question.method == mcp.ELICIT and (
-            self.call.review == "always" or mode in self.call.client.reviewed_modes
+            self.call.rules.review == "always" or mode in self.call.client.reviewed_modes
         )
         question.when_settled(lambda _: self.open_questions.pop(question, None))
         if self._has_ended:  # it belongs to the session, and is only listed as waiting

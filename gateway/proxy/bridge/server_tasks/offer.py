@@ -10,7 +10,7 @@ _CORE_TASKS: Json = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}
 def offer_tasks(call: Call, server: Server, own: Json, translated: Json) -> Json:
     """The capabilities that the client is told, from the server's `own` and their translation."""
     if call.client.era == "modern":
-        is_offered = server.era == "legacy" and (tasks.has_core_tasks(own) or call.promotes_tasks)
+        is_offered = server.era == "legacy" and (tasks.has_core_tasks(own) or call.rules.promotes_tasks)
         return tasks.with_extension(translated) if is_offered else translated
     by_server = server.era == "modern" and tasks.has_extension(own)
     if by_server and call.client.revision == tasks.CORE_REVISION:

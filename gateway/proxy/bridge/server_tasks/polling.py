@@ -94,7 +94,7 @@ class Polling:
             except NotDelivered as fault:
                 timeout = self._timeouts.startup
                 if isinstance(fault, Challenge):  # the client's next request may bring a fresh token
-                    timeout = call.park_timeout or self._timeouts.park
+                    timeout = call.rules.park_timeout or self._timeouts.park
                     call.caller = call.session.caller if call.session is not None else call.caller
                 if self._clock.now() - since >= timeout:
                     raise UnknownOutcome(f"the server's task could not be followed ({fault.message})") from None

@@ -59,7 +59,7 @@ class LegacyCall:
             self.stream.send(codec.dumps(jsonrpc.notification(method, params)))
 
     def ask(self, question: Question) -> None:
-        timeout = self.call.park_timeout or self._context.settings.timeouts.park
+        timeout = self.call.rules.park_timeout or self._context.settings.timeouts.park
 
         def expire() -> bool:
             if not question.is_open:  # its answer is on the way, so the server may be acting on it

@@ -11,13 +11,10 @@ from gateway.core.wire import mcp, sealing
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.call import ModernCall
-from gateway.proxy.downstream.modern.envelope import check_listen_filter, open_envelope
-from gateway.proxy.downstream.modern.finished import FinishedCall
-from gateway.proxy.downstream.modern.open_request import OpenRequest
-from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
+from gateway.proxy.downstream.modern.envelope import OpenRequest, check_listen_filter, open_envelope
+from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls
 from gateway.proxy.downstream.modern.request_state import RequestState, expired, open_state
-from gateway.proxy.downstream.modern.rounds import CallRounds, answers_of
-from gateway.proxy.downstream.modern.sharing import CallSharing
+from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, answers_of
 
 
 class ModernDownstream:

@@ -1,17 +1,24 @@
-"""Checks a modern request's envelope and headers, and makes a call of it."""
+"""A modern client's request: the checks of its envelope and headers, and the messages that it may be sent."""
 
 from multidict import MultiMapping
 
 from gateway.core.exchange.call import Call, Client
-from gateway.core.exchange.faults import ClientFault, header_mismatch, method_not_found
-from gateway.core.exchange.reply import Incoming
+from gateway.core.exchange.faults import ClientFault, Fault, header_mismatch, method_not_found
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.reply import Incoming, Reply, refuse
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire import headers as names
-from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import MODERN_REVISIONS
 from gateway.proxy.downstream.context import trace_headers
 
 _RETRY_MEMBERS = ("requestState", "inputResponses")
+_STATUS_OF_CODE = {
+    jsonrpc.METHOD_NOT_FOUND: 404,
+    jsonrpc.HEADER_MISMATCH: 400,
+    jsonrpc.MISSING_CAPABILITY: 400,
+    jsonrpc.UNSUPPORTED_VERSION: 400,
+}
 
 
 def open_envelope(route: str, incoming: Incoming) -> Call:
@@ -104,3 +111,52 @@ def check_listen_filter(params: Json, max_subscriptions: int) -> None:
         raise _invalid("resourceSubscriptions must be a list of URIs")
     if uris and len(uris) > max_subscriptions:
         raise _invalid(f"resourceSubscriptions may hold {max_subscriptions} URIs (limits.max_subscriptions)")
+
+
+class OpenRequest:
+    """One request that waits for its response: a call's first, or a retry."""
+
+    def __init__(self, reply: Reply, request_id: jsonrpc.RequestId, call: Call) -> None:
+        self.reply = reply
+        self._request_id = request_id
+        self._token = mcp.progress_token(call.params)
+        self._log_level = call.log_level
+        self._is_listen = call.method == mcp.LISTEN
+
+    def notify(self, method: str, params: Json) -> None:
+        if method == mcp.PROGRESS:
+            if self._token is None or self._is_listen:
+                return
+            params = params | {mcp.PROGRESS_TOKEN: self._token}
+        elif method == mcp.LOG:
+            if (
+                self._log_level is None
+                or self._is_listen
+                or not mcp.reaches_level(params.get("level"), self._log_level)
+            ):
+                return
+        elif self._is_listen:
+            params = mcp.with_meta(params, mcp.META_SUBSCRIPTION, self._request_id)
+        elif method in mcp.CHANGE_NOTIFICATIONS:
+            return
+        self.reply.send(codec.dumps(jsonrpc.notification(method, params)))
+
+    def finish(self, ending: Outcome | Fault) -> None:
+        if isinstance(ending, Fault):
+            refuse(self.reply, self._request_id, ending)
+            return
+        if self._is_listen and not ending.is_error:
+            ending = Outcome(mcp.with_meta(ending.body, mcp.META_SUBSCRIPTION, self._request_id))
+        status = _STATUS_OF_CODE.get(ending.body["code"], 200) if ending.is_error else 200
+        self.reply.finish(codec.dumps(ending.as_response(self._request_id)), status)
+
+
+def completed(call: Call, result: Json) -> Json:
+    """Adds the members that every modern result needs, whoever made it."""
+    if "resultType" not in result:
+        result = result | {"resultType": "complete"}
+    if call.method in mcp.CACHEABLE and result["resultType"] == "complete":
+        result = result | {"ttlMs": result.get("ttlMs", 0), "cacheScope": result.get("cacheScope", "private")}
+    if call.server is not None and (info := call.server.info) is not None:
+        result = mcp.with_meta(result, mcp.META_SERVER_INFO, info)
+    return result

@@ -5,12 +5,72 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.config.limits import LimitSettings
+from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock, Timer
 from gateway.core.deadlines import Deadlines
+from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault
+from gateway.core.wire.codec import Json
 from gateway.limits.memory import LARGE_BYTES, budget_for
-from gateway.proxy.downstream.modern.finished import FinishedCall
-from gateway.proxy.downstream.modern.lone_askers import LoneAskers
+from gateway.proxy.downstream.modern.envelope import OpenRequest
+from gateway.proxy.downstream.modern.rounds import Round, spent
+
+_ROUNDS_TO_LEARN = 3
+_MAX_TOOLS = 10_000
+
+
+class FinishedCall:
+    """A call whose client has been told its outcome. Thousands are kept, so it holds only the rounds."""
+
+    __slots__ = ("_rounds",)
+
+    def __init__(self, rounds: tuple[Round, ...]) -> None:
+        """Each of the rounds has its reply. The latest is last."""
+        self._rounds = rounds
+
+    def has_issued(self, number: int) -> bool:
+        return number <= self._rounds[-1].number
+
+    def takes_answers(self, number: int, answers: Json) -> bool:
+        return False
+
+    def retry(self, number: int, answers: Json, retry: Call, request: OpenRequest) -> None:
+        for round_ in self._rounds:
+            if round_.number == number and round_.reply is not None:
+                round_.digests(answers)  # raises if they differ from the answers that the round took
+                request.finish(round_.reply)
+                return
+        raise spent()
+
+
+class LoneAskers:
+    """Learns which tools ask one question at a time, so that their rounds need not wait for a second.
+
+    A wrong guess costs one more round. Each tool, prompt or resource is kept as a hash, since clients choose names.
+    """
+
+    def __init__(self) -> None:
+        # How many rounds each has had. None, for good, once it has had two questions open at once.
+        self._rounds: dict[int, int | None] = {}
+
+    def __contains__(self, call: Call) -> bool:
+        return (self._rounds.get(_key_of(call)) or 0) >= _ROUNDS_TO_LEARN
+
+    def note_round(self, call: Call) -> None:
+        if (rounds := self._rounds.get(_key_of(call), 0)) is not None:
+            self._remember(call, rounds + 1)
+
+    def note_second_question(self, call: Call) -> None:
+        self._remember(call, None)
+
+    def _remember(self, call: Call, rounds: int | None) -> None:
+        self._rounds[_key_of(call)] = rounds
+        drop_oldest(self._rounds, keep=_MAX_TOOLS)
+
+
+def _key_of(call: Call) -> int:
+    return hash((call.method, call.name))
+
 
 if TYPE_CHECKING:
     from gateway.proxy.downstream.modern.call import ModernCall

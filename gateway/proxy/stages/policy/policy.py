@@ -112,12 +112,12 @@ class Policy:
         return apply_rules
 
     def confirming_stage(self, inner: Handler, handover: Handover) -> Handler:
-        """Asks what the rules have put in `call.confirmation`. It is a stage of its own, so that the audit sees it."""
+        """Asks for `call.rules.confirmation`. It is a stage of its own, so that the audit sees it."""
 
         def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
-            if call.confirmation is None:
+            if call.rules.confirmation is None:
                 return inner(call, channel)
-            return self._routes[call.route].confirm(call, call.confirmation, channel, inner, handover)
+            return self._routes[call.route].confirm(call, call.rules.confirmation, channel, inner, handover)
 
         return confirm_first
 

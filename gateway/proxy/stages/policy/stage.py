@@ -1,10 +1,11 @@
 """Applies one route's rules to each of its calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call
+from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
 from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
@@ -80,19 +81,20 @@ class RoutePolicy:
             return await _serve_app(call, app, inner)
         if isinstance(verdict := admit(call, rules), Outcome):
             return verdict
+        confirmation = None
         if call.method == mcp.CALL_TOOL:
             verdict = await self._with_annotations(call, rules, verdict, inner)
             # A call that was taken over from another replica was confirmed there, and is already running.
             if verdict.get("confirm") and not handover.was_sent_elsewhere(call):
                 note(call, verdict.rules["confirm"])
-                call.confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
+                confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
         elif call.method == mcp.LIST_TOOLS:
             self._annotations.forget()  # the rules must not know less than the client does
         _place(call, rules, verdict)
         if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
-            call.promotes_tasks = True
+            call.rules = CallRules(promotes_tasks=True)
         elif call.method in mcp.ASKING:
-            _set_up(call, verdict, own, has_reviews=self._has_reviews)
+            _set_up(call, verdict, own, confirmation, has_reviews=self._has_reviews)
         ruled = RuledChannel(
             call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own, self._annotations
         )
@@ -168,18 +170,21 @@ def _place(call: Call, rules: RouteRules, verdict: Verdict) -> None:
         note(call, verdict.rules["candidate"])
 
 
-def _set_up(call: Call, verdict: Verdict, own: Json, *, has_reviews: bool) -> None:
+def _set_up(call: Call, verdict: Verdict, own: Json, confirmation: Confirmation | None, *, has_reviews: bool) -> None:
     settings = {"park": "park_timeout", "silence": "silence_timeout", "era": "era"}
     if has_reviews:
         settings["review"] = "review"
     if call.method == mcp.CALL_TOOL:
         settings |= {"replayable": "replayable", "promote_after": "promote_after"}
+    decided = {}
     for action, attribute in settings.items():
         if action in verdict.rules:
             note(call, verdict.rules[action])
-            setattr(call, attribute, verdict.get(action))
+            decided[attribute] = verdict.get(action)
     if needs_confirming := bool(verdict.get("confirm")) and call.method == mcp.CALL_TOOL:
-        call.replayable = False  # an approval is good for one run
+        decided["replayable"] = False  # an approval is good for one run
+    if decided:
+        call.rules = replace(call.rules, confirmation=confirmation, **decided)
     answers_by_rule = "roots" in verdict.rules or verdict.get("decline") == "always"
     if call.relays_rounds and (needs_confirming or answers_by_rule or call.client.capabilities is not own):
         # The gateway must see the questions, and the client must not answer them past it.

@@ -21,8 +21,8 @@ from gateway.core.exchange.faults import Fault
 from gateway.core.log import log
 from gateway.core.wire import codec
 from gateway.proxy.stages.reviews.case import Case
-from gateway.proxy.stages.reviews.hitl import prompt_of, timestamp
 from gateway.proxy.stages.reviews.links import Links
+from gateway.proxy.stages.reviews.results import prompt_of, timestamp
 from gateway.proxy.stages.reviews.status import Asked, CaseFacts, CaseState
 
 _REQUEST_SECONDS = 10.0

@@ -79,7 +79,7 @@ class Case:
         self._work: asyncio.Task[Outcome] | None = work
         self._session = call.session
         self._clock = clock
-        self._timeout = call.park_timeout or timeouts.park
+        self._timeout = call.rules.park_timeout or timeouts.park
         self._sender = AnswerTimeout(clock, timeouts.silence)
         self._on_change = on_change
         self._open: dict[int, _CaseQuestion] = {}

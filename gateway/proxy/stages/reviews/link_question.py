@@ -1,21 +1,37 @@
-"""The URL elicitation that takes a client's user to a review's page."""
+"""The URL elicitation that takes a client's user to a review's page.
 
+The client's request stays open for the result meanwhile. If the replica that sent the link goes away, the request comes
+back to another one, where `ReturnedRequest` serves it.
+"""
+
+import asyncio
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
+from gateway.auth import scopes
 from gateway.auth.identity import digest
+from gateway.config.upstream import TimeoutSettings
+from gateway.core.background import spawn
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.caller_check import check_caller
+from gateway.core.exchange.faults import Fault, UnknownOutcome
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
+from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.exchange.review_link import ReviewLink
 from gateway.core.wire import mcp
+from gateway.proxy.stages.reviews import results
 from gateway.proxy.stages.reviews.cases import Cases
-from gateway.proxy.stages.reviews.hitl import prompt_of
-from gateway.proxy.stages.reviews.status import Asked
+from gateway.proxy.stages.reviews.links import Links
+from gateway.proxy.stages.reviews.results import prompt_of
+from gateway.proxy.stages.reviews.status import Asked, CaseStatus
+from gateway.proxy.stages.reviews.tools import ask_client
 
 CANCEL = Outcome({"action": "cancel"}, decided_by=BY_GATEWAY)
+_RETRY_SECONDS = 0.25
 
 
 def send_link(
@@ -59,3 +75,88 @@ async def refuse_all(cases: Cases, case_id: str, refusal: Outcome) -> None:
         status = await cases.holder_of(case_id).look(case_id)
         while status is not None and (asked := status.for_person) is not None:
             status = await cases.holder_of(case_id).answer(case_id, asked.number, refusal)
+
+
+class ReturnedRequest:
+    """It only waits for the case, as `await_review` does, so any number of them can run nothing twice."""
+
+    def __init__(
+        self,
+        link: ReviewLink,
+        timeouts: TimeoutSettings,
+        clock: Clock,
+        cases: Cases,
+        links: Callable[[], Links],
+        inner: Handler,
+    ) -> None:
+        self._link = link
+        self._timeouts = timeouts
+        self._clock = clock
+        self._cases = cases
+        self._links = links
+        self._inner = inner
+        # The client has a link that has been neither withdrawn nor reported complete.
+        self._has_link = True
+
+    async def serve(self, call: Call, channel: Channel) -> Outcome:
+        cases, case_id = self._cases, self._link.case_id
+        cases.handover.note_return(call, lambda: not cases.holds(case_id))
+        try:
+            return await self._wait(call, channel)
+        except asyncio.CancelledError:
+            if call.interruption == "cancelled":
+                self._refuse(CANCEL)
+            raise
+        finally:
+            cases.handover.forget_link(call)
+
+    async def _wait(self, call: Call, channel: Channel) -> Outcome:
+        link = self._link
+        if call.caller.checked_upstream:
+            await check_caller(call, self._inner)
+        status = await self._status(call, None)
+        scopes.guard(call, status.facts.needed_scopes)
+        if (asked := status.for_person) is not None and asked.number == link.number:
+            if link.is_open:
+                send_link(call, link, asked, self._links().for_agent(status.facts), channel, self._refuse)
+            elif link.answer is not None and (refusal := refusal_in(link.answer)) is not None:
+                self._refuse(refusal)
+        link.is_open = False  # any later link is a new question
+        link.on_ready()
+        while True:
+            self._update_link(call, status, channel)
+            if status.for_client is not None:
+                pass_on = partial(self._cases.holder_of(link.case_id).answer, link.case_id)
+                await ask_client(status.for_client, channel, pass_on)
+            status = await self._status(call, self._timeouts.hold)
+            if status.ending is not None:
+                self._update_link(call, status, channel)
+                return results.final(call, status, status.ending)
+
+    def _update_link(self, call: Call, status: CaseStatus, channel: Channel) -> None:
+        link, asked = self._link, status.for_person
+        if self._has_link and (asked is None or asked.number > link.number):
+            self._has_link = False
+            close_link(call, link, channel)
+        if asked is not None and asked.number > link.number:
+            self._has_link = True
+            send_link(call, link, asked, self._links().for_agent(status.facts), channel, self._refuse)
+
+    async def _status(self, call: Call, seconds: float | None) -> CaseStatus:
+        """Looks at the case, or waits for news of it. The request cannot be sent again, so it outwaits the store."""
+        case_id, give_up_at = self._link.case_id, self._clock.now() + self._timeouts.park
+        while True:
+            holder = self._cases.holder_of(case_id)
+            try:
+                status = await (holder.look(case_id) if seconds is None else holder.wait(case_id, call.caller, seconds))
+            except Fault as fault:
+                if fault.reason != "store_down" or self._clock.now() > give_up_at:
+                    raise
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if status is None:
+                raise UnknownOutcome("the call's review is no longer kept, or its replica is gone")
+            return status
+
+    def _refuse(self, refusal: Outcome) -> None:
+        spawn(refuse_all(self._cases, self._link.case_id, refusal))

@@ -23,8 +23,8 @@ from gateway.core.wire import codec, mcp
 from gateway.proxy.stages.reviews import wording
 from gateway.proxy.stages.reviews.cases import Cases, is_key
 from gateway.proxy.stages.reviews.forms import Form
-from gateway.proxy.stages.reviews.hitl import poll_response, timestamp
 from gateway.proxy.stages.reviews.links import PATH, SIGNED_IN, Links
+from gateway.proxy.stages.reviews.results import poll_response, timestamp
 from gateway.proxy.stages.reviews.status import CaseStatus, web_address
 
 if TYPE_CHECKING:

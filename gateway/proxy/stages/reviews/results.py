@@ -1,13 +1,17 @@
-"""What a caller is told about its case. The model reads all of it, apart from `_meta`."""
+"""What a caller is told about its case, in words and in the objects of the HITL Protocol 0.8.
+
+The model reads all of it, apart from `_meta`.
+"""
+
+from datetime import UTC, datetime
 
 from gateway.config.review import ReviewSettings
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import codec, mcp, tasks
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.mcp import AWAIT_REVIEW
-from gateway.proxy.stages.reviews.hitl import hitl_object, timestamp
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.status import Asked, CaseEnding, CaseStatus
 from gateway_rules import Translation
@@ -20,6 +24,7 @@ _WHERE = {
     "sign_in": "Give the user this link, where a person must sign in and answer: {link}",
     "link": "Give the user this link, and do not answer it yourself: {link}",
 }
+_LONGEST_PROMPT = 500
 
 
 def _text(text: str) -> Json:
@@ -80,3 +85,46 @@ def marked_as_earlier(outcome: Outcome, ending: CaseEnding) -> Outcome:
         "It was not run again. To run it anew, send it once more."
     )
     return Outcome(outcome.body | {"content": [*content, _text(note)]})
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def prompt_of(asked: Asked) -> str:
+    """A server's own page is left out, because whoever has its address may be able to approve there."""
+    message, url = str(asked.params.get("message", "")), asked.params.get("url")
+    if isinstance(url, str) and url:
+        message = message.replace(url, "[a link]")
+    return message if len(message) <= _LONGEST_PROMPT else message[: _LONGEST_PROMPT - 1] + "…"
+
+
+def hitl_object(status: CaseStatus, asked: Asked, links: Links) -> Json:
+    has_fields = bool(jsonrpc.object_at(asked.params.get("requestedSchema"), "properties"))
+    return {
+        "spec_version": "0.8",
+        "case_id": status.facts.id,
+        "review_url": links.for_agent(status.facts),
+        "poll_url": links.poll(status.facts.id),
+        "type": "input" if has_fields else "confirmation",
+        "prompt": prompt_of(asked),
+        "default_action": "abort",
+        "created_at": timestamp(status.facts.opened_at),
+        "expires_at": timestamp(asked.expires_at),
+    }
+
+
+def poll_response(status: CaseStatus) -> Json:
+    """It needs no credentials, so it holds neither the question, the answer's content nor the tool's result."""
+    common: Json = {"case_id": status.facts.id, "created_at": timestamp(status.facts.opened_at)}
+    ending, decision = status.ending, status.decision
+    if status.for_person is not None:
+        return common | {"status": "pending", "expires_at": timestamp(status.for_person.expires_at)}
+    if ending is not None and ending.interruption == "expired":
+        return common | {"status": "expired", "expired_at": timestamp(ending.at), "default_action": "abort"}
+    if ending is None:
+        return common | {"status": "in_progress"}
+    if decision is None or ending.interruption is not None:
+        return common | {"status": "cancelled", "cancelled_at": timestamp(ending.at)}
+    action = "confirm" if decision.action == "accept" else "cancel"
+    return common | {"status": "completed", "completed_at": timestamp(decision.at), "result": {"action": action}}

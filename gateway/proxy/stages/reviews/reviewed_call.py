@@ -1,14 +1,19 @@
-"""Runs one call of a client that may need a review. It is the call's channel, and opens a case at the first need."""
+"""Runs one call of a client that may need a review.
+
+The server is told that the client can be asked, in the modes that a review will show in the client's place.
+`ReviewedCall` is then the call's channel, and opens a case at the first question in such a mode.
+"""
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from gateway.config.settings import Settings
 from gateway.core.background import spawn
 from gateway.core.clock import resolve
-from gateway.core.exchange.call import Call
+from gateway.core.exchange.call import Call, Client
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import WaitingPlace, review_place
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
@@ -16,16 +21,51 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.reviews import results
 from gateway.proxy.stages.reviews.announcing import Announcer
 from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.cases import Cases
-from gateway.proxy.stages.reviews.lending import has_mode
 from gateway.proxy.stages.reviews.link_question import close_link, refuse_all, send_link
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.saved import describe_review, facts_of
 from gateway.proxy.stages.reviews.status import Asked, CaseState
+from gateway_rules import LATEST_LEGACY, Translation, missing_capability
+
+_MODES = ("form", "url")
+
+
+def usable_capabilities(client: Client) -> Json:
+    """What the client itself declared, without the modes that its revision does not have."""
+    declared = client.capabilities if client.own_capabilities is None else client.own_capabilities
+    if client.era == "modern" or "elicitation" not in declared:
+        return declared
+    translation = Translation(client.revision, LATEST_LEGACY, dumps=codec.dumps_text, fired=lambda rule: None)
+    usable = translation.client_capabilities({"elicitation": declared["elicitation"]})
+    return {name: value for name, value in declared.items() if name != "elicitation"} | usable
+
+
+def has_mode(client: Client, mode: str) -> bool:
+    return missing_capability(mcp.ELICIT, {"mode": mode}, usable_capabilities(client)) is None
+
+
+def lend_modes(call: Call) -> None:
+    """What is lent does not depend on the tool, so that all of a conversation's calls share one upstream session."""
+    client, session = call.client, call.session
+    if session is not None and call.method != mcp.INITIALIZE:
+        return
+    if not (lacking := frozenset(mode for mode in _MODES if not has_mode(client, mode))):
+        return
+    own = usable_capabilities(client)
+    modes: Json = jsonrpc.object_at(own, "elicitation") | {mode: {} for mode in _MODES if mode in lacking}
+    lent: Json = own | {"elicitation": {"form": {}} | modes}
+    call.client = replace(client, capabilities=lent, own_capabilities=own, reviewed_modes=lacking)
+    if session is not None:
+        session.client = call.client
+        # An older revision has no way to declare both modes. The bridge translates the rest for the client.
+        session.handshake = session.handshake | {"capabilities": lent, "protocolVersion": LATEST_LEGACY}
+        call.params = session.handshake
 
 
 class ReviewedCall:
@@ -112,7 +152,7 @@ class ReviewedCall:
             self._client.notify(method, params)
 
     def _reviews(self, mode: str | None) -> bool:
-        is_always = self._reviews_everything or self._call.review == "always"
+        is_always = self._reviews_everything or self._call.rules.review == "always"
         return mode is not None and (is_always or mode in self._call.client.reviewed_modes)
 
     def ask(self, question: Question) -> None:
@@ -151,7 +191,7 @@ class ReviewedCall:
 
     def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
         # `always` asks for the page, so the host's own user must not answer in an App.
-        has_app = self._may_use_app and self._call.review != "always" and not self._sends_link_as_question
+        has_app = self._may_use_app and self._call.rules.review != "always" and not self._sends_link_as_question
         try:
             self._case = self._cases.open(self._call, self._params, work, self._case_changed, has_app=has_app)
         except Fault as fault:

@@ -20,10 +20,9 @@ from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.reviews.announcing import Announcer
 from gateway.proxy.stages.reviews.app_form import load_app, shows_apps, with_apps_offered
 from gateway.proxy.stages.reviews.cases import Cases
-from gateway.proxy.stages.reviews.lending import lend_modes
+from gateway.proxy.stages.reviews.link_question import ReturnedRequest
 from gateway.proxy.stages.reviews.links import Links
-from gateway.proxy.stages.reviews.returned_request import ReturnedRequest
-from gateway.proxy.stages.reviews.reviewed_call import ReviewedCall
+from gateway.proxy.stages.reviews.reviewed_call import ReviewedCall, lend_modes
 from gateway.proxy.stages.reviews.tools import ReviewTools, tool_definitions
 
 _RESOURCE_LISTS = {"resources/list": "resources", "resources/templates/list": "resourceTemplates"}

@@ -51,7 +51,7 @@ class LegacyView:
 
     async def _result(self, call: Call, channel: Channel) -> Outcome:
         task = self._task
-        call.park_timeout = task.ttl
+        call.wait_as_long_as_task(task.ttl)
         self._fetches.append(channel)
         try:
             self._send_questions()

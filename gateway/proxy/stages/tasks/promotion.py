@@ -33,8 +33,8 @@ class Promotion:
     def about_to_send(self, server: Server) -> None:
         if server.era == "modern":
             self._promote()  # a legacy client asked for a task, so it gets one whatever the server does
-        elif self._call.promote_after is not None and self._timer is None:
-            self._timer = self._clock.call_later(self._call.promote_after, self._promote_when_possible)
+        elif self._call.rules.promote_after is not None and self._timer is None:
+            self._timer = self._clock.call_later(self._call.rules.promote_after, self._promote_when_possible)
 
     def server_started_task(self) -> None:
         self._promote_when_possible()
@@ -48,7 +48,8 @@ class Promotion:
         if self.task is not None or self._hold is None:
             return
         self._channel = self.task = task = self._hold()
-        self._call.is_task, self._call.park_timeout = True, task.ttl
+        self._call.is_task = True
+        self._call.wait_as_long_as_task(task.ttl)
         self.created.set_result(task.summary())
 
     def _promote_when_possible(self) -> None:

@@ -128,9 +128,9 @@ def _key_of_caller(call: Call) -> Hashable:
 def _go_on_without_client(call: Call, client: ClientSession) -> None:
     """A call that was confirmed in a review outlives its client's session, and gets a new one on the server."""
     is_preparation = call.is_internal and call.method in (mcp.DISCOVER, mcp.LIST_TOOLS)
-    if call.confirmation is None and not is_preparation:
+    if call.rules.confirmation is None and not is_preparation:
         raise NotDelivered("session_closed", "The client's session has ended.")
-    if call.confirmation is not None and client.has_server_state:
+    if call.rules.confirmation is not None and client.has_server_state:
         call.state_loss = call.state_loss or StateLoss("client")
 
 

@@ -31,7 +31,7 @@ class InputRounds:
         self._handover = handover
         self._clock = target.clock
         self._limits = target.settings.limits
-        self._timeout = call.park_timeout or target.settings.timeouts.park
+        self._timeout = call.rules.park_timeout or target.settings.timeouts.park
         self._inputs = InputRequests(call, channel)
         self._channel = channel
         self._send = send

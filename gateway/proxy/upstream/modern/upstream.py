@@ -67,7 +67,7 @@ class ModernConnection:
         self.mirrors_parameters = carrier is upstream.http
         self.capabilities = declared_capabilities(call.client, self.server.revision)
         # A rule's era or server is for this call alone.
-        if call.session is not None and call.era is None and not call.placement.is_away:
+        if call.session is not None and call.rules.era is None and not call.placement.is_away:
             call.session.server = self.server
         self._upstream = upstream
         self._carrier = carrier
