@@ -132,7 +132,7 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
     if auth.mode == "keys":
         verifier = ApiKeys(auth, clock)
     elif auth.jwt is not None:
-        from gateway.auth.tokens import TokenVerifier  # PyJWT is slow to import
+        from gateway.auth.tokens import TokenVerifier  # joserfc is slow to import
 
         verifier = TokenVerifier(auth.jwt, auth.jwt.audience or _own_audiences(settings, route), clock)
     else:

@@ -1,6 +1,10 @@
-"""Fetches the small JSON documents of OAuth: metadata and key sets."""
+"""The small requests of OAuth: for metadata, key sets and tokens. It is also where an issuer is discovered."""
 
+import contextlib
 import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from yarl import URL
@@ -14,7 +18,10 @@ from gateway.core.wire import codec
 
 _MAX_BYTES = 2**20
 _MAX_REDIRECTS = 3
-_SECONDS = 5.0
+_GET_SECONDS = 5.0
+_POST_SECONDS = 15.0
+_OAUTH_METADATA = "/.well-known/oauth-authorization-server"
+_OPENID_METADATA = "/.well-known/openid-configuration"
 # Kubernetes serves its keys under the second type only.
 _HEADERS = {"Accept": "application/json, application/jwk-set+json", "User-Agent": f"mcp-era-gateway/{__version__}"}
 
@@ -27,52 +34,90 @@ class NoDocumentError(UnavailableError):
     """The server answered, but not with a document."""
 
 
-def session_for(
-    url: URL, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None
-) -> aiohttp.ClientSession:
-    """For a few requests to one origin. Give headers to each request: aiohttp shows a session's to the proxy too."""
-    if upstream is not None and upstream.socket and url.origin() == URL(upstream.url or "").origin():
-        return aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(upstream.socket)))
-    proxy = proxy_for(url, upstream.proxy if upstream else None)
-    connector = aiohttp.TCPConnector(ssl=tls or True)
-    return aiohttp.ClientSession(connector=connector, proxy=proxy)
+async def discover_issuer(
+    issuer: str, fetch: Callable[[str], Awaitable[codec.Json]], *, needs: str | None = None, only_openid: bool = False
+) -> codec.Json:
+    """The issuer's metadata (RFC 8414 and OpenID Connect), from the first usual place that has the member `needs`."""
+    parts = urlsplit(issuer)
+    origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
+    # With no path, `https://host` and `https://host/` are one address, and issuers mix them up.
+    names = [issuer] if path else [origin, f"{origin}/"]
+    places = [] if only_openid else [_OAUTH_METADATA + path, _OPENID_METADATA + path]
+    problems: dict[str, UnavailableError] = {}
+    for place in dict.fromkeys([*places, path + _OPENID_METADATA]):
+        try:
+            metadata = await fetch(origin + place)
+            if metadata.get("issuer") not in names:
+                raise UnavailableError(f"it names another issuer: its issuer is {str(metadata.get('issuer'))[:200]!r}")
+            if needs is None or isinstance(metadata.get(needs), str):
+                return metadata
+            raise UnavailableError(f"it has no {needs}")
+        except UnavailableError as error:
+            problems[place] = error
+    is_absent = all(isinstance(error, NoDocumentError) for error in problems.values())
+    causes = "; ".join(f"{place}: {error}" for place, error in problems.items())
+    raise NoDocumentError(causes) if is_absent else UnavailableError(causes)
 
 
 async def fetch_document(
-    address: str, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None
-) -> codec.Json | None:
-    """None if the server has no such document."""
-    try:
-        return await require_document(address, tls, upstream=upstream)
-    except NoDocumentError:
-        return None
-
-
-async def require_document(
-    address: str, tls: ssl.SSLContext | None, token: str | None = None, upstream: UpstreamSettings | None = None
+    address: str, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None = None, token: str | None = None
 ) -> codec.Json:
     """Redirects are followed only within the origin, so `token` never leaves it.
 
     `upstream` is given for the documents of a route's server, so that its proxy and its socket are used.
     """
     headers = _HEADERS | ({"Authorization": f"Bearer {token}"} if token else {})
-    timeout = aiohttp.ClientTimeout(total=_SECONDS)
-    try:
+    async with _session_for(address, tls, upstream, _GET_SECONDS) as session:
         url = URL(address)
-        async with session_for(url, tls, upstream) as session:
-            for _ in range(_MAX_REDIRECTS + 1):
-                async with session.get(url, headers=headers, timeout=timeout, allow_redirects=False) as response:
-                    if not 300 <= response.status < 400:
-                        return await _read(response)
-                    target = url.join(URL(response.headers.get("Location", "")))
-                    if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
-                        raise NoDocumentError(f"it answered HTTP {response.status}, a redirect to another origin")
-                    url = target
+        for _ in range(_MAX_REDIRECTS + 1):
+            async with session.get(url, headers=headers, allow_redirects=False) as response:
+                if response.status >= 500 or response.status == 429:
+                    raise UnavailableError(f"it answered HTTP {response.status}")
+                if response.status == 200:
+                    if (document := await _object_in(response)) is None:
+                        raise NoDocumentError("it answered HTTP 200, but not with a JSON object")
+                    return document
+                if not 300 <= response.status < 400:
+                    raise NoDocumentError(f"it answered HTTP {response.status}")
+                target = url.join(URL(response.headers.get("Location", "")))
+                if (target.scheme, target.host, target.port) != (url.scheme, url.host, url.port):
+                    raise NoDocumentError(f"it answered HTTP {response.status}, a redirect to another origin")
+                url = target
+    raise NoDocumentError(f"it redirected more than {_MAX_REDIRECTS} times")
+
+
+async def post(
+    address: str, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None, headers: Mapping[str, str], **body: Any
+) -> tuple[aiohttp.ClientResponse, codec.Json]:
+    """Returns the response, and its JSON object or an empty one. No redirect is followed."""
+    headers = {**_HEADERS, "Accept": "application/json", **headers}
+    async with (
+        _session_for(address, tls, upstream, _POST_SECONDS) as session,
+        session.post(address, headers=headers, allow_redirects=False, **body) as response,
+    ):
+        return response, await _object_in(response) or {}
+
+
+@contextlib.asynccontextmanager
+async def _session_for(
+    address: str, tls: ssl.SSLContext | None, upstream: UpstreamSettings | None, seconds: float
+) -> AsyncIterator[aiohttp.ClientSession]:
+    """For a few requests to one origin. Give headers to each request: aiohttp shows a session's to the proxy too."""
+    try:
+        url, timeout = URL(address), aiohttp.ClientTimeout(total=seconds)
+        if upstream is not None and upstream.socket and url.origin() == URL(upstream.url or "").origin():
+            session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(upstream.socket)), timeout=timeout)
+        else:
+            proxy = proxy_for(url, upstream.proxy if upstream else None)
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=tls or True), proxy=proxy, timeout=timeout
+            )
+        async with session:
+            yield session
     except TimeoutError:
-        raise UnavailableError(f"no answer within {_SECONDS:g} s") from None
+        raise UnavailableError(f"no answer within {seconds:g} s") from None
     except (aiohttp.ClientError, OSError, ValueError, ConfigError) as error:
         raise UnavailableError(cause_of(error)) from None
-    raise NoDocumentError(f"it redirected more than {_MAX_REDIRECTS} times")
 
 
 def cause_of(error: Exception) -> str:
@@ -86,11 +131,9 @@ def cause_of(error: Exception) -> str:
     return str(error) if isinstance(error, ConfigError) else f"the request failed with {type(error).__name__}"
 
 
-async def _read(response: aiohttp.ClientResponse) -> codec.Json:
-    if response.status >= 500 or response.status == 429:
-        raise UnavailableError(f"it answered HTTP {response.status}")
-    if response.status != 200:
-        raise NoDocumentError(f"it answered HTTP {response.status}")
+async def _object_in(response: aiohttp.ClientResponse) -> codec.Json | None:
+    if response.content_type == "text/event-stream":  # it may never end
+        return None
     body = bytearray()
     while chunk := await response.content.readany():
         body += chunk
@@ -99,7 +142,5 @@ async def _read(response: aiohttp.ClientResponse) -> codec.Json:
     try:
         document = codec.loads(bytes(body))
     except codec.InvalidJsonError:
-        document = None
-    if not isinstance(document, dict):
-        raise NoDocumentError("it answered HTTP 200, but not with a JSON object")
-    return document
+        return None
+    return document if isinstance(document, dict) else None

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-import jwt
+from joserfc.jwk import Key
 
-from gateway.auth.documents import UnavailableError, require_document
+from gateway.auth.documents import UnavailableError, discover_issuer, fetch_document
 from gateway.auth.secret_sources import read_secret
+from gateway.auth.signatures import usable_keys
 from gateway.auth.tls import client_context
 from gateway.config.auth import JwtSettings
 from gateway.config.upstream import UpstreamTlsSettings
@@ -23,8 +24,6 @@ from gateway.core.wire.codec import Json
 
 # Neither tokens with made-up key ids nor an outage cause more fetches than one in this time.
 PAUSE_SECONDS = 5
-_CURVES = {"ES256": ("P-256",), "ES384": ("P-384",), "ES512": ("P-521",), "EdDSA": ("Ed25519", "Ed448")}
-_LEAST_RSA_BITS = 2048
 
 
 class KeySet:
@@ -37,7 +36,7 @@ class KeySet:
         trust = UpstreamTlsSettings(ca_file=settings.ca_file) if settings.ca_file else None
         self._tls = client_context("auth.jwt", trust, clock)
         self._published: list[Any] = []
-        self._keys: list[jwt.PyJWK] = []
+        self.keys: list[Key] = []
         self._fetched_at = self._paused_until = -math.inf
         self._problem: str | None = None  # why the last fetch failed
         self._fetching: asyncio.Task[None] | None = None
@@ -46,9 +45,6 @@ class KeySet:
     @property
     def is_fresh(self) -> bool:
         return self._clock.now() - self._fetched_at < self._settings.refresh
-
-    def matching(self, algorithm: str, key_id: object) -> list[jwt.PyJWK]:
-        return [key for key in self._keys if key.algorithm_name == algorithm and key_id in (None, key.key_id)]
 
     async def freshen(self) -> None:
         """Requests wait for the issuer only if the keys are far too old, as after a quiet night."""
@@ -87,52 +83,43 @@ class KeySet:
         self._problem, self._fetched_at = None, self._clock.now()
         if published != self._published:
             self._published = published
-            self._keys = [key for entry in published for key in _usable(entry, self._settings.algorithms)]
+            self.keys = usable_keys(published, self._settings.algorithms)
             self._on_change()
-            if not self._keys:
+            if not self.keys:
                 log.warning("jwks_unusable", issuer=self._settings.issuer, error="No key suits auth.jwt.algorithms.")
 
     async def _fetch_keys(self) -> list[Any]:
         url = self._settings.jwks_url or await self._discover()
-        published = (await self._get(url)).get("keys")
-        if not isinstance(published, list):
-            raise UnavailableError(f"{urlsplit(url).path}: there is no key set at this address")
+        try:
+            published = (await self._get(url)).get("keys")
+            if not isinstance(published, list):
+                raise UnavailableError("there is no key set at this address")
+        except UnavailableError as error:
+            raise UnavailableError(f"{urlsplit(url).path}: {error}") from None
         return published
 
     async def _discover(self) -> str:
-        issuer = self._settings.issuer
-        parts = urlsplit(issuer)
-        origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
-        problems = []
-        for place in (f"/.well-known/oauth-authorization-server{path}", f"{path}/.well-known/openid-configuration"):
-            try:
-                metadata = await self._get(origin + place)
-            except UnavailableError as error:
-                problems.append(str(error))
-                continue
-            if metadata.get("issuer") != issuer:
-                problems.append(f"{place}: its issuer is {str(metadata.get('issuer'))[:200]!r}, not auth.jwt.issuer")
-            elif not isinstance(found := metadata.get("jwks_uri"), str):
-                problems.append(f"{place}: it has no jwks_uri, so set auth.jwt.jwks_url")
-            else:
-                with contextlib.suppress(ValueError):
-                    if self._settings.may_fetch(found):
-                        return found
-                raise UnavailableError("its jwks_uri is not an https:// URL")
-        raise UnavailableError("; ".join(problems))
+        try:
+            found: str = (await discover_issuer(self._settings.issuer, self._get, needs="jwks_uri"))["jwks_uri"]
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}. Check auth.jwt.issuer, or set auth.jwt.jwks_url") from None
+        with contextlib.suppress(ValueError):
+            if self._settings.may_fetch(found):
+                return found
+        raise UnavailableError("its jwks_uri is not an https:// URL (auth.jwt.allow_http)")
 
     async def _get(self, url: str) -> Json:
         """The token goes only to the origin that the operator named, because metadata may point to a public bucket."""
         settings, parts = self._settings, urlsplit(url)
         is_named = parts[:2] == urlsplit(settings.jwks_url or settings.issuer)[:2]
         try:
-            return await require_document(url, self._tls, self._token() if is_named else None)
+            return await fetch_document(url, self._tls, token=self._token() if is_named else None)
         except ConfigError as error:
             raise UnavailableError(str(error)) from None
         except UnavailableError as error:
             withheld = settings.token_file is not None and not is_named
             advice = " (auth.jwt.token_file is not sent to this origin; set auth.jwt.jwks_url)" if withheld else ""
-            raise UnavailableError(f"{parts.path}: {error}{advice}") from None
+            raise UnavailableError(f"{error}{advice}") from None
 
     def _token(self) -> str | None:
         """Read for each fetch, because Kubernetes replaces the file."""
@@ -148,19 +135,3 @@ class KeySet:
         if (fetching := self._fetching) is not None:
             fetching.cancel()
             await asyncio.wait([fetching])
-
-
-def _usable(entry: Any, algorithms: list[str]) -> list[jwt.PyJWK]:
-    """The published key, once for each pinned algorithm that it may verify. A broken one spoils no other."""
-    if not isinstance(entry, dict) or entry.get("use", "sig") != "sig" or "d" in entry:
-        return []
-    keys = []
-    for algorithm in algorithms:
-        curves = _CURVES.get(algorithm)
-        fits = entry.get("crv") in curves if curves else entry.get("kty") == "RSA"
-        if fits and entry.get("alg", algorithm) == algorithm:
-            with contextlib.suppress(jwt.PyJWTError, KeyError, TypeError, ValueError):
-                key = jwt.PyJWK(entry, algorithm)
-                if curves or key.key.key_size >= _LEAST_RSA_BITS:
-                    keys.append(key)
-    return keys

@@ -1,11 +1,12 @@
 """A route as an OAuth protected resource (RFC 9728), under the address that clients use."""
 
 import asyncio
+import contextlib
 import math
 from urllib.parse import quote, urlsplit
 
 from gateway.auth.challenges import metadata_url_in, naming_metadata, renaming_scopes
-from gateway.auth.documents import UnavailableError, fetch_document
+from gateway.auth.documents import NoDocumentError, UnavailableError, fetch_document
 from gateway.auth.secret_sources import own_header_names
 from gateway.auth.tls import client_context
 from gateway.config.settings import Settings
@@ -113,14 +114,17 @@ class _ServerMetadata:
 
     async def _fetch(self) -> Json | None:
         for path in dict.fromkeys(filter(None, [self._named_path, *self._usual_paths])):
-            document = await fetch_document(self._origin + path, self._tls, self._upstream)
-            if document is not None and "resource" in document:
+            if "resource" in (document := await self._get(path)):
                 # Its signed copy names the server's own address, and would take precedence.
                 return {name: value for name, value in document.items() if name != "signed_metadata"}
         # A server of 2025-03-26 is its own authorization server.
-        address = f"{self._origin}/.well-known/oauth-authorization-server"
-        own = await fetch_document(address, self._tls, self._upstream) or {}
+        own = await self._get("/.well-known/oauth-authorization-server")
         return {"authorization_servers": [own["issuer"]]} if isinstance(own.get("issuer"), str) else None
+
+    async def _get(self, path: str) -> Json:
+        with contextlib.suppress(NoDocumentError):
+            return await fetch_document(self._origin + path, self._tls, self._upstream)
+        return {}
 
     async def close(self) -> None:
         if (fetching := self._fetching) is not None:

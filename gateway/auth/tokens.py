@@ -6,12 +6,11 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import jwt
-
 from gateway.auth.challenges import bearer_challenge, bearer_token
 from gateway.auth.claims import claim_at, scopes_in, values_of
 from gateway.auth.identity import digest
 from gateway.auth.jwks import KeySet
+from gateway.auth.signatures import SignedToken
 from gateway.config.auth import JwtSettings
 from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
@@ -47,17 +46,17 @@ class TokenVerifier:
     async def _verify(self, token: str) -> tuple[Caller, float]:
         settings = self._settings
         try:
-            parts = jwt.decode_complete(token, options={"verify_signature": False})
-        except (jwt.PyJWTError, ValueError, RecursionError):
+            signed = SignedToken(token)
+        except ValueError:
             raise self._invalid("it is not a JWT") from None
-        header, claims = parts["header"], parts["payload"]
-        if header.get("alg") not in settings.algorithms:
+        claims = signed.claims
+        if signed.header["alg"] not in settings.algorithms:
             raise self._invalid("its algorithm is not in auth.jwt.algorithms")
         if claims.get("iss") != settings.issuer:
             raise self._invalid("its issuer is not auth.jwt.issuer")
-        if not self._is_signed(token, header):
+        if not signed.is_signed_by(self._keys.keys):
             await self._keys.look_again()
-            if not self._is_signed(token, header):
+            if not signed.is_signed_by(self._keys.keys):
                 raise self._invalid("no key of the issuer has signed it")
         good_until = self._check_times(claims)
         if not (audiences := values_of(claims, settings.audience_claim)):
@@ -73,13 +72,6 @@ class TokenVerifier:
             raise bearer_challenge(403, cause, error="insufficient_scope", scope=self._needed)
         caller_id = f"jwt:{digest(settings.issuer, subject)}"
         return Caller(caller_id, verified=True, scopes=scopes, name=subject), good_until
-
-    def _is_signed(self, token: str, header: Mapping[str, Any]) -> bool:
-        for key in self._keys.matching(header["alg"], header.get("kid")):
-            with contextlib.suppress(jwt.PyJWTError):
-                jwt.api_jws.decode(token, key, algorithms=[key.algorithm_name])
-                return True
-        return False
 
     def _check_times(self, claims: Mapping[str, Any]) -> float:
         now, leeway = self._clock.wall(), self._settings.leeway

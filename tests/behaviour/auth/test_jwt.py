@@ -7,6 +7,7 @@ import sys
 import jwt
 import pytest
 from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gateway.config.values import ConfigError
 from tests.behaviour.auth.issuer import AUDIENCE, bearer, public_jwk
@@ -217,4 +218,14 @@ async def test_unsafe_settings_do_not_start(rig, settings, cause):
 
 
 def test_the_jwt_library_is_not_imported_unless_configured():
-    subprocess.run([sys.executable, "-c", "import sys, gateway.app; assert 'jwt' not in sys.modules"], check=True)
+    subprocess.run([sys.executable, "-c", "import sys, gateway.app; assert 'joserfc' not in sys.modules"], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("algorithm", ["EdDSA", "RS256"])
+async def test_long_and_private_headers_and_odd_keys_pass_with_no_warning(rig, issuer, algorithm):
+    short = jwt.get_algorithm_by_name("RS256").to_jwk(rsa.generate_private_key(65537, 1024).public_key(), as_dict=True)
+    issuer.published = [short, public_jwk(algorithm, "one") | {"key_ops": ["sign"], "x5u": "urn:none"}]
+    await rig.serve(await tool_server(rig), issuer.settings())
+    header = {"kid": "one", "nonce": "entra", "x5c": ["A" * 2000]}
+    assert (await rig.modern(headers=issuer.headers(algorithm=algorithm, header=header)).call("hello")).text == "hello"

@@ -202,7 +202,7 @@ def test_settings_that_cannot_work_stop_the_start(flags, cause):
     ("mistake", "cause"),
     [
         ({"token_url": "{closed}/token"}, "cannot reach {closed}: connection refused."),
-        ({"issuer": "{closed}"}, "oauth-authorization-server: connection refused."),
+        ({"issuer": "{closed}"}, "oauth-authorization-server: connection refused"),
         ({"token_url": "{issuer}/oauth/token?key=hunter2"}, "HTTP 404 at {issuer}/oauth/token."),
         ({"client_secret": "wrong"}, "Check upstream.oauth.client_id and upstream.oauth.client_secret"),
     ],

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from gateway.auth.documents import UnavailableError, fetch_document, require_document
+from gateway.auth.documents import UnavailableError, fetch_document
 from gateway.auth.proxies import proxy_for
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
@@ -95,6 +95,7 @@ def test_the_variables_apply_to_servers_and_issuers_but_not_to_loopback(on_loop,
             assert proxy.header("proxy-authorization") == [LOGIN]
         assert proxy.heads[0].startswith(f"POST {named} ".encode())
         await fetch(bench.client(server.url))
+        server.replies += [[sized(b"{}")]]
         await fetch_document(server.url, None)
         await fetch(bench.client(named, {"upstream.proxy": "off"}))
         assert (len(proxy.heads), len(server.heads)) == (3, 3)
@@ -111,7 +112,7 @@ def test_a_named_proxy_tunnels_tls_and_sees_none_of_the_servers_credentials(on_l
         assert [await fetch(client), await fetch(client)] == [b"{}"] * 2
         assert (server.header("x-key"), server.header("proxy-authorization")) == (["secret"], [])
         [route] = load_settings(flags | {"upstream.url": server.url}, {}, None).routes.values()
-        assert await require_document(server.url, bench.trust, "secret", route.upstream) == {}
+        assert await fetch_document(server.url, bench.trust, route.upstream, "secret") == {}
         assert [head.split()[0] for head in proxy.heads] == [b"CONNECT"] * 2
         assert b"secret" not in b"".join(proxy.heads)
         assert proxy.header("proxy-authorization") == [LOGIN]

@@ -1,21 +1,20 @@
 """OpenID Connect sign-in for the review page: the code flow with PKCE. Its cookies are sealed, and name no replica."""
 
-import asyncio
 import secrets
+from collections.abc import Awaitable
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
-import aiohttp
 from aiohttp import web
 from authlib.oauth2.auth import ClientAuth
 from authlib.oauth2.rfc6749.parameters import prepare_grant_uri, prepare_token_request
 from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from authlib.oidc.core import CodeIDToken
-from joserfc import jwt
 from joserfc.errors import JoseError
-from joserfc.jwk import KeySet
 from yarl import URL
 
-from gateway.auth.documents import UnavailableError, require_document, session_for
+from gateway.auth.documents import UnavailableError, discover_issuer, fetch_document, post
+from gateway.auth.signatures import SignedToken, usable_keys
 from gateway.auth.tls import client_context
 from gateway.config.auth import ALGORITHMS
 from gateway.config.review import ReviewSignInSettings
@@ -30,13 +29,14 @@ from gateway.proxy.stages.reviews.checks import routes_whose_callers_answer
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.status import CaseFacts
 
+T = TypeVar("T")
+
 _COOKIE_VERSION = 1
 _ACCOUNT_COOKIE = "mcp-review-account"
 _ATTEMPT_COOKIE = "mcp-review-attempt-"
 _ATTEMPT_SECONDS = 600
 _ACCOUNT_SECONDS = 3600
 _METADATA_SECONDS = 300
-_REQUEST_SECONDS = 10
 _LEEWAY_SECONDS = 60
 _ENDPOINTS = ("authorization_endpoint", "token_endpoint", "jwks_uri")
 
@@ -120,9 +120,7 @@ class SignIn:
 
     async def _provider(self) -> Json:
         if not self._metadata or self._clock.now() - self._fetched_at > _METADATA_SECONDS:
-            metadata = await self._fetch(f"{self._own.issuer.rstrip('/')}/.well-known/openid-configuration")
-            if metadata.get("issuer") != self._own.issuer:
-                raise SignInError("The provider's metadata names another issuer than review.sign_in.issuer.")
+            metadata = await _reach(discover_issuer(self._own.issuer, self._fetch, only_openid=True))
             schemes = ("https://", f"{URL(self._own.issuer).scheme}://")
             if lacking := [name for name in _ENDPOINTS if not str(metadata.get(name)).startswith(schemes)]:
                 raise SignInError(f"The provider's metadata has no https:// address as {lacking[0]}.")
@@ -130,10 +128,7 @@ class SignIn:
         return self._metadata
 
     async def _fetch(self, address: str) -> Json:
-        try:
-            return await require_document(address, self._tls)
-        except UnavailableError as error:
-            raise SignInError(f"The provider cannot be reached: {error}.") from None
+        return await fetch_document(address, self._tls)
 
     async def _redeem(self, code: str, verifier: str, links: Links) -> Json:
         own, provider = self._own, await self._provider()
@@ -143,26 +138,22 @@ class SignIn:
         address, headers, body = client.prepare(
             "POST",
             provider["token_endpoint"],
-            {"Content-Type": "application/x-www-form-urlencoded", "Accept": "application/json"},
+            {"Content-Type": "application/x-www-form-urlencoded"},
             prepare_token_request("authorization_code", "", links.signed_in, code=code, code_verifier=verifier),
         )
-        try:
-            async with asyncio.timeout(_REQUEST_SECONDS), session_for(URL(address), self._tls) as session:
-                response = await session.post(address, data=body, headers=headers, allow_redirects=False)
-                tokens = await response.json(content_type=None)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise SignInError(f"The request to the provider failed with {type(error).__name__}.") from None
-        if not isinstance(tokens, dict) or not isinstance(tokens.get("id_token"), str):
-            error_name = str(tokens.get("error"))[:100] if isinstance(tokens, dict) else None
+        response, tokens = await _reach(post(address, self._tls, None, headers, data=body))
+        if not isinstance(tokens.get("id_token"), str):
+            error_name = str(tokens.get("error"))[:100]
             raise SignInError(f"The provider gave no ID token (HTTP {response.status}, {error_name}).")
         return tokens
 
     async def _verify(self, tokens: Json, nonce: str) -> Account:
         own, now = self._own, int(self._clock.wall())
-        published = await self._fetch((await self._provider())["jwks_uri"])
+        published = await _reach(self._fetch((await self._provider())["jwks_uri"]))
         try:
-            keys = KeySet.import_key_set({"keys": published.get("keys", [])})
-            token = jwt.decode(tokens["id_token"], keys, algorithms=list(ALGORITHMS))
+            token = SignedToken(tokens["id_token"])
+            if not token.is_signed_by(usable_keys(published.get("keys", []), ALGORITHMS)):
+                raise SignInError("The provider's ID token was refused (no key of the provider has signed it).")
             expected = {"nonce": nonce, "client_id": own.client_id, "access_token": tokens.get("access_token")}
             claims = CodeIDToken(token.claims, token.header, {"iss": {"values": [own.issuer]}}, expected)
             claims.validate(now, _LEEWAY_SECONDS)
@@ -188,3 +179,10 @@ class SignIn:
         except (BrokenSealError, UnicodeEncodeError):
             return None
         return value if value["v"] == _COOKIE_VERSION and value["until"] > self._clock.wall() else None
+
+
+async def _reach(request: Awaitable[T]) -> T:
+    try:
+        return await request
+    except UnavailableError as error:
+        raise SignInError(f"The provider cannot be reached as review.sign_in.issuer says: {error}.") from None

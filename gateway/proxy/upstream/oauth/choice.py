@@ -22,7 +22,6 @@ def token_source_for(settings: RouteSettings, clock: Clock) -> TokenSource | Non
 def allowing_for_sign_in(upstream: Upstream, tokens: TokenSource | None) -> Upstream:
     if tokens is None:
         return upstream
-    from gateway.proxy.upstream.oauth.connecting import UpstreamWithSignIn
-    from gateway.proxy.upstream.oauth.personal import PersonalTokens
+    from gateway.proxy.upstream.oauth.personal import PersonalTokens, UpstreamWithSignIn
 
     return UpstreamWithSignIn(upstream, tokens) if isinstance(tokens, PersonalTokens) else upstream

@@ -1,17 +1,15 @@
 """Finds a server's authorization server (RFC 9728), and that one's endpoints (RFC 8414 and OpenID Connect)."""
 
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from yarl import URL
 
+from gateway.auth.documents import NoDocumentError, UnavailableError, discover_issuer
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 
 _RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
-_OAUTH_METADATA = "/.well-known/oauth-authorization-server"
-_OPENID_METADATA = "/.well-known/openid-configuration"
 
 
 class NoAuthorizationServer(TokenUnavailable):
@@ -70,14 +68,7 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
             f"the server's metadata describes another resource{quoted(resource)}. If that is this server's public "
             "name, and so its tokens' audience, give it as the upstream or as upstream.oauth.resource"
         )
-    candidates = [issuer] if issuer else _strings(document.get("authorization_servers"))
-    if candidates:
-        metadata = await _first_usable(endpoints, candidates)
-    else:  # a server of 2025-03-26 is its own authorization server
-        origin = str(endpoints.server_url.origin())
-        if (own := await _issuer_metadata(endpoints, origin)) is None:
-            raise NoAuthorizationServer
-        metadata = own
+    metadata = await _first_usable(endpoints, [issuer] if issuer else _strings(document.get("authorization_servers")))
     return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), metadata["issuer"], metadata)
 
 
@@ -101,9 +92,14 @@ async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRe
         try:
             if not address.startswith(f"{url.origin()}/"):
                 endpoints.check_address(address, "resource_metadata")
-            if (document := await endpoints.fetch(address)) is not None and "resource" in document:
+            if "resource" in (document := await endpoints.fetch(address)):
                 return document
-        except TokenUnavailable as error:  # a challenge may name a public address that cannot be reached from here
+        except NoDocumentError:
+            continue
+        except UnavailableError as error:  # a challenge may name a public address that cannot be reached from here
+            shown = URL(address).with_user(None).with_query(None)
+            problem = problem or TokenUnavailable(f"cannot fetch {shown}: {error}")
+        except TokenUnavailable as error:
             problem = problem or error
     if problem is not None:
         raise problem
@@ -111,34 +107,21 @@ async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRe
 
 
 async def _first_usable(endpoints: AuthorizationEndpoints, issuers: list[str]) -> Json:
+    """A server that names no issuer may be of 2025-03-26, and so its own."""
     problems = []
-    for issuer in issuers:
+    for issuer in issuers or [str(endpoints.server_url.origin())]:
         try:
-            endpoints.check_address(issuer, "authorization server")
-            if (metadata := await _issuer_metadata(endpoints, issuer)) is not None:
-                return metadata
-            problems.append(TokenUnavailable(f"its authorization server{quoted(issuer)} publishes no metadata"))
+            if issuers:
+                endpoints.check_address(issuer, "authorization server")
+            return await discover_issuer(issuer, endpoints.fetch)
+        except NoDocumentError:
+            absent = TokenUnavailable(f"its authorization server{quoted(issuer)} publishes no metadata")
+            problems.append(absent if issuers else NoAuthorizationServer())
+        except UnavailableError as error:
+            problems.append(TokenUnavailable(f"cannot use the metadata of its issuer{quoted(issuer)}: {error}"))
         except TokenUnavailable as error:
             problems.append(error)
     raise problems[0]
-
-
-async def _issuer_metadata(endpoints: AuthorizationEndpoints, issuer: str) -> Json | None:
-    parts = urlsplit(issuer)
-    origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
-    # With no path, `https://host` and `https://host/` are one address, and issuers mix them up.
-    names = [issuer] if path else [origin, f"{origin}/"]
-    problem = None
-    for place in dict.fromkeys([_OAUTH_METADATA + path, _OPENID_METADATA + path, path + _OPENID_METADATA]):
-        if (metadata := await endpoints.fetch(origin + place)) is None:
-            continue
-        if metadata.get("issuer") in names:
-            return metadata
-        problem = f"the metadata of its authorization server{quoted(issuer)} names another issuer"
-        problem += quoted(metadata.get("issuer"))
-    if problem is not None:
-        raise TokenUnavailable(problem)
-    return None
 
 
 def _covers(resource: str, server: URL) -> bool:

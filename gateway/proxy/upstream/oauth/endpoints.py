@@ -8,26 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote_plus
 
-import aiohttp
 from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
-from gateway import __version__
-from gateway.auth.documents import UnavailableError, cause_of, fetch_document, session_for
+from gateway.auth.documents import UnavailableError, fetch_document, post
 from gateway.auth.secret_sources import read_secret
 from gateway.auth.tls import client_context
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.core.clock import Clock
-from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 
-_SECONDS = 15.0
-_MAX_BYTES = 2**20
 # A token is renewed this long before it expires, or halfway through a shorter life.
 _RENEWAL_MARGIN_SECONDS = 30.0
-_HEADERS = {"Accept": "application/json", "User-Agent": f"mcp-era-gateway/{__version__}"}
 _PASSING_ERRORS = ("server_error", "temporarily_unavailable", "slow_down")
 _SECRET_FIELDS = ("client_secret", "code", "code_verifier", "refresh_token", "subject_token", "token")
 
@@ -99,12 +94,8 @@ class AuthorizationEndpoints:
     def _tls_for(self, url: URL) -> ssl.SSLContext | None:
         return self._server_tls if url.origin() == self.server_url.origin() else self._other_tls
 
-    async def fetch(self, address: str) -> Json | None:
-        url = URL(address)
-        try:
-            return await fetch_document(address, self._tls_for(url), self._upstream)
-        except UnavailableError as error:
-            raise TokenUnavailable(f"cannot fetch {url.with_user(None).with_query(None)}: {error}") from None
+    async def fetch(self, address: str) -> Json:
+        return await fetch_document(address, self._tls_for(URL(address)), self._upstream)
 
     async def ask_server_for_challenge(self) -> TokenRefusal:
         """A challenge names the server's metadata and scopes. A server that gives none yields an empty one."""
@@ -174,37 +165,12 @@ class AuthorizationEndpoints:
         raise TokenUnavailable(cause, _lasting_error(status, body.get("error")))
 
     async def _post(self, url: URL, headers: Mapping[str, str], **content: Any) -> tuple[int, list[str], Json]:
-        """Returns the status, the challenges and the JSON body. No redirect is followed."""
+        """Returns the status, the challenges and the JSON body."""
         try:
-            async with (
-                session_for(url, self._tls_for(url), self._upstream) as session,
-                session.post(
-                    url,
-                    headers={**_HEADERS, **headers},
-                    timeout=aiohttp.ClientTimeout(total=_SECONDS),
-                    allow_redirects=False,
-                    **content,
-                ) as response,
-            ):
-                return response.status, response.headers.getall("WWW-Authenticate", []), await _json_in(response)
-        except TimeoutError:
-            cause = f"no answer within {_SECONDS:g} s"
-        except (aiohttp.ClientError, OSError, ValueError, ConfigError) as error:
-            cause = cause_of(error)
-        raise TokenUnavailable(f"cannot reach {url.with_user(None).origin()}: {cause}")
-
-
-async def _json_in(response: aiohttp.ClientResponse) -> Json:
-    if response.content_type == "text/event-stream":
-        return {}
-    body = b""
-    while len(body) <= _MAX_BYTES and (chunk := await response.content.readany()):
-        body += chunk
-    try:
-        value = codec.loads(body)
-    except codec.InvalidJsonError:
-        return {}
-    return value if isinstance(value, dict) else {}
+            response, body = await post(str(url), self._tls_for(url), self._upstream, headers, **content)
+        except UnavailableError as error:
+            raise TokenUnavailable(f"cannot reach {url.with_user(None).origin()}: {error}") from None
+        return response.status, response.headers.getall("WWW-Authenticate", []), body
 
 
 def _lasting_error(status: int, code: object) -> str | None:

@@ -10,8 +10,10 @@ from gateway.auth.browser import open_in_browser
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Caller
+from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.ports import Connection, Upstream
+from gateway.core.exchange.question import Channel
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.account import ServerAccount
 from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer
@@ -176,6 +178,21 @@ class PersonalTokens:
         if self._refreshing is not None:
             await asyncio.wait([self._refreshing], timeout=_REFRESH_GRACE_SECONDS)
             self._refreshing.cancel()
+
+
+class UpstreamWithSignIn:
+    """Keeps a person's time out of the handshake's limits: a handshake that meets a sign-in starts again after it."""
+
+    def __init__(self, upstream: Upstream, tokens: PersonalTokens) -> None:
+        self._upstream = upstream
+        self._tokens = tokens
+
+    async def connect(self, call: Call, channel: Channel) -> Connection:
+        await self._tokens.wait_for_sign_in()
+        async with self._tokens.until_sign_in_starts():
+            return await self._upstream.connect(call, channel)
+        await self._tokens.wait_for_sign_in()
+        return await self._upstream.connect(call, channel)
 
 
 def _is_plain(scope: str) -> bool:
