@@ -3,19 +3,22 @@
 import logging
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import structlog
 
-if TYPE_CHECKING:
-    from gateway.core.exchange.call import Call
+
+class Loggable(Protocol):
+    """A call, as the log sees it."""
+
+    def log_fields(self) -> dict[str, str]: ...
 
 
 class _Subject:
     """While it is entered, lines name its call."""
 
-    def __init__(self, call: "Call") -> None:
-        self.call: Call | None = call
+    def __init__(self, call: Loggable) -> None:
+        self.call: Loggable | None = call
 
     def __enter__(self) -> None:
         self._token = _subject.set(self)
@@ -30,17 +33,8 @@ class _Subject:
 _subject: ContextVar[_Subject | None] = ContextVar("subject", default=None)
 
 
-def logging_about(call: "Call") -> AbstractContextManager[None]:
+def logging_about(call: Loggable) -> AbstractContextManager[None]:
     return _Subject(call)
-
-
-def _fields_of(call: "Call") -> dict[str, str]:
-    fields = {"call_id": call.id}
-    if call.caller.name is not None:
-        fields["caller"] = call.caller.name
-    if call.upstream_session is not None:
-        fields["upstream_session"] = call.upstream_session
-    return fields
 
 
 class Log:
@@ -74,7 +68,7 @@ class Log:
         if about is None and (subject := _subject.get()) is not None:
             about = subject.call
         if about is not None:
-            fields = _fields_of(about) | fields
+            fields = about.log_fields() | fields
         getattr(self._structured if structlog.is_configured() else self._standard, level)(event, **fields)
 
 

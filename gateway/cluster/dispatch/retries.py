@@ -14,8 +14,8 @@ from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, UnknownOutcome
 from gateway.core.exchange.handover import review_place
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import ReviewLink
 from gateway.core.exchange.reply import Incoming, Reply
-from gateway.core.exchange.review_link import ReviewLink
 from gateway.core.wire import jsonrpc, mcp, sealing
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.modern.call import CallState, ModernCall

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from multidict import CIMultiDict
 
 from gateway.core.exchange.reply import Incoming
-from gateway.core.exchange.task_ids import replica_of_task
 from gateway.core.wire import headers, jsonrpc, mcp
 from gateway.core.wire.sealing import Sealer
+from gateway.core.wire.tasks import replica_of_task
 from gateway.proxy.downstream.legacy.streams import OWN_STREAM
 
 _SESSION_ID = re.compile(r"[\w-]{32,128}", re.ASCII)

@@ -5,8 +5,8 @@ from gateway.cluster.dispatch.kept_tasks import KeptTasks
 from gateway.cluster.dispatch.relay import RelayBroke
 from gateway.cluster.dispatch.services import Services
 from gateway.core.exchange.reply import Incoming, Reply
-from gateway.core.exchange.task_ids import replica_of_task
 from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.tasks import replica_of_task
 
 
 class TaskDispatcher:

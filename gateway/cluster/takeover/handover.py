@@ -22,8 +22,7 @@ from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import UnknownOutcome
 from gateway.core.exchange.handover import Handover, WaitingPlace, review_place
-from gateway.core.exchange.question import Question
-from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.exchange.question import Question, ReviewLink
 from gateway.core.wire.codec import Json
 from gateway.proxy.route import Route
 from gateway.telemetry.metrics import Metrics

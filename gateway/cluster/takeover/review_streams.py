@@ -10,7 +10,7 @@ import contextlib
 from gateway.cluster.store.records import MAX_KEPT_BYTES, Records
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import WaitingPlace
-from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.exchange.question import ReviewLink
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 

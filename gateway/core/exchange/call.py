@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
-from gateway.core.exchange.conversation import Conversation, StateLoss
-from gateway.core.exchange.placement import Placement
-from gateway.core.exchange.question import Channel, Confirmation
-from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.exchange.conversation import Conversation, Placement, StateLoss
+from gateway.core.exchange.question import Channel, Confirmation, ReviewLink
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway_rules import Rule
@@ -296,6 +294,14 @@ class Call:
     def wait_as_long_as_task(self, ttl: float) -> None:
         """The questions of a task stay open for as long as the task lives."""
         self.rules = replace(self.rules, park_timeout=ttl)
+
+    def log_fields(self) -> dict[str, str]:
+        named = {"call_id": self.id}
+        if self.caller.name is not None:
+            named["caller"] = self.caller.name
+        if self.upstream_session is not None:
+            named["upstream_session"] = self.upstream_session
+        return named
 
     def aside(self, method: str, params: Json) -> "Call":
         """Another call for the same caller, made by the gateway."""

@@ -1,4 +1,4 @@
-"""Which calls belong together, and which of them must be told that the server's state is gone."""
+"""Which calls belong together, which server they go to, and which must be told that the server's state is gone."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -62,3 +62,19 @@ class LostStates:
         """A later loss of the same conversation stays."""
         if self._losses.get(key) is loss:
             del self._losses[key]
+
+
+@dataclass(slots=True)
+class Placement:
+    """Which of a route's servers a call goes to."""
+
+    # Set by the operator's rules: the percentage of conversations that go to the candidate.
+    share: float = 0
+    # The same, for the tool or prompt that is called. None means `share`.
+    own_share: float | None = None
+    shadow: bool | Literal["read_only"] = False
+    # The server that must get the call's answers. It is named only while the route has several.
+    server: str | None = None
+    is_on_candidate: bool = False
+    # The call goes to another server than the rest of its conversation does.
+    is_away: bool = False

@@ -1,12 +1,15 @@
-"""A modern server's input requests, as questions for a client that cannot drive rounds or tasks itself."""
+"""A modern server's input requests as questions, and the limits on asking questions and delivering answers."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, UrlConsent
-from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.faults import Fault, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, PreparedAnswer, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 
@@ -66,3 +69,25 @@ def too_many_questions(count: int) -> Fault:
 
 def too_many_rounds(limit: int) -> Fault:
     return Fault("round_limit", f"The server asked more than {limit} times (limits.max_rounds).")
+
+
+@dataclass(slots=True, frozen=True)
+class AnswerTimeout:
+    """The limit on an answer's way to the server, since a call's silence does not count while it has a question."""
+
+    clock: Clock
+    # The route's `timeouts.silence`.
+    seconds: float
+
+    async def send(self, answer: PreparedAnswer, call: Call | None) -> None:
+        sending = asyncio.ensure_future(answer.send())
+        try:
+            if not await self.clock.wait((call and call.rules.silence_timeout) or self.seconds, sending):
+                raise answer_unconfirmed("timeouts.silence")
+            sending.result()
+        finally:
+            sending.cancel()
+
+
+def answer_unconfirmed(setting: str) -> UnknownOutcome:
+    return UnknownOutcome(f"the server did not confirm that it got the answer ({setting})")

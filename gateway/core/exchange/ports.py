@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Protocol
 
 from gateway.core.exchange.call import Call, Server
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel
+from gateway.core.exchange.question import Channel, NoChannel
+from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 
 # Runs a call to its outcome, or raises a `Fault`. A stage is a handler that wraps another.
@@ -35,3 +37,10 @@ class Upstream(Protocol):
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         """Sets `call.server` before anything reaches the channel."""
+
+
+async def check_caller(call: Call, handler: Handler) -> None:
+    """Raises the server's challenge if it does not accept the call's credentials."""
+    if (outcome := await handler(call.aside(mcp.DISCOVER, {}), NoChannel())).is_error:
+        cause = f"The server did not confirm the caller: {outcome.body['message'][:300]}"
+        raise Fault("upstream_refused", cause, status=502)

@@ -2,7 +2,9 @@
 
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import BrokenSealError, Sealer, looks_sealed
 
+_ID_PURPOSE = "taskId"
 EXTENSION = "io.modelcontextprotocol/tasks"
 META_RELATED = "io.modelcontextprotocol/related-task"
 # The only revision that has core tasks.
@@ -45,3 +47,18 @@ def has_core_tasks(capabilities: Json) -> bool:
 def is_creation(result: Json) -> bool:
     """Whether a modern result is a task in place of the real one."""
     return result.get("resultType") == "task"
+
+
+def mint_task_id(sealer: Sealer, replica: str) -> str:
+    """The id of a task that a gateway holds. It cannot be guessed, and it names the replica."""
+    return sealer.seal(_ID_PURPOSE, replica.encode())  # the seal's nonce makes each one unique
+
+
+def replica_of_task(sealer: Sealer, task_id: object) -> str | None:
+    """None for any other id, such as a server's own."""
+    if not isinstance(task_id, str) or not looks_sealed(task_id):
+        return None
+    try:
+        return sealer.open(_ID_PURPOSE, task_id).decode()
+    except BrokenSealError:
+        return None

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.caller_check import check_caller
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import NO_HANDOVER, Handover
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.wire.sealing import Sealer
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")

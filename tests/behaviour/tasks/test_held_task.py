@@ -7,9 +7,9 @@ import random
 import pytest
 
 from gateway.config.load import load_settings
-from gateway.core.exchange.answer_timeout import AnswerTimeout
 from gateway.core.exchange.call import LOCAL_CALLER, Call, Client
 from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire.sealing import Sealer, new_key

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import cast
 
 from gateway.auth import scopes
-from gateway.core.exchange.answer_timeout import answer_unconfirmed
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault
 from gateway.core.exchange.handover import WaitingPlace, stream_place
+from gateway.core.exchange.input_requests import answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire import codec, jsonrpc

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from gateway.auth import scopes
 from gateway.core.background import spawn
 from gateway.core.clock import Timer
-from gateway.core.exchange.answer_timeout import AnswerTimeout
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import WaitingPlace
+from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import BY_EXPIRY, BY_GATEWAY, Outcome
 from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import codec, jsonrpc, mcp

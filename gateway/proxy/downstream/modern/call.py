@@ -19,9 +19,9 @@ from typing import Literal, NamedTuple, cast
 from gateway.auth.identity import principal_of
 from gateway.core.background import spawn
 from gateway.core.clock import Timer
-from gateway.core.exchange.answer_timeout import answer_unconfirmed
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
+from gateway.core.exchange.input_requests import answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Question

@@ -10,9 +10,9 @@ from typing import cast
 from gateway.config.upstream import TimeoutSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, Timer, resolve
-from gateway.core.exchange.answer_timeout import AnswerTimeout, answer_unconfirmed
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
+from gateway.core.exchange.input_requests import AnswerTimeout, answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import ConfirmationQuestion, Question
 from gateway.core.wire.codec import Json

@@ -15,13 +15,11 @@ from gateway.config.upstream import TimeoutSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.caller_check import check_caller
 from gateway.core.exchange.faults import Fault, UnknownOutcome
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
-from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
-from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.exchange.ports import Handler, check_caller
+from gateway.core.exchange.question import Channel, Question, ReviewLink
 from gateway.core.wire import mcp
 from gateway.proxy.stages.reviews import results
 from gateway.proxy.stages.reviews.cases import Cases

@@ -19,8 +19,7 @@ from gateway.core.exchange.handover import WaitingPlace, review_place
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
-from gateway.core.exchange.review_link import ReviewLink
+from gateway.core.exchange.question import Channel, Question, ReviewLink
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.reviews import results

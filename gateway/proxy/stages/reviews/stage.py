@@ -7,10 +7,9 @@ from gateway.config.review import ReviewSettings
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.caller_check import check_caller
 from gateway.core.exchange.faults import Fault, foreign_state
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json

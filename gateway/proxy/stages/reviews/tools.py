@@ -7,10 +7,9 @@ from gateway.auth import scopes
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.caller_check import check_caller
 from gateway.core.exchange.faults import ClientFault, Fault
 from gateway.core.exchange.outcome import Decider, Outcome
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json

@@ -3,9 +3,9 @@
 import asyncio
 
 from gateway.core.background import spawn
-from gateway.core.exchange.answer_timeout import AnswerTimeout
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, NotDelivered, as_fault
+from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import PreparedAnswer
 from gateway.core.exchange.task_faults import cancelled

@@ -12,9 +12,9 @@ from gateway.core.exchange import task_faults
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, shutting_down
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.task_ids import mint_task_id, replica_of_task
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.sealing import Sealer
+from gateway.core.wire.tasks import mint_task_id, replica_of_task
 from gateway.proxy.stages.tasks.held import HeldTask
 
 

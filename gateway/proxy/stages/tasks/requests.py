@@ -7,9 +7,9 @@ from functools import partial
 from gateway.auth import scopes
 from gateway.config.limits import LimitSettings
 from gateway.core.exchange import task_faults
-from gateway.core.exchange.answer_timeout import AnswerTimeout
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import ClientFault, Fault
+from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, NoChannel

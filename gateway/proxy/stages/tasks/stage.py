@@ -9,9 +9,9 @@ from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange import task_faults
-from gateway.core.exchange.answer_timeout import AnswerTimeout
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import LimitFault
+from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
