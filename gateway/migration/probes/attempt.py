@@ -32,7 +32,7 @@ class Attempt:
         self._approval = approval
         capabilities = declared_capabilities(client_of(recorded.client_revision, recorded.capabilities), LATEST)
         self._recorded = replace(recorded, client_revision=LATEST, capabilities=capabilities, session=None)
-        differ = replayer.criteria.differ(recorded.subject, self.ids)
+        differ = replayer.criteria.differ(recorded, self.ids)
         self.comparison = Comparison(recorded, self._clients.of(recorded).roots, differ, replayer.criteria.redactor)
 
     @property

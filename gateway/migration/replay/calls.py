@@ -52,7 +52,7 @@ class CallReplayer:
         params = params_for(recorded, ids)
         if ids.lacks_an_id:
             return ReplayedCall("skipped", {"reason": "it needs an id from an earlier call, which failed"})
-        differ = self.criteria.differ(recorded.subject, ids)
+        differ = self.criteria.differ(recorded, ids)
         comparison = Comparison(recorded, played.roots, differ, self.criteria.redactor)
         if recorded.method in mcp.LISTS and not recorded.outcome.is_error:
             # Two servers need not break a list into the same pages, so the new one's is read whole.

@@ -58,7 +58,7 @@ class Comparison:
         self._roots = roots
         self.differ = differ
         ignores = differ.ignores if differ.ignores.in_questions else Ignores()
-        self._question_differ = Differ(differ.ids, ignores, variations=(), takes_fresh_ids=False)
+        self._question_differ = replace(differ, ignores=ignores, variations=(), learned=None, takes_fresh_ids=False)
         self._redactor = redactor
         self._asked_by_error = url_questions(recorded.outcome)
         self._expected = [

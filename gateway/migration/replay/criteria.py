@@ -1,10 +1,13 @@
 """What a replay lets differ, and what it learns."""
 
+import contextlib
 import glob
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from gateway.migration.paths import Place, spell
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.baseline import Acceptance, Baseline, Variation
 from gateway.migration.replay.diff import Differ, Noise
@@ -24,10 +27,13 @@ class Criteria:
     # The baseline's globs that have matched a call.
     _matched: set[str] = field(default_factory=set)
 
-    def differ(self, name: str, ids: CallIds) -> Differ:
-        variations = None if self.baseline is None else self.baseline.variations_of(name)
+    def differ(self, recorded: RecordedCall, ids: CallIds) -> Differ:
+        variations = None if self.baseline is None else self.baseline.variations_of(recorded.subject)
         self._matched.update(variation.call for variation in variations or ())
-        return Differ(ids, self.ignores, variations, set() if self.is_learning else None)
+        differ = Differ(ids, self.ignores, variations, set() if self.is_learning else None)
+        with contextlib.suppress(ValueError, OverflowError):
+            differ.recorded_at = datetime.fromisoformat(recorded.time or "").astimezone(UTC)
+        return differ
 
     def learn_from(self, name: str, differ: Differ) -> None:
         if differ.learned:

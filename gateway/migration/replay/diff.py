@@ -1,8 +1,8 @@
 """The differences between two JSON values, less those that are allowed."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -12,11 +12,19 @@ from gateway.migration.recording.conversation import REDACTED
 from gateway.migration.replay.baseline import Variation, VariationKind
 from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.ignores import Ignores
-from gateway.migration.replay.words import Word, as_json, is_number, is_time, looks_generated, split, whole_word
+from gateway.migration.replay.pairing import pair_items
+from gateway.migration.replay.words import (
+    Word,
+    as_json,
+    has_aged,
+    is_number,
+    is_time,
+    looks_generated,
+    split,
+    whole_word,
+)
 
 ABSENT: Any = object()
-# Beyond this, the items of an unordered list that are not equal are paired in their order.
-_MOST_ITEMS_TO_PAIR = 100
 
 
 @dataclass(slots=True, frozen=True)
@@ -71,6 +79,8 @@ class Differ:
     takes_fresh_ids: bool = True
     # True for an outcome that is only looked at: its ids must not stand in for the recorded ones.
     is_trial: bool = False
+    # When the recorded call was made. A date may have moved on since.
+    recorded_at: datetime | None = None
 
     def changes(self, recorded: Any, replayed: Any, place: Place) -> list[Change]:
         """Also follows the fresh ids."""
@@ -143,33 +153,10 @@ class Differ:
         yield from in_order
 
     def _in_any_order(self, recorded: list[Any], replayed: list[Any], place: Place) -> Iterator[Event]:
-        unpaired: defaultdict[str, deque[int]] = defaultdict(deque)
-        for index, item in enumerate(replayed):
-            unpaired[codec.digest(item)].append(index)
-        old = []
-        for index, item in enumerate(recorded):
-            if equal := unpaired.get(codec.digest(self.ids.replaced(item, (*place, str(index))))):
-                equal.popleft()
-            else:
-                old.append(index)
-        new = sorted(index for indexes in unpaired.values() for index in indexes)
-
-        def events(first: int, second: int) -> list[Event]:
-            return list(self._events(recorded[first], replayed[second], (*place, str(first))))
-
-        pairs = list(zip(old, new, strict=False))
-        if max(len(old), len(new)) <= _MOST_ITEMS_TO_PAIR:
-            pairs = sorted(((a, b) for a in old for b in new), key=lambda pair: _cost(events(*pair)))
-        old_left, new_left = set(old), set(new)
-        for first, second in pairs:
-            if first in old_left and second in new_left:
-                old_left.remove(first)
-                new_left.remove(second)
-                yield from events(first, second)
-        for index in sorted(old_left):
-            yield from self._events(recorded[index], ABSENT, (*place, str(index)))
-        for index in sorted(new_left):
-            yield from self._events(ABSENT, replayed[index], (*place, str(index)))
+        expected = [self.ids.replaced(item, (*place, str(index))) for index, item in enumerate(recorded)]
+        for first, second in pair_items(expected, replayed):
+            old, new = ABSENT if first is None else recorded[first], ABSENT if second is None else replayed[second]
+            yield from self._events(old, new, (*place, str(second if first is None else first)))
 
     def _in_text(self, recorded: str, replayed: str, place: Place) -> Iterator[Event]:
         old, new = self.ignores.masked(recorded), self.ignores.masked(replayed)
@@ -209,7 +196,10 @@ class Differ:
         if kind == "id" and (is_allowed or self.ids.is_source(recorded)):
             is_allowed = is_allowed or self.variations is None
             yield FreshId(recorded, replayed, is_allowed)
-        yield Noise(any_index(place), kind, recorded.after) if is_allowed else Change(place, recorded.text, replayed)
+        if is_allowed:
+            yield Noise(any_index(place), kind, recorded.after)
+        elif self.recorded_at is None or not has_aged(recorded.text, replayed, self.recorded_at):
+            yield Change(place, recorded.text, replayed)
 
     def _kind(self, recorded: Word, replayed: str) -> VariationKind:
         if is_time(recorded.text) and is_time(replayed):

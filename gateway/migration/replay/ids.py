@@ -1,6 +1,7 @@
 """Follows the ids that a server makes up, so that later calls name the things which this replay created."""
 
-from collections import OrderedDict
+import itertools
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ from gateway.migration.replay.words import (
 # Each table forgets its oldest entry beyond this.
 MAX_IDS = 100_000
 _MOST_NAMESAKES = 20
+# Each of these is searched for in every text that differs.
+_MOST_INSIDE_WORDS = 50
 
 # Where in the results of which tool, and under what name.
 Source = tuple[str, Place, str]
@@ -163,14 +166,16 @@ class CallIds:
         if not needed:
             return
         new = {word.text for word in possible_ids(replayed, ("result",))}
+        rivals = Counter(map(_shape, needed.keys() - new))
+        unseen: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        for text in new - {word.text for word in old}:
+            unseen[_shape(text)].append(text)
         for text, word in needed.items():
             if replayed is None or text in new:
                 self.follow(word, None if replayed is None else text)
-            elif looks_generated(text):
-                rivals = [other for other in needed.keys() - new if _is_alike(text, other)]
-                unseen = new - {word.text for word in old}
-                alike = [other for other in unseen if _is_alike(text, other) and self.is_fresh(word, other)]
-                if len(rivals) == len(alike) == 1:
+            elif looks_generated(text) and rivals[_shape(text)] == 1:
+                alike = [other for other in unseen[_shape(text)] if self.is_fresh(word, other)]
+                if len(alike) == 1:
                     self.follow(word, alike[0])
 
     def for_sending(self, params: Json) -> Json:
@@ -215,7 +220,7 @@ class CallIds:
 
     def with_sent_ids(self, text: str) -> str:
         """Also finds an id that is only a part of a word, as in a file's name."""
-        for recorded, replayed in self._sent.items():
+        for recorded, replayed in itertools.islice(self._sent.items(), _MOST_INSIDE_WORDS):
             if looks_generated(recorded):
                 text = text.replace(recorded, replayed)
         return text
@@ -227,5 +232,6 @@ class CallIds:
         return "".join(gap + text for gap, text in zip(gaps, texts, strict=True))
 
 
-def _is_alike(first: str, second: str) -> bool:
-    return len(first) == len(second) and first.rpartition("_")[0] == second.rpartition("_")[0]
+def _shape(text: str) -> tuple[int, str]:
+    """Ids of one kind have the same length and prefix."""
+    return len(text), text.rpartition("_")[0]

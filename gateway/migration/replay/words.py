@@ -1,8 +1,10 @@
 """Finds the times, numbers and ids in a result, also inside its sentences."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from gateway.core.wire import codec
@@ -17,6 +19,9 @@ _TIME = re.compile(
     rf"|{_DAY} \w{{3}} [ \d]?\d {_CLOCK}{_ZONE} \d{{4}}{_ZONE}"
     rf"|{_CLOCK}{_ZONE}"
 )
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d)")
+# A time may be rounded to the minute, and is read a moment after the server took it.
+_CLOCK_SLACK = timedelta(seconds=90)
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _WORD = re.compile(rf"((?:{_TIME.pattern}|{_NUMBER.pattern})(?![\w-])|\d+\.\d+|[\w-]+)")
 _GENERATED = re.compile(r"[0-9a-f]{8}|(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z0-9]{8}")
@@ -120,6 +125,33 @@ def whole_word(value: Any, place: Place) -> Word | None:
 def _is_a_cursor(word: Word) -> bool:
     """A link to the next page is none: the ids in it are followed one by one."""
     return "://" not in word.text and _PAGING_NAMES.issuperset(name_parts(word.label) or [""])
+
+
+def words_in(value: Any, place: Place = ()) -> Iterator[Word]:
+    """Every word, number and constant, at any depth."""
+    if isinstance(value, str) and (parsed := as_json(value)) is not None:
+        value = parsed
+    if isinstance(value, dict | list):
+        for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from words_in(member, (*place, str(name)))
+    elif isinstance(value, str) and whole_word(value, place) is None:
+        yield from split(value, place)[1]
+    else:
+        yield Word(value if isinstance(value, str) else codec.dumps_text(value), place)
+
+
+def has_aged(recorded: str, replayed: str, since: datetime) -> bool:
+    """Whether a date or a time has moved on by as much as the clock has since the recording, as today's date does."""
+    now = datetime.now(UTC)
+    days = {now.astimezone(zone).date() - since.astimezone(zone).date() for zone in (UTC, None)}
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if ":" in recorded:
+            shift = datetime.fromisoformat(replayed) - datetime.fromisoformat(recorded)
+            return shift > timedelta(0) and abs(shift - (now - since)) <= _CLOCK_SLACK
+        old, new = _DATE.split(recorded), _DATE.split(replayed)
+        dates = zip(map(date.fromisoformat, old[1::2]), map(date.fromisoformat, new[1::2]), strict=True)
+        return old[::2] == new[::2] and all(second - first in days for first, second in dates)
+    return False
 
 
 def possible_ids(value: Any, place: Place) -> Iterator[Word]:

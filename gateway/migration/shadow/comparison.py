@@ -1,6 +1,7 @@
 """Compares how two servers first responded to a call: with an outcome, or with a question."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from gateway.config.settings import ShadowSettings
 from gateway.config.values import ConfigError
@@ -10,8 +11,13 @@ from gateway.core.exchange.relayed_rounds import requests_in
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths
+from gateway.migration.recording.conversation import without_envelope
 from gateway.migration.replay.baseline import Baseline, load_baseline
 from gateway.migration.replay.outcomes import differing_paths, differing_question_paths
+from gateway.migration.shadow.worker import ComparisonWorker
+
+# Comparing this much takes about as long as handing it to the worker.
+_MOST_BYTES_IN_PLACE = 1024
 
 
 @dataclass(slots=True, frozen=True)
@@ -35,7 +41,7 @@ class ShadowComparison:
             raise ConfigError(f"shadow.ignore: {error}") from None
         if settings.baseline is not None:
             before_reading(settings.baseline)
-            self._baseline = load_baseline(settings.baseline)
+            self._baseline = load_baseline(settings.baseline).model_copy(update={"definitions": None})
 
     def comparable(self, params: Json, response: FirstResponse) -> FirstResponse | None:
         """A round that the client drives stands for its first question. None if there is nothing to compare."""
@@ -47,6 +53,20 @@ class ShadowComparison:
         body = response.body if isinstance(response, Outcome) else response.params
         is_task = isinstance(response, Outcome) and (tasks.is_creation(body) or ("task" in params and "task" in body))
         return None if is_task or len(codec.dumps(body)) > self._settings.max_bytes else response
+
+    async def compare(
+        self, params: Json, main: FirstResponse, shadow: FirstResponse, worker: ComparisonWorker
+    ) -> list[str]:
+        """Responses that are neither equal nor small go to the worker, so that no client waits for them."""
+        first, second = _packed(main), _packed(shadow)
+        if first == second:
+            return []
+        if len(first) + len(second) <= _MOST_BYTES_IN_PLACE:
+            return self.differences(params, main, shadow)
+        return await worker.run(partial(self._packed_differences, {"name": params.get("name")}, first, second))
+
+    def _packed_differences(self, params: Json, main: bytes, shadow: bytes) -> list[str]:
+        return self.differences(params, _unpacked(main), _unpacked(shadow))
 
     def differences(self, params: Json, main: FirstResponse, shadow: FirstResponse) -> list[str]:
         """They quote no value."""
@@ -60,3 +80,14 @@ class ShadowComparison:
         if main.method != shadow.method:
             return ["questions[0].method"]
         return differing_question_paths(main.method, main.params, shadow.params)
+
+
+def _packed(response: FirstResponse) -> bytes:
+    if isinstance(response, Outcome):
+        return codec.dumps([response.is_error, without_envelope(response.body)])
+    return codec.dumps([response.method, response.params])
+
+
+def _unpacked(packed: bytes) -> FirstResponse:
+    kind, body = codec.loads(packed)
+    return Outcome(body, is_error=kind) if isinstance(kind, bool) else FirstQuestion(kind, body)

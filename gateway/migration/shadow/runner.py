@@ -18,6 +18,7 @@ from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.migration.shadow.comparison import FirstQuestion, FirstResponse, ShadowComparison
 from gateway.migration.shadow.tally import ShadowResult, ShadowTally
+from gateway.migration.shadow.worker import ComparisonWorker
 from gateway.proxy.cutover.switch import Switch
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.telemetry.metrics import Metrics
@@ -82,6 +83,7 @@ class ShadowRunner:
         self._server = Switch(route, own, clock, lambda call, rule: None, NO_HANDOVER, None, uses_candidate=False)
         self._main_tools, self._candidate_tools = ToolAnnotations(clock), ToolAnnotations(clock)
         self._running: set[asyncio.Task[None]] = set()
+        self._worker = ComparisonWorker()
         self._is_closed = False
 
     async def run_beside(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
@@ -137,7 +139,8 @@ class ShadowRunner:
             raise
         if response is None:
             return "skipped", []
-        if not (differences := self.comparison.differences(copy.params, expected, response)):
+        differences = await self.comparison.compare(copy.params, expected, response, self._worker)
+        if not differences:
             return "same", []
         return ("skipped", []) if channel.lacked_roots else ("different", differences)
 
@@ -167,6 +170,7 @@ class ShadowRunner:
             task.cancel()
         if self._running:
             await asyncio.wait(self._running)
+        await self._worker.close()
         await self._server.close()
 
 

@@ -162,3 +162,18 @@ async def test_a_call_that_the_candidate_serves_is_not_copied_to_it(rig, tmp_pat
     await rig.modern().call("look")
     await until(lambda: candidate.runs["look"] and shadows(rig))
     assert candidate.runs == {"where": 1, "look": 1}
+
+
+async def test_a_large_result_is_compared_outside_the_gateways_process(rig, tmp_path, monkeypatch):
+    (baseline := tmp_path / "baseline.yaml").write_text("version: 1\nvaries: [{path: rows, as: order}]")
+    main, candidate, _ = await shadowed(rig, tmp_path, READ_ONLY, shadow={"baseline": str(baseline)})
+    rows = [{"name": f"row {number}", "size": number} for number in range(1000)]
+    main.tools["look"] = returning(rows=rows, total=1)
+    monkeypatch.setattr("gateway.migration.shadow.comparison.differing_paths", None)  # only in this process
+    client = await client_of(rig, "modern")
+    for done, total in enumerate((1, 2), 1):
+        candidate.tools["look"] = returning(rows=rows[::-1], total=total)
+        await client.call("look")
+        await until(lambda done=done: shadows(rig) == done)
+    assert (shadows(rig, result="same"), shadows(rig, result="different")) == (1, 1)
+    assert "result.structuredContent.total" in await console(rig)
