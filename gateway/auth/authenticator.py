@@ -80,7 +80,7 @@ class Forwarding:
 
 def _was_proxied(headers: Mapping[str, str]) -> bool:
     names = "\n" + "\n".join(headers).lower()
-    return "\nforwarded" in names or "\nx-forwarded-" in names
+    return "\nforwarded" in names or "\nx-forwarded-" in names or "Via" in headers or "X-Real-IP" in headers
 
 
 class Passing:

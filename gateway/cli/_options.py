@@ -19,6 +19,7 @@ SETTING_OF_FLAG = {
     "upstream": "upstream.url",
     "upstream_era": "upstream.era",
     "session_state": "sessions.state",
+    "prefer_legacy": "sessions.prefer_legacy",
     "listen": "listen",
     "admin_listen": "admin_listen",
     "public_url": "public_url",
@@ -58,7 +59,10 @@ def target_options(command: F) -> F:
         click.option(
             "--session-state",
             type=click.Choice(["auto", "kept", "handles", "shared", "none"]),
-            help="Which calls share a legacy server's session. [default: auto]",
+            help="Give none if a legacy server keeps no state between calls. [default: auto]",
+        ),
+        click.option(
+            "--prefer-legacy", is_flag=True, default=None, help="Makes clients of both eras open legacy sessions."
         ),
         click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
         click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),

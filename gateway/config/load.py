@@ -23,6 +23,7 @@ SHORT_VARIABLES = {
     "UPSTREAM": "upstream.url",
     "UPSTREAM_ERA": "upstream.era",
     "SESSION_STATE": "sessions.state",
+    "PREFER_LEGACY": "sessions.prefer_legacy",
     "PARK_TIMEOUT": "timeouts.park",
     "MAX_MESSAGE_BYTES": "limits.max_message_bytes",
     "ALLOW_UNAUTHENTICATED": "auth.allow_unauthenticated",

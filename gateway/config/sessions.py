@@ -39,8 +39,8 @@ class SessionSettings(Section):
     wait: DurationOrZero = Field(default=5, description="How long a call waits for a session at a cap.")
     idle_timeout: Duration = Field(
         default=600,
-        description="An idle upstream session is closed after this. Unless it is set, a conversation's lasts for "
-        "`client_idle_timeout`.",
+        description="An idle upstream session is closed after this. A conversation's lasts for "
+        "`client_idle_timeout`, if that is longer.",
     )
     client_idle_timeout: Duration = Field(
         default=1800, description="A legacy client's session with no request and no stream ends after this."
@@ -59,18 +59,12 @@ class SessionSettings(Section):
         default=False,
         description="Calls that never take turns, and share a session even with `none`: `true`, or tool names (globs).",
     )
-    resume_get_stream: bool = Field(
-        default=False,
-        description="Resumes a server's dropped GET stream. Safe only if each session has an event store of its own.",
-    )
     spare: bool = Field(
         default=True, description="Keeps one stdio process started, so that a new session need not wait."
     )
 
     @property
     def conversation_timeout(self) -> float:
-        if "idle_timeout" in self.model_fields_set:
-            return self.idle_timeout
         return max(self.idle_timeout, self.client_idle_timeout)
 
     @property

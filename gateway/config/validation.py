@@ -81,6 +81,8 @@ def _may_be_left_empty(owner: Any, annotation: Any) -> bool:
 
 
 _ALTERNATIVE = re.compile(r"bool|(function-\w+|list|dict|literal)?\[.+\]")
+# The release in which each former setting went.
+_REMOVED = {"resume_get_stream": "0.3.0"}
 _CAUSES = {
     "missing": "this is required",
     "model_type": "expected names with values",
@@ -108,6 +110,8 @@ def describe_problem(
         message = str(problem["msg"]).removeprefix("Value error, ")
         return _CAUSES.get(problem["type"]) or re.sub("^Input should be", "expected", message)
     *around, name = problem["loc"]
+    if name in _REMOVED:
+        return f"this {noun} was removed in {_REMOVED[name]}; delete it"
     here = _names_at(root, around) + ([] if around else list(also_at_top))
     if close := difflib.get_close_matches(str(name), here, n=1, cutoff=0.8):
         return f"unknown {noun}; did you mean {close[0]!r}?"

@@ -35,6 +35,10 @@ server:
 # Renders everything but the Deployment, for a parent chart that includes "mcp-era-gateway.sidecar".
 embedded: false
 
+# Whether a legacy server keeps state between calls, such as a browser or a chosen database. Set false only if you know
+# that it keeps none: any pod then serves any call, and clients are never asked to open a session.
+serverKeepsState: true
+
 # The address that clients use. The default is the Ingress's.
 publicUrl: ""
 

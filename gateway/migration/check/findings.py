@@ -258,6 +258,8 @@ class CheckResult:
     revisions: list[str] = field(default_factory=list)
     transports: list[str] = field(default_factory=list)
     listed: dict[str, int] = field(default_factory=dict)
+    # Those that the server lists, and of which no call was seen.
+    uncalled_tools: list[str] = field(default_factory=list)
     state: StateAssessment | None = None
     # For each client's name and revision, its recorded calls and the time of the latest.
     clients: Counter[tuple[str, str]] = field(default_factory=Counter)

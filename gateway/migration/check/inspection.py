@@ -5,13 +5,15 @@ from gateway.core.wire import jsonrpc, mcp
 from gateway.migration.addresses import address_of
 from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Findings
 from gateway.migration.check.live import LiveChecks, items_of
-from gateway.migration.check.state import assess_state, signs_in_tools
+from gateway.migration.check.state import assess_state
 from gateway.migration.check.survey import LINGER_SECONDS, Surveyor
 from gateway.migration.check.traffic import TrafficChecks
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway_rules import LATEST, is_modern
+
+_MOST_NAMED = 10
 
 
 async def inspect(
@@ -30,7 +32,7 @@ async def inspect(
     result.revisions, result.transports = survey.revisions, survey.transports
     result.listed = {kind: sum(1 for _ in items_of(survey.fullest, method)) for method, kind in KIND_OF_LIST.items()}
     if survey.negotiated and is_modern(target):
-        signs = [*traffic.state.signs.values(), *signs_in_tools(items_of(survey.fullest, mcp.LIST_TOOLS))]
+        signs = [*traffic.state.signs.values()]
         runs_once = upstream.target.launcher is not None and upstream.target.launcher.runs_once
         result.state = assess_state(signs, runs_once=runs_once, has_modern_path=has_both_eras)
     if upstream.pinned is not None:
@@ -42,8 +44,14 @@ async def inspect(
         )
     elif recording is None and result.listed["tool"]:
         result.not_seen.append(
-            "No tool was called. Add --recording to see which tools ask questions, and what they return."
+            "No tool was called. Add --recording to see which tools ask questions or keep state, and what they return."
         )
+    listed = {str(tool.get("name")) for tool in items_of(survey.fullest, mcp.LIST_TOOLS) if isinstance(tool, dict)}
+    result.uncalled_tools = sorted(listed - traffic.called_tools)
+    if recording is not None and result.uncalled_tools:
+        named = ", ".join(name[:100] for name in result.uncalled_tools[:_MOST_NAMED])
+        more = ", and others" if len(result.uncalled_tools) > _MOST_NAMED else ""
+        result.not_seen.append(f"The recording has no call of {named}{more}, so nothing is known of what those do.")
     return result
 
 
@@ -57,8 +65,7 @@ def inspect_recording(recording: Recording, target: str) -> CheckResult:
     traffic.run(recording)
     result = _result(str(recording.path), target, server, findings, traffic)
     result.revisions, result.is_live = sorted(revisions), False
-    if traffic.state.signs:
-        result.state = assess_state([*traffic.state.signs.values()], runs_once=False, has_modern_path=has_both_eras)
+    result.state = assess_state([*traffic.state.signs.values()], runs_once=False, has_modern_path=has_both_eras)
     result.not_seen.append("No server was given, so its handshake and its lists were not checked.")
     return result
 

@@ -39,6 +39,7 @@ class TrafficChecks:
         self.last_seen: dict[tuple[str, str], datetime] = {}
         self.first_seen: datetime | None = None
         self.state = RecordedState()
+        self.called_tools: set[str | None] = set()
         self.notes: list[str] = []
         self._has_both_eras = has_both_eras
         self._server = server
@@ -57,6 +58,8 @@ class TrafficChecks:
             self._count_client(conversation)
             if conversation.server_revision is None:
                 continue
+            if conversation.method == mcp.CALL_TOOL:
+                self.called_tools.add(conversation.name)
             was_modern = is_modern(conversation.server_revision)
             if not was_modern:
                 self.state.read(conversation)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
-from aiohttp import web
+from aiohttp import HttpVersion10, web
 
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.query import QueryAllowlist
@@ -158,8 +158,12 @@ class HttpFront:
 
     async def _identify(self, request: web.BaseRequest, page: _Page) -> Caller:
         allowlist = self._queries[page.site.name]  # a reload may remove the route meanwhile
+        headers: Mapping[str, str] = request.headers
+        if request.version == HttpVersion10:  # no MCP client speaks it, but nginx does, and adds no header of its own
+            headers = marked = request.headers.copy()
+            marked.setdefault("Via", "1.0 proxy")
         try:
-            caller = await page.site.authenticator.identify(request.headers)
+            caller = await page.site.authenticator.identify(headers)
         except Challenge as refusal:
             raise self._sign_ins.limited(refusal, request.remote or "") from None
         # A stream would hold its connection for good, unless it resumes a call.

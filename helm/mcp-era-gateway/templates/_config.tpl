@@ -33,6 +33,10 @@
 {{- with include "mcp-era-gateway.publicUrl" . }}
 {{- $_ := set $config "public_url" . }}
 {{- end }}
+{{- /* It is missing after `helm upgrade --reuse-values` from a chart that did not have it. */}}
+{{- if eq (toString $values.serverKeepsState) "false" }}
+{{- $_ := set $config "sessions" (dict "state" "none") }}
+{{- end }}
 {{- if or $values.rules.inline $values.rules.existingConfigMap }}
 {{- $_ := set $config "rules" (printf "/etc/mcp-era-gateway/rules/%s" $values.rules.key) }}
 {{- end }}

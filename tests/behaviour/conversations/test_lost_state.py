@@ -103,11 +103,18 @@ async def test_a_cookie_from_before_the_gateway_restarted_shows_the_loss(rig):
     assert [await where(after), await where(after)] == ["s2, lost", "s2"]
 
 
-async def test_an_idle_timeout_that_is_set_holds_for_conversations_too(rig):
-    server = await served(rig, settings={"sessions.idle_timeout": 60})
+@pytest.mark.parametrize(
+    ("settings", "lasts"),
+    [({"sessions.idle_timeout": 600}, 1800), ({"sessions.idle_timeout": 30, "sessions.client_idle_timeout": 60}, 60)],
+    ids=["the written default", "both shortened"],
+)
+async def test_a_conversation_lasts_for_the_longer_of_the_two_idle_timeouts(rig, settings, lasts):
+    server = await served(rig, settings=settings)
     await where(rig.modern())
     await idle(rig)
-    await rig.clock.advance(60)
+    await rig.clock.advance(lasts - 1)
+    assert rig.metric("mcp_gateway_upstream_sessions", state="idle") == 1
+    await rig.clock.advance(1)
     await closed(server)
 
 

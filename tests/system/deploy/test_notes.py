@@ -6,19 +6,21 @@ import pytest
 
 from tests.system.deploy.helm import CHART
 
-ANONYMOUS, REPLICAS = "Clients with no credentials", "Each replica has its own sessions"
+ASSUMED, NONE, SPLIT = "set serverKeepsState=false", "set serverKeepsState=true", "the state is split"
+REPLICAS = {"replicaCount": 2, "valkey": {"enabled": True}}
 
 
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ({}, [ANONYMOUS]),
-        ({"replicaCount": 2, "valkey": {"enabled": True}}, [ANONYMOUS, REPLICAS]),
-        ({"replicaCount": 2, "valkey": {"enabled": True}, "config": {"sessions": {"state": "handles"}}}, []),
+        (REPLICAS, [ASSUMED]),
+        ({"serverKeepsState": False}, [NONE]),
+        (REPLICAS | {"config": {"sessions": {"state": "shared"}}}, [SPLIT]),
     ],
-    ids=len,
+    ids=["default", "no state", "shared"],
 )
-def test_the_notes_warn_where_the_defaults_cannot_keep_state(helm, values, expected):
+def test_the_notes_explain_what_is_assumed_of_the_servers_state(helm, values, expected):
     values = values | {"upstream": {"url": "http://server.example/mcp"}}
-    notes = helm("install", "mcp", CHART, "--dry-run=client", "--values=-", stdin=json.dumps(values)).stdout
-    assert [warning for warning in (ANONYMOUS, REPLICAS) if warning in notes] == expected
+    output = helm("install", "mcp", CHART, "--dry-run=client", "--values=-", stdin=json.dumps(values)).stdout
+    assert [note for note in (ASSUMED, NONE, SPLIT) if note in output] == expected
+    assert ("state: none" in output) == (expected == [NONE])

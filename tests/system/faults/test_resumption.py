@@ -7,6 +7,8 @@ import sys
 import pytest
 from aiohttp import web
 
+from gateway.config.load import load_settings
+from gateway.config.values import ConfigError
 from tests.behaviour.bridging.helpers import ALICE, BOB, ELICIT, served
 from tests.support.cutting_proxy import CuttingProxy
 from tests.support.peers import node_script
@@ -70,14 +72,21 @@ async def test_request_ids_differ_between_sessions_and_runs_and_are_exact_in_jav
     assert all(2**32 < id_ < 2**53 and abs(id_ - other_run) > 10**6 for id_ in ids)
 
 
-@pytest.mark.parametrize(("resumes", "sent"), [(False, None), (True, "g1")])
-async def test_the_get_stream_is_resumed_only_where_the_operator_says_that_it_is_safe(rig, resumes, sent):
-    server = await served(rig, settings={"sessions.resume_get_stream": resumes})
+async def test_the_get_stream_is_never_resumed(rig):
+    server = await served(rig)
     await rig.modern().call("where")
     await server.sessions["s1"].stream.write(b"id: g1\ndata:\n\n")
     server.sessions["s1"].stream_ends.set()
     streams = await until(lambda: [item for item in server.received if item.verb == "GET"][1:])
-    assert streams[0].headers.get("Last-Event-ID") == sent
+    assert "Last-Event-ID" not in streams[0].headers
+
+
+def test_a_file_that_still_asks_for_that_is_told_that_the_setting_has_gone(tmp_path):
+    (file := tmp_path / "gateway.yaml").write_text(
+        "upstream: http://localhost/mcp\nsessions:\n  resume_get_stream: true"
+    )
+    with pytest.raises(ConfigError, match=r"sessions.resume_get_stream.*removed in 0.3.0; delete it"):
+        load_settings({}, {}, file)
 
 
 FOREIGN_RESULT = {"id": 2, "result": text("another caller's")}

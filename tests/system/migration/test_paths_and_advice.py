@@ -9,7 +9,6 @@ import pytest
 from gateway.config.upstream import UpstreamSettings
 from gateway.migration.addresses import address_of
 from gateway.migration.check.inspection import inspect_recording
-from gateway.migration.check.state import signs_in_tools
 from gateway.migration.check.suggestions import suggested_rules
 from gateway.migration.recording.reader import Recording
 from gateway.migration.reports.check import report
@@ -88,26 +87,22 @@ async def test_check_says_what_it_could_not_see_and_suggests_an_era(rig, half_po
     assert (await replay(path, half_ported, flags={"rules": str(rules)})).status == 0
 
 
-@pytest.mark.parametrize(
-    ("tools", "signs"),
-    [
-        ([{"name": "begin_work"}, {"name": "commitWork"}], 1),
-        ([{"name": "open_file"}, {"name": "close_file", "inputSchema": {"properties": {"handle": {}}}}], 0),
-        ([{"name": "git_commit"}, {"name": "close_issue"}], 0),
-        ([{"name": "click", "description": "Clicks on the current page"}, {"name": "add_to_cart"}], 2),
-        ([{"name": "add_to_cart", "inputSchema": {"properties": {"cartId": {}}}}, None], 0),
-    ],
-)
-def test_signs_of_state_in_tools(tools, signs):
-    assert len(list(signs_in_tools(tools))) == signs
+async def test_check_gives_no_advice_on_state_from_tools_that_it_has_not_seen_called(rig, path):
+    server = await rig.server()
+    server.tools |= dict.fromkeys(["begin_transaction", "commit", "browser_navigate"])
+    assert (await check(server)).state is None
+    write(path, line("commit", text("ok")))
+    result = await check(server, recording=path)
+    assert (result.state, result.uncalled_tools) == (None, ["begin_transaction", "browser_navigate"])
+    assert "no call of begin_transaction, browser_navigate" in "".join(report(result, "text"))
 
 
-@pytest.mark.parametrize(("counts", "setting"), [("121", "kept"), ("123", "auto"), ("111", "auto")])
-async def test_signs_of_state_in_a_recording(rig, path, counts, setting):
+@pytest.mark.parametrize(("counts", "is_kept"), [("121", True), ("123", False), ("111", False)])
+async def test_signs_of_state_in_a_recording(rig, path, counts, is_kept):
     write(path, *(line("count", text(n), session=session) for session, n in zip("aab", counts, strict=True)))
     result = await check(await rig.server(), recording=path)
-    assert json.loads("".join(report(result, "json")))["state"]["setting"] == setting
-    assert f"sessions.state: {setting}" in "".join(report(result, "html"))
+    assert (json.loads("".join(report(result, "json")))["state"] is not None) == is_kept
+    assert ("sessions.state: auto" in "".join(report(result, "html"))) == is_kept
 
 
 def test_deprecations_in_a_recording_alone(path):

@@ -49,7 +49,7 @@ class _AdoptedSession(LegacySession):
         if self.target.http is None:
             raise UnknownOutcome("the replica that held the call is gone, and this one has another upstream")
         point = self._point
-        self.link = link = StreamableLink(self.target.http, self, self.target.clock, self.target.settings.sessions)
+        self.link = link = StreamableLink(self.target.http, self, self.target.clock)
         link.session_id, link.has_session, link.revision = point["session"], True, point["revision"]
         link.cookies.restore(point["cookies"])
         self.server = Server("legacy", point["revision"], point["description"])

@@ -56,7 +56,7 @@ class Dialer:
         if transport == "sse":
             return await self._connect_by_old_sse(session, params)
         try:
-            session.link = StreamableLink(http, session, self._target.clock, self._target.settings.sessions)
+            session.link = StreamableLink(http, session, self._target.clock)
             server = await self._negotiate(session, params)
         except HttpError as refusal:
             if transport != "auto" or refusal.http_status not in (400, 404, 405):

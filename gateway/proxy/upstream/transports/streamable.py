@@ -5,7 +5,6 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
-from gateway.config.sessions import SessionSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, back_off, resolve
 from gateway.core.exchange.call import Caller
@@ -30,17 +29,14 @@ _MAX_RESUME_FAILURES = 6
 _MAX_RETRY_SECONDS = 60.0
 _FIRST_GET_RESPONSE_SECONDS = 25.0
 _POLL_SECONDS = 0.25
-_NOT_RESUMED = (
-    "The server's GET stream dropped and was opened anew, so what it sent in between is lost. "
-    "Set sessions.resume_get_stream if each of its sessions has an event store of its own."
-)
+_NOT_RESUMED = "The server's GET stream dropped and was opened anew, so what it sent in between is lost."
 _NO_SUCH_SESSION = re.compile(r"no valid session|invalid session|session not found|server not initialized", re.I)
 
 
 class StreamableLink(Link):
     """Each message is a POST. What the server says outside any request comes on one GET stream."""
 
-    def __init__(self, client: HttpClient, owner: LinkOwner, clock: Clock, settings: SessionSettings) -> None:
+    def __init__(self, client: HttpClient, owner: LinkOwner, clock: Clock) -> None:
         self.session_id: str | None = None
         self.cookies = Cookies()
         self.has_session = False
@@ -50,7 +46,6 @@ class StreamableLink(Link):
         self._client = client
         self._owner = owner
         self._clock = clock
-        self._resumes_get_stream = settings.resume_get_stream
         self._get_stream: asyncio.Task[None] | None = None
         # Done once the GET stream has opened, or has failed to.
         self._first_attempt: asyncio.Future[None] | None = None
@@ -225,11 +220,10 @@ class StreamableLink(Link):
 
     async def _read_get_stream(self, reader: ReplyReader, first_attempt: "asyncio.Future[None]") -> bool:
         """Reads the stream to its end. Returns whether to open it again without waiting for the next call."""
-        # Both official SDKs give the GET streams of all sessions one name, so a shared event store would replay
-        # other callers' questions here, and nothing in a message tells whose it is.
-        last_id = reader.last_id if self._resumes_get_stream else None
+        # It is never resumed. Both official SDKs give the GET streams of all sessions one name, so a shared event
+        # store would replay other callers' questions here, and nothing in a message tells whose it is.
         try:
-            response = await self._open_stream(self._owner.caller, last_id)
+            response = await self._open_stream(self._owner.caller, None)
         except (Stale, Challenge):
             return False
         except NotDelivered:
@@ -248,7 +242,7 @@ class StreamableLink(Link):
             response.release()
             self._get_refusals = _STREAM_ATTEMPTS
             return False
-        if reader.last_id != last_id:
+        if reader.last_id is not None:
             reader.last_id = None
             log.warning("get_stream_not_resumed", error=_NOT_RESUMED)
         self._is_listening = self._get_stream_worked = True
