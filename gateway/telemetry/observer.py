@@ -8,9 +8,9 @@ from prometheus_client import Counter, Histogram
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault, StateFault, as_fault
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
 from gateway.core.log import log, logging_about
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -43,10 +43,10 @@ class Observer:
             try:
                 with logging_about(call):
                     outcome = await inner(call, watched)
-                label = _label_of(outcome)
+                label = ending_of(outcome).reason
                 return outcome
-            except asyncio.CancelledError:
-                label = call.interruption or "cancelled"
+            except asyncio.CancelledError as error:
+                label = ending_of(error, call.interruption).reason
                 raise
             except Exception as error:
                 with logging_about(call):
@@ -123,7 +123,7 @@ class Observer:
             self.metrics.lossy_rewrites.labels(self.route, rule.id).inc()
 
 
-class _CountingChannel:
+class _CountingChannel(WatchedChannel):
     """Counts a call's questions, times each, and notes how each elicitation was answered."""
 
     def __init__(self, observer: Observer, call: Call, channel: Channel) -> None:
@@ -133,16 +133,12 @@ class _CountingChannel:
             for answer in jsonrpc.object_at(call.retry, "inputResponses").values():
                 self._note_action(answer)
         self._observer = observer
-        self._channel = channel
+        super().__init__(channel)
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         self.questions += 1
         question.when_settled(partial(self._observer.settled, question, self._observer.clock.now()))
         question.before_delivery(self._note_answer)  # the server's result may come before its receipt for the answer
-        self._channel.ask(question)
 
     async def _note_answer(self, answer: Outcome) -> None:
         self._note_action(answer.body)
@@ -168,11 +164,3 @@ def action_of(question: Question, answer: Outcome | None) -> str:
         return "error"
     action = answer.body.get("action") if question.method == mcp.ELICIT else None
     return str(action) if action in mcp.ELICIT_ACTIONS else "answered"
-
-
-def _label_of(outcome: Outcome) -> str:
-    if outcome.is_error:
-        return "error"
-    if outcome.failed:
-        return "tool_error"
-    return "input_required" if outcome.needs_input else "ok"

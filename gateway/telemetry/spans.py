@@ -3,19 +3,16 @@
 No span holds arguments, answers, state or an error's text, which may quote any of them.
 """
 
-import asyncio
 from collections.abc import Awaitable
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
 from gateway.core.wire import mcp
-from gateway.core.wire.codec import Json
 from gateway.telemetry import trace_context
 from gateway.telemetry.observer import loggable_name
 
@@ -71,20 +68,16 @@ class Spans:
         return send
 
 
-class _SpanChannel:
+class _SpanChannel(WatchedChannel):
     """Marks on the span how long each question waited."""
 
     def __init__(self, span: Span, channel: Channel) -> None:
         self._span = span
-        self._channel = channel
+        super().__init__(channel)
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         self._mark("question.asked", question)
         question.when_settled(lambda answer: self._mark(f"question.{'answered' if answer else 'withdrawn'}", question))
-        self._channel.ask(question)
 
     def _mark(self, event: str, question: Question) -> None:
         if self._span.is_recording():  # the channel of `initialize` outlives its span
@@ -106,12 +99,10 @@ def _describe(call: Call) -> tuple[str, dict[str, str]]:
 async def _record_outcome(span: Span, call: Call, running: Awaitable[Outcome]) -> Outcome:
     try:
         outcome = await running
-    except asyncio.CancelledError:
-        if call.method != mcp.LISTEN:  # which has no other way to end
-            _fail(span, call.interruption or "cancelled")
-        raise
-    except Exception as error:
-        _fail(span, error.reason if isinstance(error, Fault) else "internal_error")
+    except BaseException as error:
+        ending = ending_of(error, call.interruption)
+        if ending.kind != "interrupted" or call.method != mcp.LISTEN:  # which has no other way to end
+            _fail(span, ending.reason)
         raise
     if outcome.is_error:
         span.set_attribute("rpc.response.status_code", str(outcome.code))

@@ -1,9 +1,10 @@
 """How a request ended, in either direction."""
 
+import asyncio
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
-from gateway.core.exchange.faults import Fault, MissingCapability
+from gateway.core.exchange.faults import Fault, LimitFault, MissingCapability, NotDelivered, StateFault
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 
@@ -81,6 +82,36 @@ class Outcome:
     @property
     def needs_input(self) -> bool:
         return not self.is_error and self.body.get("resultType") == "input_required"
+
+
+# `interrupted` is a cancellation, `fault` the gateway's error, and `unsent` one that the server did not act on.
+EndingKind = Literal["ok", "tool_error", "error", "input_required", "task", "fault", "unsent", "interrupted"]
+
+
+class Ending(NamedTuple):
+    kind: EndingKind
+    # The word for it in logs, metrics, traces and recordings.
+    reason: str
+
+
+_OK, _TASK = Ending("ok", "ok"), Ending("task", "ok")
+
+
+def ending_of(end: Outcome | BaseException, interruption: str | None = None) -> Ending:
+    """Says how a call ended, from what its handler returned or raised and from `call.interruption`."""
+    if isinstance(end, Outcome):
+        if end.is_error:
+            return Ending("error", "error")
+        if (result_type := end.body.get("resultType")) == "input_required":
+            return Ending("input_required", "input_required")
+        if end.failed:
+            return Ending("tool_error", "tool_error")
+        return _TASK if result_type == "task" else _OK
+    if isinstance(end, asyncio.CancelledError):
+        return Ending("interrupted", interruption or "cancelled")
+    if isinstance(end, NotDelivered | LimitFault | StateFault):
+        return Ending("unsent", end.reason)
+    return Ending("fault", end.reason if isinstance(end, Fault) else "internal_error")
 
 
 def _whole_number(code: str | float) -> object:

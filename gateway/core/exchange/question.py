@@ -190,6 +190,25 @@ class Channel(Protocol):
     def ask(self, question: Question) -> None: ...
 
 
+class WatchedChannel:
+    """Passes everything on to another channel. A subclass sees each message first, in the two `on_` methods."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def on_notification(self, method: str, params: Json) -> None: ...
+
+    def on_question(self, question: Question) -> None: ...
+
+    def notify(self, method: str, params: Json) -> None:
+        self.on_notification(method, params)
+        self._channel.notify(method, params)
+
+    def ask(self, question: Question) -> None:
+        self.on_question(question)
+        self._channel.ask(question)
+
+
 class NoChannel:
     """The channel of a call that the gateway makes by itself. It refuses every question."""
 

@@ -1,10 +1,10 @@
 """Watches each call, and writes its conversation when it ends."""
 
-import asyncio
 import contextlib
 import hashlib
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -13,10 +13,11 @@ from gateway.config.record import RecordSettings
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, ClientSession
-from gateway.core.exchange.faults import Fault, NotDelivered
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
+from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -25,10 +26,47 @@ from gateway.migration.recording.credentials import RotatingCredentials, credent
 from gateway.migration.recording.files import RotatingFile
 from gateway.migration.recording.line_redactor import LineRedactor
 from gateway.migration.recording.notifications import NotificationSorter
-from gateway.migration.recording.rounds import Draft, WaitingDrafts
 from gateway.migration.recording.writer import MAX_BACKLOG_BYTES, Writer
 
 _PLUMBING = frozenset({mcp.DISCOVER, mcp.PING})
+MAX_QUESTIONS = 1_000
+# The limits on conversations whose modern client is away answering a modern server.
+MAX_WAITING_BYTES = 64 * 2**20
+PATIENCE_SECONDS = 3600.0
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A conversation that has not ended."""
+
+    conversation: RecordedCall
+    started: float
+    credentials: set[str] = field(default_factory=set, repr=False)
+    # The latest round's questions, by the server's keys.
+    open: dict[str, RecordedQuestion] = field(default_factory=dict)
+
+    def add(self, asked: RecordedQuestion) -> None:
+        if len(self.conversation.questions) < MAX_QUESTIONS:
+            self.conversation.questions.append(asked)
+        else:
+            self.conversation.incomplete = "too_many_questions"
+
+    def take_requests(self, requests: Json) -> None:
+        earlier, self.open = self.open, {}
+        for key, request in requests.items():
+            if not isinstance(request, dict) or not isinstance(request.get("method"), str):
+                continue
+            asked, before = RecordedQuestion(request["method"], jsonrpc.object_at(request, "params")), earlier.get(key)
+            if before is not None and before.answer is None and before.params == asked.params:
+                asked = before  # the client left it out, so the server asks again
+            else:
+                self.add(asked)
+            self.open[key] = asked
+
+    def take_answers(self, answers: Json) -> None:
+        for key, asked in self.open.items():
+            if isinstance(answer := answers.get(key), dict):
+                asked.answer = Outcome(answer)
 
 
 class RecordingStage:
@@ -43,24 +81,26 @@ class RecordingStage:
             MAX_BACKLOG_BYTES if memory is None else min(MAX_BACKLOG_BYTES, memory // 8),
         )
         self._clock = clock
-        self._waiting = WaitingDrafts(clock, lambda draft: self._write(draft, "abandoned"))
+        self._waiting = Rounds[Draft](
+            clock, lambda draft, _: self._write(draft, "abandoned"), max_bytes=MAX_WAITING_BYTES
+        )
         self._notifications = NotificationSorter(clock)
         self._label_key = secrets.token_bytes(16)
         self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
     async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
-        if call.method == mcp.INITIALIZE and call.session is not None:
-            channel = _RootsWatcher(call.session, channel, self._roots)
         if call.method in (mcp.INITIALIZE, mcp.LISTEN):
-            return await inner(call, _FeedWatcher(call, channel, self._notifications))
+            return await inner(call, _FeedWatcher(call, channel, self._notifications, self._roots))
         if call.is_internal or call.is_notification or call.method in _PLUMBING:
             return await inner(call, channel)
         # The stages inside may replace these.
         params, retry = call.params, call.retry or {}
         resumed = None
         with _contained():
-            resumed = self._resume(call, params, retry) if retry else None
-        tap = _CallWatcher(resumed or self._begin(call), channel)
+            resumed = self._waiting.answered(call)
+        if resumed is not None:
+            resumed.details.take_answers(jsonrpc.object_at(retry, "inputResponses"))
+        tap = _CallWatcher(self._begin(call) if resumed is None else resumed.details, channel)
         ending: Outcome | BaseException
         try:
             with self._notifications.running(call, tap.draft.conversation):
@@ -74,16 +114,10 @@ class RecordingStage:
                 tap.close()
                 if retry and resumed is None and call.server is not None and call.server.era == "modern":
                     tap.draft.conversation.incomplete = "earlier_rounds_missing"
-                if resumed is not None and isinstance(ending, NotDelivered):  # the client may send this retry again
-                    self._waiting.put(_round_key(call, params, retry), resumed)
+                if resumed is not None and ending_of(ending).kind == "unsent":
+                    self._waiting.reopen(resumed)
                 else:
                     self._end(call, params, tap.draft, ending)
-
-    def _resume(self, call: Call, params: Json, retry: Json) -> Draft | None:
-        answers = jsonrpc.object_at(retry, "inputResponses")
-        if (draft := self._waiting.take(_round_key(call, params, retry), answers)) is not None:
-            draft.take_answers(answers)
-        return draft
 
     def _begin(self, call: Call) -> Draft:
         client, name = call.client, (call.client.info or {}).get("name")
@@ -114,13 +148,12 @@ class RecordingStage:
             conversation.roots = self._roots.get(call.session)
         if isinstance(ending, Fault) and ending.reason == "missing_capability":  # as a modern server would have said
             ending = Outcome(ending.as_error(), is_error=True)
-        if isinstance(ending, asyncio.CancelledError):
-            self._write(draft, call.interruption or "cancelled")
-        elif not isinstance(ending, Outcome):
-            self._write(draft, ending.reason if isinstance(ending, Fault) else "internal_error")
+        if not isinstance(ending, Outcome):
+            self._write(draft, ending_of(ending, call.interruption).reason)
         elif ending.needs_input:
             draft.take_requests(jsonrpc.object_at(ending.body, "inputRequests"))
-            self._waiting.put(_round_key(call, params, ending.body), draft)
+            size = len(codec.dumps(conversation.as_json()))
+            self._waiting.open(call, params, ending.body, draft, PATIENCE_SECONDS, size)
         else:
             conversation.outcome = ending
             self._notifications.add_changes_to(conversation)
@@ -146,33 +179,24 @@ def _contained() -> Iterator[None]:
         log.error("call_not_recorded", error=type(error).__name__)
 
 
-def _round_key(call: Call, params: Json, holder: Json) -> str:
-    bare = {name: value for name, value in params.items() if name != "_meta"}
-    # An unverified caller's id changes when its token is refreshed, which a modern server does not mind.
-    state = holder.get("requestState")
-    owner = call.caller.owner if call.caller.verified or state is None else ""
-    return codec.digest([call.route, owner, call.method, bare, state])
-
-
 def _is_task(params: Json, outcome: Outcome) -> bool:
     """A task that crossed as it is: its outcome comes later, to another request."""
     return outcome.body.get("resultType") == "task" or ("task" in params and "task" in outcome.body)
 
 
-class _CallWatcher:
+class _CallWatcher(WatchedChannel):
     """Notes a call's notifications, and each of its questions with the answer."""
 
     def __init__(self, draft: Draft, channel: Channel) -> None:
         self.draft = draft
-        self._channel = channel
+        super().__init__(channel)
         self._unsettled: dict[Question, RecordedQuestion] = {}
 
-    def notify(self, method: str, params: Json) -> None:
+    def on_notification(self, method: str, params: Json) -> None:
         with _contained():
             self.draft.conversation.notifications.add(method, params)
-        self._channel.notify(method, params)
 
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         asked = self._unsettled[question] = RecordedQuestion(question.method, question.params)
         self.draft.add(asked)
 
@@ -186,7 +210,6 @@ class _CallWatcher:
 
         question.when_offered(offered)
         question.when_settled(settled)
-        self._channel.ask(question)
 
     def close(self) -> None:
         for question, asked in self._unsettled.items():
@@ -194,41 +217,32 @@ class _CallWatcher:
                 asked.answer = None
 
 
-class _FeedWatcher:
-    """Notes what a server says on a session's own stream, or on a listen stream."""
+class _FeedWatcher(WatchedChannel):
+    """Notes what a server says on a session's own stream, or on a listen stream.
 
-    def __init__(self, opener: Call, channel: Channel, sorter: NotificationSorter) -> None:
-        self._opener = opener
-        self._channel = channel
-        self._sorter = sorter
-
-    def notify(self, method: str, params: Json) -> None:
-        with _contained():
-            self._sorter.outside_a_call(self._opener, method, params)
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
-        self._channel.ask(question)
-
-
-class _RootsWatcher:
-    """Keeps the roots that a legacy client gives outside any call, because its calls depend on them."""
+    It also keeps the roots that a legacy client gives there, because its calls depend on them.
+    """
 
     def __init__(
-        self, session: ClientSession, channel: Channel, roots: WeakKeyDictionary[ClientSession, list[Json]]
+        self,
+        opener: Call,
+        channel: Channel,
+        sorter: NotificationSorter,
+        roots: WeakKeyDictionary[ClientSession, list[Json]],
     ) -> None:
+        super().__init__(channel)
+        self._opener = opener
+        self._sorter = sorter
         self._roots = roots
-        self._session = session
-        self._channel = channel
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
+    def on_notification(self, method: str, params: Json) -> None:
+        with _contained():
+            self._sorter.outside_a_call(self._opener, method, params)
 
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         if question.method == mcp.LIST_ROOTS:
-            question.when_offered(self._keep)
-        self._channel.ask(question)
+            question.when_offered(self._keep_roots)
 
-    def _keep(self, answer: Json) -> None:
-        if isinstance(answer, dict) and isinstance(answer.get("roots"), list):
-            self._roots[self._session] = answer["roots"]
+    def _keep_roots(self, answer: Json) -> None:
+        if self._opener.session is not None and isinstance(answer, dict) and isinstance(answer.get("roots"), list):
+            self._roots[self._opener.session] = answer["roots"]

@@ -8,7 +8,7 @@ from gateway.core.background import spawn
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Outcome
-from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, no_answer
+from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, WatchedChannel, no_answer
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
@@ -17,13 +17,13 @@ from gateway.telemetry.audit.trail import AuditTrail
 _EARLIER_ANSWERS_KEPT = 100
 
 
-class AuditedChannel:
+class AuditedChannel(WatchedChannel):
     """One call's channel. Make it in the call's own task."""
 
     def __init__(self, trail: AuditTrail, call: Call, channel: Channel) -> None:
         self._trail = trail
         self._call = call
-        self._channel = channel
+        super().__init__(channel)
         # None once the call has ended. The channel of `initialize` goes on as its session's.
         self._task = asyncio.current_task()
         self._about: AuditedCall | None = None
@@ -31,10 +31,7 @@ class AuditedChannel:
         self._undecided: dict[Question, Json] = {}
         self._answers: list[Json] = []
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         if question.method in AUDITED_METHODS:
             self._about = self._about or AuditedCall.of(self._call)
             if isinstance(question, ConfirmationQuestion):
@@ -48,7 +45,6 @@ class AuditedChannel:
             self._undecided[question] = asked
             question.before_delivery(partial(self._record_answer, question, asked))
             question.when_settled(partial(self._settled, question))
-        self._channel.ask(question)
 
     async def _record_answer(self, question: Question, asked: Json, answer: Outcome) -> None:
         assert self._about is not None

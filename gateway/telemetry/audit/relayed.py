@@ -6,20 +6,19 @@ in the sealed `requestState` instead.
 
 import asyncio
 from dataclasses import astuple, dataclass, replace
-from functools import partial
 
 from gateway.core.bounded import drop_oldest
-from gateway.core.clock import Clock, Timer
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Client
+from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.outcome import BY_EXPIRY, Outcome
-from gateway.core.exchange.relayed_rounds import OpenRound, OpenRounds, requests_in, round_key
+from gateway.core.exchange.relayed_rounds import MAX_ROUNDS, Rounds, requests_in
 from gateway.core.wire import codec, jsonrpc, sealing, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.sealing import BrokenSealError, Sealer
 from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
 from gateway.telemetry.audit.trail import AuditTrail
 
-MAX_REMEMBERED = 10_000
 # The number is the version of what is sealed.
 _PURPOSE = "audited round 1"
 
@@ -31,40 +30,44 @@ class _RelayedQuestions:
     about: AuditedCall
     # By the server's keys.
     questions: dict[str, Json]
-    was_retried: bool = False
-    timer: Timer | None = None
 
 
 class RelayedDecisions:
     def __init__(self, trail: AuditTrail, clock: Clock, sealer: Sealer | None) -> None:
         self._trail = trail
-        self._clock = clock
         self._sealer = sealer
         # A round stays after its retry, because a server that keeps no state takes the same retry again.
-        self._rounds: OpenRounds[_RelayedQuestions] = OpenRounds(MAX_REMEMBERED)
+        self._rounds = Rounds[tuple[Call, _RelayedQuestions]](clock, self._lost, matches_repeats=True)
         self._tasks: dict[str, _RelayedQuestions] = {}
 
     async def record_answers(self, call: Call) -> AuditedCall | None:
         """Records the answers that a request brings. Returns the first call of their approval, if that is known."""
+        round_ = None
         if call.method == tasks.UPDATE:
             found, message = self._tasks.get(_task_key(call, call.params)), call.params
         elif call.retry:
-            found, message = self._unseal(call, call.retry) or self._find_round(call, call.retry), call.retry
+            found, message = self._unseal(call, call.retry), call.retry
+            round_ = self._rounds.answered(call) if found is None else None
+            if round_ is not None:
+                _, found = round_.details
         else:
             return None
         known = found or _RelayedQuestions(AuditedCall.of(call), {})
-        await asyncio.gather(
-            *(
-                self._trail.record_answer(call, known.about, known.questions.get(name), Outcome(answer))
-                for name, answer in jsonrpc.object_at(message, "inputResponses").items()
-                # A server may act on an answer whose question this gateway never saw.
-                if isinstance(answer, dict) and (name in known.questions or "action" in answer)
-            )
-        )
-        known.was_retried = True
+        records = [
+            self._trail.record_answer(call, known.about, known.questions.get(name), Outcome(answer))
+            for name, answer in jsonrpc.object_at(message, "inputResponses").items()
+            # A server may act on an answer whose question this gateway never saw.
+            if isinstance(answer, dict) and (name in known.questions or "action" in answer)
+        ]
+        try:
+            await asyncio.gather(*records)
+        except NotDelivered:
+            if round_ is not None:
+                self._rounds.reopen(round_)
+            raise
         return None if found is None else found.about
 
-    def note_questions(self, call: Call, first: AuditedCall | None, result: Json, timeout: float) -> Json:
+    def note_questions(self, call: Call, params: Json, first: AuditedCall | None, result: Json, timeout: float) -> Json:
         """Returns the result that the client is to get."""
         if call.method == tasks.GET or tasks.is_creation(result):
             self._note_task(call, first, result)
@@ -73,10 +76,7 @@ class RelayedDecisions:
             if self._sealer is not None:
                 sealed = codec.dumps([result.get("requestState"), astuple(about), questions])
                 return result | {"requestState": self._sealer.seal(_PURPOSE, sealed)}
-            round_ = OpenRound(round_key(call, result), _RelayedQuestions(about, questions))
-            round_.details.timer = self._clock.call_later(timeout, partial(self._expire, _outline_of(call), round_))
-            if (dropped := self._rounds.add(round_)) is not None and dropped.details.timer is not None:
-                dropped.details.timer.cancel()
+            self._rounds.open(call, params, result, (_outline_of(call), _RelayedQuestions(about, questions)), timeout)
         return result
 
     def _note_task(self, call: Call, first: AuditedCall | None, result: Json) -> None:
@@ -85,7 +85,7 @@ class RelayedDecisions:
         if result.get("status") not in tasks.TERMINAL:
             known.questions = self._questions_in(call, result) or known.questions
             self._tasks[key] = known
-        drop_oldest(self._tasks, keep=MAX_REMEMBERED)
+        drop_oldest(self._tasks, keep=MAX_ROUNDS)
 
     def _questions_in(self, call: Call, result: Json) -> dict[str, Json]:
         answers = jsonrpc.object_at(call.retry, "inputResponses")
@@ -94,11 +94,6 @@ class RelayedDecisions:
             for name, request in requests_in(result).items()
             if request["method"] in AUDITED_METHODS
         }
-
-    def _find_round(self, call: Call, retry: Json) -> _RelayedQuestions | None:
-        """Of equal rounds, it is the latest that has had no retry, or else the latest."""
-        rounds = [round_.details for round_ in reversed(self._rounds.find(round_key(call, retry)))]
-        return min(rounds, key=lambda round_: round_.was_retried, default=None)
 
     def _unseal(self, call: Call, retry: Json) -> _RelayedQuestions | None:
         """Leaves the server's own state in the call's retry."""
@@ -113,19 +108,18 @@ class RelayedDecisions:
         call.retry = rest if state is None else rest | {"requestState": state}
         return _RelayedQuestions(AuditedCall(*about), questions)
 
-    def _expire(self, call: Call, round_: OpenRound[_RelayedQuestions]) -> None:
-        self._rounds.remove(round_)
-        for question in () if round_.details.was_retried else round_.details.questions.values():
-            self._trail.record_no_answer(call, round_.details.about, question, BY_EXPIRY)
+    def _lost(self, details: tuple[Call, _RelayedQuestions], has_expired: bool) -> None:
+        call, asked = details
+        for question in asked.questions.values() if has_expired else ():
+            self._trail.record_no_answer(call, asked.about, question, BY_EXPIRY)
 
     def close(self) -> None:
-        for round_ in self._rounds.all():
-            if round_.details.timer is not None:
-                round_.details.timer.cancel()
+        self._rounds.close()
 
 
 def _task_key(call: Call, holder: Json) -> str:
-    return codec.digest([call.route, call.caller.owner, holder.get("taskId")])
+    """An unverified caller's id changes with its token, so only the task's id can find its questions."""
+    return codec.digest([call.route, call.caller.verified and call.caller.owner, holder.get("taskId")])
 
 
 def _outline_of(call: Call) -> Call:

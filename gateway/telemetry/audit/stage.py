@@ -22,6 +22,7 @@ class Audit:
 
     def stage(self, inner: Handler) -> Handler:
         async def audit(call: Call, channel: Channel) -> Outcome:
+            params = call.params
             first = await self._relayed.record_answers(call)
             audited = AuditedChannel(self._trail, call, channel)
             try:
@@ -31,7 +32,7 @@ class Audit:
             if outcome.is_error or not call.relays_rounds:
                 return outcome
             timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
-            return Outcome(self._relayed.note_questions(call, first, outcome.body, timeout))
+            return Outcome(self._relayed.note_questions(call, params, first, outcome.body, timeout))
 
         return audit
 

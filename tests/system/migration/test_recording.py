@@ -13,7 +13,8 @@ from aiohttp import web
 from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.record import RecordSettings
 from gateway.config.values import ConfigError
-from gateway.migration.recording import line_redactor, rounds
+from gateway.core.exchange import relayed_rounds
+from gateway.migration.recording import line_redactor, stage
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor
 from tests.support.processes import PATIENCE_SECONDS
@@ -105,14 +106,14 @@ async def test_an_answer_is_kept_when_the_result_overtakes_its_receipt(rig, serv
 async def test_a_question_that_nobody_answers(rig, serve, path, revision, why):
     await serve(revision)
     await rig.modern().call("deploy")
-    await rig.clock.advance(rounds.PATIENCE_SECONDS + 1)
+    await rig.clock.advance(stage.PATIENCE_SECONDS + 1)
     [recorded] = await lines_of(path, 1)
     assert recorded["incomplete"] == why
     assert recorded["questions"] == [{"method": ELICIT, "params": form("First?"), "answer": None}]
 
 
 async def test_waiting_conversations_are_bounded(rig, serve, path, monkeypatch):
-    monkeypatch.setattr(rounds, "MAX_WAITING", 2)
+    monkeypatch.setattr(relayed_rounds, "MAX_ROUNDS", 2)
     await serve(MODERN)
     client = rig.modern()
     first, *_ = [await client.call("deploy", {"n": n}) for n in range(3)]

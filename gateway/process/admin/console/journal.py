@@ -3,19 +3,19 @@
 import asyncio
 import itertools
 from collections import deque
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault, LimitFault, MissingCapability, NotDelivered, StateFault
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault, MissingCapability
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
-from gateway.core.exchange.relayed_rounds import requests_in
+from gateway.core.exchange.relayed_rounds import Rounds, requests_in
 from gateway.core.wire import jsonrpc, mcp
-from gateway.process.admin.console.records import LONGEST_NAME, OK, CallEnding, CallRecord
-from gateway.process.admin.console.relayed import RelayedApprovals
+from gateway.core.wire.codec import Json
+from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry, CallEnding, CallRecord
 from gateway.process.admin.console.tap import ConsoleTap
 from gateway.process.admin.console.traffic import Traffic
 from gateway.telemetry.observer import loggable_name
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gateway.process.admin.console.payloads import ConsolePayloads
 
 _LONGEST_MESSAGE = 400
+_MAX_LINKED_ROUNDS = 100
 _INTERNAL_ERROR = CallEnding("fault", "internal_error", "The gateway hit an internal error. Its log has details.")
 # These quote the server, which may in turn quote an answer or a credential.
 _QUOTING_FAULTS = ("upstream_refused", "untranslatable")
@@ -39,7 +40,7 @@ class Journal:
         self.running: set[ConsoleTap] = set()
         # The channel of `initialize` goes on as its session's, and carries the questions that belong to no call.
         self.sessions: set[ConsoleTap] = set()
-        self.relayed = RelayedApprovals()
+        self.relayed = Rounds[AwaitedRetry](clock, _stop_awaiting)
         self._routes = settings.routes
         # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
         self._ended: dict[tuple[bool, bool], deque[CallRecord]] = {
@@ -58,8 +59,9 @@ class Journal:
         async def note(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            tap = self._begin(call, channel)
-            earlier_round = self.relayed.link_retry(call, tap.record)
+            tap, params = self._begin(call, channel), call.params
+            if (earlier_round := self.relayed.answered(call)) is not None:
+                _link(earlier_round.details.record, tap.record)
             ending = _INTERNAL_ERROR
             try:
                 outcome = await inner(call, tap)
@@ -69,21 +71,21 @@ class Journal:
                 if tap.payloads is not None:
                     tap.record.ending_payload = tap.payloads.of_server(outcome.body)
                     tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
-            except asyncio.CancelledError:
-                ending = CallEnding("interrupted", call.interruption or "cancelled")
+            except asyncio.CancelledError as error:
+                ending = CallEnding(*ending_of(error, call.interruption))
                 raise
             except Fault as fault:
                 ending = _ending_of_fault(fault)
                 if tap.payloads is not None and ending.quotes_server:
                     tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
                 if earlier_round is not None and ending.kind == "unsent":
+                    earlier_round.details.record.awaits_retry = True
                     self.relayed.reopen(earlier_round)
                 raise
             finally:
                 self._end(tap, ending)
             if ending.kind == "input_required":
-                timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
-                self.relayed.await_retry(call, tap.record, outcome.body, earlier_round, timeout)
+                self._await_retry(tap, params, outcome.body, earlier_round.details if earlier_round else None)
             return outcome
 
         return note
@@ -117,13 +119,32 @@ class Journal:
             self.sessions.add(tap)
             session.on_close.append(lambda: self.sessions.discard(tap))
 
+    def _await_retry(self, tap: ConsoleTap, params: Json, result: Json, earlier: AwaitedRetry | None) -> None:
+        call, questions = tap.call, {key: request["method"] for key, request in requests_in(result).items()}
+        since, answered = self.clock.now(), jsonrpc.object_at(call.retry, "inputResponses").keys()
+        if earlier is not None and (not questions or (questions.keys() & earlier.questions) - answered):
+            since = earlier.since  # the client has had one of these questions since then
+        tap.record.awaits_retry = True
+        timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
+        self.relayed.open(call, params, result, AwaitedRetry(tap.record, questions, since), timeout)
+
     def records(self) -> list[CallRecord]:
         """Running and ended calls, the latest to start first."""
-        self.relayed.waiting(self.clock.now())
         for tap in self.running:
             tap.update_record()
         everything = itertools.chain((tap.record for tap in self.running), *self._ended.values())
         return sorted(everything, key=lambda record: -record.number)
+
+
+def _link(earlier: CallRecord, retry: CallRecord) -> None:
+    earlier.awaits_retry = False
+    retry.rounds = earlier.rounds = earlier.rounds or [earlier.id]
+    if len(retry.rounds) < _MAX_LINKED_ROUNDS:
+        retry.rounds.append(retry.id)
+
+
+def _stop_awaiting(awaited: AwaitedRetry, _has_expired: bool) -> None:
+    awaited.record.awaits_retry = False
 
 
 def _actions_of_retry(call: Call) -> str:
@@ -133,19 +154,17 @@ def _actions_of_retry(call: Call) -> str:
 
 
 def _ending_of(outcome: Outcome) -> CallEnding:
-    if outcome.is_error:
-        return CallEnding("error", str(outcome.code)[:LONGEST_NAME], quotes_server=True)
-    if outcome.needs_input:
+    if (kind := ending_of(outcome).kind) == "ok":
+        return OK
+    if kind == "input_required":
         methods = {request["method"] for request in requests_in(outcome.body).values()}
-        return CallEnding("input_required", ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
-    if outcome.failed:
-        return CallEnding("tool_error", quotes_server=True)
-    return CallEnding("task") if outcome.body.get("resultType") == "task" else OK
+        return CallEnding(kind, ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
+    code = str(outcome.code)[:LONGEST_NAME] if outcome.is_error else ""
+    return CallEnding(kind, code, quotes_server=outcome.failed)
 
 
 def _ending_of_fault(fault: Fault) -> CallEnding:
-    is_unsent = isinstance(fault, NotDelivered | LimitFault | StateFault)
-    kind: Literal["unsent", "fault"] = "unsent" if is_unsent else "fault"
+    kind = ending_of(fault).kind
     if fault.reason in _QUOTING_FAULTS:
         return CallEnding(kind, fault.reason, quotes_server=True)
     if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind

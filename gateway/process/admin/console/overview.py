@@ -102,5 +102,5 @@ def _waiting(journal: Journal) -> Iterator[WaitingRow]:
             yield WaitingRow(since, held_as, [asked.method for asked in questions], tap.record)
         elif tap.at_url_since is not None:
             yield WaitingRow(tap.at_url_since, "at a URL", [mcp.ELICIT], tap.record)
-    for retry in journal.relayed.waiting(journal.clock.now()):
+    for retry in journal.relayed.waiting():
         yield WaitingRow(retry.since, "with the client", list(retry.questions.values()), retry.record)

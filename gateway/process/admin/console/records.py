@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gateway.core.exchange.outcome import EndingKind
 from gateway.core.exchange.question import Question
 from gateway_rules import Rule
 
@@ -75,8 +76,7 @@ Event = QuestionAsked | AnswersGiven | QuestionDropped | NotificationRun | Becam
 
 
 class CallEnding(NamedTuple):
-    # `interrupted` is a cancellation, `fault` the gateway's error, and `unsent` one that the server did not act on.
-    kind: Literal["ok", "tool_error", "error", "input_required", "task", "fault", "unsent", "interrupted"]
+    kind: EndingKind
     # An error's code, a fault's reason, or the methods of the input requests.
     detail: str = ""
     # The gateway's own words.
@@ -131,3 +131,13 @@ class CallRecord:
     def involves_questions(self) -> bool:
         is_round = self.retry_actions is not None or (self.ending is not None and self.ending.kind == "input_required")
         return self.has_asked or is_round
+
+
+@dataclass(slots=True)
+class AwaitedRetry:
+    """A round between two modern peers whose client is away answering."""
+
+    record: CallRecord
+    # The method of each question, by the server's key.
+    questions: dict[str, str]
+    since: float

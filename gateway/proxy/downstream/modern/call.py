@@ -443,4 +443,5 @@ class ModernCall:
         is_sealed = self.call.caller.hidden_from_server or looks_like_ours or must_name_server
         if self.call.method not in mcp.ASKING or not is_sealed:
             return result
-        return result | {"requestState": self._new_state()._replace(server_state=state).seal(self._context.sealer)}
+        own = self._new_state()._replace(server_state=state, server_checks_caller=not self.call.caller.verified)
+        return result | {"requestState": own.seal(self._context.sealer)}

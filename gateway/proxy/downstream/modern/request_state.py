@@ -34,6 +34,8 @@ class RequestState(NamedTuple):
     server: str | None = None
     # For a call that moves with its review: `case_id`, `number`, and the `key` of the link if this round asks it.
     review: Json | None = None
+    # Set on a modern server's own round if the server alone checks the caller, whose token may then be refreshed.
+    server_checks_caller: bool | None = None
 
     @classmethod
     def of(cls, call: Call, params: Json, expires: float) -> Self:
@@ -49,7 +51,8 @@ class RequestState(NamedTuple):
     def check(self, retry: Call) -> None:
         if self.route != retry.route:
             raise StateFault("wrong_route", "The requestState was issued for another server behind this gateway.")
-        if self.caller != retry.caller.owner:
+        may_have_new_token = self.server_checks_caller and not retry.caller.verified
+        if self.caller != retry.caller.owner and not may_have_new_token:
             raise StateFault(
                 "wrong_caller",
                 "The requestState was issued to other credentials. If your token was refreshed, start the call again; "

@@ -13,11 +13,12 @@ from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
+from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.log import log
 
 if TYPE_CHECKING:
     from gateway.proxy.stages.policy.ruleset import LoadedRule
-    from gateway.proxy.stages.policy.stage import RoutePolicy
+    from gateway.proxy.stages.policy.stage import RoutePolicy, RulesOfCall
 
 
 class Policy:
@@ -31,6 +32,7 @@ class Policy:
         self._settings = settings
         self._clock = clock
         self._routes: dict[str, RoutePolicy] = {}
+        self._relayed: Rounds[RulesOfCall] = Rounds(clock)
         self._path: Path | None = None
         self._watcher: FileWatcher[list[LoadedRule]] | None = None
         self._rules: Sequence[LoadedRule] = []
@@ -54,7 +56,7 @@ class Policy:
                 raise
 
         def follow() -> None:
-            self.close()
+            self._stop_watching()
             self._path, self._watcher = path, watcher
             if watcher is not None:
                 watcher.start()
@@ -81,7 +83,7 @@ class Policy:
         self._rules = rules
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
-                self._routes[name] = RoutePolicy(name, route, self._clock, has_reviews=self._has_reviews)
+                self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, has_reviews=self._has_reviews)
             self._routes[name].adopt([*rules, *rules_of_tool_lists(route)])
         with_candidate = [name for name, route in routes.items() if route.candidate is not None]
         moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]
@@ -122,6 +124,10 @@ class Policy:
         return confirm_first
 
     def close(self) -> None:
+        self._stop_watching()
+        self._relayed.close()
+
+    def _stop_watching(self) -> None:
         if self._watcher is not None:
             self._watcher.close()
 

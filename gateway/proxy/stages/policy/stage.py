@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
 from gateway.core.exchange.handover import Handover
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Confirmation, NoChannel
+from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.policy.access import admit, client_name, note, require_scopes
@@ -27,10 +29,24 @@ _MAX_RETIRED_APPS = 32
 _FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
 
 
-class RoutePolicy:
-    """The rules stage of one route. A call keeps the rules that were in force when it began."""
+class RulesOfCall(NamedTuple):
+    """The rules under which a call between two modern peers began, and how many rounds it has had."""
 
-    def __init__(self, route: str, settings: RouteSettings, clock: Clock, *, has_reviews: bool) -> None:
+    rules: RouteRules
+    rounds: int
+
+
+class RoutePolicy:
+    """The rules stage of one route. A call keeps the rules that were in force when it began.
+
+    Between two modern peers each round arrives as a call of its own, so `relayed` leads a retry back to its rules. It
+    does so once for each round, and for `limits.max_rounds` rounds, so that no client can keep old rules alive.
+    """
+
+    def __init__(
+        self, route: str, settings: RouteSettings, clock: Clock, relayed: Rounds[RulesOfCall], *, has_reviews: bool
+    ) -> None:
+        self._relayed = relayed
         self._has_reviews = has_reviews
         self._route = route
         self.settings = settings
@@ -55,7 +71,8 @@ class RoutePolicy:
                         channel.notify(notification, {})
 
     def review_choices(self, call: Call) -> set[str]:
-        return self._rules.review_choices(client_name(call))
+        round_ = self._relayed.find(call)
+        return (self._rules if round_ is None else round_.details.rules).review_choices(client_name(call))
 
     @property
     def share(self) -> float:
@@ -66,14 +83,25 @@ class RoutePolicy:
         return self._rules
 
     async def run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
-        as_sent = call.params
+        as_sent, earlier = call.params, self._relayed.answered(call)
+        rules, rounds = (self._rules, 0) if earlier is None else earlier.details
         try:
-            return await self._run(call, channel, inner, handover)
+            outcome = await self._run(call, rules, channel, inner, handover)
+        except Fault as fault:
+            if earlier is not None and ending_of(fault).kind == "unsent":
+                self._relayed.reopen(earlier)
+            raise
         finally:
             call.params = as_sent  # the stages outside know only the client's names
+        if outcome.needs_input and rounds < self.settings.limits.max_rounds:
+            timeout = call.rules.park_timeout or self.settings.timeouts.park
+            self._relayed.open(call, as_sent, outcome.body, RulesOfCall(rules, rounds + 1), timeout)
+        return outcome
 
-    async def _run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
-        rules, shown_name = self._rules, call.name or ""
+    async def _run(
+        self, call: Call, rules: RouteRules, channel: Channel, inner: Handler, handover: Handover
+    ) -> Outcome:
+        shown_name = call.name or ""
         own = lend_capabilities(call, rules)
         _place(call, rules, Verdict())
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:

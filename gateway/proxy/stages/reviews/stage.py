@@ -10,7 +10,7 @@ from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, foreign_state
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, check_caller
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
@@ -109,16 +109,13 @@ class ReviewStage:
         return Outcome(app.as_result())
 
 
-class _NoReviewChannel:
+class _NoReviewChannel(WatchedChannel):
     """For a session's own channel, and for requests such as lists: there is no call to come back to."""
 
     def __init__(self, call: Call, channel: Channel, *, reviews_everything: bool) -> None:
         self._modes = call.client.reviewed_modes
-        self._channel = channel
+        super().__init__(channel)
         self._reviews_everything = reviews_everything
-
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
 
     def ask(self, question: Question) -> None:
         if question.mode is not None and (self._reviews_everything or question.mode in self._modes):

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from gateway.core.clock import Clock, Timer
 from gateway.core.exchange.call import Call, Server
 from gateway.core.exchange.faults import LimitFault
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
 from gateway.core.wire import tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.tasks.held import HeldTask
 
 
-class Promotion:
+class Promotion(WatchedChannel):
     """A call that may become a task. It is the call's `TaskObserver`, and acts on what the bridge reports.
 
     It is also the call's channel, which leads to the client's request until there is a task, and then to the task.
@@ -23,7 +23,7 @@ class Promotion:
         # Resolves to the task as it was created.
         self.created: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._call = call
-        self._channel = channel
+        super().__init__(channel)
         self._clock = clock
         self._hold: Callable[[], HeldTask] | None = hold
         self._timer: Timer | None = None
@@ -66,16 +66,12 @@ class Promotion:
         if self._timer is not None:
             self._timer.cancel()
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         if self._timer is not None:  # a question does not wait for `promote_after`
             self._promote_when_possible()
         if self.task is None:
             self._open_questions += 1
             question.when_settled(self._settled)
-        self._channel.ask(question)
 
     def _settled(self, _answer: object) -> None:
         self._open_questions -= 1
