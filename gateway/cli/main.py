@@ -1,45 +1,47 @@
 """The `mcp-era-gateway` command."""
 
 import importlib
-import pkgutil
-import sys
 from typing import Any
 
 import click
 
-from gateway import __version__, cli
-from gateway.config.values import ConfigError
+from gateway import __version__
+
+# Each command is in the module of its name, which is imported only when the command runs.
+COMMANDS = {
+    "call": "Call a tool, and answer its questions at the terminal.",
+    "check": "Report what would break for a client of another revision.",
+    "demo": "Show an approval crossing the gateway.",
+    "drain": "Drain the gateway on this machine.",
+    "keygen": "Print a new random key.",
+    "login": "Sign in to a server that uses OAuth.",
+    "logout": "Revoke and delete the tokens of a sign-in.",
+    "replay": "Send recorded calls to a server, and compare what it does.",
+    "rules": "List the translation rules, and what each one loses.",
+    "serve": "Serve clients of both eras over HTTP, at /mcp and /sse.",
+    "stdio": "Serve a client of either era on standard input and output.",
+    "validate": "Check a configuration and a rule file.",
+}
 
 
 class CouldNotRun(click.ClickException):
     exit_code = 2
 
 
-def _import_structlog_without_rich() -> None:
-    """structlog loads rich for tracebacks that the gateway never draws, which costs 4 MiB and a tenth of the start."""
-    if "rich" not in sys.modules:
-        sys.modules["rich"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("structlog")
-        finally:
-            del sys.modules["rich"]
-
-
 class Commands(click.Group):
-    """Each module of this package that is named after a command holds it, and is imported only when it runs."""
-
     def list_commands(self, ctx: click.Context) -> list[str]:
-        names = (module.name for module in pkgutil.iter_modules(cli.__path__))
-        return sorted(name for name in names if name != "main" and not name.startswith("_"))
+        return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
-            return None
-        _import_structlog_without_rich()
-        command: click.Command = getattr(importlib.import_module(f"{cli.__name__}.{cmd_name}"), cmd_name)
-        return command
+        return getattr(importlib.import_module(f"gateway.cli.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        from gateway.config.values import ConfigError  # it loads pydantic, which `--help` does without
+
         try:
             return super().invoke(ctx)
         except ConfigError as error:

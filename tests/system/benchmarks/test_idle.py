@@ -2,14 +2,15 @@
 
 import sys
 
+from gateway.cli.main import COMMANDS
 from tests.support.processes import run
+from tests.support.tools import ROOT
 
 LOAD_SERVE = """
 import sys
 from gateway.cli.main import main
 main.get_command(None, "serve")
 print(*sys.modules)
-import rich.console  # the commands that draw can still have it
 """
 
 
@@ -17,4 +18,13 @@ def test_serve_loads_no_library_of_another_feature():
     loaded = set(run([sys.executable, "-c", LOAD_SERVE]).stdout.split())
 
     assert {"aiohttp", "structlog"} <= loaded
-    assert loaded.isdisjoint({"rich", "jinja2", "jsonschema", "jwt", "authlib", "redis", "opentelemetry", "ruamel"})
+    assert loaded.isdisjoint({"jinja2", "jsonschema", "jwt", "authlib", "redis", "opentelemetry", "ruamel"})
+
+
+def test_help_lists_every_command_and_imports_none():
+    done = run([sys.executable, "-X", "importtime", "-m", "gateway", "--help"])
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+    assert {name for name in loaded if name.startswith("gateway")} == {"gateway", "gateway.cli", "gateway.cli.main"}
+    assert {path.stem for path in (ROOT / "gateway/cli").glob("[a-z]*")} == {"main", *COMMANDS}
+    assert all(f"\n  {name} " in done.stdout for name in COMMANDS)

@@ -147,6 +147,9 @@ def test_the_files_in_the_docs_load_and_fit_the_schema(load, tmp_path):
         ('{ // in C:\\tools\\\n"a": "b\\\\"}', "b\\"),
         ("{a: 'b // c', // d\n}", "b // c"),
         ("{a: [http://b//c, d/*, /e], // f */\n # g's\n}", ["http://b//c", "d/*", "/e"]),
+        ("{a: b // c\r\n}\r\n// d", "b"),
+        ("a: [/*, //b/*/]", ["/*", "//b/*/"]),
+        ("a: |\t \r  b\r", "b\n"),
         ("// Not JSON after all.\na: b", "b"),
     ],
 )
