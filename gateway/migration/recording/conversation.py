@@ -124,6 +124,8 @@ class RecordedCall:
     rules: list[str] = field(default_factory=list)
     time: str | None = None
     duration_ms: int | None = None
+    # From `compare`. The calls with one number make their own data, and need no other call.
+    scenario: int | None = None
 
     @property
     def name(self) -> str | None:
@@ -143,6 +145,7 @@ class RecordedCall:
             "route": self.route,
             "caller": self.caller,
             "session": self.session,
+            "scenario": self.scenario,
             "client": without_none(client | {"roots": self.roots}),
             "server": self.server_revision and {"revision": self.server_revision},
             "method": self.method,
@@ -181,6 +184,7 @@ class RecordedCall:
             rules=[rule for rule in _optional(line, "rules", list) or () if isinstance(rule, str)],
             time=_optional(line, "time", str),
             duration_ms=_optional(line, "duration_ms", int),
+            scenario=_optional(line, "scenario", int),
         )
         if conversation.client_revision not in REVISIONS or conversation.server_revision not in (*REVISIONS, None):
             raise MalformedLine("it names a revision that this gateway does not know")

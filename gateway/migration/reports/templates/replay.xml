@@ -14,7 +14,7 @@
 <testcase classname="replay" name="The whole recording was replayed"><error message="{{ results.stopped }}"/></testcase>
 {% endif %}
 {% for call in results.calls() %}
-<testcase classname="{{ call.method }}" name="{{ call.name }} (line {{ call.line }}{% if 'era' in call %}, {{ call.rules.era }} path{% endif %})">
+<testcase classname="{{ call.method }}" name="{{ call.name }} (line {{ call.line }}{% if 'era' in call %}, {{ call.era }} path{% endif %})">
 {% if call.verdict == "skipped" %}
 <skipped message="{{ call.reason }}"/>
 {% elif call.verdict == "different" %}
