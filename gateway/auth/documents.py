@@ -34,26 +34,43 @@ class NoDocumentError(UnavailableError):
     """The server answered, but not with a document."""
 
 
+class OtherIssuerError(UnavailableError):
+    """The metadata gives its issuer another name than the address at which it was found."""
+
+    def __init__(self, name: object) -> None:
+        self.name = str(name)[:200]
+        super().__init__(f"it names another issuer: its issuer is {self.name!r}")
+
+
 async def discover_issuer(
-    issuer: str, fetch: Callable[[str], Awaitable[codec.Json]], *, needs: str | None = None, only_openid: bool = False
+    issuer: str,
+    fetch: Callable[[str], Awaitable[codec.Json]],
+    *,
+    needs: str | None = None,
+    only_openid: bool = False,
+    alias: str | None = None,
 ) -> codec.Json:
     """The issuer's metadata (RFC 8414 and OpenID Connect), from the first usual place that has the member `needs`."""
     parts = urlsplit(issuer)
     origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
     # With no path, `https://host` and `https://host/` are one address, and issuers mix them up.
     names = [issuer] if path else [origin, f"{origin}/"]
+    names += [alias] if alias else []
     places = [] if only_openid else [_OAUTH_METADATA + path, _OPENID_METADATA + path]
     problems: dict[str, UnavailableError] = {}
     for place in dict.fromkeys([*places, path + _OPENID_METADATA]):
         try:
             metadata = await fetch(origin + place)
             if metadata.get("issuer") not in names:
-                raise UnavailableError(f"it names another issuer: its issuer is {str(metadata.get('issuer'))[:200]!r}")
+                raise OtherIssuerError(metadata.get("issuer"))
             if needs is None or isinstance(metadata.get(needs), str):
                 return metadata
             raise UnavailableError(f"it has no {needs}")
         except UnavailableError as error:
             problems[place] = error
+    for problem in problems.values():
+        if isinstance(problem, OtherIssuerError):
+            raise problem
     is_absent = all(isinstance(error, NoDocumentError) for error in problems.values())
     causes = "; ".join(f"{place}: {error}" for place, error in problems.items())
     raise NoDocumentError(causes) if is_absent else UnavailableError(causes)

@@ -1,11 +1,18 @@
-"""Reads JWTs, and checks their signatures against the keys that an issuer publishes."""
+"""Reads JWTs, checks their signatures against the keys that an issuer publishes, and signs the gateway's own."""
 
+import base64
 import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from joserfc import jwk, jws
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from joserfc import jwk, jws, jwt
 from joserfc.errors import JoseError
 from joserfc.jwa import JWSAlgModel
 
@@ -67,3 +74,26 @@ def usable_keys(published: Iterable[Any], algorithms: Iterable[str]) -> list[jwk
                     if not isinstance(key, jwk.RSAKey) or key.public_key.key_size >= _LEAST_RSA_BITS:
                         keys.append(key)
     return keys
+
+
+class SigningKey:
+    """A private key in PEM. Raises `ValueError` for text that holds none, or an encrypted one."""
+
+    def __init__(self, pem: str, key_id: str | None) -> None:
+        try:
+            private = load_pem_private_key(pem.encode(), None)
+            alone = private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+            kind = jwk.ECKey if isinstance(private, EllipticCurvePrivateKey) else jwk.OKPKey
+            self._key = (jwk.RSAKey if isinstance(private, RSAPrivateKey) else kind).import_key(alone)
+        except (*_MALFORMED, UnsupportedAlgorithm):
+            raise ValueError from None
+        curve = self._key.get("crv")
+        self._header = {"alg": next((name for name, curves in _CURVES.items() if curve in curves), "RS256")}
+        if key_id:
+            self._header["kid"] = key_id
+        if "BEGIN CERTIFICATE" in pem:  # Entra knows a key by its certificate
+            thumbprint = x509.load_pem_x509_certificate(pem.encode()).fingerprint(hashes.SHA256())
+            self._header["x5t#S256"] = base64.urlsafe_b64encode(thumbprint).decode().rstrip("=")
+
+    def sign(self, claims: Json) -> str:
+        return jwt.encode(self._header, claims, self._key, registry=_REGISTRY)

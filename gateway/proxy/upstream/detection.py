@@ -23,6 +23,7 @@ RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
 _MAX_SERVER_VERSIONS = 100
 _RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
+_CREDENTIAL_FAULTS = ("upstream_credentials", "token_unavailable", "sign_in_needed")
 _PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
 _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
 
@@ -262,9 +263,10 @@ class DetectingUpstream:
 
 
 def _most_telling(faults: list[Fault]) -> Fault:
-    """A challenge to the probe lets the client sign in. After that, `initialize` has the clearer errors."""
-    for wanted in (Challenge, HandshakeRefused):
-        for fault in faults:
-            if isinstance(fault, wanted):
-                return fault
+    """A challenge to the probe lets the client sign in. Next comes a want of credentials, which hides the era."""
+    challenges = [fault for fault in faults if isinstance(fault, Challenge)]
+    unauthorized = [fault for fault in faults if fault.reason in _CREDENTIAL_FAULTS]
+    refusals = [fault for fault in faults if isinstance(fault, HandshakeRefused)]
+    if telling := challenges or unauthorized or refusals:
+        return telling[0]
     return NotDelivered(faults[-1].reason, faults[-1].message, status=502, headers=faults[-1].headers)

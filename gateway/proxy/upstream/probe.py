@@ -8,7 +8,7 @@ from gateway.core.exchange.faults import Fault
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.modern.carriers import PROBE_PARAMS, HttpCarrier
-from gateway.proxy.upstream.modern.revisions import revisions_offered
+from gateway.proxy.upstream.modern.revisions import refuses_what_it_lists, revisions_offered
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.stdio import StdioLink
 from gateway_rules import LATEST, LATEST_LEGACY
@@ -47,8 +47,12 @@ class Probe:
         return revisions
 
     async def _over_http(self, carrier: HttpCarrier) -> list[str]:
-        request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE_PARAMS)
-        return revisions_offered(await carrier.carry(request, self, self.receive, None), LATEST)
+        for _ in range(2):
+            request = jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE_PARAMS)
+            response = await carrier.carry(request, self, self.receive, None)
+            if not refuses_what_it_lists(response, LATEST):
+                break
+        return revisions_offered(response, LATEST)
 
     async def _over_stdio(self) -> list[str]:
         assert self._target.launcher is not None

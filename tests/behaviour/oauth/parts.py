@@ -28,6 +28,11 @@ class GuardingIssuer(Issuer):
         self.access, self.refresh, self.reuses = {}, {}, 0
         self.secret_place = "header"
         self.token_answer = None
+        self.success_status, self.registered = 200, {}
+        # It sees each request with its form or JSON first, and may return a response of its own.
+        self.fuss = lambda request, form: None
+        # For each token request, the ways in which it showed a secret.
+        self.methods_used = []
         # The scope that a tool needs, and the facts of the token with which each tool was called.
         self.needs, self.callers = {}, []
 
@@ -65,16 +70,24 @@ class GuardingIssuer(Issuer):
         return {name: value for name, value in members.items() if value is not None}
 
     async def _serve(self, request):
+        form = await request.json() if request.path == "/register" else dict(await request.post())
+        if request.path == "/token":
+            shown = {
+                "client_secret_basic": "Authorization" in request.headers,
+                "client_secret_post": "client_secret" in form,
+            }
+            self.methods_used.append({method for method, is_used in shown.items() if is_used})
+        if isinstance(response := self.fuss(request, form), web.Response):
+            return response
         if self.is_down or request.path not in ("/register", "/token", "/revoke"):
             return await super()._serve(request)
         if request.path == "/register":
-            self.registrations.append(await request.json())
-            return web.json_response(self.registrations[-1] | {"client_id": secrets.token_hex(8)}, status=201)
-        form = dict(await request.post())
+            self.registrations.append(form)
+            return web.json_response(form | {"client_id": secrets.token_hex(8)} | self.registered, status=201)
         if request.path == "/revoke":
             self.revoked.append(form["token"])
             return web.Response()
-        if form["grant_type"] in ("client_credentials", EXCHANGE) and not self._is_the_client(request, form):
+        if form["grant_type"] in ("client_credentials", EXCHANGE) and not self.is_the_client(request, form):
             description = f"Bad secret {form.get('client_secret')}"
             return web.json_response({"error": "invalid_client", "error_description": description}, status=401)
         self.forms.append(form)
@@ -88,9 +101,9 @@ class GuardingIssuer(Issuer):
         if form["grant_type"] in ("authorization_code", "refresh_token"):
             answer["refresh_token"] = secrets.token_hex(16)
             self.refresh[answer["refresh_token"]] = facts
-        return web.json_response(answer)
+        return web.json_response(answer, status=self.success_status)
 
-    def _is_the_client(self, request, form):
+    def is_the_client(self, request, form):
         if self.secret_place == "form":
             return (form.get("client_id"), form.get("client_secret")) == (CLIENT_ID, CLIENT_SECRET)
         pair = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Basic ")).decode()

@@ -2,17 +2,18 @@
 
 import json
 import re
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from tests.support.peers import NODE_PEERS, node_program, node_script
+from tests.support.peers import NODE_PEERS, PEERS, node_program, node_script
 from tests.support.processes import free_port, run
 
 PACKAGE = NODE_PEERS / "node_modules" / "@modelcontextprotocol" / "conformance"
-RESULT_FOLDER = re.compile(r"server-(?P<scenario>.+)-\d{4}-\d\d-\d\dT[\d-]+Z")
+RESULT_FOLDER = re.compile(r"(server-)?(?P<scenario>.+)-\d{4}-\d\d-\d\dT[\d-]+Z")
 
 
 @dataclass
@@ -38,12 +39,18 @@ class Report:
 
 def run_requirements(url, revision):
     """Runs every scenario that the revision lists, scored or not."""
-    return _run(url, "--requirements", revision)
+    return _run("server", "--url", url, "--requirements", revision)
 
 
 def run_scenario(url, scenario, revision="2026-07-28"):
     """Runs one scenario at that revision, even one that belongs to an extension, such as "tasks-lifecycle"."""
-    return _run(url, "--scenario", scenario, "--spec-version", revision, "--force")
+    return _run("server", "--url", url, "--scenario", scenario, "--spec-version", revision, "--force")
+
+
+def run_as_client(*selection):
+    """Runs client scenarios, each with a gateway of its own."""
+    command = f"{sys.executable} {PEERS / 'conformance_host.py'}"
+    return _run("client", "--command", command, "--timeout", 200_000, *selection)
 
 
 def required_scenarios(revision):
@@ -65,13 +72,13 @@ def _requirements(revision):
     return YAML(typ="safe").load(PACKAGE / "requirements" / f"{revision}.yaml")
 
 
-def _run(url, *selection):
+def _run(*selection):
     with tempfile.TemporaryDirectory() as results:
-        command = node_program("conformance", "server", "--url", url, *selection, "--output-dir", results, node=22)
+        command = node_program("conformance", *selection, "--output-dir", results, node=22)
         done = run(command, check=False, timeout=240)
         checks = {
-            RESULT_FOLDER.fullmatch(path.parent.name)["scenario"]: json.loads(path.read_text())
-            for path in Path(results).glob("*/checks.json")
+            RESULT_FOLDER.fullmatch(str(path.parent.relative_to(results)))["scenario"]: json.loads(path.read_text())
+            for path in Path(results).glob("**/checks.json")
         }
     assert checks, f"the suite ran no scenario\n{done.stdout}\n{done.stderr}"
     return Report(done.returncode, done.stdout + done.stderr, checks)

@@ -20,6 +20,13 @@ def revisions_offered(response: Json, asked_in: str) -> list[str]:
     return [known for known in MODERN_REVISIONS if known in listed and not (is_refusal and known == asked_in)]
 
 
+def refuses_what_it_lists(response: Json, asked_in: str) -> bool:
+    """A server whose replicas are being replaced may do so. The official SDKs then ask once more."""
+    error = jsonrpc.object_at(response, "error")
+    listed = jsonrpc.object_at(error, "data").get("supported")
+    return error.get("code") == jsonrpc.UNSUPPORTED_VERSION and isinstance(listed, list) and asked_in in listed
+
+
 def nearest(offered: Sequence[str], wanted: str) -> str:
     """The client's own revision if it is offered, else the newest one before it, else the oldest one after it."""
     return max((revision for revision in offered if revision <= wanted), default=offered[0])

@@ -1,1 +1,1 @@
-"""Gets OAuth tokens for a server: by a person's sign-in, by client credentials, or by token exchange."""
+"""Gets OAuth tokens for a server: by a person's sign-in, or by one of the grants that need no person."""

@@ -7,7 +7,7 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Clock
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.discovery import Discovery, discover
-from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints
+from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints, IssuedToken, TokenEndpoint
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 from gateway.proxy.upstream.oauth.token_file import StoredSignIn, TokenFile
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _LOCK_SECONDS = 70.0
 # These errors are about the client. Issuers have many names for a refresh token that no longer works.
 _FORGOTTEN_CLIENT = ("invalid_client", "unauthorized_client")
+# What a refresh names beside the token.
+_REFRESH_WAYS: tuple[tuple[str, ...], ...] = (("resource",), ("scope",), ("resource", "scope"), ())
 
 
 class ServerAccount:
@@ -28,6 +30,7 @@ class ServerAccount:
         self.settings = self.endpoints.settings
         self.file = TokenFile(upstream)
         self._clock = clock
+        self._good_refresh_way = _REFRESH_WAYS[0]
 
     def load(self) -> StoredSignIn | None:
         """None also if the sign-in was made with other settings than today's."""
@@ -62,9 +65,8 @@ class ServerAccount:
                 return stored
             if stored is None or stored.refresh_token is None:
                 return None
-            form = {"grant_type": "refresh_token", "refresh_token": stored.refresh_token, "resource": stored.resource}
             try:
-                issued = await self.endpoints.request_token(stored.token_endpoint, stored.client, form)
+                issued = await self._request_refresh(stored)
             except TokenUnavailable as fault:
                 if fault.error in _FORGOTTEN_CLIENT and stored.client.is_self_registered:
                     self.file.delete()
@@ -82,13 +84,36 @@ class ServerAccount:
             log.debug("token_obtained", grant="refresh_token", resource=stored.resource)
             return self._noted(stored)
 
+    async def _request_refresh(self, stored: StoredSignIn) -> IssuedToken:
+        """The specification wants `resource`, but Entra refuses it and wants `scope`. So each way is tried."""
+        endpoint = TokenEndpoint(stored.token_endpoint, stored.issuer)
+        values = {"resource": stored.resource, "scope": " ".join(stored.scopes)}
+        faults = []
+        for way in sorted(_REFRESH_WAYS, key=lambda way: way != self._good_refresh_way):
+            if not all(values[name] for name in way):
+                continue
+            form = {"grant_type": "refresh_token", "refresh_token": stored.refresh_token}
+            try:
+                issued = await self.endpoints.request_token(
+                    endpoint, stored.client, form | {name: values[name] for name in way}
+                )
+            except TokenUnavailable as fault:
+                if fault.error is None or fault.error in _FORGOTTEN_CLIENT:
+                    raise
+                faults.append(fault)
+            else:
+                self._good_refresh_way = way
+                return issued
+        raise faults[0]
+
     async def discover(self, refusal: TokenRefusal) -> Discovery:
         return await discover(self.endpoints, refusal, self.settings.issuer)
 
     async def sign_in(
         self, found: Discovery, refusal: TokenRefusal, show: "ShowPage", more_scopes: frozenset[str] = frozenset()
     ) -> StoredSignIn:
-        from gateway.proxy.upstream.oauth.authorization_code import AuthorizationCodeFlow  # authlib is slow to import
+        # Authlib is slow to import.
+        from gateway.proxy.upstream.oauth.authorization_code import OFFLINE, AuthorizationCodeFlow
 
         settings = self.settings
         async with self.file.lock("change", _LOCK_SECONDS):  # also finds an unusable folder before the person is asked
@@ -101,9 +126,9 @@ class ServerAccount:
                 )
             earlier = None
         scopes = frozenset(settings.scopes) or refusal.scopes or found.resource_scopes
-        scopes = scopes.union(
-            more_scopes, earlier.scopes if earlier else (), refusal.scopes if refusal.status == 403 else ()
-        )
+        if earlier is not None and (refusal.status == 403 or not settings.scopes):
+            scopes |= set(earlier.scopes) - {OFFLINE}  # the flow adds that one where it can
+        scopes = scopes.union(more_scopes, refusal.scopes if refusal.status == 403 else ())
         flow = AuthorizationCodeFlow(self.endpoints, found, self._clock)
         # An issuer that has forgotten a client says so only on its own page, and the sign-in would never return. So the
         # earlier client is kept only if it was just seen to work: its token did, or its refresh got a proper refusal.
@@ -136,10 +161,11 @@ class ServerAccount:
             return None
         if stored.revocation_endpoint is None:
             return "The authorization server offers no revocation."
+        endpoint = TokenEndpoint(stored.revocation_endpoint, stored.issuer)
         try:
             for kind, token in (("refresh_token", stored.refresh_token), ("access_token", stored.access_token)):
                 if token is not None:
-                    await self.endpoints.revoke(stored.revocation_endpoint, stored.client, token, kind)
+                    await self.endpoints.revoke(endpoint, stored.client, token, kind)
         except TokenUnavailable as fault:
             return f"The revocation failed: {fault.cause}."
         return None

@@ -12,7 +12,7 @@ def token_source_for(settings: RouteSettings, clock: Clock) -> TokenSource | Non
         from gateway.proxy.upstream.oauth.personal import PersonalTokens
 
         return PersonalTokens(settings.upstream, clock)
-    if grant in ("client_credentials", "token_exchange"):
+    if grant != "none":
         from gateway.proxy.upstream.oauth.unattended import UnattendedTokens
 
         return UnattendedTokens(settings, clock)

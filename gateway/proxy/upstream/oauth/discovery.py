@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from gateway.auth.documents import NoDocumentError, UnavailableError, discover_issuer
+from gateway.auth.documents import NoDocumentError, OtherIssuerError, UnavailableError, discover_issuer
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints
+from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints, TokenEndpoint, with_cure
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
 
 _RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+_NAME_ISSUER = "Give the right one as upstream.oauth.issuer"
 
 
 class NoAuthorizationServer(TokenUnavailable):
@@ -44,8 +45,14 @@ class Discovery:
 
     def required_endpoint(self, name: str, endpoints: AuthorizationEndpoints) -> str:
         if (address := self.endpoint(name, endpoints)) is None:
-            raise TokenUnavailable(f"the metadata of its authorization server{quoted(self.issuer)} has no {name}")
+            raise TokenUnavailable(
+                f"the metadata of its authorization server{quoted(self.issuer)} has no {name}. {_NAME_ISSUER}"
+            )
         return address
+
+    def token_endpoint(self, endpoints: AuthorizationEndpoints) -> TokenEndpoint:
+        methods = tuple(self.listed("token_endpoint_auth_methods_supported"))
+        return TokenEndpoint(self.required_endpoint("token_endpoint", endpoints), self.issuer, methods)
 
 
 def default_resource(endpoints: AuthorizationEndpoints) -> str:
@@ -69,7 +76,9 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
             "name, and so its tokens' audience, give it as the upstream or as upstream.oauth.resource"
         )
     metadata = await _first_usable(endpoints, [issuer] if issuer else _strings(document.get("authorization_servers")))
-    return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), metadata["issuer"], metadata)
+    # An alias such as Entra's `{tenantid}` is shared by many issuers, so the sign-in is kept under the address.
+    name = issuer if issuer and endpoints.settings.issuer_alias else metadata["issuer"]
+    return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), name, metadata)
 
 
 def default_endpoints(endpoints: AuthorizationEndpoints) -> Discovery:
@@ -98,7 +107,7 @@ async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRe
             continue
         except UnavailableError as error:  # a challenge may name a public address that cannot be reached from here
             shown = URL(address).with_user(None).with_query(None)
-            problem = problem or TokenUnavailable(f"cannot fetch {shown}: {error}")
+            problem = problem or TokenUnavailable(f"cannot fetch {shown}: {with_cure(error)}")
         except TokenUnavailable as error:
             problem = problem or error
     if problem is not None:
@@ -113,12 +122,22 @@ async def _first_usable(endpoints: AuthorizationEndpoints, issuers: list[str]) -
         try:
             if issuers:
                 endpoints.check_address(issuer, "authorization server")
-            return await discover_issuer(issuer, endpoints.fetch)
+            return await discover_issuer(issuer, endpoints.fetch, alias=endpoints.settings.issuer_alias)
         except NoDocumentError:
-            absent = TokenUnavailable(f"its authorization server{quoted(issuer)} publishes no metadata")
+            absent = TokenUnavailable(f"its authorization server{quoted(issuer)} publishes no metadata. {_NAME_ISSUER}")
             problems.append(absent if issuers else NoAuthorizationServer())
+        except OtherIssuerError as error:
+            problems.append(
+                TokenUnavailable(
+                    f"the metadata of its authorization server{quoted(issuer)} names another issuer"
+                    f"{quoted(error.name)}. If you trust that they are the same, give the first as "
+                    "upstream.oauth.issuer and the second as upstream.oauth.issuer_alias"
+                )
+            )
         except UnavailableError as error:
-            problems.append(TokenUnavailable(f"cannot use the metadata of its issuer{quoted(issuer)}: {error}"))
+            problems.append(
+                TokenUnavailable(f"cannot use the metadata of its issuer{quoted(issuer)}: {with_cure(error)}")
+            )
         except TokenUnavailable as error:
             problems.append(error)
     raise problems[0]

@@ -1,30 +1,46 @@
 """Requests to an authorization server: documents, registration, tokens and revocation."""
 
 import base64
+import contextlib
 import math
+import secrets
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
+import aiohttp
 from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
 from gateway.auth.documents import UnavailableError, fetch_document, post
 from gateway.auth.secret_sources import read_secret
 from gateway.auth.tls import client_context
+from gateway.config.oauth import OAuthSecretSettings
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.core.clock import Clock
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
+from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, cure_for, quoted
 
+if TYPE_CHECKING:
+    from gateway.auth.signatures import SigningKey
+
+ID_JAG = "urn:ietf:params:oauth:token-type:id-jag"
+# The ways to show a client's secret. The first is the one that every issuer must take.
+SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 # A token is renewed this long before it expires, or halfway through a shorter life.
 _RENEWAL_MARGIN_SECONDS = 30.0
 _PASSING_ERRORS = ("server_error", "temporarily_unavailable", "slow_down")
-_SECRET_FIELDS = ("client_secret", "code", "code_verifier", "refresh_token", "subject_token", "token")
+_SECRET_FIELDS = ("assertion", "client_assertion", "code", "code_verifier", "refresh_token", "subject_token", "token")
+_ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
+_ASSERTION_SECONDS = 300
+# After a failure that may pass, a token that still works is not renewed for this long.
+_HICCUP_SECONDS = 5.0
+_MAX_RETRY_AFTER_SECONDS = 300.0
 
 
 class OAuthClient(BaseModel):
@@ -43,6 +59,14 @@ class OAuthClient(BaseModel):
     def is_self_registered(self) -> bool:
         """Only such a client can be replaced without the person's help."""
         return self.token_endpoint_auth_method is not None
+
+
+@dataclass(frozen=True)
+class TokenEndpoint:
+    url: str
+    issuer: str | None = None
+    # The ways in which a client may authenticate. Empty if the issuer does not say.
+    methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,17 +89,47 @@ class AuthorizationEndpoints:
         self._server_tls = client_context("upstream.tls", upstream.tls, clock)
         trust = UpstreamTlsSettings(ca_file=settings.ca_file) if settings.ca_file else None
         self._other_tls = client_context("upstream.oauth", trust, clock)
-        self._sends_secret_in_form = False
-        self._configured_secret()  # a missing secret stops the start, not the first call
+        # The way of authenticating that last worked.
+        self._good_way: str | None = None
+        self._failed_at = self._paused_until = -math.inf
+        self._key: tuple[str, SigningKey] | None = None
+        # A missing secret stops the start, not the first call.
+        self._secret("client_secret", settings.client_secret)
+        self._secret("assertion", settings.assertion)
+        self._signing_key()
 
-    def _configured_secret(self) -> str | None:
-        if (source := self.settings.client_secret) is None:
+    def _secret(self, name: str, source: OAuthSecretSettings | None) -> str | None:
+        if source is None:
             return None
-        setting = "upstream.oauth.client_secret"
+        setting = f"upstream.oauth.{name}"
         secret = read_secret(setting, source.file, source.env) if source.value is None else source.value
         if not secret:
             raise ConfigError(f"{setting} is empty")
         return secret
+
+    def _signing_key(self) -> "SigningKey | None":
+        if (pem := self._secret("private_key", self.settings.private_key)) is None:
+            return None
+        from gateway.auth.signatures import SigningKey  # joserfc is slow to import
+
+        try:
+            if self._key is None or self._key[0] != pem:  # reading an RSA key takes tens of milliseconds
+                self._key = pem, SigningKey(pem, self.settings.private_key_id)
+            return self._key[1]
+        except ValueError:
+            raise ConfigError("upstream.oauth.private_key must be an unencrypted RSA, EC or EdDSA key in PEM") from None
+
+    def assertion(self) -> str | None:
+        """Read for each request, because such files are replaced before they expire."""
+        try:
+            return self._secret("assertion", self.settings.assertion)
+        except ConfigError as error:
+            raise TokenUnavailable(str(error)) from None
+
+    @property
+    def is_troubled(self) -> bool:
+        """The issuer has just failed in a way that may pass, so a token that may still work should be used."""
+        return self._clock.now() < max(self._failed_at + _HICCUP_SECONDS, self._paused_until)
 
     def check_address(self, address: str, name: str) -> None:
         """Refuses an address from metadata over which a token or a code would cross unencrypted."""
@@ -100,26 +154,38 @@ class AuthorizationEndpoints:
     async def ask_server_for_challenge(self) -> TokenRefusal:
         """A challenge names the server's metadata and scopes. A server that gives none yields an empty one."""
         headers = self._upstream.headers | {"Accept": "application/json, text/event-stream"}
-        status, challenges, _ = await self._post(self.server_url, headers, json=jsonrpc.request(1, mcp.PING, {}))
-        return TokenRefusal.of(status, challenges) or TokenRefusal(401)
+        response, _ = await self._post(self.server_url, headers, json=jsonrpc.request(1, mcp.PING, {}))
+        return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", [])) or TokenRefusal(401)
 
     async def register(self, address: str, metadata: Json) -> Json:
-        status, _, body = await self._post(URL(address), {}, json=metadata)
-        if status not in (200, 201) or not isinstance(body.get("client_id"), str):
-            cause = f"the authorization server refused to register the gateway with HTTP {status}{_explanation(body)}"
-            if "scope" in _explanation(body).lower():
-                raise TokenUnavailable(f"{cause}. Check --scope and upstream.oauth.scopes")
+        response, body = await self._post(URL(address), {}, json=metadata)
+        if response.status // 100 != 2 or not isinstance(body.get("client_id"), str):
+            explanation = _explanation(body)
+            cause = f"the authorization server refused to register the gateway with HTTP {response.status}{explanation}"
+            if "scope" in explanation.lower():
+                raise TokenUnavailable(f"{cause}. Check --scope and upstream.oauth.scopes", "invalid_scope")
             raise TokenUnavailable(f"{cause}. Register a client there, and set upstream.oauth.client_id")
         return body
 
-    async def request_token(self, address: str, client: OAuthClient, form: Mapping[str, str | None]) -> IssuedToken:
+    async def request_token(
+        self, endpoint: TokenEndpoint, client: OAuthClient, form: Mapping[str, str | None]
+    ) -> IssuedToken:
         """A member of `form` that is empty is left out."""
+        if (pause := self._paused_until - self._clock.now()) > 0:
+            raise TokenUnavailable(f"the authorization server has asked for a pause of {pause:.0f} s more", None, pause)
         asked_at = self._clock.wall()
-        body = await self._post_as_client(address, client, form)
+        try:
+            body = await self._post_as_client(endpoint, client, form)
+        except TokenUnavailable as fault:
+            if fault.error is None:
+                self._failed_at = self._clock.now()
+            raise
         token, refresh_token = body.get("access_token"), body.get("refresh_token")
         if not isinstance(token, str) or not token or not (token.isascii() and token.isprintable()):
             raise TokenUnavailable("the authorization server's answer holds no access token")
-        if str(body.get("token_type", "bearer")).lower() in ("dpop", "mac", "n_a"):
+        # A grant from an identity provider is no bearer token, and goes to no server.
+        is_grant = form.get("requested_token_type") == ID_JAG
+        if str(body.get("token_type", "bearer")).lower() in ("dpop", "mac", "n_a") and not is_grant:
             raise TokenUnavailable(f"the authorization server gave no bearer token{quoted(body['token_type'])}")
         life = _seconds(body.get("expires_in"))
         return IssuedToken(
@@ -128,49 +194,89 @@ class AuthorizationEndpoints:
             None if life is None else asked_at + life - min(_RENEWAL_MARGIN_SECONDS, life / 2),
         )
 
-    async def revoke(self, address: str, client: OAuthClient, token: str, kind: str) -> None:
-        await self._post_as_client(address, client, {"token": token, "token_type_hint": kind})
+    async def revoke(self, endpoint: TokenEndpoint, client: OAuthClient, token: str, kind: str) -> None:
+        await self._post_as_client(endpoint, client, {"token": token, "token_type_hint": kind})
 
-    async def _post_as_client(self, address: str, client: OAuthClient, form: Mapping[str, str | None]) -> Json:
+    async def _post_as_client(
+        self, endpoint: TokenEndpoint, client: OAuthClient, form: Mapping[str, str | None]
+    ) -> Json:
+        """Nothing tells which way a configured client was registered with, so each is tried until one is taken."""
         try:
-            secret = client.client_secret or self._configured_secret()
+            secret = client.client_secret or self._secret("client_secret", self.settings.client_secret)
+            key = self._signing_key()
         except ConfigError as error:
             raise TokenUnavailable(str(error)) from None
-        given = {name: value for name, value in form.items() if value}
-        method = client.token_endpoint_auth_method
-        # Nothing tells how a configured client must show its secret, so both ways are tried and the good one is kept.
-        ways = (
-            [method == "client_secret_post"] if method else [self._sends_secret_in_form, not self._sends_secret_in_form]
-        )
-        for is_in_form in ways:
-            headers, data = {}, given | {"client_id": client.client_id}
-            if secret and is_in_form:
+        faults = []
+        for way in sorted(_ways(endpoint, client, bool(secret), bool(key)), key=lambda way: way != self._good_way):
+            headers, data = {}, {name: value for name, value in form.items() if value} | {"client_id": client.client_id}
+            if key is not None:
+                data |= {"client_assertion_type": _ASSERTION_TYPE, "client_assertion": self._sign(key, client, way)}
+            elif secret and way == "client_secret_post":
                 data["client_secret"] = secret
             elif secret:
                 pair = f"{quote_plus(client.client_id)}:{quote_plus(secret)}"
                 headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-                data = data if method else given  # some issuers refuse a client that is named twice
-            status, _, body = await self._post(URL(address), headers, data=data)
-            if status == 200 and not body.get("error"):
-                self._sends_secret_in_form = is_in_form
+                if not client.is_self_registered:  # some issuers refuse a client that is named twice
+                    del data["client_id"]
+            response, body = await self._post(URL(endpoint.url), headers, data=data)
+            if response.status // 100 == 2 and not body.get("error"):
+                self._good_way = way
                 return body
-            if not secret or not (status == 401 or body.get("error") in ("invalid_client", "invalid_request")):
+            hidden = [secret, *(data.get(name) for name in _SECRET_FIELDS)]
+            faults.append(self._fault_in(response, body, client, hidden))
+            # An issuer that names no methods may call the wrong one an invalid request.
+            is_in_doubt = body.get("error") == "invalid_request" and not endpoint.methods and self._good_way is None
+            if not (response.status == 401 or body.get("error") == "invalid_client" or is_in_doubt):
                 break
-        hidden = [secret, *(given.get(name) for name in _SECRET_FIELDS)]
-        cause = f"the authorization server answered HTTP {status}{_explanation(body, *hidden)}"
-        if body.get("error") == "invalid_client" and not client.is_self_registered:
-            cause += ". Check upstream.oauth.client_id and upstream.oauth.client_secret"
-        elif "error" not in body:  # it may be no OAuth endpoint at all
-            cause += f" at {URL(address).with_user(None).with_query(None)}"
-        raise TokenUnavailable(cause, _lasting_error(status, body.get("error")))
+        raise next((fault for fault in reversed(faults) if fault.error not in ("invalid_client", "")), faults[-1])
 
-    async def _post(self, url: URL, headers: Mapping[str, str], **content: Any) -> tuple[int, list[str], Json]:
-        """Returns the status, the challenges and the JSON body."""
+    def _sign(self, key: "SigningKey", client: OAuthClient, audience: str) -> str:
+        now, name = int(self._clock.wall()), client.client_id
+        times = {"iat": now, "nbf": now, "exp": now + _ASSERTION_SECONDS}
+        return key.sign({"iss": name, "sub": name, "aud": audience, "jti": secrets.token_urlsafe(16), **times})
+
+    def _fault_in(
+        self, response: aiohttp.ClientResponse, body: Json, client: OAuthClient, hidden: list[str | None]
+    ) -> TokenUnavailable:
+        cause = f"the authorization server answered HTTP {response.status}{_explanation(body, *hidden)}"
+        if body.get("error") == "invalid_client" and not client.is_self_registered:
+            proof = "private_key" if self.settings.private_key else "client_secret"
+            cause += f". Check upstream.oauth.client_id and upstream.oauth.{proof}"
+        elif "error" not in body:  # it may be no OAuth endpoint at all
+            cause += f" at {response.url.with_user(None).with_query(None)}"
+        error, pause = _lasting_error(response.status, body.get("error")), 0.0
+        if error is None:
+            pause = min(_wait_in(response.headers.get("Retry-After", ""), self._clock), _MAX_RETRY_AFTER_SECONDS)
+            self._paused_until = self._clock.now() + pause
+        return TokenUnavailable(cause + cure_for(error), error, pause)
+
+    async def _post(self, url: URL, headers: Mapping[str, str], **content: Any) -> tuple[aiohttp.ClientResponse, Json]:
         try:
-            response, body = await post(str(url), self._tls_for(url), self._upstream, headers, **content)
+            return await post(str(url), self._tls_for(url), self._upstream, headers, **content)
         except UnavailableError as error:
-            raise TokenUnavailable(f"cannot reach {url.with_user(None).origin()}: {error}") from None
-        return response.status, response.headers.getall("WWW-Authenticate", []), body
+            raise TokenUnavailable(f"cannot reach {url.with_user(None).origin()}: {with_cure(error)}") from None
+
+
+def with_cure(error: UnavailableError) -> str:
+    if "certificate was refused" not in str(error):
+        return str(error)
+    return f"{error}. Give its authority as upstream.oauth.ca_file, or at the server's origin as upstream.tls.ca_file"
+
+
+def _ways(endpoint: TokenEndpoint, client: OAuthClient, has_secret: bool, has_key: bool) -> list[str]:
+    """For a secret these are methods. For a key they are audiences: the issuer, or for Entra and Okta the URL."""
+    if has_key:
+        return [endpoint.issuer, endpoint.url] if endpoint.issuer else [endpoint.url]
+    if client.token_endpoint_auth_method or not has_secret:
+        return [client.token_endpoint_auth_method or "none"]
+    return [method for method in SECRET_METHODS if method in endpoint.methods] or list(SECRET_METHODS)
+
+
+def _wait_in(retry_after: str, clock: Clock) -> float:
+    """`Retry-After` is a number of seconds, or a date."""
+    with contextlib.suppress(ValueError, OverflowError):
+        return _seconds(retry_after) or max(0.0, parsedate_to_datetime(retry_after).timestamp() - clock.wall())
+    return 0.0
 
 
 def _lasting_error(status: int, code: object) -> str | None:

@@ -16,7 +16,7 @@ from gateway.core.exchange.ports import Connection, Upstream
 from gateway.core.exchange.question import Channel
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.account import ServerAccount
-from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer
+from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
 from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable, refusal_in
 from gateway.proxy.upstream.oauth.token_file import StoredSignIn
 from gateway.proxy.upstream.transports.http_response import Response
@@ -42,6 +42,8 @@ class PersonalTokens:
         self._sign_in_ended_at = -math.inf
         # A server that refuses the token of a new sign-in would refuse the next one too.
         self._sign_in_is_unproven = False
+        # The server has no metadata, and registers no client at the default address. It may want a key.
+        self._has_guessed_wrong = False
         # The latest sign-in after a 401. While one for more scopes goes on, other requests still work.
         self._blocking_sign_in: asyncio.Task[bool] | None = None
         self._interruptions: set[asyncio.Timeout] = set()
@@ -53,7 +55,7 @@ class PersonalTokens:
     async def send(self, attempt: Attempt, caller: Caller, *, is_background: bool) -> Response:
         if not self._has_loaded:
             self._stored, self._has_loaded = self._account.load(), True
-        if self._stored is not None and self._account.is_due(self._stored):
+        if self._stored is not None and self._account.is_due(self._stored) and not self._account.endpoints.is_troubled:
             with contextlib.suppress(TokenUnavailable):  # the old token may still do
                 await self._refresh(self._token)
         may_refresh = True
@@ -120,9 +122,11 @@ class PersonalTokens:
         try:
             found = await account.discover(refusal)
         except NoAuthorizationServer:
-            if account.settings.open_browser and account.settings.client_id is None:
+            if not account.settings.open_browser or account.settings.client_id is not None:
+                raise
+            if self._has_guessed_wrong:
                 return False
-            raise
+            found = default_endpoints(account.endpoints)
         if not account.settings.open_browser:
             raise self._login_needed(refusal, "upstream.oauth.open_browser is not set")
         if refusal.status == 401:
@@ -135,6 +139,9 @@ class PersonalTokens:
                 if not self._take_newer_token(refused):
                     self._stored = await account.sign_in(found, refusal, partial(self._show, refusal))
                     self._sign_in_is_unproven = True
+        except NoAuthorizationServer:
+            self._has_guessed_wrong = True
+            return False
         finally:
             self._sign_in_ended_at = self._clock.now()
         return True

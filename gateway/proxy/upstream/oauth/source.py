@@ -1,5 +1,6 @@
 """What the HTTP client needs of a source of tokens, and how a server refuses a token."""
 
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,6 +14,12 @@ from gateway.proxy.upstream.transports.http_response import Response
 Attempt = Callable[[str | None], Awaitable[Response]]
 
 _MAX_QUOTED_TEXT = 300
+_CURES = {
+    "invalid_scope": "Set upstream.oauth.scopes to scopes that this client may have",
+    "invalid_target": 'Set upstream.oauth.resource to a name that the issuer knows, or to "" to leave it out',
+    "unauthorized_client": "Allow this client the grant at the issuer, or change upstream.oauth.grant",
+    "unsupported_grant_type": "Change upstream.oauth.grant. Entra's exchange needs upstream.oauth.on_behalf_of",
+}
 
 
 class TokenSource(Protocol):
@@ -28,8 +35,10 @@ class TokenSource(Protocol):
 class TokenUnavailable(NotDelivered):
     """`error` is the authorization server's code, or empty if it refused with none. With None, the failure may pass."""
 
-    def __init__(self, cause: str, error: str | None = None) -> None:
-        super().__init__("token_unavailable", f"Cannot get a token for the server: {cause}.")
+    def __init__(self, cause: str, error: str | None = None, retry_after: float = 0) -> None:
+        headers = {"Retry-After": str(math.ceil(retry_after))} if retry_after else None
+        message = f"Cannot get a token for the server: {cause}."
+        super().__init__("token_unavailable", message, status=503 if headers else 502, headers=headers)
         self.cause = cause
         self.error = error
 
@@ -78,3 +87,8 @@ def quoted(text: object) -> str:
     if not isinstance(text, str) or not text:
         return ""
     return f" ({''.join(char if char.isprintable() else ' ' for char in text[:_MAX_QUOTED_TEXT])})"
+
+
+def cure_for(error: object) -> str:
+    """The sentence that follows an authorization server's error, where a setting cures it."""
+    return f". {_CURES[error]}" if isinstance(error, str) and error in _CURES else ""

@@ -1,4 +1,4 @@
-"""Tokens that need no person: the gateway's own (client credentials), or one for each caller (RFC 8693)."""
+"""Tokens that need no person: the gateway's own (client credentials or a JWT), or one for each caller (RFC 8693)."""
 
 import asyncio
 from collections import OrderedDict
@@ -13,13 +13,16 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Caller
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.discovery import default_resource, discover
-from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints, OAuthClient
+from gateway.proxy.upstream.oauth.endpoints import ID_JAG, AuthorizationEndpoints, OAuthClient, TokenEndpoint
 from gateway.proxy.upstream.oauth.source import Attempt, TokenUnavailable, refusal_in
 from gateway.proxy.upstream.transports.http_response import Response
 
 _MAX_TOKENS = 10_000
 # The first attempt, one with a renewed token, and one with more scopes.
 _MAX_ATTEMPTS = 3
+_JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+# RFC 8693 calls a bad subject token an invalid request, and Entra asks for interaction when a policy has changed.
+_BAD_CALLERS_TOKEN = ("invalid_grant", "invalid_token", "invalid_request", "interaction_required")
 _EXCHANGE = {
     "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
     "subject_token_type": "urn:ietf:params:oauth:token-type:access_token",
@@ -28,8 +31,10 @@ _EXCHANGE = {
 
 
 @dataclass(frozen=True)
-class _TokenEndpoint:
-    url: str
+class _Plan:
+    """Where to ask for a token, and for what."""
+
+    endpoint: TokenEndpoint
     resource: str
     scopes: frozenset[str]
 
@@ -53,10 +58,14 @@ class UnattendedTokens:
         self._is_exchange = oauth.grant == "token_exchange"
         # A caller's token goes back to its own issuer only, never to one that the server names.
         self._issuer = oauth.issuer or (settings.auth.jwt.issuer if self._is_exchange and settings.auth.jwt else None)
-        self._token_endpoint: _TokenEndpoint | None = None
+        self._plan: _Plan | None = None
         if oauth.token_url is not None:
-            resource = default_resource(self._endpoints)
-            self._token_endpoint = _TokenEndpoint(oauth.token_url, resource, frozenset(oauth.scopes))
+            endpoint = TokenEndpoint(oauth.token_url, oauth.issuer)
+            self._plan = _Plan(endpoint, default_resource(self._endpoints), frozenset(oauth.scopes))
+        self._provider: AuthorizationEndpoints | None = None
+        if oauth.identity_provider is not None:
+            at_provider = oauth.model_copy(update={**dict(oauth.identity_provider), "private_key": None})
+            self._provider = AuthorizationEndpoints(settings.upstream.model_copy(update={"oauth": at_provider}), clock)
         # Both are keyed by the caller's token, or by None for the gateway's own.
         self._held: OrderedDict[str | None, _HeldToken] = OrderedDict()
         self._requests: dict[str | None, asyncio.Task[_HeldToken]] = {}
@@ -65,23 +74,36 @@ class UnattendedTokens:
         subject = caller.subject_token if self._is_exchange else None
         if self._is_exchange and subject is None:
             raise TokenUnavailable("the grant token_exchange needs a client's token, and this request has none")
-        token = self._held.get(subject)
-        is_new = token is None or (token.renew_at is not None and self._clock.wall() >= token.renew_at)
-        if token is None or is_new:
-            token = await self._replace(token, subject, caller)
+        held = self._held.get(subject)
+        token = (
+            await self._renewed_if_due(held, subject, caller) if held else await self._replace(None, subject, caller)
+        )
+        is_new = token is not held
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
             response = await attempt(token.value)
             if (refusal := refusal_in(response)) is None:
                 return response
             response.release()
-            assert self._token_endpoint is not None
+            assert self._plan is not None
             # An operator who lists the scopes has set a limit.
             wanted = refusal.scopes if refusal.status == 403 and not self._settings.scopes else frozenset()
             may_help = bool(wanted - token.added_scopes) if refusal.status == 403 else not is_new
             if not may_help or not attempts_left:
-                raise refusal.as_final_fault(token.value, self._token_endpoint.resource)
+                raise refusal.as_final_fault(token.value, self._plan.resource)
             token, is_new = await self._replace(token, subject, caller, wanted), True
         raise AssertionError("the last attempt returns or raises")
+
+    async def _renewed_if_due(self, token: _HeldToken, subject: str | None, caller: Caller) -> _HeldToken:
+        """While the issuer fails, the old token serves for as long as the server takes it."""
+        if token.renew_at is None or self._clock.wall() < token.renew_at or self._endpoints.is_troubled:
+            return token
+        try:
+            return await self._replace(token, subject, caller)
+        except TokenUnavailable as fault:
+            if fault.error is not None:
+                raise
+            log.warning("token_not_renewed", error=fault.message)
+            return token
 
     async def _replace(
         self, old: _HeldToken | None, subject: str | None, caller: Caller, scopes: frozenset[str] = frozenset()
@@ -98,16 +120,11 @@ class UnattendedTokens:
 
     async def _request(self, subject: str | None, caller: Caller, added_scopes: frozenset[str]) -> _HeldToken:
         try:
-            endpoint = self._token_endpoint = self._token_endpoint or await self._discover()
-            form = (_EXCHANGE if self._is_exchange else {"grant_type": "client_credentials"}) | {
-                "subject_token": subject,
-                "resource": endpoint.resource,
-                "audience": self._settings.audience,
-                "scope": " ".join(sorted(endpoint.scopes | added_scopes)),
-            }
-            issued = await self._endpoints.request_token(endpoint.url, self._client, form)
+            plan = self._plan = self._plan or await self._discover()
+            form = await self._form(plan, subject, " ".join(sorted(plan.scopes | added_scopes)))
+            issued = await self._endpoints.request_token(plan.endpoint, self._client, form)
         except TokenUnavailable as fault:
-            if self._is_exchange and fault.error in ("invalid_grant", "invalid_token"):
+            if self._is_exchange and fault.error in _BAD_CALLERS_TOKEN:
                 raise bearer_challenge(401, f"{fault.message} Sign in again.", error="invalid_token") from None
             raise
         finally:
@@ -118,18 +135,41 @@ class UnattendedTokens:
             note_callers_token(caller, issued.access_token)
         else:
             note_shared_token(str(self._endpoints.server_url), issued.access_token)
-        log.debug("token_obtained", grant=self._settings.grant, resource=endpoint.resource)
+        log.debug("token_obtained", grant=self._settings.grant, resource=plan.resource)
         token = self._held[subject] = _HeldToken(issued.access_token, issued.renew_at, added_scopes)
         self._held.move_to_end(subject)
         drop_oldest(self._held, keep=_MAX_TOKENS)
         return token
 
-    async def _discover(self) -> _TokenEndpoint:
+    async def _form(self, plan: _Plan, subject: str | None, scope: str) -> dict[str, str | None]:
+        wanted = {"resource": plan.resource, "audience": self._settings.audience, "scope": scope}
+        if self._settings.on_behalf_of:  # Entra names the server by its scopes alone
+            grant = {"grant_type": _JWT_BEARER, "requested_token_use": "on_behalf_of"}
+            return {**grant, "assertion": subject, "scope": scope}
+        if self._is_exchange:
+            return {**_EXCHANGE, "subject_token": subject, **wanted}
+        if (assertion := self._endpoints.assertion()) is None:
+            return {"grant_type": "client_credentials", **wanted}
+        if self._provider is not None:
+            provider = self._provider.settings
+            form = {
+                **_EXCHANGE,
+                **wanted,
+                "requested_token_type": ID_JAG,
+                "subject_token_type": "urn:ietf:params:oauth:token-type:id_token",
+                "subject_token": assertion,
+                "audience": self._settings.audience or plan.endpoint.issuer,
+            }
+            endpoint, client = TokenEndpoint(provider.token_url or ""), OAuthClient(client_id=provider.client_id or "")
+            assertion = (await self._provider.request_token(endpoint, client, form)).access_token
+        return {"grant_type": _JWT_BEARER, "assertion": assertion, **wanted}
+
+    async def _discover(self) -> _Plan:
         """It succeeds once, so that a server cannot later steer the client's secret to another issuer."""
         challenge = await self._endpoints.ask_server_for_challenge()
         found = await discover(self._endpoints, challenge, self._issuer)
         scopes = frozenset(self._settings.scopes) or challenge.scopes or found.resource_scopes
-        return _TokenEndpoint(found.required_endpoint("token_endpoint", self._endpoints), found.resource, scopes)
+        return _Plan(found.token_endpoint(self._endpoints), found.resource, scopes)
 
     async def close(self) -> None:
         for request in list(self._requests.values()):
