@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
 from gateway.core.exchange.conversation import Conversation, Placement, StateLoss
-from gateway.core.exchange.question import Channel, Confirmation, ReviewLink
+from gateway.core.exchange.question import Channel, Confirmation, QuestionRules, ReviewLink
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway_rules import Rule
@@ -201,6 +201,9 @@ class CallRules:
     confirmation: Confirmation | None = None
     promote_after: float | None = None
     review: Literal["if_unsupported", "always", "never"] = "if_unsupported"
+    decline: Literal["if_unsupported", "always", "never"] = "never"
+    # The label of the rule that declines.
+    declined_by: str = ""
     # For `server/discover`: some rule has `promote_after` for this client, so the client is offered tasks.
     promotes_tasks: bool = False
 
@@ -235,6 +238,8 @@ class Call:
     outgoing_headers: Mapping[str, str] | None = None
 
     rules: CallRules = NO_RULES
+    # The tool or prompt as the client named it, which a rule may have changed.
+    shown_name: str | None = None
     # The labels of the operator's rules that acted on the call.
     operator_rules: list[str] = field(default_factory=list)
     # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
@@ -288,8 +293,8 @@ class Call:
         return (self.session and self.session.task_offer) or TaskOffer()
 
     @property
-    def review(self) -> str:
-        return self.rules.review
+    def question_rules(self) -> QuestionRules:
+        return QuestionRules(self.rules.review, self.rules.decline, self.rules.declined_by)
 
     def wait_as_long_as_task(self, ttl: float) -> None:
         """The questions of a task stay open for as long as the task lives."""

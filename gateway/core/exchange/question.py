@@ -1,16 +1,65 @@
 """A server's question on its way to a client, and the answer's way back."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gateway.core.background import spawn
 from gateway.core.exchange.faults import ClientFault, NotDelivered
 from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
-from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway_rules import Untranslatable, answer_problem
+
+META_CANDIDATES = "mcp-era-gateway/candidates"
+
+
+class QuestionRules(NamedTuple):
+    """What the operator's rules say about the questions of a call."""
+
+    review: str = "if_unsupported"
+    decline: str = "never"
+    # The label of the rule that declines.
+    declined_by: str = ""
+
+    @classmethod
+    def strictest(cls, of: Iterable["QuestionRules"]) -> "QuestionRules":
+        rules = [cls(), *of]
+        review = max((each.review for each in rules), key=("if_unsupported", "never", "always").index)
+        declining = max(rules, key=lambda each: ("never", "if_unsupported", "always").index(each.decline))
+        return declining._replace(review=review)
+
+
+@dataclass(slots=True, frozen=True)
+class Candidates:
+    """The calls that may have asked a question, where the gateway cannot tell which did."""
+
+    # The first few, each with `call_id`, `method`, `name` and perhaps `cancelled`.
+    calls: list[Json]
+    has_more: bool
+    rules: QuestionRules
+
+    def named_in(self, method: str, params: Json) -> Json:
+        """A question's parameters, with the candidates in `_meta` for programs and in the message for people."""
+        params = mcp.with_meta(params, META_CANDIDATES, {"calls": self.calls, "more": self.has_more})
+        if method != mcp.ELICIT or not isinstance(message := params.get("message"), str):
+            return params
+        return params | {"message": f"{message}\n\nThe server asked this for {candidates_in_words(params)}."}
+
+
+def candidates_in_words(params: Json) -> str | None:
+    """None for a question that is known to be its call's own."""
+    candidates = jsonrpc.object_at(jsonrpc.object_at(params, "_meta"), META_CANDIDATES)
+    if not isinstance(calls := candidates.get("calls"), list):
+        return None
+    # The names are quoted, because clients choose them.
+    names = [
+        codec.dumps_text(call.get("name") or call.get("method")) + (" (cancelled)" if call.get("cancelled") else "")
+        for call in calls
+        if isinstance(call, dict)
+    ]
+    return f"one of these calls: {', '.join(names)}" + (", and others" if candidates.get("more") else "")
 
 
 class QuestionState(Enum):
@@ -56,6 +105,8 @@ class Question:
         self.server_task: object = None
         # The question names a task that the gateway holds, which the server must not see in the answer.
         self.names_held_task = False
+        # Set if several calls may have asked it. These then apply in place of the rules of the call that carries it.
+        self.rules: QuestionRules | None = None
         self._deliver = deliver
         self._state = QuestionState.OPEN
         self._offer_observers: list[Callable[[Json], object]] = []

@@ -14,42 +14,97 @@ LOOSE = {"on_get": True}
 NO_TURNS = {"sessions.turn_wait": 0}
 
 
-async def held(rig):
-    await until(lambda: rig.clock.has_timer(30))
+AMONG = "\n\nThe server asked this for one of these calls: "
+
+
+async def held(server, questions=1):
+    """Waits until the gateway has read this many questions from the GET stream."""
+    session = await until(lambda: server.sessions.get("s1"))
+    await until(lambda: len(session.answers) >= questions)
+    await session.ask("ping")
+
+
+def message_of(reply):
+    (question,) = reply.result["inputRequests"].values()
+    return question["params"]["message"]
 
 
 async def test_a_question_is_held_until_the_call_beside_it_ends(rig):
     server = await served(rig, settings=NO_TURNS)
     slow = await hanging(client := rig.modern())
     asking = asyncio.create_task(client.call("deploy", LOOSE))
-    await held(rig)
+    await held(server)
     server.release.set()
     assert (await slow.end()).text == "released"
     assert (await client.retry(await asking, YES)).text == "yes"
 
 
-async def test_a_refusal_says_why_to_the_server_and_in_the_log(rig):
+async def test_after_a_second_the_likeliest_call_carries_it_and_names_the_others(rig):
     server = await served(rig, settings=NO_TURNS)
     await hanging(client := rig.modern())
     asking = asyncio.create_task(client.call("deploy", LOOSE))
-    await held(rig)
+    await held(server)
+    await rig.clock.advance(1)
+    assert message_of(await asking) == f'Sure?{AMONG}"hang", "deploy".'
+    assert (await client.retry(await asking, YES)).text == "yes"
+
+
+async def test_a_carrier_keeps_its_result_back_until_the_question_has_its_answer(rig):
+    server = await served(rig, settings=NO_TURNS)
+    client, go = rig.modern(), asyncio.Event()
+
+    @server.tool
+    async def late(turn):
+        await go.wait()
+        return text(said(await turn.ask(ELICIT, form(), on_get=True)))
+
+    asker = asyncio.create_task(client.call("late"))
+    await until(lambda: server.runs["late"])
+    carrier = await hanging(client)
+    go.set()
+    await held(server)
+    await rig.clock.advance(1)
+    asked = await carrier.end()
+    server.release.set()
+    await until(lambda: not server.hanging)
+    await server.sessions["s1"].ask("ping")
+    assert (await client.retry(asked, YES, meta={"progressToken": "p"})).text == "released"
+    assert (await asker).text == "yes"
+
+
+async def test_another_call_takes_over_from_a_carrier_that_is_cancelled(rig):
+    server = await served(rig, settings=NO_TURNS | {"sessions.state": "shared"})
+    client = await rig.legacy()
+    carrier, other = await hanging(client, request_id="carrier"), await hanging(client)
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form()))
+    await held(server)
+    await rig.clock.advance(1)
+    assert (await carrier.next())["params"]["message"] == f'Sure?{AMONG}"hang", "hang".'
+    await client.notify(CANCELLED, {"requestId": "carrier"})
+    question = await other.next()
+    assert question["params"]["message"] == f'Sure?{AMONG}"hang", "hang" (cancelled).'
+    await client.answer(question, YES["answer"])
+    assert said(await asking) == "yes"
+
+
+async def test_a_refusal_says_why_to_the_server_and_in_the_log(rig):
+    server = await served(rig)
+    await rig.modern().call("where")
     with capture_logs() as logs:
-        await rig.clock.advance(30)
-    assert (await asking).text == "refused"
-    assert "several calls were still running after 30 s" in server.answers()[0].message["error"]["message"]
-    assert [len(line["candidates"]) for line in logs if line["event"] == "question_refused"] == [2]
+        refusal = (await server.sessions["s1"].ask(ELICIT, form()))["error"]["message"]
+    assert "no call that can have asked it is running" in refusal
+    assert [line["error"] for line in logs if line["event"] == "question_refused"] == [refusal]
 
 
-async def test_the_late_question_of_a_cancelled_call_does_not_reach_the_next_call(rig):
+async def test_the_late_question_of_a_cancelled_call_does_not_pass_for_that_of_the_next_call(rig):
     server = await served(rig, settings=NO_TURNS)
     (await hanging(client := rig.modern())).hang_up()
     await until(lambda: server.got(CANCELLED))
-    following = await hanging(client)
-    assert said(await server.sessions["s1"].ask(ELICIT, form())) == "refused"
-    server.release.set()
-    assert (await following.end()).text == "released"
+    asked = await client.call("deploy", LOOSE)
+    assert message_of(asked) == f'Sure?{AMONG}"deploy", "hang" (cancelled).'
+    assert (await client.retry(asked, YES)).text == "yes"
     await rig.clock.advance(3)
-    assert (await client.retry(await client.call("deploy", LOOSE), YES)).text == "yes"
+    assert message_of(await client.call("deploy", LOOSE)) == "Sure?"
 
 
 async def lose_a_call(server, client, how):
@@ -79,21 +134,17 @@ async def lose_a_call(server, client, how):
 
 
 @pytest.mark.parametrize("how", ["a 5xx", "a broken stream", "a cancellation that fails", "an answer that fails"])
-async def test_the_late_question_of_a_lost_call_reaches_no_other_call(rig, how):
+async def test_the_late_question_of_a_lost_call_passes_for_no_other_calls(rig, how):
     server = await served(rig, settings=NO_TURNS)
     await lose_a_call(server, client := rig.modern(), how)
     await idle(rig)
     server.intercept = None
     await rig.clock.advance(1000)
-    following = await hanging(client)
-    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form("Of the lost call")))
-    await until(asking.done)
-    assert "timeouts.silence" in asking.result()["error"]["message"]
-    server.release.set()
-    assert (await following.end()).text == "released"
-    assert (await client.retry(await client.call("deploy"), YES)).text == "yes"
+    asked = await client.call("deploy", LOOSE)
+    assert message_of(asked).endswith("(cancelled).")
+    assert (await client.retry(asked, YES)).text == "yes"
     await rig.clock.advance(800)
-    assert (await client.retry(await client.call("deploy", LOOSE), YES)).text == "yes"
+    assert message_of(await client.call("deploy", LOOSE)) == "Sure?"
     assert list(server.sessions) == ["s1"]
 
 
@@ -143,25 +194,13 @@ async def test_calls_that_start_together_all_wait_for_the_servers_roots_which_it
     assert [item.message["result"] for item in server.answers()] == [{}, roots]
 
 
-@pytest.mark.parametrize(("calls", "heard"), [(1, ["loose"]), (2, [])])
-async def test_a_log_line_goes_to_its_only_candidate_or_nowhere(rig, calls, heard):
-    server = await served(rig)
-    meta = {"progressToken": 1, f"{META}logLevel": "info"}
-    replies = [await rig.modern({}).open("tools/call", {"name": "hang"}, meta=meta) for _ in range(calls)]
+@pytest.mark.parametrize("levels", [["info"], ["info", "info"], ["info", None], ["debug", "error"]])
+async def test_a_log_line_goes_to_one_call_that_asked_for_it(rig, levels):
+    server, replies = await served(rig), []
+    for level in levels:
+        meta = {"progressToken": 1} | ({f"{META}logLevel": level} if level else {})
+        replies.append(await rig.modern({}).open("tools/call", {"name": "hang"}, meta=meta))
     await server.sessions["s1"].send({"method": LOG, "params": {"level": "info", "data": "loose"}})
     await server.sessions["s1"].ask("ping")
     server.release.set()
-    assert [line["data"] for reply in replies for line in (await reply.end()).notified(LOG)] == heard
-
-
-async def test_read_only_tools_are_found_although_the_client_listed_none(rig):
-    server = await served(rig)
-
-    async def listed(turn):
-        return {"tools": [{"name": "hang", "inputSchema": {}, "annotations": {"readOnlyHint": True}}]}
-
-    server.methods["tools/list"] = listed
-    await (client := rig.modern()).retry(await client.call("deploy", LOOSE), YES)
-    for _ in range(3):
-        await hanging(client)
-    assert (len(server.hanging), len(server.got("tools/list"))) == (3, 1)
+    assert [line["data"] for reply in replies for line in (await reply.end()).notified(LOG)] == ["loose"]

@@ -40,7 +40,8 @@ async def test_a_loose_question_is_never_given_to_one_caller_while_anothers_call
     alice, bob = rig.modern(headers=ALICE), rig.modern(headers=BOB)
     parked = await alice.call("deploy", {"on_get": True, "message": "Alice's"})
     asking = asyncio.create_task(bob.call("deploy", {"on_get": True, "message": "Bob's"}))
-    await until(lambda: len(server.sessions["s1"].answers) == 2 and rig.clock.has_timer(30))
+    await until(lambda: len(server.sessions["s1"].answers) == 2)
+    await server.sessions["s1"].ask("ping")
     assert not asking.done()
     assert (await alice.retry(parked, YES)).text == "yes"
     assert (await asking).result["inputRequests"]["answer"]["params"]["message"] == "Bob's"

@@ -166,13 +166,14 @@ async def test_multiplexed_calls_share_a_session_and_ask_on_their_own_streams(ri
     assert list(server.sessions) == ["s1"]
 
 
-async def test_a_multiplexed_question_that_names_no_call_is_refused(rig):
-    await served(rig, settings={"sessions.multiplex": True})
+async def test_a_multiplexed_question_that_names_no_call_names_its_candidates(rig):
+    server = await served(rig, settings={"sessions.multiplex": True})
     await hanging(rig.modern())
     asking = asyncio.create_task(rig.modern().call("deploy", {"on_get": True}))
-    await until(lambda: rig.clock.has_timer(30))
-    await rig.clock.advance(30)
-    assert (await asking).text == "refused"
+    await until(lambda: server.sessions["s1"].answers)
+    await server.sessions["s1"].ask("ping")
+    await rig.clock.advance(1)
+    assert (await asking).result["inputRequests"]["answer"]["params"]["message"].endswith('"hang", "deploy".')
 
 
 async def test_only_the_listed_tools_are_multiplexed(rig):
@@ -183,14 +184,15 @@ async def test_only_the_listed_tools_are_multiplexed(rig):
     assert (await rig.modern().retry(asked, YES)).text == "yes"
 
 
-async def test_the_late_question_of_a_cancelled_call_does_not_reach_the_call_beside_it(rig):
+async def test_the_late_question_of_a_cancelled_call_does_not_pass_for_that_of_the_call_beside_it(rig):
     server = await served(rig, settings={"sessions.multiplex": True})
     gone, stays = await hanging(rig.modern()), await hanging(rig.modern())
     gone.hang_up()
     await until(lambda: len(server.hanging) == 1)
-    assert "error" in await server.sessions["s1"].ask(ELICIT, form())
-    server.release.set()
-    assert (await stays.end()).text == "released"
+    await rig.clock.advance(60)
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form()))
+    assert (await stays.end()).result["inputRequests"]["answer"]["params"]["message"].endswith("(cancelled).")
+    asking.cancel()
 
 
 async def test_a_log_line_on_the_get_stream_reaches_only_the_call_that_holds_the_session(rig):

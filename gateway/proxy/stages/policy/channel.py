@@ -59,7 +59,8 @@ class RuledChannel:
         if answer_by_rule(call, verdict, self._own, question):
             return
         required = missing_capability(question.method, question.params, self._own)
-        is_reviewed = question.mode in call.client.reviewed_modes and verdict.get("review") != "never"
+        review = verdict.get("review") if question.rules is None else question.rules.review
+        is_reviewed = question.mode in call.client.reviewed_modes and review != "never"
         if (
             required
             and not is_reviewed

@@ -42,23 +42,26 @@ def lend_capabilities(call: Call, rules: RouteRules) -> Json:
 
 def answer_by_rule(call: Call, verdict: Verdict, own: Json, question: Question) -> bool:
     """Whether a rule answered. Otherwise the question is ready for the client."""
+    strictest = question.rules
+    when = verdict.get("decline") if strictest is None else strictest.decline
     if question.method == mcp.LIST_ROOTS and "roots" in verdict.rules:
-        action, answer = "roots", Outcome({"roots": verdict.get("roots")})
-    elif question.method in (mcp.ELICIT, mcp.SAMPLE) and _declines(verdict, own, question):
-        action, answer = "decline", _declined(question)
+        label, answer = verdict.rules["roots"].label, Outcome({"roots": verdict.get("roots")})
+    elif question.method in (mcp.ELICIT, mcp.SAMPLE) and _declines(when, own, question):
+        label = verdict.rules["decline"].label if strictest is None else strictest.declined_by
+        answer = _declined(question)
     else:
         if "app" in verdict.rules and renders_app_forms(own):
             native, question.params = question.params, with_app(question.method, question.params, verdict.get("app"))
             if question.params is not native:
                 note(call, verdict.rules["app"])
         return False
-    note(call, verdict.rules[action])
-    spawn(question.answer(replace(answer, decided_by=Decider("rule", verdict.rules[action].label))))
+    if label not in call.operator_rules:
+        call.operator_rules.append(label)
+    spawn(question.answer(replace(answer, decided_by=Decider("rule", label))))
     return True
 
 
-def _declines(verdict: Verdict, own: Json, question: Question) -> bool:
-    when = verdict.get("decline")
+def _declines(when: object, own: Json, question: Question) -> bool:
     if when == "if_unsupported":
         return missing_capability(question.method, question.params, own) is not None
     return bool(when == "always")

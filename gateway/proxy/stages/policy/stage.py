@@ -101,7 +101,7 @@ class RoutePolicy:
     async def _run(
         self, call: Call, rules: RouteRules, channel: Channel, inner: Handler, handover: Handover
     ) -> Outcome:
-        shown_name = call.name or ""
+        shown_name = call.shown_name = call.name or ""
         own = lend_capabilities(call, rules)
         _place(call, rules, Verdict())
         if call.method == mcp.READ_RESOURCE and (app := self._apps.get(call.name or "")) is not None:
@@ -209,6 +209,8 @@ def _set_up(call: Call, verdict: Verdict, own: Json, confirmation: Confirmation 
         if action in verdict.rules:
             note(call, verdict.rules[action])
             decided[attribute] = verdict.get(action)
+    if verdict.get("decline"):
+        decided |= {"decline": verdict.get("decline"), "declined_by": verdict.rules["decline"].label}
     if needs_confirming := bool(verdict.get("confirm")) and call.method == mcp.CALL_TOOL:
         decided["replayable"] = False  # an approval is good for one run
     if decided:

@@ -146,16 +146,17 @@ class ReviewedCall:
         await asyncio.wait([work, self._can_reply], return_when=asyncio.FIRST_COMPLETED)
 
     def notify(self, method: str, params: Json) -> None:
-        is_about_review = method == ELICITATION_COMPLETE and self._reviews("url")
+        is_about_review = method == ELICITATION_COMPLETE and self._reviews("url", self._call.rules.review)
         if self._client is not None and not is_about_review:
             self._client.notify(method, params)
 
-    def _reviews(self, mode: str | None) -> bool:
-        is_always = self._reviews_everything or self._call.rules.review == "always"
+    def _reviews(self, mode: str | None, review: str) -> bool:
+        is_always = self._reviews_everything or review == "always"
         return mode is not None and (is_always or mode in self._call.client.reviewed_modes)
 
     def ask(self, question: Question) -> None:
-        for_person = self._reviews(question.mode)
+        review = (question.rules or self._call.rules).review
+        for_person = self._reviews(question.mode, review)
         limit = self._settings.routes[self._call.route].limits.max_questions
         if self._client is not None and not for_person:
             self._questions_at_client += 1
@@ -166,6 +167,8 @@ class ReviewedCall:
         elif self._case is not None and self._case.open_questions >= limit:
             question.refuse(f"More than {limit} questions are open (limits.max_questions).")
         elif (case := self._case or self._open_case(self._work)) is not None:
+            if review == "always":  # it asks for the page, so the host's own user must not answer in an App
+                case.facts.app_key = None
             self._add(case, question, for_person=for_person)
             self._reply_if_free()
 

@@ -118,7 +118,8 @@ class _NoReviewChannel(WatchedChannel):
         self._reviews_everything = reviews_everything
 
     def ask(self, question: Question) -> None:
-        if question.mode is not None and (self._reviews_everything or question.mode in self._modes):
+        is_always = self._reviews_everything if question.rules is None else question.rules.review == "always"
+        if question.mode is not None and (is_always or question.mode in self._modes):
             question.refuse("This question needs a review, and the gateway cannot tell which call it belongs to.")
         else:
             self._channel.ask(question)

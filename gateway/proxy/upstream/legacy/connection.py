@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from gateway.core.background import spawn
-from gateway.core.clock import Timer
+from gateway.core.clock import Timer, resolve
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, NotDelivered, Stale, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel, Question, no_answer
+from gateway.core.exchange.question import Candidates, Channel, Question, no_answer
+from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.legacy.participation import Participation, may_change_state, tool_of
+from gateway.proxy.upstream.legacy.ownership import CANCELLED_SECONDS, Profile
+from gateway.proxy.upstream.legacy.participation import may_change_state
 from gateway.proxy.upstream.legacy.preparation import prepare
 from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.pooled import Use
@@ -23,6 +26,12 @@ from gateway.proxy.upstream.transports.streamable import StreamableLink
 
 # What the Python 1.x SDK says to a method that it does not know.
 _UNKNOWN_METHOD = {"code": jsonrpc.INVALID_PARAMS, "message": "Invalid request parameters"}
+# Questions that come this close together may be one call's.
+_BURST_SECONDS = 0.02
+# A result can overtake log lines on the GET stream, so it waits for a pause in them.
+_QUIET_SECONDS = 0.02
+_MAX_QUIET_WAITS = 10
+_LONGEST_NAME = 200
 
 
 class LegacyConnection:
@@ -34,15 +43,20 @@ class LegacyConnection:
         self.session = session
         self.server = call.server = session.server
         self.call = call
-        self.tool = tool_of(call)
-        self.can_be_asked = self.is_creating_task = False
+        self.call_id = call.id
+        self.profile = _profile_of(call, session)
+        self.can_be_asked = False
         self._channel = channel
         self._use = use
         self._link = session.open_link
         self._router = session.router
         self._questions: dict[Question, Json] = {}
-        # None after `release`. It points back here, and such a cycle would keep the result until the collector runs.
-        self._participation: Participation | None = Participation(self, session, self._has_open_question)
+        # The open questions that may be another call's. Each future is done when its question is settled.
+        self._carried: dict[Question, asyncio.Future[None]] = {}
+        # The call's own request is open on the server.
+        self._is_running = False
+        self._burst_timer: asyncio.TimerHandle | None = None
+        self._log_lines = 0
         # What this call is known by in `router.named`.
         self._names: list[tuple[str, object]] = []
         self._client_token: object = None
@@ -72,8 +86,6 @@ class LegacyConnection:
             outcome = await self._run_call(params, headers)
         else:
             outcome = await self._send(method, params, headers)
-        if method == mcp.LIST_TOOLS and not outcome.is_error:
-            self.session.habits.note_list(outcome.body)
         if method not in mcp.KNOWN_METHODS and outcome.is_error and _UNKNOWN_METHOD.items() <= outcome.body.items():
             return Outcome.error(jsonrpc.METHOD_NOT_FOUND, "Method not found")
         return outcome
@@ -89,12 +101,14 @@ class LegacyConnection:
             raise call.state_loss.as_fault()
         if acts and not self.can_be_asked:
             self._has_acted |= await prepare(session, call, self._channel, self._send)
-        participation = self._participation
-        assert participation is not None
-        await participation.before_request()
-        self.can_be_asked, self.is_creating_task = acts, "task" in params
         if acts:
+            await self._take_turn()
+            self.can_be_asked = self._is_running = True
+            self._router.ownership.running(self)
+            self._update_freedom()
             session.note_call(call)
+        if "task" in params:
+            self._router.creating_tasks.add(self)
         try:
             outcome = await self._send(call.method, params, headers)
         except NotDelivered:
@@ -104,9 +118,40 @@ class LegacyConnection:
         except Fault as fault:
             self._is_lost |= fault.reason == "outcome_unknown"
             raise
-        self.is_creating_task = False
-        participation.answered(goes_on=self._learn_names(outcome))
+        self._router.creating_tasks.discard(self)
+        goes_on = self._learn_names(outcome)
+        if acts and call.log_level is not None and session.client_session is None:
+            await self._wait_for_last_logs()
+        self._is_running = False
+        self._router.turns.end(self)
+        if goes_on:  # its later messages name it, but any that does not is its own if nothing else runs
+            self._start_waiting()
+        else:
+            self._router.ownership.ended(self)
+        # A result would take these questions from the client, and another call may be waiting for their answers.
+        while self._carried:
+            await asyncio.shield(next(iter(self._carried.values())))
         return outcome
+
+    async def _take_turn(self) -> None:
+        call, settings = self.call, self.session.target.settings.sessions
+        is_reviewed = "form" in call.client.reviewed_modes or self.profile.rules.review == "always"
+        if not self.profile.takes_questions or not (self.session.client_session is None or is_reviewed):
+            return
+        if settings.state == "none" or settings.multiplexes(call.method, call.name):
+            return
+        if (turn := self._router.turns.take(self, self.profile.tool)) is not None:
+            log.debug("waiting_for_turn", route=call.route, about=call)
+            await asyncio.shield(turn)
+
+    async def _wait_for_last_logs(self) -> None:
+        if not isinstance(self._link, StreamableLink) or "logging" not in self.server.capabilities:
+            return
+        for _ in range(_MAX_QUIET_WAITS):
+            heard = self._log_lines
+            await asyncio.sleep(_QUIET_SECONDS)
+            if self._log_lines == heard:
+                return
 
     def _learn_names(self, outcome: Outcome) -> bool:
         """Whether the server's work goes on after this response, as a task or at a URL."""
@@ -192,24 +237,37 @@ class LegacyConnection:
         self._router.receive(message, self)
 
     def take_notification(self, method: str, params: Json) -> None:
+        self._log_lines += method == mcp.LOG
         if method == mcp.PROGRESS and self._client_token is not None and self.session.client_session is None:
             params = params | {mcp.PROGRESS_TOKEN: self._client_token}
         self._channel.notify(method, params)
 
-    def take_question(self, message: Json) -> None:
-        question = self._router.open_question(message, self, partial(self.deliver_answer, message))
+    def take_question(self, message: Json, candidates: Candidates | None = None) -> None:
+        """With `candidates`, the call only carries the question, which any of them may have asked."""
+        if candidates is not None:
+            message = message | {"params": candidates.named_in(message["method"], message.get("params") or {})}
+        is_own = candidates is None and message["method"] != mcp.LIST_ROOTS
+        question = self._router.open_question(message, self, partial(self.deliver_answer, message, is_own=is_own))
         self._questions[question] = message
         question.when_settled(partial(self._question_settled, question))
+        if candidates is not None:
+            question.rules = candidates.rules
+            self._carried[question] = asyncio.get_running_loop().create_future()
         if question.opens_url:
             self.take_name("elicitation", question.params.get("elicitationId"))
-        if self._participation is not None:
-            self._participation.asked()
+        self._update_freedom()
+        self._wait_after_burst()
         self._channel.ask(question)
 
-    async def deliver_answer(self, message: Json, answer: Outcome) -> None:
-        participation = self._participation
-        if message["method"] != mcp.LIST_ROOTS and participation and not await participation.before_answer():
-            answer = no_answer(message["method"], "The call ended before its answer could be sent.")
+    async def deliver_answer(self, message: Json, answer: Outcome, *, is_own: bool) -> None:
+        # A task's question comes when the request has ended, and a legacy client may answer after that too.
+        if is_own and self._is_running:
+            if self.profile.tool in self.session.habits.asked:
+                await self._take_turn()
+            if self._is_running:
+                self._router.ownership.running(self)
+            else:
+                answer = no_answer(message["method"], "The call ended before its answer could be sent.")
         if self in self._router.recipients:
             self.session.caller = self.call.caller
         try:
@@ -218,19 +276,50 @@ class LegacyConnection:
             self._is_lost |= fault.reason == "outcome_unknown"
             raise
         finally:
-            if participation is not None:
-                participation.asked()  # another question may still be open, or this one may open again
+            self._wait_after_burst()  # another question may still be open, or this one may open again
         if not self._link.has_session:
             self._start_lost_answer_timer()
 
     def _question_settled(self, question: Question, answer: Outcome | None) -> None:
-        self._questions.pop(question, None)
-        if answer is None and self._participation is not None and not self._has_open_question():
-            self._participation.question_withdrawn()
+        ownership, request_id = self._router.ownership, self._questions.pop(question)["id"]
+        if question in self._carried:
+            resolve(self._carried.pop(question))
+            if answer is None:
+                ownership.hand_back(request_id)
+            else:
+                ownership.forget(request_id)
+        elif answer is None and self._is_running and not self._waits_for_answer():
+            ownership.running(self)
+        self._update_freedom()
 
-    def _has_open_question(self) -> bool:
+    def _update_freedom(self) -> None:
+        self._router.ownership.set_free(self, is_free=not self._questions)
+
+    def _waits_for_answer(self) -> bool:
         """Roots do not count, because the call may only be carrying them for another."""
-        return any(question.is_open and question.method != mcp.LIST_ROOTS for question in self._questions)
+        own = (question for question in self._questions if question not in self._carried)
+        return any(question.is_open and question.method != mcp.LIST_ROOTS for question in own)
+
+    def _wait_after_burst(self) -> None:
+        """The call counts as waiting only a moment after it asks, since it may be asking several things at once."""
+
+        def wait_if_unanswered() -> None:
+            if self._is_running and self._waits_for_answer():
+                self._start_waiting()
+                self._router.turns.end(self)
+
+        self._stop_burst_timer()
+        if self._is_running:
+            self._burst_timer = asyncio.get_running_loop().call_later(_BURST_SECONDS, wait_if_unanswered)
+
+    def _stop_burst_timer(self) -> None:
+        if self._burst_timer is not None:
+            self._burst_timer.cancel()
+            self._burst_timer = None
+
+    def _start_waiting(self) -> None:
+        if self.session.target.settings.sessions.state != "none":  # under `none` nothing is assumed
+            self._router.ownership.waiting(self)
 
     def _start_lost_answer_timer(self) -> None:
         self._stop_lost_answer_timer()
@@ -265,27 +354,40 @@ class LegacyConnection:
         for name in self._names:
             if router.named.get(name) is self:
                 del router.named[name]
-        may_still_run = self.can_be_asked and (self._is_abandoned or bool(self._abandoned_requests))
-        participation, self._participation = self._participation, None
-        assert participation is not None
-        participation.leave(may_still_run=may_still_run)
-        if may_still_run and self._is_lost:
-            self._note_lost_call()
-        if may_still_run and self._use in (Use.EXCLUSIVE, Use.MULTIPLEXED):
-            # There is no state to keep, so the exact way is taken: nothing follows a call that may still ask.
-            router.trusts_candidates = False
-            session.target.pool.retire(session)
-        elif may_still_run and not self._is_abandoned:
-            self._link.expect_late_response(self._abandoned_requests[-1], participation.server_ended_call)
+        self._leave_candidates()
         unanswered = self._leave_questions()
         if unanswered or self._abandoned_requests or may_release is not None:
             spawn(self._release_server(unanswered, may_release)).add_done_callback(lambda _: self._leave_pool())
         else:
             self._leave_pool()
 
+    def _leave_candidates(self) -> None:
+        router, ownership = self._router, self._router.ownership
+        self._is_running = False
+        self._stop_burst_timer()
+        router.creating_tasks.discard(self)
+        router.turns.end(self)
+        if self.call.interruption == "handed_over":  # its questions stay open on another replica
+            for question in self._carried:
+                ownership.forget(self._questions[question]["id"])
+        if not self.can_be_asked or not (self._is_abandoned or self._abandoned_requests):
+            ownership.ended(self)
+        elif self._use in (Use.EXCLUSIVE, Use.MULTIPLEXED):
+            # There is no state to keep, so the exact way is taken: nothing follows a call that may still ask.
+            ownership.cancelled(self, math.inf)
+            self.session.target.pool.retire(self.session)
+        elif self._is_lost:
+            self._note_lost_call()
+        else:
+            ownership.cancelled(self, CANCELLED_SECONDS)
+            if not self._is_abandoned:
+                self._link.expect_late_response(self._abandoned_requests[-1], partial(ownership.stopped, self.profile))
+        for question in list(self._carried):
+            question.withdraw()
+
     def _note_lost_call(self) -> None:
-        """It counts as running for as long as the gateway would have waited for it."""
-        self._router.ownership.lost_call(self.session.target.settings.timeouts.silence)
+        """Its end will not be seen, so it counts as running for as long as the gateway would have waited for it."""
+        self._router.ownership.cancelled(self, self.session.target.settings.timeouts.silence)
 
     def _leave_questions(self) -> list[Json]:
         """Withdraws the open questions from the client, and returns those that the server must be released from."""
@@ -329,3 +431,19 @@ class LegacyConnection:
 
     def _leave_pool(self) -> None:
         self.session.target.pool.release(self.session, self._use)
+
+
+def _profile_of(call: Call, session: LegacySession) -> Profile:
+    has_name = call.name is not None and call.method != mcp.READ_RESOURCE  # a URI may hold a secret
+    name = (call.name or "")[:_LONGEST_NAME] if has_name else None
+    # Elsewhere a session has one conversation, which stays one caller's when its token changes.
+    is_mixed = session.is_for_all_callers or (call.session is None and session.target.settings.sessions.state == "none")
+    capabilities = call.client.capabilities
+    return Profile(
+        group=((call.conversation, call.caller.id) if is_mixed else None, call.needed_scopes),
+        tool=(call.method[:_LONGEST_NAME], name),
+        shown_name=name and (call.shown_name or name)[:_LONGEST_NAME],
+        rules=call.question_rules,
+        takes_questions=call.method in mcp.ASKING and ("elicitation" in capabilities or "sampling" in capabilities),
+        log_level=call.log_level,
+    )

@@ -1,188 +1,314 @@
-"""Whose question is it? Finds the call that asked a loose question, or says that this cannot be known.
+"""Whose question is it? Finds the call that takes a loose question to the client. Nothing here does I/O.
 
-A loose question comes on stdio or on the GET stream, and names no call. Its candidates are the calls that were
-running when it came. The call that asked cannot end, so the others drop out as they end. Nothing here does I/O.
+A question on stdio or on the GET stream names no call, and is called *loose*. A legacy client just shows it. A modern
+client can get it only as the result of some call, and a review belongs to a call too. So the gateway must choose one.
 
-One assumption is made: a call that waits for an answer asks nothing else meanwhile. It is relied on only among
-calls of one group, which have the same caller and needed the same scopes.
+The *candidates* of a question are the calls that may have asked it:
+
+    running     Every call that was running when the question came, and has not ended since. The call that asked
+                waits for its answer, so it cannot end, and the others drop out as they do.
+    cancelled   A call that the gateway let go of, for a few seconds after that. The server may not have stopped it.
+                It can end although it asked, so it never drops out.
+    waiting     A call with an open question that is surely its own is assumed to ask nothing else. That is not
+                assumed when no other call is running, nor when the calls differ in caller or scopes.
+
+A question then goes through these states:
+
+    HELD ---- one candidate is left ----------------------> that call's own, and forgotten here
+      |  ---- none is running, or they differ in group ---> refused
+      |
+      |  a second has passed, or only cancelled calls remain beside a running one
+      v
+    CARRIED - answered, or withdrawn by the server -------> forgotten
+      |  ---- its last running candidate ends ------------> refused
+      |
+      |  its carrier is cancelled
+      v
+    HELD, with no time left
+
+The *carrier* is the likeliest call that is *free*, which means that its client waits and has no question from it. The
+question names its candidates, so it never passes for the carrier's own. The answer goes to the server under the
+question's id, so it reaches the call that asked whichever call carried it.
+
+Thousands of calls may ask at once, so no question keeps a list of its candidates. Calls and questions take numbers from
+one counter, and a question's candidates are the running calls with a lower number. An earlier question's candidates are
+thus among a later one's, and when a call ends only the earliest questions can be affected. Calls that are treated alike
+share one `_Peers`, so an event costs time in proportion to the kinds of call, however many calls there are.
 """
 
-import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Generic, TypeVar
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gateway.core.clock import Clock, Timer
+from gateway.core.exchange.question import Candidates, QuestionRules
+from gateway.core.wire.codec import Json
+from gateway.core.wire.jsonrpc import RequestId
+from gateway.proxy.upstream.legacy.turns import Tool, ToolHabits
 
-C = TypeVar("C")
-Q = TypeVar("Q")
-
-HOLD_SECONDS = 30.0
-# With as many questions as candidates, only a call that asked twice lets another end. That shows at once, or never.
-DEADLOCK_SECONDS = 0.5
-# Questions that come this close together may be one call's.
-BURST_SECONDS = 0.02
+HOLD_SECONDS = 1.0
 # How long a cancelled call may still ask, unless the server ends it sooner.
 CANCELLED_SECONDS = 3.0
-CANCELLED_SECONDS_ACROSS_GROUPS = 10.0
+# A mistake between two groups would be a leak, so there it counts for this much longer.
+_MARGIN_BETWEEN_GROUPS = 7.0
+_NAMED_CANDIDATES = 5
+
+NO_CALL = "no call that can have asked it is running"
+SEVERAL_GROUPS = "the calls that may have asked it differ in caller or in scopes"
 
 
-class Activity(Enum):
-    RUNNING = auto()
-    WAITING = auto()  # for an answer
-    CANCELLED = auto()  # but perhaps still running on the server
+class Profile(NamedTuple):
+    """All that matters about a call when a loose message is given out."""
+
+    # The calls of one group have the same caller and scopes, so each may see the others' messages.
+    group: Hashable
+    tool: Tool
+    # The tool or prompt as the client knows it.
+    shown_name: str | None = None
+    rules: QuestionRules = QuestionRules()
+    takes_questions: bool = True
+    log_level: str | None = None
 
 
-class Ambiguity(Enum):
-    """Why a question is refused."""
+class Member(Protocol):
+    profile: Profile
 
-    NO_CALL = "no call that can have asked it is running"
-    CANCELLED = "a call that was just cancelled may have asked it"
-    LOST = "an earlier call whose connection failed may still be running (for up to timeouts.silence)"
-    DEADLOCK = "several calls asked at the same time"
-    TIMEOUT = f"several calls were still running after {HOLD_SECONDS:g} s"
+    @property
+    def call_id(self) -> str: ...
+
+
+C = TypeVar("C", bound=Member)
 
 
 @dataclass(slots=True)
-class _TrackedCall:
-    group: Hashable
-    state: Activity
+class _Peers(Generic[C]):
+    """The calls that have one profile. Unlike a plain dictionary, an ordered one finds its first item at once."""
+
+    # With their numbers, the lowest first.
+    running: OrderedDict[C, int] = field(default_factory=OrderedDict)
+    waiting: dict[C, None] = field(default_factory=dict)
+    free: OrderedDict[C, None] = field(default_factory=OrderedDict)
 
 
-@dataclass(slots=True, eq=False)
-class _HeldQuestion(Generic[C, Q]):
-    question: Q
-    candidates: set[C]
-    # The candidates that were waiting for an answer when it came.
-    waiting: set[C]
+@dataclass(slots=True)
+class _Cancelled:
+    """Stands for all the cancelled calls of one profile."""
+
+    call_id: str
+    number: int
+    until: float
+    until_for_others: float
+    is_alone: bool
+
+
+@dataclass(slots=True)
+class _LooseQuestion:
+    message: Json
+    number: int
     arrived: float
-    timer: Timer | None = None
-    is_deadlocked: bool = False
 
 
-class Ownership(Generic[C, Q]):
-    """The calls of one session. Each loose question goes to `assign` or to `refuse`, unless it is withdrawn first."""
+class Ownership(Generic[C]):
+    """The calls of one session. `give` gets a call, a question, and its candidates unless it is the call's own."""
 
     def __init__(
-        self, clock: Clock, assign: Callable[[C, Q], None], refuse: Callable[[Q, Ambiguity, set[C]], None]
+        self,
+        clock: Clock,
+        habits: ToolHabits,
+        give: Callable[[C, Json, Candidates | None], None],
+        refuse: Callable[[Json, str], None],
     ) -> None:
         self._clock = clock
-        self._assign = assign
+        self._habits = habits
+        self._give = give
         self._refuse = refuse
-        self._calls: dict[C, _TrackedCall] = {}
-        # When each cancelled call was cancelled, the earliest first.
-        self._cancelled_at: dict[C, float] = {}
-        self._held: list[_HeldQuestion[C, Q]] = []
-        self._lost_call_until = -math.inf
+        self._numbers = itertools.count()
+        self._peers: dict[Profile, _Peers[C]] = {}
+        self._cancelled: dict[Profile, _Cancelled] = {}
+        # Both are in the order of arrival. A question that is not held is being carried.
+        self._questions: OrderedDict[RequestId, _LooseQuestion] = OrderedDict()
+        self.held: OrderedDict[RequestId, _LooseQuestion] = OrderedDict()
+        self._timer: Timer | None = None
 
-    @property
-    def held(self) -> list[Q]:
-        return [held.question for held in self._held]
+    # What the calls do.
 
-    @property
-    def has_lost_call(self) -> bool:
-        return self._clock.now() < self._lost_call_until
-
-    def lost_call(self, seconds: float) -> None:
-        """A call may run on for this long, and its end will not be seen. So it may have caused any loose message."""
-        self._lost_call_until = self._clock.now() + seconds
-
-    def running(self, call: C, group: Hashable) -> None:
+    def running(self, call: C) -> None:
         """The call's request, or an answer to it, is about to be sent."""
-        self._calls[call] = _TrackedCall(group, Activity.RUNNING)
+        peers = self._peers.get(call.profile) or self._peers.setdefault(call.profile, _Peers())
+        peers.waiting.pop(call, None)
+        peers.running.setdefault(call, next(self._numbers))
 
-    def waiting(self, call: C, group: Hashable) -> None:
-        self._calls[call] = _TrackedCall(group, Activity.WAITING)
+    def waiting(self, call: C) -> None:
+        """The call waits for an answer of its own. It goes on as a candidate if an open question may be its second."""
+        peers = self._peers.get(call.profile)
+        latest = next(reversed(self._questions.values()), None)
+        if peers is not None and call in peers.running and (latest is None or latest.number < peers.running[call]):
+            del peers.running[call]
+            peers.waiting[call] = None
 
-    def cancelled(self, call: C, group: Hashable) -> None:
-        """The gateway has let go of the call, and the server has not ended it."""
-        self._forget_old_cancellations()
-        self._calls[call] = _TrackedCall(group, Activity.CANCELLED)
-        self._cancelled_at[call] = self._clock.now()
-        for held in [held for held in self._held if call in held.candidates]:
-            self._give_up(held, Ambiguity.CANCELLED)
+    def set_free(self, call: C, *, is_free: bool) -> None:
+        peers = self._peers.get(call.profile)
+        if peers is not None and not is_free:
+            peers.free.pop(call, None)
+        elif peers is not None and (call in peers.running or call in peers.waiting):
+            peers.free[call] = None
+            self._decide()
 
     def ended(self, call: C) -> None:
         """The server has answered the call's request."""
-        self._calls.pop(call, None)
-        self._cancelled_at.pop(call, None)
-        for held in self._held:
-            held.candidates.discard(call)
-            if held.candidates - held.waiting and self._is_one_group(held.candidates):
-                held.candidates -= held.waiting
-        if self._held:
+        if (peers := self._peers.get(call.profile)) is not None:
+            for calls in (peers.running, peers.waiting, peers.free):
+                calls.pop(call, None)
+            if not peers.running and not peers.waiting:
+                del self._peers[call.profile]
             self._decide()
 
-    def candidates(self) -> set[C]:
-        """The calls that can have caused a message which arrives now."""
+    def cancelled(self, call: C, seconds: float = CANCELLED_SECONDS) -> None:
+        """The gateway has let go of the call, and the server may run it for this long."""
         self._forget_old_cancellations()
-        recent = self._clock.now() - CANCELLED_SECONDS
-        active = {call for call, tracked in self._calls.items() if tracked.state is Activity.RUNNING}
-        active |= {call for call, since in self._cancelled_at.items() if since > recent}
-        # With nothing running, the assumption has just failed, and any call that waits may be the one.
-        active = active or {call for call, tracked in self._calls.items() if tracked.state is Activity.WAITING}
-        groups = {self._calls[call].group for call in active}
-        return active and active | {call for call, tracked in self._calls.items() if groups != {tracked.group}}
+        peers = self._peers.get(call.profile) or _Peers()
+        number, until = peers.running.get(call, next(self._numbers)), self._clock.now() + seconds
+        if (earlier := self._cancelled.get(call.profile)) is not None:
+            number, until = min(number, earlier.number), max(until, earlier.until)
+        is_alone = earlier is None or (earlier.is_alone and earlier.call_id == call.call_id)
+        self._cancelled[call.profile] = _Cancelled(
+            call.call_id, number, until, until + _MARGIN_BETWEEN_GROUPS, is_alone
+        )
+        self.ended(call)
 
-    def ask(self, question: Q, can_have_asked: Callable[[C], bool] = lambda call: True) -> None:
-        candidates = set(filter(can_have_asked, self.candidates()))
-        if self.has_lost_call:
-            self._refuse(question, Ambiguity.LOST, candidates)
-            return
-        if any(self._calls[call].state is Activity.CANCELLED for call in candidates):
-            # Such a call can end although it asked, so waiting would prove nothing.
-            self._refuse(question, Ambiguity.CANCELLED, candidates)
-            return
-        waiting = {call for call in candidates if self._calls[call].state is Activity.WAITING}
-        self._held.append(held := _HeldQuestion(question, candidates, waiting, self._clock.now()))
-        if len(candidates) > 1:
-            self._refuse_after(HOLD_SECONDS, held, Ambiguity.TIMEOUT)
-        self._decide()
-
-    def withdraw(self, question: Q) -> None:
-        for held in [held for held in self._held if held.question is question]:
-            self._remove(held)
-
-    def _decide(self) -> None:
-        while decided := next((held for held in self._held if len(held.candidates) <= 1), None):
-            if not decided.candidates:
-                self._give_up(decided, Ambiguity.NO_CALL)
-                continue
-            self._remove(decided)
-            (owner,) = decided.candidates
-            self._rule_out(owner, decided.arrived + BURST_SECONDS)
-            self._assign(owner, decided.question)
-        for held in self._held:
-            blocking = sum(other.candidates <= held.candidates for other in self._held)
-            if blocking >= len(held.candidates) and not held.is_deadlocked:
-                held.is_deadlocked = True
-                self._refuse_after(DEADLOCK_SECONDS, held, Ambiguity.DEADLOCK)
-
-    def _rule_out(self, owner: C, waiting_since: float) -> None:
-        """A call whose question was held has been waiting ever since, so the later questions are not its own."""
-        for held in self._held:
-            if held.arrived > waiting_since and len(held.candidates) > 1 and self._is_one_group(held.candidates):
-                held.candidates.discard(owner)
-
-    def _is_one_group(self, calls: set[C]) -> bool:
-        return len({self._calls[call].group for call in calls}) == 1
-
-    def _refuse_after(self, seconds: float, held: _HeldQuestion[C, Q], why: Ambiguity) -> None:
-        if held.timer is not None:
-            held.timer.cancel()
-        held.timer = self._clock.call_later(seconds, lambda: self._give_up(held, why))
-
-    def _give_up(self, held: _HeldQuestion[C, Q], why: Ambiguity) -> None:
-        self._remove(held)
-        self._refuse(held.question, why, held.candidates)
-
-    def _remove(self, held: _HeldQuestion[C, Q]) -> None:
-        self._held.remove(held)
-        if held.timer is not None:
-            held.timer.cancel()
+    def stopped(self, profile: Profile) -> None:
+        """The server has ended a cancelled call, which therefore asks nothing from now on."""
+        if (cancelled := self._cancelled.get(profile)) is not None and cancelled.is_alone:
+            cancelled.until = cancelled.until_for_others = self._clock.now()
 
     def _forget_old_cancellations(self) -> None:
-        oldest = self._clock.now() - CANCELLED_SECONDS_ACROSS_GROUPS
-        while self._cancelled_at and self._cancelled_at[call := next(iter(self._cancelled_at))] <= oldest:
-            del self._calls[call], self._cancelled_at[call]
+        earliest = next(iter(self._questions.values()), None)
+        needed_from = earliest.arrived if earliest else self._clock.now()
+        self._cancelled = {key: each for key, each in self._cancelled.items() if each.until_for_others > needed_from}
+
+    # What becomes of the questions.
+
+    def ask(self, message: Json) -> None:
+        self._forget_old_cancellations()
+        has_several_groups = len({profile.group for profile in (*self._peers, *self._cancelled)}) > 1
+        if has_several_groups or not any(peers.running for peers in self._peers.values()):
+            for call in [call for peers in self._peers.values() for call in peers.waiting]:
+                self.running(call)
+        question = _LooseQuestion(message, next(self._numbers), self._clock.now())
+        self._questions[message["id"]] = self.held[message["id"]] = question
+        self._decide()
+
+    def hand_back(self, request_id: RequestId) -> None:
+        """A question's carrier has gone, so another takes over."""
+        if request_id in self._questions:
+            self.held[request_id] = self._questions[request_id]
+            self.held.move_to_end(request_id, last=False)
+            self._decide()
+
+    def forget(self, request_id: RequestId) -> None:
+        self._questions.pop(request_id, None)
+        self.held.pop(request_id, None)
+
+    def forget_all(self) -> None:
+        self._questions.clear()
+        self.held.clear()
+
+    def _decide(self) -> None:
+        while self._questions:
+            earliest = next(iter(self._questions.values()))
+            if not any(self._running_before(earliest)):
+                self.forget(earliest.message["id"])
+                self._refuse(earliest.message, NO_CALL)
+            elif not self.held or not self._give_out(next(iter(self.held.values()))):
+                return
+
+    def _give_out(self, question: _LooseQuestion) -> bool:
+        """False if the question is still held, and with it all the later ones."""
+        message, running = question.message, list(itertools.islice(self._running_before(question), 2))
+        time_left = question.arrived + HOLD_SECONDS - self._clock.now()
+        if len(running) > 1 and time_left > 0:
+            self._timer = self._timer or self._clock.call_later(time_left, self._hold_is_over)
+            return False
+        profiles = [profile for profile, peers in self._peers.items() if _first_number(peers) < question.number]
+        groups = {profile.group for profile in profiles}
+        cancelled = {
+            profile: each
+            for profile, each in self._cancelled.items()
+            if each.number < question.number
+            and question.arrived < (each.until if profile.group in groups else each.until_for_others)
+        }
+        if len(groups | {profile.group for profile in cancelled}) > 1:
+            self.forget(message["id"])
+            self._refuse(message, SEVERAL_GROUPS)
+        elif len(running) == 1 and not cancelled:
+            self.forget(message["id"])
+            self._give(running[0], message, None)
+        elif (carrier := running[0] if len(running) == 1 else self._likeliest_free(profiles)) is not None:
+            del self.held[message["id"]]
+            self._give(carrier, message, self._candidates(question, profiles, cancelled))
+        return message["id"] not in self.held
+
+    def _hold_is_over(self) -> None:
+        self._timer = None
+        self._decide()
+
+    def _running_before(self, question: _LooseQuestion) -> Iterator[C]:
+        for peers in self._peers.values():
+            for call, number in peers.running.items():
+                if number > question.number:
+                    break
+                yield call
+
+    def _likeliest_free(self, profiles: list[Profile]) -> C | None:
+        """Tools mostly ask as they start, so it is of a tool that has asked before, or else that started last."""
+        able = [profile for profile in profiles if profile.takes_questions] or profiles
+        free = [next(iter(self._peers[profile].free)) for profile in able if self._peers[profile].free]
+
+        def likelihood(call: C) -> tuple[bool, int]:
+            return call.profile.tool in self._habits.asked, self._peers[call.profile].running.get(call, -1)
+
+        return max(free, key=likelihood, default=None)
+
+    def _candidates(
+        self, question: _LooseQuestion, profiles: list[Profile], cancelled: dict[Profile, _Cancelled]
+    ) -> Candidates:
+        # Each tool is named once before any is named twice.
+        columns = [
+            itertools.islice(self._peers[profile].running.items(), _NAMED_CANDIDATES + 1) for profile in profiles
+        ]
+        rows = (filter(None, row) for row in itertools.zip_longest(*columns))
+        named = [_named(profile, each.call_id) | {"cancelled": True} for profile, each in cancelled.items()]
+        running = [_named(call.profile, call.call_id) for row in rows for call, n in row if n < question.number]
+        named = running[: len(profiles)] + named + running[len(profiles) :]
+        has_more = len(named) > _NAMED_CANDIDATES or not all(each.is_alone for each in cancelled.values())
+        rules = QuestionRules.strictest(profile.rules for profile in (*profiles, *cancelled))
+        return Candidates(named[:_NAMED_CANDIDATES], has_more, rules)
+
+    # For messages that need no more than a good guess.
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """Of all calls that may be running on the server."""
+        now = self._clock.now()
+        return [*self._peers, *(profile for profile, each in self._cancelled.items() if each.until > now)]
+
+    def only_call(self) -> C | None:
+        calls = (call for peers in self._peers.values() for call in itertools.chain(peers.running, peers.waiting))
+        first = list(itertools.islice(calls, 2))
+        return first[0] if len(first) == 1 else None
+
+    def any_call(self, is_suited: Callable[[Profile], bool]) -> C | None:
+        """One whose client is waiting, if there is one."""
+        suited = [peers for profile, peers in self._peers.items() if is_suited(profile)]
+        choices = [peers.free for peers in suited], [peers.running or peers.waiting for peers in suited]
+        return next((next(reversed(calls)) for choice in choices for calls in reversed(choice) if calls), None)
+
+
+def _first_number(peers: _Peers[C]) -> float:
+    return next(iter(peers.running.values()), float("inf"))
+
+
+def _named(profile: Profile, call_id: str) -> Json:
+    return {"call_id": call_id, "method": profile.tool[0], "name": profile.shown_name}

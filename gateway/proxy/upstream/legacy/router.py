@@ -9,27 +9,24 @@ from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault, Stale, UnknownOutcome
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Question
+from gateway.core.exchange.question import Candidates, Question, QuestionRules
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.legacy.ownership import Ambiguity, Ownership
-from gateway.proxy.upstream.legacy.turns import Tool, ToolHabits, Turns
+from gateway.proxy.upstream.legacy.ownership import NO_CALL, Member, Ownership, Profile
+from gateway.proxy.upstream.legacy.turns import ToolHabits, Turns, remember
 from gateway.proxy.upstream.target import Target
 from gateway.proxy.upstream.transports.link import Link, Sender
 
 
-class Recipient(Protocol):
+class Recipient(Member, Protocol):
     """A call that is using the session."""
 
     call: Call
-    tool: Tool
     # Its request has been sent, and is of a kind that can be asked something.
     can_be_asked: bool
-    # Its request asks the server for a task, whose id is not yet known.
-    is_creating_task: bool
 
-    def take_question(self, message: Json) -> None: ...
+    def take_question(self, message: Json, candidates: Candidates | None = None) -> None: ...
 
     def take_notification(self, method: str, params: Json) -> None: ...
 
@@ -69,8 +66,10 @@ class MessageRouter:
         self.missed_roots = False
         # Nothing that names no call is given to one. Calls that are unknown here may be running on the session.
         self.trusts_candidates = True
-        self.ownership: Ownership[Recipient, Json] = Ownership(target.clock, self._assign, self._refuse_ambiguous)
-        self.turns: Turns[Recipient] = Turns(habits, target.pacing_clock, target.settings.sessions.turn_wait)
+        # The calls that have asked the server for a task, whose id is not yet known.
+        self.creating_tasks: set[Recipient] = set()
+        self.ownership: Ownership[Recipient] = Ownership(target.clock, habits, self._give, self._refuse_loose)
+        self.turns = Turns(habits, target.pacing_clock, target.settings.sessions.turn_wait)
         self._session = session
         self._route = target.route
         self._habits = habits
@@ -100,14 +99,14 @@ class MessageRouter:
             name = _task_named_in(params)
         recipient = self._called(name) or stream
         if client is not None:
-            recipient = recipient or (None if method in mcp.CHANGE_NOTIFICATIONS else self._only_askable())
+            recipient = recipient or (None if method in mcp.CHANGE_NOTIFICATIONS else self.ownership.only_call())
         elif method in mcp.CHANGE_NOTIFICATIONS:
             self._session.publish(method, params)
             return
         elif method == mcp.PROGRESS:
             recipient = self._called(name)
         elif name is None or (method == ELICITATION_COMPLETE and self._client_of(name) is None):
-            recipient = recipient or self._sole_candidate()
+            recipient = recipient or self._reader_of(method, params)
         if recipient is not None:
             recipient.take_notification(method, params)
         elif (client := client or self._client_of(name)) is not None:
@@ -116,7 +115,7 @@ class MessageRouter:
     def _receive_request(self, message: Json, stream: Recipient | None) -> None:
         held, task = self.ownership.held, _task_named_in(message.get("params") or {})
         is_known = self._key(message["id"], stream) in self._questions or message["id"] in self.pending_roots
-        if is_known or any(message["id"] == other["id"] for other in held):
+        if is_known or message["id"] in held:
             return  # a resumed stream may repeat it
         most = self._max_questions * max(1, len(self.recipients))
         if message["method"] == mcp.PING:
@@ -132,72 +131,71 @@ class MessageRouter:
 
     def route_loose_question(self, message: Json) -> None:
         session, client = self._session, self._session.client_session
-        needs_owner = message["method"] != mcp.LIST_ROOTS and any(
-            other.can_be_asked and needs_own_questions(other.call) for other in self.recipients
-        )
-        if client is not None and not needs_owner:
+        deliver = partial(self.send_answer, message, client or session)
+        question = Question(message["method"], message.get("params") or {}, deliver)
+        names_task = _task_named_in(question.params) is not None
+        profiles = self.ownership.profiles
+        rules = QuestionRules.strictest(profile.rules for profile in profiles)
+        if client is not None and not (profiles and _needs_call(question, client, rules)):
             # Whichever call asked, the question is for this client.
-            if (recipient := self._only_askable()) is not None:
+            recipient = self.ownership.only_call() if len(profiles) == 1 else None
+            if recipient is not None:
                 recipient.take_question(message)
             else:
-                client.feed.ask(self.open_question(message, None, partial(self.send_answer, message, client)))
+                question.rules = rules if profiles and not names_task else None
+                client.feed.ask(self._track(question, message["id"]))
         elif not self.trusts_candidates or not session.open_link.has_session:
-            self._refuse(message, "The gateway cannot tell which call this request belongs to.")
-        elif message["method"] == mcp.LIST_ROOTS:
+            self._refuse_loose(message, "calls that the gateway does not know may be running")
+        elif question.method == mcp.LIST_ROOTS:
             self._route_roots(message)
-        elif _task_named_in(message.get("params") or {}) is not None:
-            self.ownership.ask(message, lambda recipient: recipient.is_creating_task)
+        elif names_task and not self.creating_tasks:
+            self._refuse_loose(message, NO_CALL)
         else:
-            if self.ownership.candidates():
-                self._habits.note_loose_question(set())
             self.ownership.ask(message)
 
     def _route_roots(self, message: Json) -> None:
         """One client's roots are the same in all its calls, so any of them can carry the question."""
-        carriers = [other for other in self.recipients if other.can_be_asked and other.call.method in mcp.ASKING]
-        if carriers and self._session.is_for_all_callers:
+        carrier = self.ownership.any_call(lambda profile: profile.tool[0] in mcp.ASKING)
+        if carrier is not None and self._session.is_for_all_callers:
             self.ownership.ask(message)
-        elif carriers:
-            running = self.ownership.candidates()
-            next((other for other in reversed(carriers) if other in running), carriers[-1]).take_question(message)
+        elif carrier is not None:
+            carrier.take_question(message)
         elif self._session.declares_roots:
             self.pending_roots[message["id"]] = message
         else:
             self._refuse(message, "The client did not declare the capability for roots/list.")
 
-    def _assign(self, recipient: Recipient, message: Json) -> None:
-        if message["method"] != mcp.LIST_ROOTS:
-            self._habits.note_loose_question({recipient.tool})
-        recipient.take_question(message)
+    def _give(self, recipient: Recipient, message: Json, candidates: Candidates | None) -> None:
+        if candidates is None and message["method"] != mcp.LIST_ROOTS:
+            remember(self._habits.asked, recipient.profile.tool)
+        recipient.take_question(message, candidates)
 
-    def _refuse_ambiguous(self, message: Json, why: Ambiguity, candidates: set[Recipient]) -> None:
-        cause = f"The gateway cannot tell which call this request belongs to: {why.value}."
-        if candidates:
-            self._habits.note_loose_question({recipient.tool for recipient in candidates})
-            cause += " Try again later. With sessions.state: none, each call has a session of its own."
-        log.warning(
-            "question_refused",
-            route=self._route,
-            upstream_session=self._session.label,
-            method=message["method"][:100],
-            candidates=sorted(recipient.call.id for recipient in candidates),
-            error=cause,
-        )
+    def _refuse_loose(self, message: Json, why: str) -> None:
+        if (carried := self._questions.get(message["id"])) is not None:
+            if not carried.is_open:
+                return  # the call has ended because it got this answer, and its result overtook the receipt
+            carried.withdraw()
+        cause = f"The gateway cannot tell which call this request belongs to: {why}."
+        method, session = message["method"][:100], self._session.label
+        log.warning("question_refused", route=self._route, upstream_session=session, method=method, error=cause)
         self._refuse(message, cause)
 
     def name_task(self, task_id: str, recipient: Recipient) -> None:
         """Some servers ask in a task's name before they have answered with the task."""
         self.named["task", task_id] = recipient
-        for message in self.ownership.held:
-            if _task_named_in(message.get("params") or {}) == ("task", task_id):
-                self.ownership.withdraw(message)
-                recipient.take_question(message)
+        for request_id, held in list(self.ownership.held.items()):
+            if _task_named_in(held.message.get("params") or {}) == ("task", task_id):
+                self.ownership.forget(request_id)
+                recipient.take_question(held.message)
 
     def open_question(
         self, message: Json, recipient: Recipient | None, deliver: Callable[[Outcome], Awaitable[None]]
     ) -> Question:
-        key = self._key(message["id"], recipient)
-        question = self._questions[key] = Question(message["method"], message.get("params") or {}, deliver)
+        question = Question(message["method"], message.get("params") or {}, deliver)
+        return self._track(question, self._key(message["id"], recipient))
+
+    def _track(self, question: Question, key: object) -> Question:
+        self._questions[key] = question
 
         def forget(answer: Outcome | None) -> None:
             if self._questions.get(key) is question:
@@ -214,8 +212,7 @@ class MessageRouter:
 
     def withdraw_all(self) -> None:
         self.pending_roots.clear()
-        for message in self.ownership.held:
-            self.ownership.withdraw(message)
+        self.ownership.forget_all()
         for question in list(self._questions.values()):
             question.withdraw()
 
@@ -224,9 +221,7 @@ class MessageRouter:
             return
         if self.pending_roots.pop(request_id, None) is not None:
             self.missed_roots = True
-        for message in self.ownership.held:
-            if message["id"] == request_id:
-                self.ownership.withdraw(message)
+        self.ownership.forget(request_id)
         if (question := self._questions.get(self._key(request_id, stream))) is not None:
             question.withdraw()
 
@@ -240,18 +235,18 @@ class MessageRouter:
     def _client_of(self, name: tuple[str, object] | None) -> ClientSession | None:
         return self.named_clients.get((name[0], str(name[1]))) if name is not None else None
 
-    def _only_askable(self) -> Recipient | None:
-        askable = [recipient for recipient in self.recipients if recipient.can_be_asked]
-        return askable[0] if len(askable) == 1 else None
-
-    def _sole_candidate(self) -> Recipient | None:
+    def _reader_of(self, method: str, params: Json) -> Recipient | None:
         """The call that a loose notification goes to. Unlike a question, it may come from a call that has ended."""
-        if self._session.has_served_several_callers or self.ownership.has_lost_call:
+        session, groups = self._session, {profile.group for profile in self.ownership.profiles}
+        is_private = len(groups) == 1 and not session.has_served_several_callers
+        if not is_private or not self.trusts_candidates or not session.open_link.has_session:
             return None
-        candidates = self.ownership.candidates()
-        if len(candidates) != 1 or not self.trusts_candidates or not self._session.open_link.has_session:
-            return None
-        return next((recipient for recipient in candidates if recipient in self.recipients), None)
+
+        def has_asked_for_it(profile: Profile) -> bool:
+            return profile.log_level is not None and mcp.reaches_level(params.get("level"), profile.log_level)
+
+        reader = self.ownership.any_call(has_asked_for_it) if method == mcp.LOG else None
+        return reader or self.ownership.any_call(lambda profile: True)
 
     def _refuse(self, message: Json, why: str) -> None:
         self._reply(message, Outcome.error(jsonrpc.INVALID_REQUEST, why))
@@ -260,9 +255,9 @@ class MessageRouter:
         spawn(self.send_answer(message, self._session, outcome))
 
 
-def needs_own_questions(call: Call) -> bool:
-    """Whether a question must come through the call itself, and not just reach the client somehow."""
-    return call.session is None or bool(call.client.reviewed_modes) or call.review == "always"
+def _needs_call(question: Question, client: ClientSession, rules: QuestionRules) -> bool:
+    """Whether a question to a legacy client goes to a review, which belongs to a call."""
+    return question.mode is not None and (rules.review == "always" or question.mode in client.client.reviewed_modes)
 
 
 def _task_named_in(params: Json) -> tuple[str, object] | None:
