@@ -1,6 +1,5 @@
 """Bounds the calls that are in flight on a route."""
 
-from gateway.auth.identity import principal_of
 from gateway.config.limits import LimitSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
@@ -9,6 +8,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
 from gateway.core.wire import mcp
+from gateway.limits.callers import ByCaller, holder_of
 from gateway.limits.memory import budget_for
 
 _LEAST_RESERVE = 100
@@ -20,31 +20,25 @@ class Admission:
     def __init__(self, limits: LimitSettings, clock: Clock) -> None:
         self._limits = limits
         self._memory = budget_for(limits)
-        self._in_flight = 0
-        self._by_caller: dict[str, int] = {}
+        self._in_flight: ByCaller[Call] = ByCaller()
 
     def stage(self, inner: Handler) -> Handler:
-        by_caller = self._by_caller
+        in_flight = self._in_flight
 
         async def admit(call: Call, channel: Channel) -> Outcome:
             if call.is_internal:
                 return await inner(call, channel)
             if self._memory is not None and not _carries_on(call):
                 self._memory.check_new_work()
-            owner = principal_of(call.caller.id if call.session is None else call.session.owner)
-            own = by_caller.get(owner, 0)
-            if own >= self._limits.max_calls_per_caller or self._in_flight >= self._limits.max_calls:
+            holder = holder_of(call)
+            own = len(in_flight.of(holder))
+            if own >= self._limits.max_calls_per_caller or len(in_flight) >= self._limits.max_calls:
                 self._check_reserve(call, own)
-            by_caller[owner] = own + 1
-            self._in_flight += 1
+            in_flight.add(call, holder)
             try:
                 return await inner(call, channel)
             finally:
-                self._in_flight -= 1
-                if left := by_caller[owner] - 1:
-                    by_caller[owner] = left
-                else:
-                    del by_caller[owner]
+                in_flight.discard(call)
 
         return admit
 
@@ -58,8 +52,8 @@ class Admission:
         if is_full(own, self._limits.max_calls_per_caller):
             cause = f"This caller has {own} calls in flight (limits.max_calls_per_caller). Try again later."
             raise LimitFault("call_limit", cause)
-        if is_full(self._in_flight, self._limits.max_calls):
-            cause = f"The gateway has {self._in_flight} calls in flight (limits.max_calls). Try again later."
+        if is_full(len(self._in_flight), self._limits.max_calls):
+            cause = f"The gateway has {len(self._in_flight)} calls in flight (limits.max_calls). Try again later."
             raise LimitFault("call_limit", cause, status=503)
 
 

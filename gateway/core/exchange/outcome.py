@@ -41,6 +41,11 @@ class Outcome:
     def error(cls, code: int, message: str) -> Self:
         return cls({"code": code, "message": message}, is_error=True)
 
+    @staticmethod
+    def of(ending: "Outcome | Fault") -> "Outcome":
+        """A fault becomes the error that a client is told."""
+        return Outcome(ending.as_error(), is_error=True) if isinstance(ending, Fault) else ending
+
     @classmethod
     def of_response(cls, message: Json) -> Self:
         if (error := message.get("error")) is not None:

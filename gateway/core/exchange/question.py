@@ -1,11 +1,14 @@
 """A server's question on its way to a client, and the answer's way back."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from gateway.core.background import spawn
+from gateway.core.clock import resolve
 from gateway.core.exchange.faults import ClientFault, NotDelivered
 from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
@@ -239,6 +242,40 @@ class Channel(Protocol):
     def notify(self, method: str, params: Json) -> None: ...
 
     def ask(self, question: Question) -> None: ...
+
+
+class Asking:
+    """Asks some questions together, waits for their answers, and withdraws the rest however the wait ends."""
+
+    def __init__(self, ends_the_wait: Callable[[Outcome], bool] = lambda answer: answer.is_error) -> None:
+        """`ends_the_wait` tells an answer after which the others are of no use."""
+        # In the order in which they came, each under the key that `take` was given.
+        self.answers: dict[str, Outcome] = {}
+        self._ends_the_wait = ends_the_wait
+        self._expected = 0
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def take(self, key: str, answer: Outcome) -> None:
+        self.answers[key] = answer
+        if self._ends_the_wait(answer) or len(self.answers) == self._expected:
+            resolve(self._done)
+
+    async def deliver(self, key: str, answer: Outcome) -> None:
+        """With its key bound, this is what a `Question` delivers to."""
+        self.take(key, answer)
+
+    async def wait(
+        self, channel: Channel, questions: Sequence[Question], within: AbstractAsyncContextManager[None] | None = None
+    ) -> None:
+        self._expected = len(questions)
+        try:
+            async with within or nullcontext():
+                for question in questions:
+                    channel.ask(question)
+                await self._done
+        finally:
+            for question in questions:
+                question.withdraw()
 
 
 class WatchedChannel:

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from gateway.config.settings import RouteSettings
-from gateway.core.clock import Clock, back_off, resolve
+from gateway.core.clock import Clock, back_off
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.input_requests import refused, too_many_questions, too_many_rounds
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Question
+from gateway.core.exchange.question import Asking, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.bridge.relay import Relay
@@ -56,23 +57,13 @@ class UrlRequired:
         return outcome
 
     async def _ask(self, elicitations: list[Json]) -> None:
-        answers: list[Outcome] = []
-        done = asyncio.get_running_loop().create_future()
-
-        async def deliver(answer: Outcome) -> None:
-            answers.append(answer)
-            if answer.body.get("action") != "accept" or len(answers) == len(elicitations):
-                resolve(done)
-
-        questions = [Question(mcp.ELICIT, params, deliver) for params in elicitations]
-        try:
-            for question in questions:
-                self._relay.ask(question)
-            await done
-        finally:
-            for question in questions:
-                question.withdraw()
-        for answer in answers:
+        asking = Asking(ends_the_wait=lambda answer: answer.body.get("action") != "accept")
+        questions = [
+            Question(mcp.ELICIT, params, partial(asking.deliver, str(number)))
+            for number, params in enumerate(elicitations)
+        ]
+        await asking.wait(self._relay, questions)
+        for answer in asking.answers.values():
             if answer.is_error:
                 raise refused(mcp.ELICIT, answer)
             if answer.body.get("action") != "accept":

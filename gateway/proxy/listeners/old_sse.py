@@ -2,12 +2,10 @@
 
 import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 from aiohttp import web
 
-from gateway.auth.identity import principal_of
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.deadlines import Deadlines
@@ -15,6 +13,7 @@ from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import LimitFault, invalid_request
 from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import mcp, sse
+from gateway.limits.callers import ByCaller
 from gateway.proxy.listeners.bodies import BodyReader
 from gateway.proxy.listeners.http_io import json_response, stream_response
 from gateway.proxy.listeners.messages import TooDeep
@@ -34,15 +33,15 @@ class OldSseStreams:
     def __init__(self, site: Site, clock: Clock, keep_alive: float) -> None:
         self.site = site
         self.clients: dict[str, tuple[SingleStreamClient, Caller, Outbox]] = {}
-        self._per_caller: Counter[str] = Counter()
+        self._by_caller: ByCaller[str] = ByCaller()
         self._keep_alives: Deadlines[Outbox] = Deadlines(keep_alive, clock, Outbox.wake)
         self.messages_path = ""
 
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
     ) -> web.StreamResponse:
-        limits, owner = self.site.limits, principal_of(caller.id)
-        if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
+        limits = self.site.limits
+        if len(self._by_caller.of(caller.id)) >= limits.max_client_sessions_per_caller:
             cause = "This caller has too many streams open (limits.max_client_sessions_per_caller)."
             raise LimitFault("session_limit", cause)
         if len(self.clients) >= limits.max_client_sessions:
@@ -51,7 +50,7 @@ class OldSseStreams:
         outbox.start_stream()
         client = SingleStreamClient(self.site.endpoint, outbox, caller, lambda: outbox.finish(None))
         self.clients[stream_id] = (client, caller, outbox)
-        self._per_caller[owner] += 1
+        self._by_caller.add(stream_id, caller.id)
         try:
             # The query comes back with each POST, which is then from the same caller.
             address = f"{self.messages_path}?session={stream_id}" + (f"&{caller.query}" if caller.query else "")
@@ -59,9 +58,7 @@ class OldSseStreams:
             return await stream_response(request, outbox, self._keep_alives, stream_headers, opening)
         finally:
             del self.clients[stream_id]
-            self._per_caller[owner] -= 1
-            if not self._per_caller[owner]:
-                del self._per_caller[owner]
+            self._by_caller.discard(stream_id)
             outbox.finish(None)
             client.close()
 

@@ -10,7 +10,7 @@ from gateway.core.wire import codec
 from gateway.proxy.downstream.legacy.streams import Stream
 from tests.behaviour.auth.parts import LEGACY, YES, each_client, tool_server
 from tests.support.scripted_clients import until
-from tests.support.scripted_server import MODERN, form, text
+from tests.support.scripted_server import MODERN, RpcError, form, text
 
 
 def calls_in_memory(tool):
@@ -36,6 +36,29 @@ async def test_the_oldest_outcome_gives_way_and_no_arguments_are_kept(rig):
     assert server.runs["report"] == 2
     gc.collect()
     assert calls_in_memory("report") == []
+
+
+@pytest.mark.parametrize("large", ["error", "question"])
+async def test_a_large_error_or_an_earlier_round_counts_against_what_is_kept(rig, large):
+    server = await rig.server()
+
+    @server.tool
+    async def report(turn):
+        await turn.ask("elicitation/create", form())
+        if large == "error":
+            raise RpcError(-32000, "x" * 2**20)
+        await turn.ask("elicitation/create", form("x" * 2**20))
+        return text("done")
+
+    await rig.serve(server, {"limits.max_kept_bytes": 1000})
+    client = rig.modern()
+    asked = await client.call("report")
+    reply = await client.retry(asked, YES)
+    if large == "error":
+        assert reply.error["message"] == "x" * 2**20
+    else:
+        assert (await client.retry(reply, dict.fromkeys(reply.result["inputRequests"], YES["answer"]))).text == "done"
+    assert (await client.retry(asked, YES)).error["data"]["reason"] == "ended"
 
 
 async def test_an_outcome_that_waits_for_a_late_retry_keeps_no_arguments(rig):

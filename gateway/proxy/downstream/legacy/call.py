@@ -2,17 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
 
 from gateway.auth import scopes
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault
+from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome
 from gateway.core.exchange.handover import WaitingPlace, stream_place
 from gateway.core.exchange.input_requests import answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
+from gateway.core.work import CallWork
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.questions import OpenQuestions
 from gateway.proxy.downstream.legacy.streams import Stream
@@ -45,17 +45,16 @@ class LegacyCall:
         self._params = call.params
         if call.review_link is not None:  # it has come back to its review, and may have to move again
             call.review_link.let_go = self._let_go
-        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(context.handler(call, self))
-        self._task.add_done_callback(self._task_done)
+        self._work = CallWork(call, asyncio.ensure_future(context.handler(call, self)), self._end)
 
     @property
     def work(self) -> "asyncio.Future[Outcome]":
         """Only until the call has ended."""
-        assert self._task is not None
-        return self._task
+        assert self._work.task is not None
+        return self._work.task
 
     def notify(self, method: str, params: Json) -> None:
-        if self._task is not None:
+        if self._work.task is not None:
             self.stream.send(codec.dumps(jsonrpc.notification(method, params)))
 
     def ask(self, question: Question) -> None:
@@ -68,14 +67,14 @@ class LegacyCall:
             return self.interrupt("expired", Fault("expired", cause))
 
         self._questions.ask(
-            question, timeout, self.call, self.stream if self._task else None, expire, self._place_for(question)
+            question, timeout, self.call, self.stream if self._work.task else None, expire, self._place_for(question)
         )
 
     def _place_for(self, question: Question) -> WaitingPlace | None:
         """None unless the client could resume this stream on another replica, and find the question there."""
         call, context = self.call, self._context
         could_move = context.handover.wants_question(call, question) or context.handover.inherited_place(call)
-        if not could_move or self._task is None or call.session is None or not self.stream.is_resumable:
+        if not could_move or self._work.task is None or call.session is None or not self.stream.is_resumable:
             return None
         self.stream.start()
         if not self.stream.name:
@@ -97,24 +96,13 @@ class LegacyCall:
 
     def interrupt(self, why: str, fault: Fault | None) -> bool:
         """With no fault the client gets no response, as it expects after cancelling."""
-        if self._task is None or not self._task.cancel():
+        if not self._work.interrupt(why):
             return False
-        self.call.interruption = why
         self._questions.withdraw_all_of(self.call)
         self._end(fault)
         return True
 
-    def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
-        error = None if task.cancelled() else task.exception()
-        if self._task is None:
-            return
-        if task.cancelled():
-            self._end(UnknownOutcome("the call was cancelled"))
-        else:
-            self._end(task.result() if error is None else as_fault(cast(Exception, error)))
-
     def _end(self, ending: Outcome | Fault | None) -> None:
-        self._task = None
         if ending is None:
             self.stream.end()
         elif isinstance(ending, Fault):

@@ -2,10 +2,9 @@
 
 import asyncio
 import secrets
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from gateway.auth.identity import principal_of
 from gateway.core.background import spawn
 from gateway.core.exchange.call import Client
 from gateway.core.exchange.faults import ClientFault, Fault, LimitFault, as_fault, invalid_request, shutting_down
@@ -13,6 +12,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import codec, headers, jsonrpc, mcp
 from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.limits.callers import ByCaller
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.batch import Batch
 from gateway.proxy.downstream.legacy.call import status_for
@@ -42,7 +42,7 @@ class LegacyDownstream:
     def __init__(self, context: RouteContext) -> None:
         self.sessions: dict[str, ServedSession] = {}
         self._context = context
-        self._per_caller: Counter[str] = Counter()
+        self._by_caller: ByCaller[ServedSession] = ByCaller()
         # As of the latest handshake. It spares such a server a session for each request that will be refused.
         self._server_has_sessions = False
 
@@ -162,33 +162,28 @@ class LegacyDownstream:
         # The Python SDK 1.x takes a number too, and answers as to any revision that it does not know.
         if type(asked) not in (str, int) or not isinstance(capabilities, dict):
             raise ClientFault("invalid_params", "initialize needs protocolVersion and capabilities.")
-        owner, limits = principal_of(incoming.caller.id), self._context.settings.limits
-        if self._per_caller[owner] >= limits.max_client_sessions_per_caller:
-            self._make_room(owner, "This caller has too many sessions (limits.max_client_sessions_per_caller).")
+        own, limits = self._by_caller.of(incoming.caller.id), self._context.settings.limits
+        if len(own) >= limits.max_client_sessions_per_caller:
+            self._make_room(own, "This caller has too many sessions (limits.max_client_sessions_per_caller).")
         elif len(self.sessions) >= limits.max_client_sessions:
-            self._make_room(None, "The gateway has too many client sessions (limits.max_client_sessions).")
+            self._make_room(self._by_caller, "The gateway has too many client sessions (limits.max_client_sessions).")
         revision = asked if asked in LEGACY_REVISIONS else LATEST_LEGACY
         client = Client("legacy", revision, capabilities, jsonrpc.object_at(params, "clientInfo") or None)
         handshake = params | {"protocolVersion": revision, "capabilities": capabilities}
         session = self.sessions[session_id] = ServedSession(self._context, session_id, client, handshake, incoming)
-        self._per_caller[owner] += 1
-        session.state.on_close.append(lambda: self._forget(session_id, owner))
+        self._by_caller.add(session, incoming.caller.id)
+        session.state.on_close.append(lambda: self._forget(session_id))
         return session
 
-    def _make_room(self, owner: str | None, refusal: str) -> None:
+    def _make_room(self, sessions: Iterable[ServedSession], refusal: str) -> None:
         """Many clients never say goodbye, so at a limit the session that has been idle longest is closed."""
-        idle = [
-            s for s in self.sessions.values() if not s.state.activity and owner in (None, principal_of(s.state.owner))
-        ]
+        idle = [session for session in sessions if not session.state.activity]
         if not idle:
             raise LimitFault("session_limit", refusal)
         min(idle, key=lambda session: session.last_active).state.close()
 
-    def _forget(self, session_id: str, owner: str) -> None:
-        del self.sessions[session_id]
-        self._per_caller[owner] -= 1
-        if not self._per_caller[owner]:
-            del self._per_caller[owner]
+    def _forget(self, session_id: str) -> None:
+        self._by_caller.discard(self.sessions.pop(session_id))
 
     async def _answer_initialize(self, session: ServedSession, request_id: jsonrpc.RequestId, reply: Reply) -> None:
         status, extra = 200, None

@@ -16,7 +16,6 @@ from enum import Enum, auto
 from functools import partial
 from typing import Literal, NamedTuple, cast
 
-from gateway.auth.identity import principal_of
 from gateway.core.background import spawn
 from gateway.core.clock import Timer
 from gateway.core.exchange.call import Call
@@ -28,11 +27,12 @@ from gateway.core.exchange.question import Question
 from gateway.core.log import logging_about
 from gateway.core.wire import codec, mcp, sealing
 from gateway.core.wire.codec import Json
+from gateway.core.work import CallWork
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.envelope import OpenRequest, completed
 from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls
 from gateway.proxy.downstream.modern.request_state import RequestState, expired
-from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Delivery, Round
+from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Delivery, Round, size_of
 
 
 class CallState(Enum):
@@ -160,8 +160,7 @@ class ModernCall:
         calls.add(self)
         if call.review_link is not None:  # it has come back to its review, and may have to move again
             call.review_link.let_go = self._leave_with_review
-        self._task: asyncio.Future[Outcome] | None = asyncio.ensure_future(handler(call, self))
-        self._task.add_done_callback(self._task_done)
+        self._work = CallWork(call, asyncio.ensure_future(handler(call, self)), self._finished, self._stopped)
         self._look_for_next_round()
 
     @property
@@ -250,7 +249,7 @@ class ModernCall:
         """Parks the call, and answers the waiting request with `input_required`."""
         context, rounds = self._context, self.rounds
         try:
-            self._calls.check_room(principal_of(self.call.caller.id))
+            self._calls.check_room(self.call.caller.id)
             questions = rounds.issue(context.clock.now() + self._park_timeout, context.settings.limits.max_rounds)
         except Fault as fault:
             self.interrupt(fault.reason, fault)
@@ -260,7 +259,7 @@ class ModernCall:
         elif questions:
             self._calls.lone_askers.note_second_question(self.call)
         self._move(CallEvent.ROUND_DUE)
-        self._calls.park(self, principal_of(self.call.caller.id))  # it counts against the limits while it is saved
+        self._calls.park(self)  # it counts against the limits while it is saved
         state = self._new_state()._replace(
             review=self._describe_review(),
             replica=context.replica,
@@ -338,7 +337,7 @@ class ModernCall:
         elif self._ending is not None:  # the server gave up first
             round_.given, round_.reply = given, self._ending
             request.finish(self._ending)
-            self._calls.keep(self.rounds.state_id, self._ending_size)
+            self._calls.keep(self.rounds.state_id, self.rounds.size_of_replies())
         else:
             deliveries = self.rounds.deliveries(round_, answers)
             self._move(CallEvent.RETRIED)
@@ -346,7 +345,7 @@ class ModernCall:
             self.call.caller = retry.caller
             if retry.client != self._client:
                 self._client = self.call.client = retry.client
-            self._calls.unpark(self.rounds.state_id)
+            self._calls.parked.discard(self.rounds.state_id)
             self._attach(request)
             self._delivering = spawn(self._deliver(round_, given, deliveries))
 
@@ -361,7 +360,7 @@ class ModernCall:
         except NotDelivered as fault:
             if self._move(CallEvent.NOT_DELIVERED):
                 round_.given = self.rounds.answering = None
-                self._calls.park(self, principal_of(self.call.caller.id))
+                self._calls.park(self)
                 self._respond(fault.of_call(self.call.id))
         except Exception as error:
             self.interrupt("failed", as_fault(error))
@@ -374,8 +373,7 @@ class ModernCall:
     # The end.
 
     def interrupt(self, why: str, ending: Outcome | Fault, event: CallEvent = CallEvent.INTERRUPTED) -> None:
-        if self._task is not None and self._task.cancel():
-            self.call.interruption = why
+        if self._work.interrupt(why):
             self._end(event, ending)
 
     def let_go(self) -> None:
@@ -393,11 +391,11 @@ class ModernCall:
         self.sharing.leave()
         self.let_go()
 
-    def _task_done(self, task: "asyncio.Future[Outcome]") -> None:
+    def _finished(self, ending: Outcome | Fault) -> None:
+        self._end(CallEvent.FINISHED, ending)
+
+    def _stopped(self) -> None:
         self._calls.running.discard(self)
-        error = UnknownOutcome("the call was cancelled") if task.cancelled() else task.exception()
-        if self.state is not CallState.ENDED:
-            self._end(CallEvent.FINISHED, task.result() if error is None else as_fault(cast(Exception, error)))
         if not self.rounds.latest or self._calls.find(self.rounds.state_id) is not self:
             return
         # Only the outcome counts against the limit on what is kept, so the rest is dropped.
@@ -410,15 +408,16 @@ class ModernCall:
     def _end(self, event: CallEvent, ending: Outcome | Fault) -> None:
         rounds, clock, was_parked = self.rounds, self._context.clock, self.state is CallState.PARKED
         self._move(event)
-        self._task = None
         self._ending = ending = self._for_client(ending)
         if self._delivering is not None:  # a result often overtakes the receipt for an answer, but none may ever come
             timer = clock.call_later(self._context.settings.timeouts.connect, self._delivering.cancel)
             self._delivering.add_done_callback(lambda _: timer.cancel())
+        is_awaited = was_parked and event is not CallEvent.EXPIRED
         if rounds.latest:
-            self._calls.unpark(rounds.state_id)
-            self._calls.keep(rounds.state_id, self._ending_size, rounds.expires_at - clock.now() if was_parked else 0)
-        if was_parked and event is not CallEvent.EXPIRED:
+            self._ending_size = size_of(ending)
+            size = self._ending_size + rounds.size_of_replies()
+            self._calls.keep(rounds.state_id, size, rounds.expires_at - clock.now() if is_awaited else 0)
+        if is_awaited:
             self.sharing.save_reply(rounds.state_id, rounds.get(rounds.latest), ending, self._ending_size, is_late=True)
         self._respond(ending)
 
@@ -430,9 +429,7 @@ class ModernCall:
         result = completed(self.call, self._seal_server_state(ending.body) if ending.needs_input else ending.body)
         if not self.rounds.latest:
             return Outcome(result)
-        text = codec.dumps(result)  # it will be kept, and text is smaller and has a known size
-        self._ending_size = len(text)
-        return Outcome(cast(Json, codec.LazyObject(text)))
+        return Outcome(cast(Json, codec.LazyObject(codec.dumps(result))))  # it will be kept, and text is smaller
 
     def _seal_server_state(self, result: Json) -> Json:
         """For a modern server's own round. Its state is sealed where the server cannot tell callers apart."""

@@ -1,16 +1,15 @@
 """Where calls are found again by their `requestState`, within the limits on parked calls and kept outcomes."""
 
-from collections import Counter, OrderedDict
-from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.config.limits import LimitSettings
 from gateway.core.bounded import drop_oldest
-from gateway.core.clock import Clock, Timer
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault
+from gateway.core.kept import Kept
 from gateway.core.wire.codec import Json
+from gateway.limits.callers import ByCaller
 from gateway.limits.memory import LARGE_BYTES, budget_for
 from gateway.proxy.downstream.modern.envelope import OpenRequest
 from gateway.proxy.downstream.modern.rounds import Round, spent
@@ -84,17 +83,14 @@ class ParkedCalls:
         self.running: set[ModernCall] = set()
         # The calls that have had a round, and can therefore be retried.
         self.by_state_id: dict[str, ModernCall | FinishedCall] = {}
-        # For each call whose client is away: its caller, and since when.
-        self.parked: dict[str, tuple[str, float]] = {}
+        # The calls whose client is away.
+        self.parked: ByCaller[str] = ByCaller()
         self.lone_askers = LoneAskers()
         self._limits = limits
-        self._clock = clock
-        self._parked_by: Counter[str] = Counter()
         self._repeat = repeat
-        self._expiry: Deadlines[str] = Deadlines(repeat, clock, self.forget)
-        # The size of each kept outcome, and its own timer if it is kept for longer than usual.
-        self._kept: OrderedDict[str, tuple[int, Timer | None]] = OrderedDict()
-        self._kept_bytes = 0
+        self._kept: Kept[str] = Kept(
+            clock, self.forget, max_count=limits.max_kept_outcomes, max_bytes=limits.kept_bytes, seconds=repeat
+        )
 
     def add(self, call: "ModernCall") -> None:
         self.running.add(call)
@@ -104,58 +100,36 @@ class ParkedCalls:
     def find(self, state_id: str | None) -> "ModernCall | FinishedCall | None":
         return self.by_state_id.get(state_id or "")
 
-    def check_room(self, caller: str) -> None:
-        if self._parked_by[caller] >= self._limits.max_parked_per_caller:
-            cause = f"this caller has {self._parked_by[caller]} calls waiting (limits.max_parked_per_caller)"
+    def check_room(self, caller_id: str) -> None:
+        own = len(self.parked.of(caller_id))
+        if own >= self._limits.max_parked_per_caller:
+            cause = f"this caller has {own} calls waiting (limits.max_parked_per_caller)"
         elif len(self.parked) >= self._limits.max_parked:
             cause = f"{len(self.parked)} calls are waiting (limits.max_parked)"
         else:
             return
         raise Fault("parked_limit", f"The call needed an answer and was cancelled, because {cause}.")
 
-    def park(self, call: "ModernCall", caller: str) -> None:
+    def park(self, call: "ModernCall") -> None:
         self.by_state_id[call.rounds.state_id] = call
-        self.parked[call.rounds.state_id] = (caller, self._clock.now())
-        self._parked_by[caller] += 1
+        self.parked.add(call.rounds.state_id, call.call.caller.id)
 
-    def unpark(self, state_id: str) -> None:
-        if (entry := self.parked.pop(state_id, None)) is not None:
-            self._parked_by[entry[0]] -= 1
-            if not self._parked_by[entry[0]]:
-                del self._parked_by[entry[0]]
-
-    def keep(self, state_id: str, size: int, at_least: float = 0) -> None:
-        """Holds an ended call for repeated and late retries. At a limit the oldest is dropped first."""
-        self._release(state_id)
-        if at_least > self._repeat:
-            self._kept[state_id] = (size, self._clock.call_later(at_least, partial(self.forget, state_id)))
-        else:
-            self._kept[state_id] = (size, None)
-            self._expiry.start(state_id)
-        self._kept_bytes += size
-        while len(self._kept) > self._limits.max_kept_outcomes or self._kept_bytes > self._limits.kept_bytes:
-            self.forget(next(iter(self._kept)))
+    def keep(self, state_id: str, size: int, awaited_for: float = 0) -> None:
+        """Holds an ended call for repeated retries, and for `awaited_for` seconds if its first retry may still come."""
+        self.parked.discard(state_id)
+        seconds = awaited_for if awaited_for > self._repeat else None
+        self._kept.add(state_id, size, seconds=seconds, is_fetched=awaited_for <= 0)
         if size > LARGE_BYTES and (memory := budget_for(self._limits)) is not None:
             memory.spare_copies.add(self)
 
     def drop_spare_copies(self) -> None:
-        for state_id, (size, _) in list(self._kept.items()):
-            if size > LARGE_BYTES and isinstance(self.by_state_id.get(state_id), FinishedCall):
-                self.forget(state_id)
+        for state_id in [state_id for state_id, size in self._kept.fetched.items() if size > LARGE_BYTES]:
+            self.forget(state_id)
 
     def forget(self, state_id: str) -> None:
-        self._release(state_id)
+        self._kept.remove(state_id)
         self.by_state_id.pop(state_id, None)
 
-    def _release(self, state_id: str) -> None:
-        if (kept := self._kept.pop(state_id, None)) is not None:
-            size, timer = kept
-            self._kept_bytes -= size
-            self._expiry.stop(state_id)
-            if timer is not None:
-                timer.cancel()
-
     def clear(self) -> None:
-        self._expiry.close()
-        for state_id in list(self.by_state_id):
-            self.forget(state_id)
+        self._kept.close()
+        self.by_state_id.clear()

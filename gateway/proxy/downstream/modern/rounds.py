@@ -111,6 +111,10 @@ class CallRounds:
             raise spent()
         return self._rounds[number]
 
+    def size_of_replies(self) -> int:
+        """The bytes of what earlier retries were told, which are kept for a repeat too."""
+        return sum(size_of(round_.reply) for round_ in self._rounds.values() if round_.reply)
+
     def all_replied_to(self) -> tuple[Round, ...]:
         """The rounds that are kept, or none while any of them lacks its reply."""
         rounds = tuple(self._rounds.values())
@@ -126,6 +130,11 @@ class CallRounds:
                 opens_url = question.opens_url and answer.get("action") == "accept"
                 deliveries.append(Delivery(key, question.prepare(Outcome(answer)), opens_url))
         return deliveries
+
+
+def size_of(reply: Outcome | Fault) -> int:
+    body = Outcome.of(reply).body
+    return len(body.text if isinstance(body, codec.LazyObject) else codec.dumps(body))
 
 
 def answers_of(retry: Call) -> Json:

@@ -4,13 +4,13 @@ The call waits here, with its own caller and arguments, for the one answer that 
 cannot be moved to another call or used twice, and no token stands for it.
 """
 
-import asyncio
+from functools import partial
 
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault, MissingCapability
 from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel, Confirmation, ConfirmationQuestion
+from gateway.core.exchange.question import Asking, Channel, Confirmation, ConfirmationQuestion
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import plain
 from gateway.proxy.stages.policy.confirm_text import DEFAULT_TEMPLATE, fill, only_member
@@ -55,19 +55,10 @@ async def ask_to_confirm(
     call: Call, confirmation: Confirmation, channel: Channel, handover: Handover
 ) -> Outcome | None:
     """Returns None if the call may be sent, and otherwise what its client is told."""
-    answered: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-
-    async def deliver(answer: Outcome) -> None:
-        if not answered.done():  # the call may have been cancelled
-            answered.set_result(answer)
-
-    question = ConfirmationQuestion(confirmation, deliver)
-    try:
-        async with handover.waiting(call, [question], None):
-            channel.ask(question)
-            answer = await answered
-    finally:
-        question.withdraw()
+    asking = Asking()
+    question = ConfirmationQuestion(confirmation, partial(asking.deliver, "confirm"))
+    await asking.wait(channel, [question], handover.waiting(call, [question], None))
+    answer = asking.answers["confirm"]
     if answer.is_error:
         cause = f"The tool was not run, because its confirmation failed: {answer.body['message'][:300]}"
         raise Fault("question_refused", cause)

@@ -5,17 +5,18 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import cast
+from functools import partial
 
 from gateway.config.upstream import TimeoutSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, Timer, resolve
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as_fault
+from gateway.core.exchange.faults import Fault, NotDelivered, as_fault
 from gateway.core.exchange.input_requests import AnswerTimeout, answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import ConfirmationQuestion, Question
 from gateway.core.wire.codec import Json
+from gateway.core.work import CallWork
 from gateway.proxy.stages.reviews.status import Asked, CaseEnding, CaseFacts, CaseState, CaseStatus, Decision
 
 # After an answer, whoever gave it waits this long to be shown the next question or the end.
@@ -76,7 +77,7 @@ class Case:
         # Another replica has the case now, or will take it. Here it stays as it was, for those who still wait.
         self.has_left = False
         self.call: Call | None = call
-        self._work: asyncio.Task[Outcome] | None = work
+        self._work: CallWork | None = CallWork(call, work, partial(self._work_done, work))
         self._session = call.session
         self._clock = clock
         self._timeout = call.rules.park_timeout or timeouts.park
@@ -89,7 +90,6 @@ class Case:
         self._told = last_number
         self._following_up = 0
         self._longest_hold = float("inf")
-        work.add_done_callback(self._work_done)
 
     def status(self) -> CaseStatus:
         is_open = self._session is not None and not self._session.closed
@@ -207,27 +207,20 @@ class Case:
 
     def interrupt(self, fault: Fault, why: str | None = None) -> None:
         """Cancels the call. The upstream then answers the server's open questions with `cancel`, never `accept`."""
-        if self.call is not None and self._work is not None and self._work.cancel():
-            self.call.interruption = why or fault.reason
-            self._end(Outcome(fault.as_error(), is_error=True), fault.reason)
+        if self._work is not None and self._work.interrupt(why or fault.reason):
+            self._end(Outcome.of(fault), fault.reason)
 
     def let_go(self) -> None:
-        if self.call is not None and self._work is not None:
-            self.has_left, self.call.interruption = True, "handed_over"
-            self._work.cancel()
+        if self._work is not None:
+            self.has_left = True
+            self._work.interrupt("handed_over")
             for item in self._open.values():
                 item.expiry.cancel()
             self._wake()
 
-    def _work_done(self, work: "asyncio.Task[Outcome]") -> None:
-        if self.ending is not None or self.has_left:
-            return
-        if work.cancelled():
-            self._end(Outcome(UnknownOutcome("the call was cancelled").as_error(), is_error=True), "cancelled")
-        elif (error := work.exception()) is not None:
-            self._end(Outcome(as_fault(cast(Exception, error)).as_error(), is_error=True))
-        else:
-            self._end(work.result())
+    def _work_done(self, work: "asyncio.Task[Outcome]", ending: Outcome | Fault) -> None:
+        if not self.has_left:
+            self._end(Outcome.of(ending), "cancelled" if work.cancelled() else None)
 
     def _end(self, outcome: Outcome, interruption: str | None = None) -> None:
         self.ending = CaseEnding(self._clock.wall(), outcome.body, outcome.is_error, interruption)

@@ -4,20 +4,21 @@ import asyncio
 import hmac
 import re
 import secrets
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gateway.auth.identity import digest, principal_of
+from gateway.auth.identity import digest
 from gateway.config.settings import Settings
-from gateway.core.clock import Clock, Timer
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Fault, shutting_down
 from gateway.core.exchange.handover import review_place
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.kept import Kept
 from gateway.core.log import log
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
+from gateway.limits import callers
 from gateway.proxy.stages.policy.access import client_name
 from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.status import (
@@ -55,11 +56,8 @@ def call_key(call: Call, params: Json) -> str | None:
 @dataclass(slots=True)
 class _Entry:
     case: Case
-    principal: str
     key: str | None
     on_change: Callable[[Case], None]
-    size: int = 0
-    removal: Timer | None = None
 
 
 class Cases:
@@ -71,15 +69,12 @@ class Cases:
         self.handover = others.handover
         self._entries: dict[str, _Entry] = {}
         self._by_key: dict[str, list[str]] = {}
-        self._open_by_caller: Counter[str] = Counter()
-        # Each in the order in which its cases came to that state.
-        self._ended: dict[str, _Entry] = {}
-        self._collected: dict[str, _Entry] = {}
-        self._kept_bytes = 0
+        self._open: callers.ByCaller[str] = callers.ByCaller()
+        self._ended: Kept[str] = Kept(clock, self._forget)
 
     @property
     def open_count(self) -> int:
-        return len(self._entries) - len(self._ended) - len(self._collected)
+        return len(self._open)
 
     @property
     def needs_answers(self) -> bool:
@@ -90,7 +85,7 @@ class Cases:
     @property
     def is_busy(self) -> bool:
         """Whether a person may still answer, or a caller is probably about to fetch its result."""
-        latest = next((entry.case for entry in reversed(self._ended.values())), None)
+        latest = next((self._entries[case_id].case for case_id in reversed(self._ended.awaited)), None)
         if self.open_count or latest is None or latest.ending is None:
             return self.open_count > 0
         return self._clock.wall() - latest.ending.at < self._settings.routes[latest.facts.route].timeouts.repeat
@@ -105,7 +100,7 @@ class Cases:
         has_app: bool,
     ) -> Case:
         """`params` are the call's, as the client sent them. Raises a `Fault` if there is no room."""
-        self._check_room(_principal_of(call))
+        self._check_room(callers.holder_of(call))
         facts = CaseFacts(
             id=f"review_{self._replica}{secrets.token_urlsafe(12)}",
             route=call.route,
@@ -138,8 +133,8 @@ class Cases:
         """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
         timeouts = self._settings.routes[call.route].timeouts
         case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
-        self._entries[facts.id] = entry = _Entry(case, _principal_of(call), call_key(call, params), on_change)
-        self._open_by_caller[entry.principal] += 1
+        self._entries[facts.id] = entry = _Entry(case, call_key(call, params), on_change)
+        self._open.add(facts.id, callers.holder_of(call))
         if entry.key is not None:
             self._by_key.setdefault(entry.key, []).append(facts.id)
         return case
@@ -147,13 +142,13 @@ class Cases:
     def let_go(self, case: Case) -> None:
         """Forgets an open case, which another replica has taken or may take."""
         if case.ending is None and not case.has_left:
-            self._open_by_caller -= Counter([self._entries[case.facts.id].principal])
+            self._open.discard(case.facts.id)
             self._forget(case.facts.id)
             case.let_go()
 
-    def _check_room(self, principal: str) -> None:
+    def _check_room(self, caller_id: str) -> None:
         review = self._settings.review
-        if self._open_by_caller[principal] >= review.max_open_per_caller:
+        if len(self._open.of(caller_id)) >= review.max_open_per_caller:
             cause = f"this caller has {review.max_open_per_caller} open reviews (review.max_open_per_caller)"
         elif self.open_count >= review.max_open:
             cause = f"the gateway has {review.max_open} open reviews (review.max_open)"
@@ -167,30 +162,17 @@ class Cases:
             return
         entry.on_change(case)
         if case.state is CaseState.ENDED and case.ending is not None:
-            self._open_by_caller -= Counter([entry.principal])
-            entry.size = len(codec.dumps([case.ending.body, case.facts.arguments]))
-            entry.removal = self._clock.call_later(self._settings.review.keep, lambda: self._forget(case_id))
-            self._kept_bytes += entry.size
-            self._make_room()
-            self._ended[case_id] = entry
+            self._open.discard(case_id)
+            # A reload may have changed the limits.
+            self._ended.max_count = self._settings.review.max_open
+            self._ended.max_bytes = max(route.limits.kept_bytes for route in self._settings.routes.values())
+            size = len(codec.dumps([case.ending.body, case.facts.arguments]))
+            self._ended.add(case_id, size, seconds=self._settings.review.keep)
         elif case.state is CaseState.COLLECTED:
-            self._collected[case_id] = self._ended.pop(case_id)
-
-    def _make_room(self) -> None:
-        """At a limit, the oldest case whose result was already fetched is dropped first."""
-        most_bytes = max(route.limits.kept_bytes for route in self._settings.routes.values())
-        while (kept := self._collected or self._ended) and (
-            self._kept_bytes > most_bytes or len(self._ended) + len(self._collected) >= self._settings.review.max_open
-        ):
-            self._forget(next(iter(kept)))
+            self._ended.mark_fetched(case_id)
 
     def _forget(self, case_id: str) -> None:
         entry = self._entries.pop(case_id)
-        self._ended.pop(case_id, None)
-        self._collected.pop(case_id, None)
-        self._kept_bytes -= entry.size
-        if entry.removal is not None:
-            entry.removal.cancel()
         if entry.key is not None:
             self._by_key[entry.key].remove(case_id)
             if not self._by_key[entry.key]:
@@ -246,12 +228,7 @@ class Cases:
     def close(self) -> None:
         for entry in list(self._entries.values()):
             entry.case.interrupt(shutting_down(), "shutdown")
-        for case_id in list(self._ended | self._collected):
-            self._forget(case_id)
-
-
-def _principal_of(call: Call) -> str:
-    return principal_of(call.caller.id if call.session is None else call.session.owner)
+        self._ended.close()
 
 
 def _can_join(status: CaseStatus, call: Call) -> bool:

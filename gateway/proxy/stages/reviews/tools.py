@@ -1,6 +1,5 @@
 """The gateway's own tools: `await_review` for the model, and `answer_review` for the App."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 
 from gateway.auth import scopes
@@ -10,7 +9,7 @@ from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault
 from gateway.core.exchange.outcome import Decider, Outcome
 from gateway.core.exchange.ports import Handler, check_caller
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Asking, Channel, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
@@ -149,10 +148,7 @@ async def ask_client(asked: Asked, channel: Channel, pass_on: Callable[[int, Out
             if fault.reason != "review_closed":
                 raise
 
-    question, settled = Question(asked.method, asked.params, deliver), asyncio.Event()
-    question.when_settled(lambda _: settled.set())
-    try:
-        channel.ask(question)
-        await settled.wait()
-    finally:
-        question.withdraw()
+    question, asking = Question(asked.method, asked.params, deliver), Asking()
+    # `deliver` has passed the answer on, so only the end of the wait matters here.
+    question.when_settled(lambda _: asking.take("settled", Outcome({})))
+    await asking.wait(channel, [question])

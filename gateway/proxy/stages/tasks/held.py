@@ -15,17 +15,17 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import cast
 
 from gateway.auth import scopes
 from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault, UnknownOutcome, as_fault
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.exchange.task_faults import CANCELLED_REASON
 from gateway.core.wire import codec, mcp, tasks
 from gateway.core.wire.codec import Json
+from gateway.core.work import CallWork
 
 _POLL_MILLISECONDS = 1000
 _LONGEST_MESSAGE = 2000
@@ -45,8 +45,7 @@ class HeldTask:
         self.status = tasks.WORKING
         self.questions: dict[str, Question] = {}
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # The client has seen how the task ended.
-        self.is_collected = False
+        self.on_collect: Callable[[HeldTask], None] = lambda task: None
         # Told of each change of the status, the message or the questions.
         self.watchers: list[Callable[[HeldTask], None]] = []
         # Whether the route no longer holds it, and who is told when that happens.
@@ -56,7 +55,7 @@ class HeldTask:
         self.on_notification: Callable[[str, Json], None] | None = None
         # The `LegacyView` that serves the task, if its client is a legacy one.
         self.view: object = None
-        self._work: asyncio.Future[Outcome] | None = work
+        self._work = CallWork(call, work, self._finish, self._drop_arguments)
         self._clock = clock
         self._max_questions = max_questions
         self._message: str | None = None
@@ -66,7 +65,11 @@ class HeldTask:
         # The outcome is kept as text, which is smaller and has a known size.
         self._ending = b""
         self._is_error = False
-        work.add_done_callback(self._work_done)
+
+    def collect(self) -> None:
+        """The client has seen the task's state. If that is how it ended, the task may give way to others."""
+        if self.is_over:
+            self.on_collect(self)
 
     def mark_forgotten(self) -> None:
         self.is_forgotten = True
@@ -115,35 +118,20 @@ class HeldTask:
             self._change(self.status)
 
     def interrupt(self, why: str, fault: Fault) -> None:
-        if self._work is None:
-            return
-        if self._work.cancel():
-            self.call.interruption = why
+        if self._work.interrupt(why):
             self._final_message = None
-            self._fail(fault)
-        else:  # the outcome came first
-            self._work_done(self._work)
+            self._finish(fault)
 
-    def _work_done(self, work: "asyncio.Future[Outcome]") -> None:
-        # The arguments may be large, and the task may be kept for a day.
+    def _drop_arguments(self) -> None:
+        """They may be large, and the task may be kept for a day."""
         self.call.params, self.call.retry, self.call.parameter_headers = {}, None, None
-        if self.is_over:
-            return
-        if work.cancelled():
-            self._fail(UnknownOutcome("the call was cancelled"))
-        elif (error := work.exception()) is not None:
-            self._fail(as_fault(cast(Exception, error)))
-        else:
-            outcome = work.result()
-            has_failed = outcome.failed if self.call.client.era == "legacy" else outcome.is_error
-            self._end(tasks.FAILED if has_failed else tasks.COMPLETED, outcome)
 
-    def _fail(self, fault: Fault) -> None:
-        status = tasks.CANCELLED if fault.reason == CANCELLED_REASON else tasks.FAILED
-        self._end(status, Outcome(fault.as_error(), is_error=True))
-
-    def _end(self, status: str, outcome: Outcome) -> None:
-        self._work = None
+    def _finish(self, ending: Outcome | Fault) -> None:
+        outcome = Outcome.of(ending)
+        has_failed = outcome.failed if self.call.client.era == "legacy" else outcome.is_error
+        status = tasks.FAILED if has_failed else tasks.COMPLETED
+        if isinstance(ending, Fault) and ending.reason == CANCELLED_REASON:
+            status = tasks.CANCELLED
         self._ending, self._is_error = codec.dumps(outcome.body), outcome.is_error
         self._message = self._final_message or (
             outcome.body["message"][:_LONGEST_MESSAGE] if outcome.is_error else None

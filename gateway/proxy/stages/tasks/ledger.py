@@ -1,9 +1,9 @@
 """Keeps each caller to its own tasks on a legacy server that cannot tell callers apart."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gateway.auth import scopes
-from gateway.auth.identity import principal_of
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange import task_faults
@@ -12,6 +12,7 @@ from gateway.core.exchange.faults import method_not_found
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import jsonrpc, tasks
 from gateway.core.wire.codec import Json
+from gateway.limits.callers import ByCaller
 
 # The caller and the task's id: a server that numbers tasks within a session gives one id to many callers.
 _Key = tuple[str, str]
@@ -36,26 +37,24 @@ class Ledger:
         self._timeouts = settings.timeouts
         self._clock = clock
         self._entries: dict[_Key, _ServerTask] = {}
-        self._of_account: dict[str, dict[_Key, _ServerTask]] = {}
+        self._by_caller: ByCaller[_Key] = ByCaller()
 
     def make_room(self, call: Call) -> None:
         """Called before the tool runs. Raises a `LimitFault` if there is no room for another task."""
-        account, limits = principal_of(call.caller.id), self._limits
-        while len(own := self._of_account.get(account, {})) >= limits.max_tasks_per_caller:
+        limits = self._limits
+        while len(own := self._by_caller.of(call.caller.id)) >= limits.max_tasks_per_caller:
             if not self._drop_one(own):
                 raise task_faults.caller_is_full(len(own))
         while len(self._entries) >= limits.max_tasks:
             if not self._drop_one(self._entries):
                 raise task_faults.route_is_full(len(self._entries))
 
-    def _drop_one(self, candidates: dict[_Key, _ServerTask]) -> bool:
+    def _drop_one(self, candidates: Iterable[_Key]) -> bool:
         now = self._clock.now()
-        if (key := next((key for key, entry in candidates.items() if entry.droppable_at <= now), None)) is None:
+        if (key := next((key for key in candidates if self._entries[key].droppable_at <= now), None)) is None:
             return False
-        account = principal_of(key[0])
-        del self._entries[key], self._of_account[account][key]
-        if not self._of_account[account]:
-            del self._of_account[account]
+        del self._entries[key]
+        self._by_caller.discard(key)
         return True
 
     def enter(self, call: Call, outcome: Outcome) -> None:
@@ -66,8 +65,8 @@ class Ledger:
         life = (
             min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._timeouts.task_ttl
         )
-        key, entry = (call.caller.id, task_id), _ServerTask(scopes.needed_by(call), self._clock.now() + life)
-        self._entries[key] = self._of_account.setdefault(principal_of(call.caller.id), {})[key] = entry
+        self._entries[call.caller.id, task_id] = _ServerTask(scopes.needed_by(call), self._clock.now() + life)
+        self._by_caller.add((call.caller.id, task_id), call.caller.id)
 
     def _find(self, call: Call, task: object) -> _ServerTask | None:
         task_id = task.get("taskId") if isinstance(task, dict) else None

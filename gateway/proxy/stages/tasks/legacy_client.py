@@ -46,7 +46,8 @@ class LegacyView:
             task.interrupt("cancelled", cancelled("the client"))
             if was_over or task.status != tasks.CANCELLED:
                 raise ClientFault("task_ended", f"The task cannot be cancelled: it is already {task.status}.")
-        task.is_collected = task.is_collected or task.status == tasks.CANCELLED
+        if task.status == tasks.CANCELLED:
+            task.collect()
         return Outcome(task.summary())
 
     async def _result(self, call: Call, channel: Channel) -> Outcome:
@@ -61,7 +62,7 @@ class LegacyView:
             self._fetches.remove(channel)
             self._carriers = {asked: None if by is channel else by for asked, by in self._carriers.items()}
             self._send_questions()
-        task.is_collected = True
+        task.collect()
         outcome = task.outcome()
         return outcome if outcome.is_error else Outcome(self._related(outcome.body))
 

@@ -76,4 +76,4 @@ class TaskListen:
 
     def _changed(self, task: HeldTask) -> None:
         self._channel.notify(tasks.EXTENSION_STATUS, task.details())
-        task.is_collected = task.is_over
+        task.collect()

@@ -15,11 +15,11 @@ from gateway.proxy.stages.tasks.held import HeldTask
 
 async def serve(task: HeldTask, call: Call, timeout: AnswerTimeout) -> Outcome:
     if call.method == tasks.GET:
-        task.is_collected = task.is_over
+        task.collect()
         return Outcome(task.details() | {"resultType": "complete"})
     if call.method == tasks.CANCEL:
         task.interrupt("cancelled", cancelled("the client"))
-        task.is_collected = task.is_over  # this client need never poll again
+        task.collect()  # this client need never poll again
     else:
         # A client that hangs up must not cut its own answer short.
         await asyncio.shield(spawn(_deliver(task, _prepare(task, call.params.get("inputResponses")), timeout)))

@@ -2,27 +2,20 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
 from weakref import WeakSet
 
-from gateway.auth.identity import principal_of
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock, Timer
 from gateway.core.exchange import task_faults
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, shutting_down
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.kept import Kept
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.sealing import Sealer
 from gateway.core.wire.tasks import mint_task_id, replica_of_task
+from gateway.limits.callers import ByCaller, holder_of
 from gateway.proxy.stages.tasks.held import HeldTask
-
-
-@dataclass(slots=True)
-class _Booking:
-    # The caller whose limit the task counts against.
-    account: str
-    timer: Timer
 
 
 class Registry:
@@ -35,11 +28,10 @@ class Registry:
         self._sealer = sealer
         self._replica = replica
         self._tasks: dict[str, HeldTask] = {}
-        self._entries: dict[str, _Booking] = {}
-        self._of_account: dict[str, dict[str, HeldTask]] = {}
-        # In the order in which they ended.
-        self._finished: dict[str, HeldTask] = {}
-        self._kept_bytes = 0
+        self._by_caller: ByCaller[HeldTask] = ByCaller()
+        # A task's life counts from its start, so it has its own timer.
+        self._timers: dict[HeldTask, Timer] = {}
+        self._finished: Kept[HeldTask] = Kept(clock, self.forget, max_bytes=settings.limits.kept_bytes)
         self._watched_sessions: WeakSet[ClientSession] = WeakSet()
 
     def __len__(self) -> int:
@@ -52,15 +44,17 @@ class Registry:
     def hold(self, call: Call, work: "asyncio.Future[Outcome]") -> HeldTask:
         """Raises a `LimitFault` if there is no room."""
         session = call.session
-        account = principal_of(session.owner if session is not None else call.caller.id)
-        if len(own := self._of_account.get(account, {})) >= self._limits.max_tasks_per_caller:
-            self._make_room(own.values(), task_faults.caller_is_full(len(own)))
+        own = self._by_caller.of(holder_of(call))
+        if len(own) >= self._limits.max_tasks_per_caller:
+            self._make_room(own, task_faults.caller_is_full(len(own)))
         elif len(self._tasks) >= self._limits.max_tasks:
-            self._make_room(self._finished.values(), task_faults.route_is_full(len(self)))
+            self._make_room(self._finished.fetched, task_faults.route_is_full(len(self)))
         task_id = mint_task_id(self._sealer, self._replica)
         task = HeldTask(task_id, call, work, self._ttl_of(call), self._clock, self._limits.max_questions)
-        self._tasks[task_id] = self._of_account.setdefault(account, {})[task_id] = task
-        self._entries[task_id] = _Booking(account, self._clock.call_later(task.ttl, lambda: self._expire(task)))
+        self._tasks[task_id] = task
+        self._by_caller.add(task, holder_of(call))
+        self._timers[task] = self._clock.call_later(task.ttl, lambda: self._expire(task))
+        task.on_collect = self._finished.mark_fetched
         task.watchers.append(self._changed)
         if session is not None and session not in self._watched_sessions:
             self._watched_sessions.add(session)
@@ -75,38 +69,29 @@ class Registry:
 
     def _make_room(self, candidates: Iterable[HeldTask], refusal: LimitFault) -> None:
         """Drops a task whose client has already seen how it ended. Raises `refusal` if there is none."""
-        if (oldest := next((task for task in candidates if task.is_collected), None)) is None:
+        if (oldest := next((task for task in candidates if task in self._finished.fetched), None)) is None:
             raise refusal
         self.forget(oldest)
 
     def _changed(self, task: HeldTask) -> None:
-        if not task.is_over or task.id not in self._tasks:
-            return
-        self._finished[task.id] = task
-        self._kept_bytes += task.size
-        while self._kept_bytes > self._limits.kept_bytes and len(self._finished) > 1:
-            collected = (kept for kept in self._finished.values() if kept.is_collected)
-            self.forget(next(collected, None) or next(iter(self._finished.values())))
+        if task.is_over and task.id in self._tasks:
+            self._finished.add(task, task.size)
 
     def _expire(self, task: HeldTask) -> None:
         if task.is_over:
             self.forget(task)
             return
         # It stays a little longer, so that a client which polls learns why it failed.
-        self._entries[task.id].timer = self._clock.call_later(self._timeouts.repeat, lambda: self.forget(task))
+        self._timers[task] = self._clock.call_later(self._timeouts.repeat, lambda: self.forget(task))
         cause = f"The task was cancelled: it did not finish within its life of {task.ttl:g} s (timeouts.task_ttl)."
         task.interrupt("expired", Fault("expired", cause))
 
     def forget(self, task: HeldTask) -> None:
         if self._tasks.pop(task.id, None) is None:
             return
-        entry = self._entries.pop(task.id)
-        entry.timer.cancel()
-        del self._of_account[entry.account][task.id]
-        if not self._of_account[entry.account]:
-            del self._of_account[entry.account]
-        if self._finished.pop(task.id, None) is not None:
-            self._kept_bytes -= task.size
+        self._timers.pop(task).cancel()
+        self._by_caller.discard(task)
+        self._finished.remove(task)
         task.mark_forgotten()
 
     def drop(self, task: HeldTask, why: str, fault: Fault) -> None:
@@ -128,8 +113,7 @@ class Registry:
 
     def of_session(self, session: ClientSession) -> list[HeldTask]:
         """Oldest first."""
-        own = self._of_account.get(principal_of(session.owner), {})
-        return [task for task in own.values() if task.call.session is session]
+        return [task for task in self._by_caller.of(session.owner) if task.call.session is session]
 
     def _session_closed(self, session: ClientSession) -> None:
         for task in self.of_session(session):

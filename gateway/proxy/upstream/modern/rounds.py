@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from gateway.core.clock import back_off, resolve
+from gateway.core.clock import back_off
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, Stale, UnknownOutcome
 from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel
+from gateway.core.exchange.question import Asking, Channel
 from gateway.core.wire import jsonrpc, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.target import Target
@@ -77,24 +77,10 @@ class InputRounds:
         return outcome
 
     async def _ask(self, requests: Json, server_round: Json) -> Json:
-        answers: dict[str, Outcome] = {}
-        done = asyncio.get_running_loop().create_future()
-
-        def take(key: str, answer: Outcome) -> None:
-            answers[key] = answer
-            if answer.is_error or len(answers) == len(requests):
-                resolve(done)
-
-        questions = [self._inputs.question(request, partial(take, key)) for key, request in requests.items()]
-        try:
-            async with self._handover.waiting(self._call, questions, server_round):
-                for question in questions:
-                    self._channel.ask(question)
-                await done
-        finally:
-            for question in questions:
-                question.withdraw()
-        for key, answer in answers.items():
+        asking = Asking()
+        questions = [self._inputs.question(request, partial(asking.take, key)) for key, request in requests.items()]
+        await asking.wait(self._channel, questions, self._handover.waiting(self._call, questions, server_round))
+        for key, answer in asking.answers.items():
             if answer.is_error:
                 raise refused(requests[key]["method"], answer)
-        return {key: answer.body for key, answer in answers.items()}
+        return {key: answer.body for key, answer in asking.answers.items()}
