@@ -91,8 +91,8 @@ class Gateway:
         self.cluster = self._open_cluster(store)
         self.reviews = self._open_reviews()
         self._traces = Traces(settings.tracing)
-        self._recorder = Recorder(settings.record, self.clock, settings)
-        console = Console(settings, self.clock)
+        self._recorder = Recorder(settings, self.clock, shared.secrets)
+        console = Console(settings, self.clock, shared.secrets)
         outer = [self._traces.server_stage, console.stage, self._recorder.stage, *map(checking_outcomes, stages)]
         self._shadows = Shadows(settings, self.clock, self.metrics)
         inner = [self._shadows.stage, self._traces.client_stage]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from gateway.auth.issued_tokens import note_credential
 from gateway.config.upstream import CredentialSettings, UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.core.clock import Clock
@@ -32,6 +33,7 @@ def _credential(name: str, source: CredentialSettings, *, for_header: bool) -> s
     secret = read_secret(setting, source.file, source.env)
     if not secret:
         raise ConfigError(f"{setting}: {source.file or source.env} is empty")
+    note_credential(source, secret)
     value = f"{source.scheme.strip()} {secret}" if source.scheme else secret
     if for_header and not (value.isascii() and value.isprintable()):
         raise ConfigError(f"{setting}: {source.file or source.env} must hold one line of ASCII, to fit in a header")

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from gateway.config.auth import AuthSettings
 from gateway.config.limits import LimitSettings
 from gateway.config.settings import RouteSettings, Settings
-from gateway.config.upstream import TimeoutSettings, UpstreamSettings
+from gateway.config.upstream import TimeoutSettings
 from gateway.config.values import ConfigError, Section
 
 S = TypeVar("S", bound=Section)
@@ -37,20 +37,6 @@ _OF_ROUTE: _Reloading = {
         "default_log_level",
     ),
 }
-
-
-class ServersSeen:
-    """For a part that keeps servers' credentials out of its output, and so must learn those that a reload brings."""
-
-    def __init__(self, running: Settings) -> None:
-        self._routes = running.routes
-        self._seen: dict[str, list[UpstreamSettings]] = {}
-
-    def new_on(self, route: str) -> list[UpstreamSettings]:
-        seen = self._seen.setdefault(route, [])
-        new = [server for server in self._routes[route].servers if server not in seen] if route in self._routes else []
-        seen += new
-        return new
 
 
 def own_copy(settings: Settings) -> Settings:

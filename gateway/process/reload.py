@@ -67,6 +67,7 @@ class Reloader:
         return _Reload(new, needing_restart, steps)
 
     def _apply(self, reload: _Reload) -> None:
+        self._shared.secrets.before_reload()
         put_in_force(self._shared.settings, reload.settings, self._table.routes)
         for step in reload.steps:
             step()

@@ -1,8 +1,8 @@
 """The stages that a route's calls pass between the downstream and the upstream."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings, decode_state_key
@@ -20,6 +20,7 @@ from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.tasks.held import HeldTask
 from gateway.proxy.stages.tasks.stage import Tasks
 from gateway.proxy.upstream.detection import DetectingUpstream
+from gateway.telemetry.redaction.secrets import Secrets
 from gateway_rules import Rule
 
 if TYPE_CHECKING:
@@ -55,14 +56,15 @@ class Shared:
         self.settings = settings
         self.is_serving = is_serving
         self.clock = clock or Clock()
-        self.replica = secrets.token_urlsafe(9)
+        self.replica = token_urlsafe(9)
         self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
+        self.secrets = Secrets(settings)
         self.policy = Policy(settings, self.clock)
         self.audit: Audit | None = None
         if is_serving and settings.audit.is_on:
             from gateway.telemetry.audit import stage  # a gateway without it never loads it
 
-            self.audit = stage.Audit(settings, self.clock, self.sealer)
+            self.audit = stage.Audit(settings, self.clock, self.sealer, self.secrets)
 
     def close(self) -> None:
         self.policy.close()
@@ -97,7 +99,7 @@ class Pipeline:
         if shared.settings.log.wire:
             from gateway.telemetry.redaction import wire_log  # a gateway without it never loads it
 
-            self.wire_log = wire_log.WireLog(shared.settings, route, shared.clock)
+            self.wire_log = wire_log.WireLog(shared.secrets, route)
         self.switch = Switch(
             route, settings, shared.clock, fired, handover, self.wire_log, uses_candidate=shared.is_serving
         )

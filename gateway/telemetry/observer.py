@@ -15,6 +15,7 @@ from gateway.core.log import log, logging_about
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.redaction.scrubber import shown_url
 from gateway_rules import Rule
 
 _LONGEST_NAME = 200
@@ -149,12 +150,7 @@ class _CountingChannel(WatchedChannel):
 
 
 def loggable_name(method: str, name: str) -> str:
-    """A URI's user, query and fragment may hold secrets."""
-    if method == mcp.READ_RESOURCE:
-        scheme, slashes, rest = name.partition("?")[0].partition("#")[0].partition("//")
-        authority, slash, path = rest.partition("/")
-        name = scheme + slashes + authority.rpartition("@")[2] + slash + path
-    return name[:_LONGEST_NAME]
+    return (shown_url(name) if method == mcp.READ_RESOURCE else name)[:_LONGEST_NAME]
 
 
 def action_of(question: Question, answer: Outcome | None) -> str:

@@ -7,7 +7,6 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Iterable
 
 from gateway.config.record import RecordSettings
 from gateway.core.wire import codec
@@ -18,14 +17,13 @@ _TIMEOUT_SECONDS = 300
 
 
 class LineRedactor:
-    def __init__(self, settings: RecordSettings, own_credentials: Iterable[str], memory: int | None) -> None:
+    def __init__(self, settings: RecordSettings, memory: int | None) -> None:
         """`memory` bounds the other process, so that it fails before the container is killed for it."""
-        credentials = list(own_credentials)
-        self._redactor = Redactor(settings, credentials)
-        self._set_up = [settings.model_dump(mode="json"), credentials, memory]
+        self._redactor = Redactor(settings)
+        self._set_up = [settings.model_dump(mode="json"), memory]
 
     def redact(self, line: bytes, credentials: list[str]) -> bytes:
-        """It blocks."""
+        """Returns the line without its secrets. It blocks, so only the writer's thread calls it."""
         if len(line) < LONG_LINE_BYTES:
             return codec.dumps(self._redactor.line(codec.loads(line), credentials))
         done = subprocess.run(
@@ -45,10 +43,10 @@ class LineRedactor:
 
 
 def _main() -> None:
-    settings, own_credentials, memory, credentials = codec.loads(sys.stdin.buffer.readline())
+    settings, memory, credentials = codec.loads(sys.stdin.buffer.readline())
     if memory is not None:
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-    redactor = Redactor(RecordSettings.model_validate(settings), own_credentials)
+    redactor = Redactor(RecordSettings.model_validate(settings))
     sys.stdout.buffer.write(codec.dumps(redactor.line(codec.loads(sys.stdin.buffer.read()), credentials)))
 
 

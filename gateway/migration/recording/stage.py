@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-import secrets
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from gateway.config.record import RecordSettings
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, ClientSession
@@ -22,11 +21,11 @@ from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
-from gateway.migration.recording.credentials import RotatingCredentials, credentials_of, own_credentials
 from gateway.migration.recording.files import RotatingFile
 from gateway.migration.recording.line_redactor import LineRedactor
 from gateway.migration.recording.notifications import NotificationSorter
 from gateway.migration.recording.writer import MAX_BACKLOG_BYTES, Writer
+from gateway.telemetry.redaction.secrets import Secrets
 
 _PLUMBING = frozenset({mcp.DISCOVER, mcp.PING})
 MAX_QUESTIONS = 1_000
@@ -72,12 +71,12 @@ class Draft:
 class RecordingStage:
     """The stage that writes each call to the recording."""
 
-    def __init__(self, file: Path, settings: RecordSettings, clock: Clock, whole: Settings) -> None:
-        self._rotating = RotatingCredentials(whole)
-        memory = min(filter(None, (route.limits.memory_bytes for route in whole.routes.values())), default=None)
+    def __init__(self, file: Path, settings: Settings, clock: Clock, secrets: Secrets) -> None:
+        self._secrets = secrets
+        memory = min(filter(None, (route.limits.memory_bytes for route in settings.routes.values())), default=None)
         self._writer = Writer(
-            RotatingFile(file, settings.max_size, settings.max_files),
-            LineRedactor(settings, own_credentials(whole), memory and memory // 2),
+            RotatingFile(file, settings.record.max_size, settings.record.max_files),
+            LineRedactor(settings.record, memory and memory // 2),
             MAX_BACKLOG_BYTES if memory is None else min(MAX_BACKLOG_BYTES, memory // 8),
         )
         self._clock = clock
@@ -85,7 +84,7 @@ class RecordingStage:
             clock, lambda draft, _: self._write(draft, "abandoned"), max_bytes=MAX_WAITING_BYTES
         )
         self._notifications = NotificationSorter(clock)
-        self._label_key = secrets.token_bytes(16)
+        self._label_key = os.urandom(16)
         self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
     async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
@@ -132,16 +131,17 @@ class RecordingStage:
             session=None if call.session is None else self._label(call.session.id),
             time=datetime.fromtimestamp(self._clock.wall(), UTC).isoformat(timespec="milliseconds"),
         )
-        return Draft(
-            conversation, self._clock.now(), {*credentials_of(call.caller), *self._rotating.recent(call.route)}
-        )
+        return Draft(conversation, self._clock.now(), {*self._credentials_of(call)})
+
+    def _credentials_of(self, call: Call) -> frozenset[str]:
+        return self._secrets.of(call.route, call.caller, only_certain=True).values
 
     def _label(self, identity: str) -> str:
         return hashlib.blake2b(identity.encode(errors="replace"), key=self._label_key, digest_size=6).hexdigest()
 
     def _end(self, call: Call, params: Json, draft: Draft, ending: Outcome | BaseException) -> None:
         conversation = draft.conversation
-        draft.credentials.update(credentials_of(call.caller), self._rotating.recent(call.route))
+        draft.credentials.update(self._credentials_of(call))
         conversation.server_revision = call.server.revision if call.server else None
         conversation.rules += [rule.id for rule in call.rules_fired if rule.id not in conversation.rules]
         if call.session is not None:

@@ -11,13 +11,13 @@ from gateway.core.exchange.outcome import Decider, Outcome
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.telemetry.observer import loggable_name
+from gateway.telemetry.redaction.scrubber import Scrubber, shown_url
 
 VERSION = 1
 # Roots are not a decision.
 AUDITED_METHODS = (mcp.ELICIT, mcp.SAMPLE)
 _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 4000
-_HIDDEN = "[hidden]"
 
 
 @dataclass(slots=True, frozen=True)
@@ -38,17 +38,16 @@ class AuditedCall:
         return cls(call.id, call.method[:_LONGEST_NAME], name, digest)
 
 
-def describe_question(method: str, params: Json, secrets: Collection[str]) -> Json:
+def describe_question(method: str, params: Json, scrubber: Scrubber) -> Json:
     """A sampling request's messages are left out, because they hold whatever the server is working on."""
     if method == mcp.SAMPLE:
         return {"kind": "sampling"}
     described: Json = {"kind": "url" if params.get("mode") == "url" else "form"}
     if isinstance(message := params.get("message"), str):
-        for secret in sorted(secrets, key=len, reverse=True):
-            message = message.replace(secret, _HIDDEN)
+        message = scrubber.text(message)
         described["message"] = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "…"
     if isinstance(url := params.get("url"), str):
-        described["url"] = loggable_name(mcp.READ_RESOURCE, url)
+        described["url"] = scrubber.text(shown_url(url))[:_LONGEST_NAME]
     return described
 
 

@@ -10,14 +10,15 @@ from gateway.core.wire.sealing import Sealer
 from gateway.telemetry.audit.channel import AuditedChannel
 from gateway.telemetry.audit.relayed import RelayedDecisions
 from gateway.telemetry.audit.trail import AuditTrail
+from gateway.telemetry.redaction.secrets import Secrets
 
 
 class Audit:
     """A file that cannot be written raises `ConfigError`."""
 
-    def __init__(self, settings: Settings, clock: Clock, sealer: Sealer) -> None:
+    def __init__(self, settings: Settings, clock: Clock, sealer: Sealer, secrets: Secrets) -> None:
         self._routes = settings.routes
-        self._trail = AuditTrail(settings.audit, clock)
+        self._trail = AuditTrail(settings.audit, clock, secrets)
         self._relayed = RelayedDecisions(self._trail, clock, sealer if settings.state_keys else None)
 
     def stage(self, inner: Handler) -> Handler:

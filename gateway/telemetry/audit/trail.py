@@ -13,23 +13,24 @@ from gateway.core.log import log
 from gateway.core.wire.codec import Json
 from gateway.telemetry.audit.entries import AuditedCall, action_of_answer, describe_question, entry_of, line_of
 from gateway.telemetry.audit.file import AuditFile
-from gateway.telemetry.echoes import values_in
+from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, Secrets, values_in
 
 # A refusal is always delivered, since it lets nothing happen.
 _APPROVING = ("accept", "answered")
 
 
 class AuditTrail:
-    def __init__(self, settings: AuditSettings, clock: Clock) -> None:
+    def __init__(self, settings: AuditSettings, clock: Clock, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._settings = settings
         self._clock = clock
         self._file = None if settings.file is None else AuditFile(settings.file)
 
     def describe(self, call: Call, method: str, params: Json, earlier_answers: object) -> Json:
-        """A question may repeat an earlier answer or the caller's credentials, which are hidden."""
-        given = call.caller.crossing_values
-        credentials = [*given, *(value.rpartition(" ")[2] for value in given)]
-        return describe_question(method, params, {*values_in([credentials, earlier_answers], self._settings.fields)})
+        """A question may repeat an earlier answer or a credential, which are hidden."""
+        scrubber = self._secrets.of(call.route, call.caller, only_certain=True)
+        answers = values_in(earlier_answers, self._settings.fields)
+        return describe_question(method, params, scrubber.also(answers, SHORTEST_ANSWER))
 
     async def record_answer(self, call: Call, about: AuditedCall, question: Json | None, answer: Outcome) -> None:
         """Raises `NotDelivered` if the answer must not reach the server. It waits only where a record is required."""

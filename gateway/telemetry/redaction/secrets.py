@@ -1,28 +1,198 @@
-"""What recordings, the console and the wire log agree on about secrets."""
+"""Which values are secret.
 
-import fnmatch
+A server may repeat anything that it was given, so the secrets of a call are those of its route's servers and of its
+caller. Some are *certain*: credentials, tokens, cookies and header values. The server's variables, arguments and query
+parameters mix secrets with settings. Such a value is certain if its name or its shape suggests a secret, and otherwise
+only *possible*. Output for people hides both kinds. A recording and the audit log hide only the certain ones, because
+they lose their use without a word such as `production`.
+"""
+
+import base64
+import functools
+import itertools
+import os
 import re
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import PurePath
+from urllib.parse import parse_qsl, unquote
 
-# Shorter values would be found by chance in unrelated text.
-SHORTEST_SECRET = 6
-_LONGEST_NAME = 64
+from gateway.auth.issued_tokens import recent_secrets
+from gateway.config.child_environment import INHERITED
+from gateway.config.record import SECRET_KEYS
+from gateway.config.settings import Settings
+from gateway.config.upstream import UpstreamSettings
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.call import Caller
+from gateway.core.wire import jsonrpc, mcp
+from gateway.telemetry.redaction.scrubber import SHOWN_NOWHERE, Scrubber, shown_url
+
+SHORTEST_ANSWER = 4
+# A longer value is not remembered.
+LONGEST_REMEMBERED = 16 * 1024
+_MOST_REMEMBERED = 512
+_SERVERS_KEPT = 16
+_DEEPEST = 32
+# The protocol's own words in an answer, which must not be hidden wherever else they stand.
+_PROTOCOL_MEMBERS = ("role", "type", "model", "stopReason", "mimeType", "code", "_meta")
+
+# An operator's names need less care than those in traffic, where `pageToken` and `key` are no secrets.
+_HINTS = ("*auth*", "*token*", "*secret*", "*key*", "*pass*", "*pwd", "*credential*", "*bearer*", "*dsn", "*pat")
+names_credential = Scrubber(names=(*SECRET_KEYS, *_HINTS)).is_secret_name
+_WORDS = re.compile(r"(?:[a-z]++|[A-Z][a-z]++|\d{1,5}+)(?:[-_.,:/ ](?:[A-Za-z]++|\d{1,5}+))*+")
+_PATH_OR_PACKAGE = re.compile(r"(?:~|\.{0,2})/.*|@[\w.-]+/.*|[\w./-]+\.(?:py|[cm]?[jt]s|jar|sh|json|ya?ml|toml)")
+_RANDOM = re.compile(r"(?=[^/]*\d)[\w=-]{20,}")
+_OPTION = re.compile(r"--[\w-]*|-[A-Za-z]{1,3}")
+_NAMED_ARGUMENT = re.compile(r"([\w-]+)(?:=|: +)(?=[^=])")
+# The argument after one of these says what to run.
+_LAUNCHERS = re.compile(r"npx|bunx|uvx?|pipx|docker|podman|deno|run|exec|python[\d.]*")
 
 
-class SecretNames:
-    """Matches the names of members against globs, whatever their case, `_` and `-`."""
+class Secrets:
+    """One gateway's secrets: its own, those of each route's servers, and those of the caller."""
 
-    def __init__(self, globs: Iterable[str]) -> None:
-        self._pattern = re.compile("|".join(fnmatch.translate(_folded(glob)) for glob in globs) or "(?!)")
+    def __init__(self, settings: Settings) -> None:
+        self._routes = settings.routes
+        self._servers: dict[str, list[ServerSecrets]] = {}
+        store, review, record = settings.store, settings.review, settings.record
+        own = [*settings.state_keys, settings.console.token, store.password, store.sentinel_password]
+        own += [review.webhook_secret, review.sign_in.client_secret if review.sign_in else None]
+        own += [value for url in (store.url, review.webhook) for value, is_certain in _in_url(url or "") if is_certain]
+        names = (*SECRET_KEYS, *SHOWN_NOWHERE, *record.redact_keys)
+        self.own = Scrubber(names=names, patterns=tuple(record.redact_patterns)).also(filter(None, own))
 
-    def match(self, name: str) -> bool:
-        return self._pattern.match(_folded(name[-_LONGEST_NAME:])) is not None
+    def of(self, route: str, caller: Caller, *, only_certain: bool = False) -> Scrubber:
+        servers = self._servers_of(route)
+        return self.own.also(value for server in servers for value in server.values(caller, only_certain=only_certain))
+
+    def before_reload(self) -> None:
+        """A server that a reload replaces still finishes its calls, so its secrets are kept."""
+        for route in self._routes:
+            self._servers_of(route)
+
+    def _servers_of(self, route: str) -> list["ServerSecrets"]:
+        known = self._servers.setdefault(route, [])
+        for upstream in self._routes[route].servers:
+            if all(server.upstream != upstream for server in known):
+                known[:] = [*known[-_SERVERS_KEPT:], ServerSecrets(upstream)]
+        return known
 
 
-def spellings(credential: str) -> set[str]:
-    """With and without a scheme such as `Bearer`."""
-    return {credential, credential.rpartition(" ")[2]}
+class ServerSecrets:
+    """What one server is given, and so may repeat."""
+
+    def __init__(self, upstream: UpstreamSettings) -> None:
+        self.upstream = upstream
+
+    def of(self, caller: Caller) -> Scrubber:
+        return Scrubber().also(self.values(caller))
+
+    def values(self, caller: Caller, *, only_certain: bool = False) -> Iterator[str]:
+        yield from (value for value, is_certain in self._configured if is_certain or not only_certain)
+        yield from recent_secrets(self.upstream, caller)
+        yield from (part for value in caller.crossing_values for part in parts_of_header(value))
+
+    @functools.cached_property
+    def _configured(self) -> set[tuple[str, bool]]:
+        """Each value, and whether it is certain."""
+        upstream = self.upstream
+        found = {(part, True) for value in upstream.headers.values() for part in parts_of_header(value)}
+        found.update(_in_url(upstream.url or ""), _in_url(upstream.proxy or ""))
+        for name, given in (dict.fromkeys(INHERITED) | upstream.env).items():
+            value = os.environ.get(name, "") if given is None else given
+            found.update(_in_url(value) if name in INHERITED else _in_setting(name, value))
+        for _, in_argument in secrets_in_command(upstream.command or ()):
+            found.update(in_argument)
+        return found
 
 
-def _folded(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+class RecentSecrets:
+    """The latest values that crossed, for output that belongs to no one call."""
+
+    def __init__(self) -> None:
+        self._values: OrderedDict[str, None] = OrderedDict()
+
+    def add(self, values: Iterable[str]) -> None:
+        for value in itertools.islice(values, _MOST_REMEMBERED):
+            if len(value) <= LONGEST_REMEMBERED:
+                self._values[value] = None
+                self._values.move_to_end(value)
+        drop_oldest(self._values, keep=_MOST_REMEMBERED)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+
+def parts_of_header(value: str) -> list[str]:
+    """A server may repeat a value without its scheme, such as `Bearer`, or just one of its cookies."""
+    return [value, value.rpartition(" ")[2], *re.findall(r'="?([^;,"\s]+)', value)]
+
+
+def answers_in(message: object) -> Iterator[str]:
+    """The values of the answers that a message brings to a server, and its `requestState`."""
+    if not isinstance(message, dict):
+        return
+    params = jsonrpc.object_at(message, "params")
+    yield from values_in(params.get("requestState"))
+    responses = [] if "method" in message else [message.get("result"), message.get("error")]
+    for answer in itertools.chain(responses, jsonrpc.object_at(params, "inputResponses").values()):
+        if isinstance(answer, dict) and answer.get("action") in mcp.ELICIT_ACTIONS:
+            yield from values_in(answer.get("content"))
+        else:
+            yield from values_in(answer, _PROTOCOL_MEMBERS)
+
+
+def values_in(answer: object, but: Collection[str] = (), depth: int = 0) -> Iterator[str]:
+    """Each value of an answer as text, apart from its action and the members named in `but`."""
+    if isinstance(answer, dict):
+        answer = [
+            value
+            for name, value in answer.items()
+            if name not in but and not (name == "action" and value in mcp.ELICIT_ACTIONS)
+        ]
+    if isinstance(answer, list):
+        for item in answer[:LONGEST_REMEMBERED] if depth < _DEEPEST else ():
+            yield from values_in(item, but, depth + 1)
+    elif answer is not None and not isinstance(answer, bool) and len(text := str(answer)) >= SHORTEST_ANSWER:
+        yield text
+
+
+def secrets_in_command(command: Sequence[str]) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+    """Each argument, with its secrets. Nothing tells a bare password from another bare word, so all are certain."""
+    last_word = command[0] if command else ""
+    for before, argument in itertools.pairwise(command):
+        name, value = before if _OPTION.fullmatch(before) else "", argument
+        if named := _NAMED_ARGUMENT.match(argument):
+            name, value = named[1], argument[named.end() :]
+        if _OPTION.fullmatch(argument):
+            yield argument, []
+            continue
+        found = list(_in_setting(name, value))
+        if found == [(value, False)] and not name.startswith("--"):
+            found = [] if not named and _LAUNCHERS.fullmatch(PurePath(last_word).name) else [(value, True)]
+        yield argument, found
+        last_word = argument
+
+
+def _in_setting(name: str, value: str) -> Iterator[tuple[str, bool]]:
+    """The secrets in a variable, an option or a query parameter, and whether each is certain."""
+    if "://" in value:
+        yield from _in_url(value)
+        yield value, names_credential(name) and shown_url(value) != value
+    elif names_credential(name):
+        if not (os.path.isabs(value) and os.path.exists(value)):  # noqa: PTH110, PTH117 - these raise no errors
+            yield from ((part, True) for part in parts_of_header(value))
+    elif not _PATH_OR_PACKAGE.fullmatch(value):
+        yield value, not _WORDS.fullmatch(value)
+
+
+def _in_url(url: str) -> Iterator[tuple[str, bool]]:
+    rest = url.partition("://")[2]
+    host, _, path = shown_url(url).partition("://")[2].partition("/")
+    if login := rest.rpartition(f"@{host}")[0]:
+        user, _, password = map(unquote, login.partition(":"))
+        yield password or user, True
+        yield base64.b64encode(f"{user}:{password}".encode(errors="replace")).decode(), True
+    yield from ((step, True) for step in path.split("/") if _RANDOM.fullmatch(step))
+    for name, value in parse_qsl(rest.partition("?")[2].replace("+", "%2B")):
+        yield from _in_setting(name, value)

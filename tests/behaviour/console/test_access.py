@@ -7,6 +7,7 @@ import pytest
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from gateway.process.admin.console.console import Console
+from gateway.telemetry.redaction.secrets import Secrets
 from tests.behaviour.console.helpers import asking_server, url
 
 TOKEN = "a-long-enough-token"
@@ -28,7 +29,7 @@ async def status(rig, path="/console", method="GET", **headers):
 
 async def off_loopback(rig, more):
     await asking_server(rig, settings={"console.enabled": False})
-    console = Console(settings({"admin_listen": "0.0.0.0:9464"} | more), rig.clock)
+    console = Console(given := settings({"admin_listen": "0.0.0.0:9464"} | more), rig.clock, Secrets(given))
     rig.gateway.admin.pages |= console.pages(rig.gateway.routes)
     return console
 
@@ -86,4 +87,4 @@ async def test_it_can_be_switched_off(rig):
     await asking_server(rig, settings={"console.enabled": False})
     assert await status(rig) == 404
     inner = object()
-    assert Console(rig.gateway.settings, rig.clock).stage(inner) is inner
+    assert Console(rig.gateway.settings, rig.clock, rig.gateway.shared.secrets).stage(inner) is inner

@@ -159,8 +159,9 @@ async def test_the_cause_comes_first_when_nothing_could_run(path):
             ["--api-key", "hunter2", "--token=hunter2", "PGPASSWORD=x"],
             "--api-key [redacted] --token=[redacted] PGPASSWORD=[redacted]",
         ),
+        (["mcp-server-db", "root", "hunter2", "-phunter2"], "mcp-server-db [redacted] [redacted] [redacted]"),
         (["postgres://me:hunter2@db/app?sslkey=x"], "postgres://db/app"),
-        (["-H", "Authorization: Bearer x", "sk-a1b2c3d4e5f6g7h8i9"], "-H Authorization:[redacted] [redacted]"),
+        (["-H", "Authorization: Bearer x", "sk-a1b2c3d4e5f6g7h8i9"], "-H Authorization: [redacted] [redacted]"),
     ],
 )
 def test_a_command_is_named_with_its_arguments_but_not_its_credentials(arguments, shown):

@@ -253,7 +253,7 @@ async def test_a_long_line_is_redacted_the_same_by_another_process(rig, serve, p
 
 
 def test_a_line_that_needs_too_much_memory_is_given_up():
-    redactor = line_redactor.LineRedactor(RecordSettings(), [], 100 * 2**20)
+    redactor = line_redactor.LineRedactor(RecordSettings(), 100 * 2**20)
     fits = b'{"result":{"text":"%s"}}' % (b"x" * 3_000_000)
     assert redactor.redact(fits, []) == fits
     with pytest.raises(OSError, match="a line of 6 MiB could not be redacted"):

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from gateway.core.exchange.call import Caller
+from gateway.core.exchange.call import LOCAL_CALLER, Caller
 from gateway.core.exchange.faults import NotDelivered
 from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS
@@ -41,9 +41,30 @@ def test_a_sessions_cookies_join_the_operators(on_loop):
             [sized(b"", b"Set-Cookie: x=deleted; Max-Age=-1; Secure")],
         ]
         for _ in range(3):
-            cookies.take(response := await post(client, cookies.header))
+            cookies.take(response := await post(client, cookies.header), LOCAL_CALLER)
             response.release()
         assert server.header("cookie") == ["login=1; node=b; y=1"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "is_kept"),
+    [
+        (b"Expires=Thu, 01 Jan 1970 00:00:00 GMT", False),
+        (b"expires=Thu, 01-Jan-1970 00:00:01 GMT; Partitioned", False),
+        (b"Expires=Fri, 01 Jan 2100 00:00:00 GMT", True),
+        (b"Expires=soon", True),
+        (b"Expires=Thu, 01 Jan 1970 00:00:00 GMT; Max-Age=60", True),
+        (b"Expires=Thu, 01 Jan 1970 00:00:00 GMT; Max-Age=soon", False),
+    ],
+)
+def test_a_server_deletes_a_cookie_with_a_date_in_the_past(on_loop, attributes, is_kept):
+    @on_loop
+    async def _(bench):
+        cookies = Cookies()
+        _, client = await bench.pair([sized(b"", b"Set-Cookie: x=old", b"Set-Cookie: x=new; " + attributes)])
+        cookies.take(response := await post(client, {}), LOCAL_CALLER)
+        response.release()
+        assert cookies.values == ({"x": "new"} if is_kept else {})
 
 
 def test_illegal_header_text_is_not_sent(on_loop):

@@ -14,6 +14,7 @@ from gateway.process.admin.console.access import ConsoleAccess
 from gateway.process.admin.console.journal import Journal
 from gateway.process.admin.front import Page
 from gateway.proxy.route import Route
+from gateway.telemetry.redaction.secrets import Secrets
 
 if TYPE_CHECKING:
     from gateway.migration.shadow.tally import ShadowRow
@@ -33,12 +34,12 @@ _HEADERS = {
 
 
 class Console:
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: Clock, secrets: Secrets) -> None:
         is_local, token = is_loopback(settings.admin_listen.host), settings.console.token
         is_on = settings.console.enabled and (is_local or token is not None)
         self._settings = settings
         self._access = ConsoleAccess(is_local, token)
-        self._journal = Journal(settings, clock) if is_on else None
+        self._journal = Journal(settings, clock, secrets) if is_on else None
 
     def stage(self, inner: Handler) -> Handler:
         return inner if self._journal is None else self._journal.stage(inner)

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
@@ -19,9 +21,10 @@ from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry
 from gateway.process.admin.console.tap import ConsoleTap
 from gateway.process.admin.console.traffic import Traffic
 from gateway.telemetry.observer import loggable_name
+from gateway.telemetry.redaction.secrets import Secrets
 
 if TYPE_CHECKING:
-    from gateway.process.admin.console.payloads import ConsolePayloads
+    from gateway.process.admin.console.payloads import CallPayloads
 
 _LONGEST_MESSAGE = 400
 _MAX_LINKED_ROUNDS = 100
@@ -33,7 +36,7 @@ _QUOTING_FAULTS = ("upstream_refused", "untranslatable")
 class Journal:
     """Keeps a record of every running call, and of the latest that ended."""
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: Clock, secrets: Secrets) -> None:
         self.clock = clock
         self.started = clock.now()
         self.traffic = Traffic(settings.console.max_clients)
@@ -49,11 +52,11 @@ class Journal:
             for failed in (False, True)
         }
         self._numbers = itertools.count(1)
-        self._filter: ConsolePayloads | None = None
+        self._payloads_of: Callable[[Call], CallPayloads] | None = None
         if settings.console.payloads or settings.console.error_text:
             from gateway.process.admin.console import payloads
 
-            self._filter = payloads.ConsolePayloads(settings, clock)
+            self._payloads_of = partial(payloads.CallPayloads, secrets, settings.console)
 
     def stage(self, inner: Handler) -> Handler:
         async def note(call: Call, channel: Channel) -> Outcome:
@@ -92,7 +95,7 @@ class Journal:
 
     def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
         now, name = self.clock.now(), call.name
-        payloads = None if self._filter is None else self._filter.begin(call)
+        payloads = None if self._payloads_of is None else self._payloads_of(call)
         record = CallRecord(
             id=call.id,
             number=next(self._numbers),

@@ -12,6 +12,7 @@ from gateway.process.admin.console.journal import Journal
 from gateway.process.admin.console.records import CallRecord
 from gateway.process.admin.console.traffic import ClientRow
 from gateway.proxy.route import Route
+from gateway.telemetry.redaction.scrubber import shown_url
 from gateway_rules import is_modern
 
 _TRANSPORTS = {"auto": "HTTP", "streamable-http": "Streamable HTTP", "sse": "HTTP+SSE", "stdio": "stdio"}
@@ -79,8 +80,8 @@ def _server_of(url: str | None, command: list[str] | None) -> str:
     """A URL's user, path and query may hold a key, and so may a command's arguments."""
     if command:
         return PurePath(command[0]).name
-    parts = urlsplit(url or "")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    parts = urlsplit(shown_url(url or ""))
+    return f"{parts.scheme}://{parts.netloc}"
 
 
 def client_rows(journal: Journal) -> list[ClientRow]:

@@ -2,38 +2,29 @@
 
 import json
 
-from gateway.config.settings import ConsoleSettings, Settings
-from gateway.core.clock import Clock
+from gateway.config.settings import ConsoleSettings
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
-from gateway.telemetry.echoes import values_in
-from gateway.telemetry.redaction.payloads import BoundedCopy, PayloadFilter
+from gateway.telemetry.redaction.payloads import BoundedCopy
+from gateway.telemetry.redaction.scrubber import Scrubber
+from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, Secrets, values_in
 
 AFTER_ANSWER = "[not kept: it may repeat an answer]"
 _CUT = "… [cut: console.max_payload_bytes]"
 _LONGEST_ERROR = 2000
 
 
-class ConsolePayloads:
-    def __init__(self, settings: Settings, clock: Clock) -> None:
-        self._filter = PayloadFilter(settings, clock, _CUT)
-        self._settings = settings.console
-
-    def begin(self, call: Call) -> "CallPayloads":
-        return CallPayloads(self._filter, self._settings, call)
-
-
 class CallPayloads:
     """What one call shows. A server's words after an answer are not kept at all, since no filter finds every echo."""
 
-    def __init__(self, payloads: PayloadFilter, settings: ConsoleSettings, call: Call) -> None:
+    def __init__(self, secrets: Secrets, settings: ConsoleSettings, call: Call) -> None:
         self._settings = settings
-        self._payloads = payloads
+        self._secrets = secrets
         self._call = call
         self._left = settings.max_payload_bytes
-        self._credentials: list[str] = []
+        self._known = secrets.own
         self._is_answered = bool(call.retry) or call.method in mcp.TASK_METHODS
         # What the server must not be seen to repeat in an error.
         self._answers: list[object] = [call.retry, call.params.get("inputResponses")]
@@ -53,19 +44,20 @@ class CallPayloads:
         """Why the call failed, in the server's words. None if it did not, or if the words may not be kept."""
         if not outcome.failed or (self._is_answered and not self._settings.error_text):
             return None
-        hidden = {*self._credentials, *self._current_credentials(), *values_in(self._answers)}
-        return self._payloads.scrub(outcome.failure_text, sorted(hidden, key=len, reverse=True), _LONGEST_ERROR)
+        scrubber = self._scrubber().also(values_in(self._answers), SHORTEST_ANSWER)
+        return scrubber.excerpt(outcome.failure_text, _LONGEST_ERROR, _CUT)
 
     def _text(self, value: Json) -> str | None:
         """Each payload takes at most half of what is left, so that a large request leaves room for its result."""
         if not value:
             return None
         limit = self._left // 2
-        self._credentials = sorted({*self._credentials, *self._current_credentials()}, key=len, reverse=True)
-        shown = BoundedCopy(self._payloads, self._credentials, limit).of(value)
+        shown = BoundedCopy(self._scrubber(), limit, _CUT).of(value)
         data = json.dumps(shown, indent=2, ensure_ascii=False).encode(errors="backslashreplace")
         self._left -= min(limit, len(data))
         return data.decode() if len(data) <= limit else data[:limit].decode(errors="ignore") + _CUT
 
-    def _current_credentials(self) -> set[str]:
-        return self._payloads.credentials(self._call.route, self._call.caller)
+    def _scrubber(self) -> Scrubber:
+        """It keeps the credentials that the call had earlier, since a retry may bring new ones."""
+        self._known = self._known.also(self._secrets.of(self._call.route, self._call.caller).values)
+        return self._known

@@ -15,6 +15,8 @@ from gateway.proxy.upstream.transports.link import Link, LinkOwner
 from gateway.proxy.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
 from gateway.proxy.upstream.transports.stdio import StdioLink
 from gateway.proxy.upstream.transports.streamable import StreamableLink
+from gateway.telemetry.redaction.scrubber import REDACTED
+from gateway.telemetry.redaction.secrets import ServerSecrets
 
 
 class Opening(LinkOwner, Protocol):
@@ -84,7 +86,9 @@ class Dialer:
             with contextlib.suppress(Fault):
                 outcome = await _initialize(session, params | {"protocolVersion": offered})
         if outcome.is_error:
-            raise HandshakeRefused(f"The server refused `initialize`: {outcome.body['message'][:300]}")
+            scrubber = ServerSecrets(self._target.settings.upstream).of(session.caller)
+            said = scrubber.text(outcome.body["message"], REDACTED)
+            raise HandshakeRefused(f"The server refused `initialize`: {said[:300]}")
         revision = outcome.body.get("protocolVersion")
         if revision not in LEGACY_REVISIONS:
             raise HandshakeRefused(

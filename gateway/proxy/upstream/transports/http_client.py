@@ -14,7 +14,6 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
-from gateway.auth.issued_tokens import issued_tokens
 from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders, own_header_names
 from gateway.config.settings import RouteSettings
@@ -32,10 +31,12 @@ from gateway.proxy.upstream.transports.http_connector import (
     UnixServerConnector,
     sends_new_work,
 )
-from gateway.proxy.upstream.transports.http_errors import HttpError, reason_in
-from gateway.proxy.upstream.transports.http_request import merged_headers, path_of, secrets_in, shown_address
+from gateway.proxy.upstream.transports.http_errors import HttpError, challenge_in, reason_in
+from gateway.proxy.upstream.transports.http_request import merged_headers, path_of
 from gateway.proxy.upstream.transports.http_response import Response
 from gateway.proxy.upstream.transports.link import too_large, with_own_id
+from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber, shown_url
+from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, ServerSecrets, answers_in, parts_of_header
 
 if TYPE_CHECKING:
     from gateway.telemetry.redaction.wire_log import WireLog
@@ -75,6 +76,7 @@ class HttpClient:
         self.wire_log = wire_log
         self._limits = settings.limits
         self._own_headers = own_headers
+        self._secrets = ServerSecrets(upstream)
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
         self._tokens = tokens
@@ -138,11 +140,11 @@ class HttpClient:
         token = sends_new_work.set(mcp.is_new_work(message))
         try:
             try:
-                return await self.open("POST", path, caller, headers, body)
+                return await self.open("POST", path, caller, headers, body, message)
             except ReusedConnectionClosed:
                 if not is_harmless:
                     raise
-            return await self.open("POST", path, caller, headers, body)
+            return await self.open("POST", path, caller, headers, body, message)
         except HttpError as error:
             request_id = jsonrpc.id_of(message) if "method" in message else None
             raise error.as_busy(request_id, is_harmless=is_harmless) or error from None
@@ -150,9 +152,18 @@ class HttpClient:
             sends_new_work.reset(token)
 
     async def open(
-        self, method: str, path: str, caller: Caller, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        method: str,
+        path: str,
+        caller: Caller,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        message: object = None,
     ) -> Response:
-        """Returns a 2xx response whose body is still to be read, and which must be released."""
+        """Returns a 2xx response whose body is still to be read, and which must be released.
+
+        `message` is what `body` encodes. An error does not repeat its answers.
+        """
         if given := {**self._crossing(caller), **self._own_headers.current()}:
             headers = merged_headers(given, headers)
         headers = {**self._default_headers, **headers}
@@ -161,10 +172,16 @@ class HttpClient:
             if response.status < 300:
                 return response
             try:
-                path = await self._redirect_or_raise(response, method, path, caller, headers)
+                scrubber = self._scrubber_for(caller, path, headers).also(answers_in(message), SHORTEST_ANSWER)
+                path = await self._redirect_or_raise(response, method, path, caller, scrubber)
             finally:
                 response.release()
         raise NotDelivered("upstream_refused", f"The server redirected more than {_MAX_REDIRECTS} times.")
+
+    def _scrubber_for(self, caller: Caller, path: str, sent: Mapping[str, str]) -> Scrubber:
+        """A session is named in a header, or in the query of an HTTP+SSE endpoint."""
+        session = [sent.get(names.SESSION, ""), *parts_of_header(sent.get("cookie", ""))]
+        return self._secrets.of(caller).also([*session, *URL(path, encoded=True).query.values()])
 
     def _crossing(self, caller: Caller) -> Mapping[str, str]:
         """A caller also carries the headers that only the route's other server gets."""
@@ -196,7 +213,8 @@ class HttpClient:
         sent = self._session.request(method, url, headers=headers, data=body, allow_redirects=False)
         response = Response(await sent, budget_for(self._limits))
         if self.wire_log is not None:
-            self.wire_log.note_secrets([*headers.items(), *response.headers.items()], url.query.values())
+            self.wire_log.note_secrets([*headers.items(), *response.headers.items()])
+            self.wire_log.note_secrets((names.SESSION, value) for value in url.query.values())
         if response.status < 200:
             response.release()
             raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
@@ -213,7 +231,7 @@ class HttpClient:
             return None
 
     async def _redirect_or_raise(
-        self, response: Response, method: str, path: str, caller: Caller, sent: Mapping[str, str]
+        self, response: Response, method: str, path: str, caller: Caller, scrubber: Scrubber
     ) -> str:
         status, location = response.status, response.headers.get("Location", "")
         keeps_method = status in (307, 308) or (method == "GET" and status in (301, 302, 303))
@@ -222,9 +240,10 @@ class HttpClient:
         if status == 303 and method == "POST":
             raise UnknownOutcome("the server answered HTTP 303, which says that the result is elsewhere")
         if status < 400:
+            shown = scrubber.without_values(shown_url(location), REDACTED)[:200]
             raise NotDelivered(
                 "upstream_refused",
-                f"The server redirected with HTTP {status} to {shown_address(location)!r}; only 307 and 308 within "
+                f"The server redirected with HTTP {status} to {shown!r}; only 307 and 308 within "
                 "its origin are followed. Give its final URL as the upstream.",
             )
         if status == 407:
@@ -244,13 +263,12 @@ class HttpClient:
             self.wire_log.from_server(body, status=status)
         # The page of a 5xx may be a stack trace, which is not for clients.
         is_for_clients = status < 500 or "message" in jsonrpc.object_at(body, "error")
-        secrets = [*secrets_in(path, sent), *issued_tokens(caller)]
-        reason = reason_in(raw, response.headers.get("Content-Type", ""), secrets)
+        reason = reason_in(raw, response.headers.get("Content-Type", ""), scrubber)
         if status in (401, 403):
-            raise self._refused_credentials(response, caller, reason)
-        raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "")
+            raise self._refused_credentials(response, caller, reason, scrubber)
+        raise HttpError(status, body, response.headers.get("Retry-After"), reason if is_for_clients else "", scrubber)
 
-    def _refused_credentials(self, response: Response, caller: Caller, reason: str) -> NotDelivered:
+    def _refused_credentials(self, response: Response, caller: Caller, reason: str, scrubber: Scrubber) -> NotDelivered:
         if caller.hidden_from_server or (self._has_own_credentials and not self._crossing(caller)):
             if reason:  # it may describe credentials that are not the client's
                 log.warning("server_refusal", status=response.status, error=reason)
@@ -260,7 +278,7 @@ class HttpClient:
                 "The operator should check upstream.credentials and upstream.headers"
                 + (", and the server's reason in the log." if reason else "."),
             )
-        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        challenge = challenge_in(response.headers.getall("WWW-Authenticate", ()), scrubber)
         cause = f"The server refused the request with HTTP {response.status}" + (f" ({reason})." if reason else ".")
         if response.status == 401 and "authorization" in caller.headers and "bearer" in challenge.lower():
             cause += " If the token is current, check that the server accepts its audience, or set upstream.oauth."

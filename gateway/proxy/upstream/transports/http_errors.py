@@ -7,18 +7,19 @@ from collections.abc import Iterable
 from gateway.core.exchange.faults import Fault, ServerBusy, UnknownOutcome
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
+from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber
 
 _MAX_ERROR_TEXT = 300
 _MAX_ERROR_BYTES = 64 * 1024
-_SHORTEST_SECRET = 6
 _TITLE = re.compile(r"<title>([^<]*)</title>", re.IGNORECASE)
+_DESCRIPTION = re.compile(r'(?<=error_description=")(?:[^"\\]|\\.)*+')
 _REASON_MEMBERS = ("error_description", "message", "detail", "error")
 _MAX_RETRY_AFTER_TEXT = 40
 _BUSY_STATUSES = (429, 503)
 
 
-def reason_in(body: bytes, content_type: str, secrets: Iterable[str]) -> str:
-    """What a server or its proxy says in the body of an error, in one line. It may quote the request's `secrets`."""
+def reason_in(body: bytes, content_type: str, scrubber: Scrubber) -> str:
+    """What a server or its proxy says in the body of an error, in one line."""
     said = body[:_MAX_ERROR_BYTES].decode(errors="replace")
     if "html" in content_type or said.lstrip().startswith("<"):
         title = _TITLE.search(said)
@@ -28,17 +29,23 @@ def reason_in(body: bytes, content_type: str, secrets: Iterable[str]) -> str:
         members = [jsonrpc.object_at(document, "error").get("message"), document]
         members += [document.get(name) for name in _REASON_MEMBERS] if isinstance(document, dict) else []
         said = next((member for member in members if isinstance(member, str)), "")
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            said = said.replace(secret, "[redacted]")
-    return "".join(filter(str.isprintable, " ".join(said[:_MAX_ERROR_BYTES].split())))[:_MAX_ERROR_TEXT]
+    said = scrubber.text(said[:_MAX_ERROR_BYTES], REDACTED)
+    return "".join(filter(str.isprintable, " ".join(said.split())))[:_MAX_ERROR_TEXT]
+
+
+def challenge_in(headers: Iterable[str], scrubber: Scrubber) -> str:
+    """Only the description is scrubbed. A client needs the other parameters as they are."""
+    return _DESCRIPTION.sub(lambda said: scrubber.without_values(said[0], REDACTED), ", ".join(headers))
 
 
 class HttpError(Fault):
     """A status that is neither a success nor a challenge. `http_status` is the server's, and `status` the client's."""
 
-    def __init__(self, status: int, body: Json | None, retry_after: str | None, reason: str = "") -> None:
-        """`reason` is what the server said, for the client to read."""
+    def __init__(
+        self, status: int, body: Json | None, retry_after: str | None, reason: str, scrubber: Scrubber
+    ) -> None:
+        """`reason` is what the server said, for the client to read. `scrubber` knows the request's secrets."""
+        self._scrubber = scrubber
         self.http_status = status
         self.body = body
         self.error = jsonrpc.object_at(body, "error")
@@ -46,6 +53,7 @@ class HttpError(Fault):
         self.cause = f"the server answered HTTP {status}{explanation}"
         headers = None
         if retry_after and len(retry_after) <= _MAX_RETRY_AFTER_TEXT and retry_after.isprintable():
+            retry_after = scrubber.without_values(retry_after, REDACTED)
             headers = {"Retry-After": retry_after}
             self.cause += f" with Retry-After: {retry_after}"  # a client on stdio sees no headers
         if status >= 500:
@@ -75,5 +83,6 @@ class HttpError(Fault):
         code, text = self.error.get("code"), self.error.get("message")
         is_own_error = request_id is not None and jsonrpc.id_of(self.body) == request_id
         if is_own_error and isinstance(code, int) and isinstance(text, str):
-            fault.code, fault.message, fault.data = code, text, self.error.get("data")
+            fault.code = code
+            fault.message, fault.data = self._scrubber.texts([text, self.error.get("data")], REDACTED)
         return fault

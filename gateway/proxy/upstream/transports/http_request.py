@@ -1,12 +1,10 @@
-"""The path and headers of a request to a server, and which parts of them may be secret."""
+"""The path and headers of a request to a server."""
 
-import re
-from collections.abc import Iterator, Mapping
-from urllib.parse import parse_qsl, quote, urlsplit
+from collections.abc import Mapping
+from urllib.parse import quote, urlsplit
 
 from gateway.proxy.upstream.transports.cookies import joined_cookies
 
-_PLAIN_HEADERS = ("accept", "accept-encoding", "content-type", "host", "mcp-method", "mcp-name", "mcp-protocol-version")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
@@ -15,18 +13,6 @@ def path_of(address: str) -> str:
     parts = urlsplit(address)
     path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
-
-
-def shown_address(address: str) -> str:
-    """Without a user or a query, which may hold credentials."""
-    return re.sub(r"[^/]*@", "", re.split(r"[?#]", address)[0])[:200]
-
-
-def secrets_in(path: str, headers: Mapping[str, str]) -> Iterator[str]:
-    yield from (value for _, value in parse_qsl(path.partition("?")[2]))
-    for name, value in headers.items():
-        if name.lower() not in _PLAIN_HEADERS:
-            yield from (value, *re.split(r"[ ;=]", value)[1:])
 
 
 def merged_headers(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:

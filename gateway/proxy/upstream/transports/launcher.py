@@ -8,9 +8,11 @@ from gateway.config.child_environment import INHERITED
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, back_off
+from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import LimitFault, NotDelivered
 from gateway.limits.memory import budget_for
 from gateway.proxy.upstream.transports.process import Process
+from gateway.telemetry.redaction.secrets import ServerSecrets
 
 # A process that lived this long did not crash on start.
 _HEALTHY_SECONDS = 10.0
@@ -29,6 +31,7 @@ class Launcher:
         self._settings = settings
         self._command = settings.upstream.command
         self._clock = clock
+        self._secrets = ServerSecrets(settings.upstream)
         wanted = dict.fromkeys(INHERITED) | settings.upstream.env
         values = {name: os.environ.get(name) if value is None else value for name, value in wanted.items()}
         self._environment = {name: value for name, value in values.items() if value is not None}
@@ -118,11 +121,10 @@ class Launcher:
     async def _exec(self, environment: Mapping[str, str]) -> Process:
         if self._closed:
             raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+        limits, scrubber = self._settings.limits, self._secrets.of(Caller("", environment=environment))
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Process(
-                    self._route, self._settings.limits.max_message_bytes, budget_for(self._settings.limits)
-                ),
+                lambda: Process(self._route, limits.max_message_bytes, budget_for(limits), scrubber),
                 *self._command,
                 env=self._environment | dict(environment),
                 cwd=self._settings.upstream.cwd,

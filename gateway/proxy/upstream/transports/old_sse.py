@@ -13,9 +13,9 @@ from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import is_stream
-from gateway.proxy.upstream.transports.http_request import shown_address
 from gateway.proxy.upstream.transports.http_response import Response
 from gateway.proxy.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
+from gateway.telemetry.redaction.scrubber import shown_url
 
 # A Streamable HTTP server may also open a stream on GET, but never names an endpoint.
 _ENDPOINT_SECONDS = 5.0
@@ -42,7 +42,7 @@ class OldSseLink(PipeLink):
             response = await self._client.open("GET", stream_path, self._owner.caller, headers)
         except HttpError as error:
             raise error.as_busy(is_harmless=True) or error from None
-        self._cookies.take(response)
+        self._cookies.take(response, self._owner.caller)
         if is_stream(response):
             self._reader = spawn(self._read(response))
             self._reader.add_done_callback(lambda _: response.release())
@@ -55,8 +55,8 @@ class OldSseLink(PipeLink):
         if (path := self._client.resolve(stream_path, named)) is None:
             response.release()
             raise ForeignEndpoint(
-                f"The server's event stream names the endpoint {shown_address(named)!r}, which is not at the origin of "
-                "the upstream's URL. Use the same scheme, host and port in that URL."
+                f"The server's event stream names the endpoint {shown_url(named)[:200]!r}, which is not at the origin "
+                "of the upstream's URL. Use the same scheme, host and port in that URL."
             )
         self._path = path
 

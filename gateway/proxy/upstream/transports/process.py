@@ -6,15 +6,21 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from gateway.core.clock import resolve
 from gateway.core.exchange.faults import LimitFault
 from gateway.core.log import log
+from gateway.core.wire.codec import Json
 from gateway.core.wire.lines import LineSplitter
 from gateway.limits.memory import LARGE_BYTES, POLL_SECONDS, MemoryBudget, MemoryTurn
+from gateway.telemetry.redaction.scrubber import Scrubber
+from gateway.telemetry.redaction.secrets import LONGEST_REMEMBERED, SHORTEST_ANSWER, RecentSecrets, answers_in
 
-_MAX_LOGGED_BYTES = 4096
+_MAX_LOGGED_TEXT = 4096
+# More of a line is searched than is logged, so that no secret is cut in two.
+_MAX_SEARCHED_BYTES = _MAX_LOGGED_TEXT + LONGEST_REMEMBERED
 # Node prints the cause of a crash before its stack.
 _LAST_LINES = 30
 _EXIT_GRACE_SECONDS = 1.0
@@ -26,7 +32,8 @@ _STDIN, _STDOUT = 0, 1
 class Process(asyncio.SubprocessProtocol):
     """A running child. `on_line` gets each line of standard output, or None for one over the limit."""
 
-    def __init__(self, route: str, max_line_bytes: int, budget: MemoryBudget | None) -> None:
+    def __init__(self, route: str, max_line_bytes: int, budget: MemoryBudget | None, scrubber: Scrubber) -> None:
+        """`scrubber` knows the secrets that the child was started with."""
         loop = asyncio.get_running_loop()
         self.on_line: Callable[[bytes | None], None] = lambda line: None
         # No more output will come.
@@ -40,7 +47,9 @@ class Process(asyncio.SubprocessProtocol):
         self._turn = MemoryTurn(budget)
         self._stdout_closed = False
         self._stderr = b""
-        self._last_lines: deque[bytes] = deque(maxlen=_LAST_LINES)
+        self._answers = RecentSecrets()
+        self._scrubber = self._started_with = _line_by_line(scrubber)
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self.silent.add_done_callback(lambda _: self._report_failure())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -58,7 +67,7 @@ class Process(asyncio.SubprocessProtocol):
     def _report_failure(self) -> None:
         """At the level of the call's own error. A client is not shown the text, which may hold the server's secrets."""
         if self._transport.get_returncode() and not self.is_stopping and not self.is_probe:
-            text = b"\n".join([*self._last_lines, self._stderr]).decode(errors="replace").strip()
+            text = "\n".join([*self._last_lines, self._shown(self._stderr)]).strip()
             log.warning("server_exited", route=self._route, pid=self.pid, error=f"The server {self.ending}.", text=text)
 
     @property
@@ -72,18 +81,22 @@ class Process(asyncio.SubprocessProtocol):
     def write_line(self, line: bytes) -> None:
         self._stdin.write(line + b"\n")
 
+    def note_answers(self, message: Json) -> None:
+        """Some servers copy their traffic to standard error, and others quote an answer there."""
+        self._answers.add(answers_in(message))
+        # A short answer cannot be found by its value, but it can by its place in the message.
+        scrubber = replace(self._started_with, names=(*self._started_with.names, "content"))
+        self._scrubber = _line_by_line(scrubber.also(self._answers, SHORTEST_ANSWER))
+
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == _STDOUT:
             for line in self._stdout.feed(data):
                 self.on_line(line)
             self._read_on_if_room()
             return
-        *lines, self._stderr = (self._stderr + data).split(b"\n")
-        if len(self._stderr) > _MAX_LOGGED_BYTES:
-            lines, self._stderr = [*lines, self._stderr], b""
-        for text in lines:
-            self._last_lines.append(text[:_MAX_LOGGED_BYTES])
-            self.log_output("server_stderr", text)
+        *lines, unfinished = (self._stderr + data).split(b"\n")
+        self._stderr = unfinished[:_MAX_SEARCHED_BYTES]
+        self._last_lines.extend(self.log_output("server_stderr", line) for line in lines)
 
     def _read_on_if_room(self) -> None:
         """While memory is short, the rest of a large message stays in the pipe."""
@@ -108,9 +121,14 @@ class Process(asyncio.SubprocessProtocol):
             pipe.pause_reading()
             asyncio.get_running_loop().call_later(POLL_SECONDS, self._read_on_if_room)
 
-    def log_output(self, event: str, line: bytes) -> None:
-        if text := line[:_MAX_LOGGED_BYTES].decode(errors="replace").rstrip():
+    def log_output(self, event: str, line: bytes) -> str:
+        """Returns the text that was logged."""
+        if text := self._shown(line):
             (log.debug if self.is_probe else log.info)(event, route=self._route, pid=self.pid, text=text)
+        return text
+
+    def _shown(self, line: bytes) -> str:
+        return self._scrubber.excerpt(line[:_MAX_SEARCHED_BYTES].decode(errors="replace").rstrip(), _MAX_LOGGED_TEXT)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == _STDOUT:
@@ -150,3 +168,8 @@ class Process(asyncio.SubprocessProtocol):
             if not self.exited.done():
                 self._signal_group(signal.SIGKILL)
             self._transport.close()
+
+
+def _line_by_line(scrubber: Scrubber) -> Scrubber:
+    """Output is logged a line at a time, so a secret of several lines never stands there whole."""
+    return scrubber.also(line.strip() for value in scrubber.values for line in value.splitlines())

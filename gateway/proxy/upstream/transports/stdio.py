@@ -15,6 +15,8 @@ from gateway.proxy.upstream.transports.process import Process
 if TYPE_CHECKING:
     from gateway.telemetry.redaction.wire_log import WireLog
 
+_RETRY_MEMBERS = frozenset({"inputResponses", "requestState"})
+
 
 class StdioLink(PipeLink):
     """Writes to a child's standard input, and reads its standard output."""
@@ -43,6 +45,8 @@ class StdioLink(PipeLink):
             raise LimitFault("backlog", "The server is not reading its input (limits.max_backlog_bytes).", status=503)
         if self._wire_log is not None:
             self._wire_log.to_server(message, sender.caller, pid=self.process.pid)
+        if "method" not in message or not _RETRY_MEMBERS.isdisjoint(message.get("params") or ()):
+            self.process.note_answers(message)
         self.process.write_line(codec.dumps(message))
 
     def _take(self, line: bytes | None) -> None:

@@ -167,7 +167,7 @@ class StreamableLink(Link):
                 self._owner.lost(fault)
                 raise fault from None
             raise
-        self.cookies.take(response)
+        self.cookies.take(response, caller)
         return response
 
     def _is_session_gone(self, error: HttpError) -> bool:

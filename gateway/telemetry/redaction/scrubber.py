@@ -1,0 +1,174 @@
+"""Takes secrets out of text: values that are known, and values that a name or a shape gives away. No I/O."""
+
+import fnmatch
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import quote
+
+from gateway.config.record import SECRET_KEYS
+
+HIDDEN = "[hidden]"
+# A recording's mark, which is part of its format. The gateway's errors use it too.
+REDACTED = "[redacted]"
+# Shorter values would be found by chance in unrelated text.
+SHORTEST_SECRET = 6
+# What a recording needs for a replay, and nothing else may show.
+SHOWN_NOWHERE = ("requestState", "inputResponses", "taskId")
+
+_NEEDS_NO_ESCAPE = re.compile(r"[\w.~-]*", re.ASCII)
+_GO_ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<>&"}
+_BEARER = re.compile(r"(\bBearer )[\w.~+/=-]{16,}")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/@]{1,1024}(?=@)")
+# People leave `?`, `#` and `@` in a password unescaped.
+_URL_USER = re.compile(r"(//)(?:[^\s/?#:]*+:(?!\d++[?#])[^\s/]*|[^\s/?#]*)(?=@)")
+# An excerpt is for people only, so it can lose more than a recording can.
+_NOT_IN_EXCERPTS = (
+    re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"),
+    _URL_USER,
+    re.compile(r"(://[^\s?#\"]{0,2048}+[?#])[^\s\"]+"),
+    # The gateway's own: sealed state, a review's key and its id, and a conversation's handle.
+    re.compile(r"(meg1\.|megrk_|\breview_(?=[\w-]{28}(?![\w-]))|\bs1_(?=[\w-]{23}))[\w-]+(?:\.[\w-]+)?", re.ASCII),
+)
+_EXCERPT_MARGIN = 4096
+
+# A name before its value, in JSON, YAML, a query or a list of variables. The text may itself be escaped for JSON.
+_NAME = re.compile(r"""(?:\\n|(?<![\w-]))(?P<name>[\w-]{1,64}+)(?P<quote>\\?"|')?+[ \t]{0,8}+(?P<sign>[:=])""")
+_QUOTED = re.compile(r"""\s{0,8}(?:"((?:[^"\\]|\\.)++)|'([^'\n]++)|\\"((?:[^\\]|\\\\\\.|\\[^"])++))""")
+_BEFORE_NON_STRING = re.compile(r"\s{0,8}(?=[-\d\[{])")
+_AFTER_EQUALS = re.compile(r"(?!=)([^\s&#\"'<>\\]++)")
+# Within a sentence, an ordinary word after a colon is prose. One with a digit, or at the end of a YAML member, is not.
+_AFTER_COLON = re.compile(r" ((?=[^\s,}]*\d)[^\s,}\"\\]{6,}+|[^\s,{}\"\\]++(?= ?}|, [\w-]+:|\\n))")
+_YAML_INDENT = re.compile(r"(?<![^\n])([ \t-]*+)[\w.-]*+\Z")
+_LONGEST_YAML_INDENT = 200
+_NO_SECRET = ("", "true", "false", "null", "~", '""', "''", "{}", "[]")
+_decode_prefix = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True, repr=False)
+class Scrubber:
+    """`names` are globs, in which case, `_` and `-` do not count. `patterns` are the operator's regular expressions."""
+
+    values: frozenset[str] = frozenset()
+    names: tuple[str, ...] = (*SECRET_KEYS, *SHOWN_NOWHERE)
+    patterns: tuple[str, ...] = ()
+
+    def also(self, values: Iterable[str], shortest: int = SHORTEST_SECRET) -> Self:
+        return replace(self, values=self.values.union(value for value in values if len(value) >= shortest))
+
+    @functools.cached_property
+    def is_secret_name(self) -> Callable[[str], bool]:
+        return _name_matcher(self.names)
+
+    @functools.cached_property
+    def _spellings(self) -> list[str]:
+        """The longest comes first, because a shorter one may be a part of it."""
+        return sorted({spelling for value in self.values for spelling in _spellings_of(value)}, key=len, reverse=True)
+
+    def without_values(self, text: str, mark: str = HIDDEN) -> str:
+        """Hides only the known values."""
+        for spelling in self._spellings:
+            text = text.replace(spelling, mark)
+        return text
+
+    def text(self, text: str, mark: str = HIDDEN) -> str:
+        # Names come first, while JSON is still well formed.
+        return self._without_shapes(self.without_values(self._without_named(text, mark), mark), mark)
+
+    def texts(self, value: Any, mark: str = HIDDEN) -> Any:
+        """A copy of a JSON value, with `text` applied to each string."""
+        if isinstance(value, dict):
+            return {name: self.texts(item, mark) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.texts(item, mark) for item in value]
+        return self.text(value, mark) if isinstance(value, str) and value != mark else value
+
+    def excerpt(self, text: str, room: int, cut_mark: str = "", mark: str = HIDDEN) -> str:
+        """The start of a text, for a person to read. It also loses URLs' users and queries, and the gateway's keys."""
+        # Cutting first could leave the start of a credential, or a password without the @ that marks it.
+        text = self.without_values(text, mark)
+        text, is_cut = text[: room + _EXCERPT_MARGIN], len(text) > room
+        text = self._without_shapes(self._without_named(text, mark, may_lose_rest=True), mark)
+        for pattern in _NOT_IN_EXCERPTS:
+            text = pattern.sub(rf"\1{mark}", text)
+        return text[:room] + cut_mark if is_cut else text
+
+    def _without_shapes(self, text: str, mark: str) -> str:
+        if "Bearer " in text:
+            text = _BEARER.sub(rf"\1{mark}", text)
+        for pattern in self.patterns:
+            text = re.sub(pattern, mark, text)
+        return _URL_PASSWORD.sub(rf"\1{mark}", text) if "://" in text else text
+
+    def _without_named(self, text: str, mark: str, *, may_lose_rest: bool = False) -> str:
+        if ":" not in text and "=" not in text:
+            return text
+        parts: list[str] = []
+        done, is_json = 0, True
+        for named in _NAME.finditer(text):
+            if named.start("name") < done or not self.is_secret_name(named["name"]):
+                continue
+            non_string = named["quote"] and _BEFORE_NON_STRING.match(text, named.end())
+            if non_string and is_json:
+                try:
+                    _, end = _decode_prefix(text, non_string.end())
+                except (ValueError, RecursionError):
+                    if may_lose_rest:
+                        return "".join([*parts, text[done : non_string.end()], mark])
+                    is_json = False  # each further try could cost the whole text
+                else:
+                    parts += [text[done : non_string.end()], f'"{mark}"']
+                    done = end
+            elif (span := _value_after(named)) is not None:
+                parts += [text[done : span[0]], mark]
+                done = span[1]
+        return "".join([*parts, text[done:]])
+
+
+def shown_url(url: str) -> str:
+    """A URL without its user, query and fragment, which may hold secrets."""
+    start, slashes, rest = url.partition("//")
+    if user := _URL_USER.match(slashes + rest):
+        url = start + slashes + rest[user.end() - 1 :]
+    return re.split(r"[?#]", url, maxsplit=1)[0]
+
+
+def _value_after(named: re.Match[str]) -> tuple[int, int] | None:
+    """Where the value of this name starts and ends."""
+    text, start = named.string, named.start("name")
+    value = _QUOTED.match(text, named.end())
+    if value is None and not named["quote"]:
+        indent = _YAML_INDENT.search(text, max(0, start - _LONGEST_YAML_INDENT), start)
+        if named["sign"] == "=":
+            value = _AFTER_EQUALS.match(text, named.end())
+        elif indent is None:
+            value = _AFTER_COLON.match(text, named.end())
+        else:  # the rest of the line, and the lines that are indented under it
+            below = rf"(?:[\r\n]++(?: {{{len(indent[1])}}}(?:[ \t]|- ))[^\r\n]*+)*+"
+            value = re.compile(rf"(?=\s)[ \t]*+([^\r\n]*+{below})").match(text, named.end())
+    if value is None or value[value.lastindex or 0] in _NO_SECRET:
+        return None
+    return value.span(value.lastindex or 0)
+
+
+def _spellings_of(value: str) -> Iterator[str]:
+    """A server may repeat a value in a URL, in JSON as one of several encoders writes it, or in a log of that JSON."""
+    yield value
+    if not _NEEDS_NO_ESCAPE.fullmatch(value):
+        yield quote(value, safe="", errors="replace")
+        in_json = json.dumps(value, ensure_ascii=False)[1:-1]
+        for spelling in {in_json, in_json.translate(_GO_ESCAPES), json.dumps(value)[1:-1]}:
+            yield from (spelling, json.dumps(spelling, ensure_ascii=False)[1:-1])
+
+
+@functools.lru_cache(32)
+def _name_matcher(globs: tuple[str, ...]) -> Callable[[str], bool]:
+    def folded(name: str) -> str:
+        return name.lower().replace("_", "").replace("-", "")
+
+    pattern = re.compile("|".join(fnmatch.translate(folded(glob)) for glob in globs) or "(?!)")
+    matches = functools.lru_cache(4096)(lambda name: pattern.match(folded(name)) is not None)
+    return lambda name: matches(name[-64:])

@@ -1,0 +1,65 @@
+"""What a name or a shape gives away in text, and what must stay."""
+
+import json
+
+import pytest
+
+from gateway.config.upstream import UpstreamSettings
+from gateway.core.exchange.call import LOCAL_CALLER
+from gateway.telemetry.redaction.scrubber import Scrubber, shown_url
+from gateway.telemetry.redaction.secrets import ServerSecrets
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("user:\n  token: a b\n  name: ada", "user:\n  token: #\n  name: ada"),
+        ("user:\r\n  token: a b\r\n  name: ada", "user:\r\n  token: #\r\n  name: ada"),
+        ("- password: 'a'\n- db.password: b\n  user: ada", "- password: '#'\n- db.password: #\n  user: ada"),
+        ("private_key: |\n  a\n\n  b\nuser: ada", "private_key: #\nuser: ada"),
+        ("credentials:\n- a\n- b\nuser: ada", "credentials:#\nuser: ada"),
+        ("{token: abc, user: ada}", "{token: #, user: ada}"),
+        ("{'password': 'a b'}", "{'password': '#'}"),
+        ("run DB_PASSWORD=abc --token=def now", "run DB_PASSWORD=# --token=# now"),
+        ("Invalid token: abc123def, sorry", "Invalid token: #, sorry"),
+        (json.dumps("user:\ntoken: abc\nname: ada"), json.dumps("user:\ntoken: #\nname: ada")),
+        (json.dumps('{"token": "a\\"b", "n": 1}'), json.dumps('{"token": "#", "n": 1}')),
+        ("Enter your password: it is needed", None),
+        ("secret: false\npageToken: abc\nif token == 1", None),
+    ],
+)
+def test_named_values(text, left):
+    assert Scrubber().text(text, "#") == (left or text)
+
+
+def test_an_excerpt_loses_the_rest_of_a_value_that_has_no_end():
+    assert Scrubber().excerpt('a "inputResponses": {"q": {"pin": 1', 100) == 'a "inputResponses": [hidden]'
+
+
+@pytest.mark.parametrize("unit", ["token: ", "token:'", "token:\n ", '\\"token\\":\\"', "//a:", "a", "x token: a"])
+def test_awkward_text_is_scanned_once(unit):
+    """Quadratic work on this would outlast the test's time limit."""
+    assert Scrubber().text(f"={unit * 100_000}").startswith("=")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:p@s#s@host:1/@scope/a?key=b#c", "https://host:1/@scope/a"),
+        ("https://host:1?mail=a@b&key=c", "https://host:1"),
+        ("https://token@host", "https://host"),
+        ("/path?next=//a@b", "/path"),
+    ],
+)
+def test_shown_url(url, shown):
+    assert shown_url(url) == shown
+
+
+def test_a_childs_settings_are_only_possible_secrets():
+    command = ["uvx", "mcp-server-db", "--region", "us-east-1", "swordfish", "--verbose", "hunter2", "/srv/files"]
+    env = {"STAGE": "production", "DB_PASS": "letmein", "OTHER": "x8Yq2LmP", "PWD": "/"}
+    secrets = ServerSecrets(UpstreamSettings(command=command, env=env))
+    given = {*command, *env.values()}
+    certain = given & {*secrets.values(LOCAL_CALLER, only_certain=True)}
+    assert certain == {"swordfish", "hunter2", "letmein", "x8Yq2LmP"}
+    assert given & {*secrets.values(LOCAL_CALLER)} == certain | {"us-east-1", "production"}
