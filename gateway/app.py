@@ -181,7 +181,7 @@ class Gateway:
 
         shared = self.shared
         others = self.cluster.share_reviews()
-        return Reviews(self.settings, self.clock, shared.sealer, shared.policy, shared.replica, others)
+        return Reviews(self.settings, self.clock, shared.sealer, shared.policy, shared.replica, others, shared.secrets)
 
     async def serve_reviews(self) -> None:
         """Gives the review page a listener of its own, for a gateway that serves no MCP over HTTP."""

@@ -30,7 +30,7 @@ class Redactor:
     ) -> None:
         self._scrubber = Scrubber(names=tuple(settings.redact_keys), patterns=tuple(settings.redact_patterns))
         self._paths = Paths(settings.redact_paths)
-        self._credentials = lambda: [*given, *credentials()]
+        self._credentials: Callable[[], Iterable[str]] = lambda: [*given, *credentials()]
 
     @classmethod
     def for_reports(cls, settings: Settings, headers: Mapping[str, str]) -> Self:

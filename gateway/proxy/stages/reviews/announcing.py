@@ -4,8 +4,9 @@ import asyncio
 import base64
 import binascii
 import hmac
-import secrets
 from collections.abc import Coroutine
+from dataclasses import replace
+from secrets import token_urlsafe
 
 import aiohttp
 from yarl import URL
@@ -24,12 +25,15 @@ from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.results import prompt_of, timestamp
 from gateway.proxy.stages.reviews.status import Asked, CaseFacts, CaseState
+from gateway.telemetry.redaction.scrubber import Scrubber
+from gateway.telemetry.redaction.secrets import Secrets
 
 _REQUEST_SECONDS = 10.0
 
 
 class Announcer:
-    def __init__(self, settings: ReviewSettings, clock: Clock) -> None:
+    def __init__(self, settings: ReviewSettings, clock: Clock, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._settings = settings
         self._clock = clock
         self._key = _signing_key(settings.webhook_secret)
@@ -42,7 +46,9 @@ class Announcer:
             if asked.number > case.shown:
                 self._start(self._open_browser(case, link))
         elif self._settings.webhook is not None:
-            self._start(self._post(case, asked, link, self._settings.webhook))
+            assert case.call is not None
+            scrubber = self._secrets.of(case.call.route, case.call.caller, only_certain=True)
+            self._start(self._post(case, _message(case.facts, asked, link, scrubber), self._settings.webhook))
 
     def _start(self, work: Coroutine[object, object, None]) -> None:
         spawn_into(self._running, work)
@@ -57,8 +63,8 @@ class Announcer:
         if not await open_in_browser(link):
             self._failed(case, "no browser could be opened on the gateway's machine; set BROWSER, or change --review")
 
-    async def _post(self, case: Case, asked: Asked, link: str, url: str) -> None:
-        body, message_id = _message(case.facts, asked, link), f"msg_{secrets.token_urlsafe(16)}"
+    async def _post(self, case: Case, body: bytes, url: str) -> None:
+        message_id = f"msg_{token_urlsafe(16)}"
         deadline, attempt = self._clock.now() + self._settings.webhook_timeout, 0
         while (cause := await self._post_once(url, message_id, body)) is not None:
             if (left := deadline - self._clock.now()) <= 0:
@@ -108,8 +114,10 @@ def _signing_key(secret: str | None) -> bytes | None:
         raise ConfigError("review.webhook_secret: what follows whsec_ is not base64") from None
 
 
-def _message(facts: CaseFacts, asked: Asked, link: str) -> bytes:
-    text = f"{_who(facts)} needs an answer to run {_quoted(facts.name[:200])}: {_quoted(prompt_of(asked))}\n{link}"
+def _message(facts: CaseFacts, asked: Asked, link: str, scrubber: Scrubber) -> bytes:
+    """A chat tool keeps the message and shows it to many, so it holds no secret. The page shows the whole question."""
+    prompt = prompt_of(replace(asked, params=scrubber.texts(asked.params)))
+    text = f"{_who(facts)} needs an answer to run {_quoted(facts.name[:200])}: {_quoted(prompt)}\n{link}"
     return codec.dumps(
         {
             "type": "review.requested",
@@ -121,7 +129,7 @@ def _message(facts: CaseFacts, asked: Asked, link: str) -> bytes:
             "tool": facts.name,
             "caller": facts.caller_name,
             "client": facts.client_name,
-            "prompt": prompt_of(asked),
+            "prompt": prompt,
             "expires_at": timestamp(asked.expires_at),
         }
     )

@@ -23,6 +23,7 @@ from gateway.proxy.stages.reviews.links import PATH, SIGNED_IN, Links
 from gateway.proxy.stages.reviews.page import ReviewPage
 from gateway.proxy.stages.reviews.stage import ReviewStage
 from gateway.proxy.stages.reviews.status import NoOtherReplicas, OtherReplicas
+from gateway.telemetry.redaction.secrets import Secrets
 
 if TYPE_CHECKING:
     from gateway.proxy.stages.reviews.sign_in import SignIn
@@ -40,12 +41,13 @@ class Reviews:
         policy: Policy,
         replica: str,
         others: OtherReplicas | None,
+        secrets: Secrets,
     ) -> None:
         self._settings = settings
         self._clock = clock
         self._policy = policy
         self._links: Links | None = None
-        self._announcer = Announcer(settings.review, clock)
+        self._announcer = Announcer(settings.review, clock, secrets)
         others = others or NoOtherReplicas()
         self.cases = Cases(settings, clock, replica, others)
         others.offer(self.cases)
