@@ -13,7 +13,7 @@ from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import NO_HANDOVER
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.question import Channel, Question, WatchedChannel
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.migration.shadow.comparison import FirstQuestion, FirstResponse, ShadowComparison
@@ -29,22 +29,18 @@ _NO_ANSWER = "This call is a shadow, which gets no answers."
 _Finding = tuple[ShadowResult, list[str]]
 
 
-class _MainChannel:
+class _MainChannel(WatchedChannel):
     """Passes everything to the client, and reports the main server's first question."""
 
     def __init__(self, channel: Channel, on_question: Callable[[FirstResponse], None]) -> None:
         self.has_asked = False
-        self._channel = channel
-        self._on_question = on_question
+        super().__init__(channel)
+        self._report = on_question
 
-    def notify(self, method: str, params: Json) -> None:
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
+    def on_question(self, question: Question) -> None:
         if not self.has_asked and question.method != mcp.LIST_ROOTS:
             self.has_asked = True
-            self._on_question(FirstQuestion(question.method, question.params))
-        self._channel.ask(question)
+            self._report(FirstQuestion(question.method, question.params))
 
 
 class _ShadowChannel:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,6 +13,7 @@ from gateway.core.clock import Clock, resolve
 from gateway.core.deadlines import Deadlines
 from gateway.core.exchange.conversation import LossCause
 from gateway.core.exchange.faults import Fault, LimitFault, refused_while_closing
+from gateway.limits.callers import ByCaller
 from gateway.limits.descriptors import descriptor_limits
 from gateway.proxy.upstream.handshake_queue import HandshakeQueue
 from gateway.proxy.upstream.pooled import PooledSession, SessionGroup, Use
@@ -43,8 +43,7 @@ class Pool:
         self.follow_limits()
         self._clock = clock
         self._groups: dict[Hashable, SessionGroup] = {}
-        self._sessions: dict[PooledSession, None] = {}
-        self._per_caller: Counter[str] = Counter()
+        self._sessions: ByCaller[PooledSession] = ByCaller()
         # Since when each has been idle, the longest first.
         self._idle: dict[PooledSession, float] = {}
         # The idle sessions of unverified callers who have not come back for a second call.
@@ -124,7 +123,7 @@ class Pool:
         return True
 
     def _is_full(self, principal: str) -> bool:
-        return self._per_caller[principal] >= self._max_per_caller
+        return len(self._sessions.of(principal)) >= self._max_per_caller
 
     async def _wait_in_queue(self, request: _SessionRequest) -> None:
         served = self._queue[request] = asyncio.get_running_loop().create_future()
@@ -214,8 +213,7 @@ class Pool:
         session.key = key
         session.group = self._groups.setdefault(key, session.group)
         session.group.add(session)
-        self._sessions[session] = None
-        self._per_caller[session.principal] += 1
+        self._sessions.add(session, session.principal)
         session.opening = spawn(self._open(session))
         session.opening.add_done_callback(lambda _: self._handshakes.leave())
         return session
@@ -292,10 +290,8 @@ class Pool:
                 await asyncio.wait([session.opening])
             await session.close()
         finally:
-            del self._sessions[session], self._closing[session]
-            self._per_caller[session.principal] -= 1
-            if not self._per_caller[session.principal]:
-                del self._per_caller[session.principal]
+            del self._closing[session]
+            self._sessions.discard(session)
             self._serve_queue()
             if self._closed and not self._sessions:
                 self._emptied.set()

@@ -190,10 +190,10 @@ class LegacyDownstream:
         try:
             outcome = await self._shake_hands(session)
         except asyncio.CancelledError:
-            outcome = Outcome(shutting_down().as_error(), is_error=True)
+            outcome = Outcome.of(shutting_down())
         except Exception as error:
             fault = as_fault(error)
-            outcome, status, extra = Outcome(fault.as_error(), is_error=True), status_for(fault), fault.headers
+            outcome, status, extra = Outcome.of(fault), status_for(fault), fault.headers
         if not outcome.is_error:
             extra = {headers.SESSION: session.state.id}
         reply.finish(codec.dumps(outcome.as_response(request_id)), status, extra)
