@@ -18,9 +18,8 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.stages.policy.access import admit, client_name, note, require_scopes
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
-from gateway.proxy.stages.policy.channel import RuledChannel
+from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
 from gateway.proxy.stages.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
-from gateway.proxy.stages.policy.questions import lend_capabilities
 from gateway.proxy.stages.policy.results import LISTS, shape_result
 from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules, Verdict
 

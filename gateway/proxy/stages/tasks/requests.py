@@ -17,11 +17,10 @@ from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.tasks import modern_client
 from gateway.proxy.stages.tasks.held import HeldTask
-from gateway.proxy.stages.tasks.ledger import Ledger
 from gateway.proxy.stages.tasks.legacy_client import LegacyView, page_of
 from gateway.proxy.stages.tasks.listening import TaskListen
+from gateway.proxy.stages.tasks.ownership import Ledger, SealedIds
 from gateway.proxy.stages.tasks.registry import Registry
-from gateway.proxy.stages.tasks.sealed_ids import SealedIds
 
 Serving = Callable[[], Awaitable[Outcome]]
 

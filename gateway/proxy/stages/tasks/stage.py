@@ -18,12 +18,11 @@ from gateway.core.exchange.question import Channel
 from gateway.core.wire import mcp, tasks
 from gateway.core.wire.sealing import Sealer
 from gateway.proxy.stages.tasks.held import HeldTask
-from gateway.proxy.stages.tasks.ledger import Ledger
 from gateway.proxy.stages.tasks.legacy_client import LegacyView
+from gateway.proxy.stages.tasks.ownership import Ledger, SealedIds
 from gateway.proxy.stages.tasks.promotion import Promotion
 from gateway.proxy.stages.tasks.registry import Registry
 from gateway.proxy.stages.tasks.requests import Gates, TaskRequests, needs_ledger, needs_sealed_ids
-from gateway.proxy.stages.tasks.sealed_ids import SealedIds
 
 
 class Tasks:

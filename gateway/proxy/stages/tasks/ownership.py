@@ -1,4 +1,7 @@
-"""Keeps each caller to its own tasks on a legacy server that cannot tell callers apart."""
+"""Keeps each caller to its own tasks on a server that cannot tell callers apart.
+
+A modern server's task ids are sealed to their caller. A legacy server's are entered in a ledger.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,13 +13,48 @@ from gateway.core.exchange import task_faults
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import method_not_found
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import jsonrpc, tasks
+from gateway.core.wire import codec, jsonrpc, tasks
 from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import BrokenSealError, Sealer
 from gateway.limits.callers import ByCaller
+
+_VERSION = 1
+_LONGEST_TTL_MILLISECONDS = 2**53
+
+
+class SealedIds:
+    """Seals a server's task id with its caller and scopes, so that nobody else can use it."""
+
+    def __init__(self, sealer: Sealer) -> None:
+        self._sealer = sealer
+
+    def seal(self, call: Call, outcome: Outcome) -> Outcome:
+        if outcome.is_error or not tasks.is_creation(outcome.body) or "taskId" not in outcome.body:
+            return outcome
+        needed = {"scopes": list(scopes.needed_by(call))} if scopes.needed_by(call) else {}
+        plain = codec.dumps({"v": _VERSION, "task": outcome.body["taskId"]} | needed)
+        return Outcome(outcome.body | {"taskId": self._sealer.seal(_purpose(call), plain)})
+
+    def open(self, call: Call, task_id: object) -> str | None:
+        """The server's id, or None unless this one was given to this caller. Raises if it lacks the tool's scopes."""
+        if not isinstance(task_id, str):
+            return None
+        try:
+            record = codec.loads(self._sealer.open(_purpose(call), task_id))
+        except BrokenSealError:
+            return None
+        if record["v"] != _VERSION or not isinstance(own := record["task"], str):
+            return None
+        scopes.guard(call, record.get("scopes", ()))
+        return own
+
+
+def _purpose(call: Call) -> str:
+    return codec.dumps_text(["serverTaskId", call.route, call.caller.owner])
+
 
 # The caller and the task's id: a server that numbers tasks within a session gives one id to many callers.
 _Key = tuple[str, str]
-_LONGEST_TTL_MILLISECONDS = 2**53
 
 
 @dataclass(slots=True)
