@@ -276,6 +276,8 @@ class Call:
     rules_fired: list[Rule] = field(default_factory=list)
     # Why the call was interrupted, if not because the client cancelled it.
     interruption: str | None = None
+    # The `reason` of the client's own cancellation, for the server.
+    cancel_reason: object = field(default=None, repr=False)
 
     @property
     def name(self) -> str | None:
@@ -299,6 +301,11 @@ class Call:
     def wait_as_long_as_task(self, ttl: float) -> None:
         """The questions of a task stay open for as long as the task lives."""
         self.rules = replace(self.rules, park_timeout=ttl)
+
+    def cancellation(self, request_id: object, why: str | None = None) -> Json:
+        """The parameters that cancel one of this call's requests. `why` stands in if the client gave no reason."""
+        reason = self.cancel_reason if isinstance(self.cancel_reason, str) else why
+        return {"requestId": request_id} | ({} if reason is None else {"reason": reason})
 
     def log_fields(self) -> dict[str, str]:
         named = {"call_id": self.id}

@@ -25,6 +25,8 @@ class Incoming:
     session_id: str | None = None
     # How many replicas have relayed it.
     hops: int = 0
+    # On a single stream, it gets the parameters of the client's cancellation before the reply is hung up.
+    cancellation: dict[str, Any] | None = None
 
 
 class Reply(Protocol):

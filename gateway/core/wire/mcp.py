@@ -49,6 +49,9 @@ LEGACY_ONLY = frozenset({INITIALIZE, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, "t
 MODERN_ONLY = frozenset({DISCOVER, LISTEN, "tasks/update"})
 TASK_METHODS = frozenset({"tasks/get", "tasks/update", "tasks/cancel", "tasks/list", "tasks/result"})
 KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COMPLETE}
+_CLIENT_NOTIFICATIONS = frozenset(
+    {INITIALIZED, CANCELLED, PROGRESS, "notifications/roots/list_changed", "notifications/tasks/status"}
+)
 # Running one of these twice changes nothing.
 HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
@@ -121,3 +124,8 @@ def is_new_work(message: object) -> bool:
     if not isinstance(message, dict) or "id" not in message or not isinstance(method := message.get("method"), str):
         return False
     return not is_follow_up(method, params if isinstance(params := message.get("params"), dict) else {})
+
+
+def is_extension_notification(method: str) -> bool:
+    """The protocol's own notifications from a client belong to one hop, and its requests need an id."""
+    return method not in KNOWN_METHODS and method not in SKILL_METHODS and method not in _CLIENT_NOTIFICATIONS

@@ -22,6 +22,7 @@ class KnownFailure:
 
 
 _NO_BACK_CHANNEL = "has no back-channel for server-initiated requests"
+_STATELESS_IN_CSHARP = "not supported in stateless mode."
 _BY_FLAG = "start the gateway with --upstream-era"
 _FAILURES = (
     KnownFailure(
@@ -30,19 +31,26 @@ _FAILURES = (
             _NO_BACK_CHANNEL,  # mcp 2.x
             "via server-initiated requests is unavailable on",  # FastMCP 4
             "Server-to-client requests are not available on protocol revision",  # TypeScript SDK 2.x
+            "cannot be sent while serving a request on protocol version",  # Go
+            _STATELESS_IN_CSHARP,
         ),
         "The server can ask its question only in the legacy era. Give this call the gateway rule `era: legacy`, "
         f"or {_BY_FLAG} prefer-legacy.",
     ),
     KnownFailure(
         "legacy",
-        (_NO_BACK_CHANNEL,),
+        (_NO_BACK_CHANNEL, _STATELESS_IN_CSHARP, "stateless servers cannot make requests"),  # the last is Go's
         "The server cannot ask a question while it runs without sessions or replies in plain JSON. "
-        "Turn off its stateless_http and json_response options.",
+        "Turn off those options, which Python's SDK calls stateless_http and json_response.",
     ),
     KnownFailure(
         "legacy",
-        ("Handler returned an invalid result", "returned an InputRequiredResult to request"),  # mcp 2.x, FastMCP 4
+        (
+            "Handler returned an invalid result",  # mcp 2.x
+            "returned an InputRequiredResult to request",  # FastMCP 4
+            "InputRequiredResult requires negotiated protocol version",  # Rust
+            "and the client does not support MRTR",  # C#
+        ),
         "If the server returned input_required, it can do that only in the modern era. Give this call the gateway "
         f"rule `era: modern`, or {_BY_FLAG} prefer-modern.",
     ),

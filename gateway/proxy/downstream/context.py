@@ -1,14 +1,16 @@
 """What a route gives to both of its downstreams."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.faults import Challenge, Fault, as_fault
 from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.ports import Handler, check_caller
+from gateway.core.exchange.reply import Reply, refuse
 from gateway.core.wire.sealing import Sealer
 
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
@@ -32,6 +34,20 @@ class RouteContext:
 
     async def check_caller(self, call: Call) -> None:
         await check_caller(call, self.handler)
+
+    def accept(self, work: Callable[[], Awaitable[object]], reply: Reply) -> None:
+        """For a message that gets no response. Only a challenge is refused, as any refusal may fail the transport."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Challenge as challenge:
+                refuse(reply, None, challenge)
+            except Exception as error:
+                self.on_refusal(as_fault(error))
+            reply.finish(None, 202)
+
+        spawn(run())
 
 
 def trace_headers(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:

@@ -29,6 +29,7 @@ class SharedStreamReply:
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # While set, a challenge is left for the listener to send as an HTTP status.
         self.holds_challenge = False
+        self.cancellation: dict[str, Any] = {}
         self._outbox = outbox
         self._on_finish: Callable[[SharedStreamReply], None] | None = on_finish
 
@@ -84,6 +85,7 @@ class SingleStreamClient:
         self._session_id: str | None = None
         self._session_stream: SharedStreamReply | None = None
         self._open_replies: dict[SharedStreamReply, None] = {}
+        self._latest_meta: dict[str, Any] = {}
         # What a client sent without waiting for the answer to `initialize`.
         self._queued: list[tuple[SharedStreamReply, Caller]] | None = None
 
@@ -106,18 +108,35 @@ class SingleStreamClient:
             refuse(reply, jsonrpc.id_of(message), LimitFault("backlog", cause))
         elif self._queued is not None:
             self._queued.append((reply, caller))
-        elif method == mcp.CANCELLED and self._cancel_modern(jsonrpc.object_at(message, "params").get("requestId")):
+        elif method == mcp.CANCELLED and self._cancel_modern(jsonrpc.object_at(message, "params")):
             reply.finish(None)
         else:
             if method == mcp.INITIALIZE:
                 self._end_session()
                 self._queued = []
-            self._endpoint.handle(Incoming("POST", message, caller, None, self._session_id), reply)
+                # Codex gives up on a slow `server/discover` without cancelling it. Its process can serve the session.
+                for earlier in [other for other in self._open_replies if _has_method(other.message, mcp.DISCOVER)]:
+                    earlier.hang_up()
+            elif method is not None and self._session_id is None:
+                message = self._with_envelope(message)
+            incoming = Incoming("POST", message, caller, None, self._session_id, cancellation=reply.cancellation)
+            self._endpoint.handle(incoming, reply)
 
-    def _cancel_modern(self, request_id: object) -> bool:
+    def _with_envelope(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A modern client's notification need not say whose it is, so it gets the `_meta` of the latest request."""
+        meta = jsonrpc.object_at(message.get("params"), "_meta")
+        if "id" in message:
+            self._latest_meta = meta
+        elif mcp.META_VERSION in self._latest_meta and isinstance(params := message.get("params") or {}, dict):
+            envelope = {key: value for key, value in self._latest_meta.items() if key in mcp.ENVELOPE}
+            return message | {"params": params | {"_meta": envelope | meta}}
+        return message
+
+    def _cancel_modern(self, params: dict[str, Any]) -> bool:
         """A modern client cancels with a notification here, where over HTTP it would hang up."""
-        found = [reply for reply in self._open_replies if _is_modern_request(reply.message, request_id)]
+        found = [reply for reply in self._open_replies if _is_modern_request(reply.message, params.get("requestId"))]
         for reply in found:
+            reply.cancellation.update(params)
             reply.hang_up()
         return bool(found)
 
@@ -148,7 +167,7 @@ class SingleStreamClient:
     @property
     def is_busy(self) -> bool:
         """Some request other than a listen still waits for its response."""
-        return any(not _is_listen(reply.message) for reply in self._open_replies)
+        return any(not _has_method(reply.message, mcp.LISTEN) for reply in self._open_replies)
 
     def close(self) -> None:
         self._queued = None
@@ -157,8 +176,8 @@ class SingleStreamClient:
             reply.hang_up()
 
 
-def _is_listen(message: Any) -> bool:
-    return isinstance(message, dict) and message.get("method") == mcp.LISTEN
+def _has_method(message: Any, method: str) -> bool:
+    return isinstance(message, dict) and message.get("method") == method
 
 
 def _is_modern_request(message: Any, request_id: object) -> bool:

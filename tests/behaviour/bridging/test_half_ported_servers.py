@@ -147,3 +147,26 @@ async def test_other_failures_and_successes_cross_unchanged(rig):
     for case, result in results.items():
         assert (await rig.modern().call("work", {"case": case})).result["content"] == result["content"]
     assert (await rig.modern().call("work", {"case": "error"})).error["message"] == "Handler returned an invalid result"
+
+
+@pytest.mark.parametrize(
+    ("revision", "words", "fix"),
+    [
+        (MODERN, '"roots/list" cannot be sent while serving a request on protocol version 2026-07-28', "era: legacy"),
+        (MODERN, "Elicitation is not supported in stateless mode.", "era: legacy"),
+        ("2025-11-25", "Roots are not supported in stateless mode.", "without sessions"),
+        ("2025-11-25", "rejected by transport: stateless servers cannot make requests", "without sessions"),
+        ("2025-11-25", "InputRequiredResult requires negotiated protocol version 2026-07-28 or newer", "era: modern"),
+        ("2025-11-25", "but the server is stateless and the client does not support MRTR.", "era: modern"),
+    ],
+)
+async def test_the_words_of_the_go_csharp_and_rust_sdks_are_known(rig, revision, words, fix):
+    server = await rig.server(revision)
+
+    @server.tool
+    async def work(turn):
+        return text(words, isError=True)
+
+    await rig.serve(server)
+    said, advice = (await rig.modern().call("work")).result["content"]
+    assert said["text"] == words and fix in advice["text"]

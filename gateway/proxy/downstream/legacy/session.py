@@ -1,13 +1,13 @@
 """One legacy client's session, as the gateway serves it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gateway.core.background import spawn
 from gateway.core.clock import Timer
 from gateway.core.exchange.call import Call, Caller, Client, ClientSession
-from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome, as_fault, invalid_request, method_not_found
+from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome, invalid_request, method_not_found
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import NoChannel, Question
 from gateway.core.exchange.reply import Incoming, Reply, refuse
@@ -91,18 +91,18 @@ class ServedSession:
         message = incoming.message
         method, params, caller = message.get("method"), message.get("params") or {}, self.state.caller
         if method is None:
-            self._accept(lambda: self._answer(message, caller), reply)
+            self._context.accept(lambda: self._answer(message, caller), reply)
         elif "id" in message:
             self._start(self.call(method, params), incoming, reply, resumable=resumable)
         elif method == mcp.CANCELLED:
-            self._cancel(params.get("requestId"))
+            self._cancel(params.get("requestId"), params.get("reason"))
             reply.finish(None, 202)
         elif method == mcp.INITIALIZED:  # each upstream session gets its own
             reply.finish(None, 202)
         else:
             call = self.call(method, params)
             call.is_notification = True
-            self._accept(lambda: self._context.handler(call, NoChannel()), reply)
+            self._context.accept(lambda: self._context.handler(call, NoChannel()), reply)
 
     def _start(self, call: Call, incoming: Incoming, reply: Reply, *, resumable: bool) -> None:
         request_id = incoming.message["id"]
@@ -156,24 +156,11 @@ class ServedSession:
         if not self.calls:
             self.state.close()
 
-    def _cancel(self, request_id: object) -> None:
+    def _cancel(self, request_id: object, reason: object) -> None:
         for running in list(self.calls):
             if type(running.request_id) is type(request_id) and running.request_id == request_id:
+                running.call.cancel_reason = reason
                 running.interrupt("cancelled", None)
-
-    def _accept(self, work: Callable[[], Awaitable[object]], reply: Reply) -> None:
-        """For a message that gets no response. Only a challenge is refused, as any refusal may fail the transport."""
-
-        async def run() -> None:
-            try:
-                await work()
-            except Challenge as challenge:
-                refuse(reply, None, challenge)
-            except Exception as error:
-                self._context.on_refusal(as_fault(error))
-            reply.finish(None, 202)
-
-        spawn(run())
 
     def open_stream(self, incoming: Incoming, reply: Reply) -> None:
         stream, after = self.own_stream, None

@@ -216,7 +216,7 @@ class ModernCall:
     def notify(self, method: str, params: Json) -> None:
         self._move(CallEvent.NOTIFIED)
         for request in self._requests:
-            request.notify(method, params)
+            request.notify(method, params, self.call.server)
 
     def ask(self, question: Question) -> None:
         if self.state is CallState.ENDED:
@@ -313,6 +313,7 @@ class ModernCall:
         if request in self._requests:
             self._requests.remove(request)
             if not self._requests:
+                self.call.cancel_reason = (request.cancellation or {}).get("reason")
                 self.interrupt("cancelled", UnknownOutcome("the call was cancelled when its client hung up"))
 
     def has_issued(self, number: int) -> bool:

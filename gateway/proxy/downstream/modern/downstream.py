@@ -6,12 +6,13 @@ from gateway.core.background import spawn
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import StateFault, as_fault, foreign_state, invalid_request, shutting_down
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import NoChannel
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.wire import mcp, sealing
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.call import ModernCall
-from gateway.proxy.downstream.modern.envelope import OpenRequest, check_listen_filter, open_envelope
+from gateway.proxy.downstream.modern.envelope import OpenRequest, check_listen_filter, open_envelope, open_notification
 from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls
 from gateway.proxy.downstream.modern.request_state import RequestState, expired, open_state
 from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, answers_of
@@ -30,10 +31,13 @@ class ModernDownstream:
         if "method" not in message:
             raise invalid_request("A modern client sends no responses: put answers in a retry's inputResponses.")
         if "id" not in message:
-            reply.finish(None, 202)
+            if (notification := open_notification(self._context.route, incoming)) is None:
+                reply.finish(None, 202)
+            else:
+                self._context.accept(lambda: self._context.handler(notification, NoChannel()), reply)
             return
         call = open_envelope(self._context.route, incoming)
-        request = OpenRequest(reply, message["id"], call)
+        request = OpenRequest(reply, message["id"], call, incoming.cancellation)
         if call.method == mcp.LISTEN:
             check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
         if call.retry and (state := self._own_state(call, call.retry)) is not None:

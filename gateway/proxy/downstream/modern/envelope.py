@@ -2,7 +2,7 @@
 
 from multidict import MultiMapping
 
-from gateway.core.exchange.call import Call, Client
+from gateway.core.exchange.call import Call, Client, Server
 from gateway.core.exchange.faults import ClientFault, Fault, header_mismatch, method_not_found
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.reply import Incoming, Reply, refuse
@@ -57,6 +57,20 @@ def open_envelope(route: str, incoming: Incoming) -> Call:
         if "requestState" in params or "inputResponses" in params:
             call.retry = {name: value for name in _RETRY_MEMBERS if (value := params.pop(name, None)) is not None}
     return call
+
+
+def open_notification(route: str, incoming: Incoming) -> Call | None:
+    """None for one that is not for the server. A notification needs no envelope, but may have one."""
+    method, params = incoming.message["method"], dict(incoming.message.get("params") or ())
+    if not mcp.is_extension_notification(method):
+        return None
+    meta = jsonrpc.object_at(params, "_meta")
+    params.pop("_meta", None)
+    if own := {key: value for key, value in meta.items() if key not in mcp.ENVELOPE}:
+        params["_meta"] = own
+    revision = meta[mcp.META_VERSION] if meta.get(mcp.META_VERSION) in MODERN_REVISIONS else MODERN_REVISIONS[-1]
+    client = _client({mcp.META_CAPABILITIES: {}} | meta, revision)
+    return Call(route, method, params, incoming.caller, client, is_notification=True)
 
 
 def _client(meta: Json, revision: str) -> Client:
@@ -116,19 +130,24 @@ def check_listen_filter(params: Json, max_subscriptions: int) -> None:
 class OpenRequest:
     """One request that waits for its response: a call's first, or a retry."""
 
-    def __init__(self, reply: Reply, request_id: jsonrpc.RequestId, call: Call) -> None:
+    def __init__(
+        self, reply: Reply, request_id: jsonrpc.RequestId, call: Call, cancellation: Json | None = None
+    ) -> None:
         self.reply = reply
+        self.cancellation = cancellation
         self._request_id = request_id
         self._token = mcp.progress_token(call.params)
         self._log_level = call.log_level
         self._is_listen = call.method == mcp.LISTEN
 
-    def notify(self, method: str, params: Json) -> None:
+    def notify(self, method: str, params: Json, server: Server | None = None) -> None:
+        """A legacy `server` speaks to its whole session, so the client gets only what this request asked for."""
+        is_for_this_request = server is not None and server.era == "modern" and not self._is_listen
         if method == mcp.PROGRESS:
             if self._token is None or self._is_listen:
                 return
             params = params | {mcp.PROGRESS_TOKEN: self._token}
-        elif method == mcp.LOG:
+        elif method == mcp.LOG and not is_for_this_request:
             if (
                 self._log_level is None
                 or self._is_listen
@@ -137,7 +156,7 @@ class OpenRequest:
                 return
         elif self._is_listen:
             params = mcp.with_meta(params, mcp.META_SUBSCRIPTION, self._request_id)
-        elif method in mcp.CHANGE_NOTIFICATIONS:
+        elif method in mcp.CHANGE_NOTIFICATIONS and not is_for_this_request:
             return
         self.reply.send(codec.dumps(jsonrpc.notification(method, params)))
 

@@ -414,7 +414,7 @@ class LegacyConnection:
         why = "The client is gone." if call.interruption is None else f"The call ended: {call.interruption}."
         messages = [no_answer(message["method"], why).as_response(message["id"]) for message in unanswered]
         for request_id in self._abandoned_requests:
-            messages.append(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id, "reason": why}))
+            messages.append(jsonrpc.notification(mcp.CANCELLED, call.cancellation(request_id, why)))
         # The conversation's latest credentials may be fresher than this call's.
         sender: Sender = call if session.is_for_all_callers else session
         delivered = 0

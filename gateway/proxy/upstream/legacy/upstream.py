@@ -83,6 +83,11 @@ class LegacyUpstream:
             return ALL_CALLERS
         if call.session is not None:
             return call.session
+        if call.is_notification and not call.client.capabilities and conversation and conversation.sign == "caller":
+            # A notification declares no capabilities, which tell a caller's conversations apart. It may have only one.
+            keys = {own.key for own in pool.sessions() if own.owner == call.caller.id and own.client_session is None}
+            if len(keys) == 1:
+                return keys.pop()
         if self._settings.state == "none" or conversation is None:
             return _key_of_caller(call)
         if pool.has(conversation.key) or call.caller.stranger:

@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from gateway.core.background import spawn
-from gateway.core.exchange.call import Caller
+from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import headers as names
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.modern.revisions import revisions_offered
-from gateway.proxy.upstream.pooled import PooledSession
+from gateway.proxy.upstream.pooled import ALL_CALLERS, PooledSession
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader
+from gateway.proxy.upstream.transports.http_response import Response
 from gateway.proxy.upstream.transports.link import Receiver, Sender, extra_headers
 from gateway.proxy.upstream.transports.stdio import StdioLink
 from gateway_rules import LATEST
@@ -35,6 +36,8 @@ class Carrier(Protocol):
     async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
         """Returns the response. Cancelling it cancels the request."""
 
+    async def notify(self, message: Json, sender: Sender) -> None: ...
+
 
 class HttpCarrier:
     """Sends each request as a POST of its own. Nothing is kept between them."""
@@ -47,6 +50,24 @@ class HttpCarrier:
         return next(self._ids)
 
     async def carry(self, message: Json, sender: Sender, receive: Receiver, headers: Mapping[str, str] | None) -> Json:
+        try:
+            response = await self._post(message, sender, headers)
+        except HttpError as error:
+            if error.body is not None and error.error:
+                echoed = jsonrpc.id_of(error.body) == message["id"]
+                if error.error.get("code") in _MODERN_ERRORS or (echoed and error.error.get("code") != -32000):
+                    return error.body
+            if error.http_status in (400, 404, 405):
+                raise Stale("upstream_refused", f"The request was refused: {error.cause}.") from None
+            raise
+        reader = ReplyReader(self._client, message["id"], receive)
+        reader.is_handshake = message["method"] == mcp.DISCOVER
+        return await reader.read(response)
+
+    async def notify(self, message: Json, sender: Sender) -> None:
+        (await self._post(message, sender, None)).release_at_end()
+
+    async def _post(self, message: Json, sender: Sender, headers: Mapping[str, str] | None) -> Response:
         method, params = message["method"], message["params"]
         if not (method.isascii() and method.isprintable()):
             raise NotDelivered("illegal_header", "The method's name cannot be put in a header.", status=400)
@@ -59,17 +80,7 @@ class HttpCarrier:
         }
         if isinstance(name := params.get(mcp.NAME_PARAMETERS.get(method)), str):
             sent[names.NAME] = names.encode_value(name)
-        try:
-            response = await self._client.post(self._client.path_for(sender.caller), sender.caller, sent, message)
-        except HttpError as error:
-            if error.body is not None and error.error:
-                echoed = jsonrpc.id_of(error.body) == message["id"]
-                if error.error.get("code") in _MODERN_ERRORS or (echoed and error.error.get("code") != -32000):
-                    return error.body
-            if error.http_status in (400, 404, 405):
-                raise Stale("upstream_refused", f"The request was refused: {error.cause}.") from None
-            raise
-        return await ReplyReader(self._client, message["id"], receive).read(response)
+        return await self._client.post(self._client.path_for(sender.caller), sender.caller, sent, message)
 
 
 class ModernChild(PooledSession):
@@ -134,11 +145,16 @@ class ModernChild(PooledSession):
         except asyncio.CancelledError:
             if self._wants_logs.get(request_id):
                 self._logs_are_ambiguous_until = self._target.clock.now() + _LATE_LOG_SECONDS
-            spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id}), sender))
+            params = sender.cancellation(request_id) if isinstance(sender, Call) else {"requestId": request_id}
+            spawn(self._link.send(jsonrpc.notification(mcp.CANCELLED, params), sender))
             raise
         finally:
             del self._receivers[request_id]
             self._wants_logs.pop(request_id, None)
+
+    async def notify(self, message: Json, sender: Sender) -> None:
+        assert self._link is not None
+        await self._link.send(message, sender)
 
     def receive(self, message: Json) -> None:
         assert self._link is not None
@@ -161,6 +177,8 @@ class ModernChild(PooledSession):
         if self._target.clock.now() < self._logs_are_ambiguous_until:
             return None
         owners = [owner for owner, wants_logs in self._wants_logs.items() if wants_logs or method != mcp.LOG]
+        if not owners and self.key != ALL_CALLERS:  # nobody asked for it, and it cannot be another caller's
+            owners = list(self._wants_logs)
         return owners[0] if len(owners) == 1 else None
 
 

@@ -151,7 +151,9 @@ class ModernConnection:
             self._channel.notify(method, mcp.without_meta(params, mcp.META_SUBSCRIPTION))
 
     async def notify(self, method: str, params: Json) -> None:
-        """The modern era has no notifications from clients but cancellation, which the carrier sends."""
+        if mcp.is_extension_notification(method):
+            message = jsonrpc.notification(method, mcp.with_meta(params, mcp.META_VERSION, self.server.revision))
+            await self._carrier.notify(message, self._call)
 
     def abandon(self) -> None:
         """There is nothing to do, because a late message of a modern server cannot be taken for another call's."""

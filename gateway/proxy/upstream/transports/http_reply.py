@@ -2,7 +2,7 @@
 
 from codecs import BOM_UTF8
 
-from gateway.core.exchange.faults import UnknownOutcome
+from gateway.core.exchange.faults import NotDelivered, UnknownOutcome
 from gateway.core.wire import codec, jsonrpc, large_json, sse
 from gateway.core.wire.codec import Json
 from gateway.core.wire.lines import TooLargeError
@@ -15,6 +15,13 @@ POST_HEADERS = {"Accept": "application/json, text/event-stream", "Content-Type":
 
 def is_stream(response: Response) -> bool:
     return response.headers.get("Content-Type", "").lower().startswith(sse.CONTENT_TYPE)
+
+
+class OldSseStream(NotDelivered):
+    """Some HTTP+SSE servers open their stream for any request, and never read what was posted."""
+
+    def __init__(self) -> None:
+        super().__init__("upstream_refused", "The server speaks the older HTTP+SSE. Set upstream.transport to sse.")
 
 
 class ReplyReader:
@@ -36,6 +43,7 @@ class ReplyReader:
         self.retry: float | None = None
         # What comes now is the server's replay, which is only as good as its event store.
         self.is_resumed = False
+        self.is_handshake = False
         self._is_mixed = False
 
     async def read(self, response: Response) -> Json:
@@ -76,6 +84,8 @@ class ReplyReader:
             if parser.retry is not None:
                 self.retry = parser.retry
             for name, data in events:
+                if name == b"endpoint" and self.is_handshake:
+                    raise OldSseStream
                 if name == b"message" and (found := await self._take(data, tolerate_noise=True)) is not None:
                     return found
             chunk = await response.read(parser.unfinished_bytes)
