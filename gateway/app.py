@@ -26,7 +26,7 @@ from gateway.process.route_table import RouteTable
 from gateway.process.signals import Signals
 from gateway.proxy.listeners.http import HttpFront
 from gateway.proxy.listeners.server import HttpServer
-from gateway.proxy.pipeline import Shared, Stage, checking_outcomes
+from gateway.proxy.pipeline import Additions, Shared, Stage
 from gateway.proxy.route import Route
 from gateway.proxy.stages.conversations.warnings import warn_where_state_is_not_kept
 from gateway.telemetry.logs import configure_logs
@@ -93,12 +93,18 @@ class Gateway:
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings, self.clock, shared.secrets)
         console = Console(settings, self.clock, shared.secrets)
-        outer = [self._traces.server_stage, console.stage, self._recorder.stage, *map(checking_outcomes, stages)]
         self._shadows = Shadows(settings, self.clock, self.metrics)
-        inner = [self._shadows.stage, self._traces.client_stage]
+        added = Additions(
+            server_span=self._traces.server_stage,
+            console=console.stage,
+            recording=self._recorder.stage,
+            own_stages=stages,
+            shadow=self._shadows.stage,
+            client_span=self._traces.client_stage,
+        )
 
         def make_route(name: str) -> Route:
-            return Route(name, shared, self.metrics, self.cluster.links(name), outer, inner, self.reviews)
+            return Route(name, shared, self.metrics, self.cluster.links(name), added, self.reviews)
 
         self._table = RouteTable(shared, self.cluster, make_route)
         self.routes = self._table.routes
@@ -150,7 +156,7 @@ class Gateway:
         if self._with_admin:
             await self.serve_admin()
         for route in self.routes.values():
-            route.pipeline.switch.warm()
+            route.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
             warn_where_state_is_not_kept(self.settings, route.name)
         if self._source is not None and self._source.path is not None:

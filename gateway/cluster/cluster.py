@@ -20,8 +20,8 @@ from gateway.cluster.store.base import Store, StoreDown
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import Records, UnreadableRecord
 from gateway.cluster.takeover.claims import Claims
-from gateway.cluster.takeover.handover import StoreHandover
 from gateway.cluster.takeover.shared_call import SharedCall
+from gateway.cluster.takeover.takeover import Takeover
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.core.exchange.faults import Fault
@@ -66,7 +66,7 @@ class Cluster(Replicas):
         self.records = Records(store, shared.sealer)
         self.relay = ReplicaRelay(store, shared.sealer, self.membership, self._serve_relayed)
         self.claims = Claims(self.records, self.membership, shared.clock)
-        self.handover = StoreHandover(self.claims, metrics)
+        self.takeover = Takeover(self.claims, metrics)
         self._store = store
         self._shared = shared
         self._metrics = metrics
@@ -85,19 +85,19 @@ class Cluster(Replicas):
             self._new_id_prefix,
             partial(keep_task, self.records, self.membership),
             partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
-            self.handover,
+            self.takeover.stage,
         )
 
     def _share_call(self, route: str) -> partial[SharedCall]:
         timeouts = self._shared.settings.routes[route].timeouts
-        return partial(SharedCall, self.claims, self.handover, timeouts)
+        return partial(SharedCall, self.takeover.own, timeouts)
 
     def _new_id_prefix(self) -> str:
         return f"{self.membership.replica}.{next(self._session_numbers)}."
 
     def join(self, route: Route, site: Site) -> Site:
-        services = Services(route, self.records, self.membership, self.relay, self.claims, self.handover, self._metrics)
-        self.handover.add_route(route)
+        services = Services(route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics)
+        self.takeover.own.routes[route.name] = route
         kept_tasks = KeptTasks(services)
         self._retries.append(retries := RetryDispatcher(services, self._share_call(route.name)))
         self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))
@@ -112,7 +112,7 @@ class Cluster(Replicas):
 
         def resume_delay() -> float | None:
             """The official clients try twice, a second apart unless told otherwise, which no restart can meet."""
-            return self.membership.lease if route.pipeline.switch.known_era("legacy") == "modern" else None
+            return self.membership.lease if route.known_era("legacy") == "modern" else None
 
         prefix = f"{self.membership.replica}."
         return replace(
@@ -121,12 +121,12 @@ class Cluster(Replicas):
 
     def leave(self, route: str) -> None:
         del self._endpoints[route], self._streams[route]
-        self.handover.remove_route(route)
+        del self.takeover.own.routes[route]
 
     def share_reviews(self) -> "OtherReplicas":
         from gateway.cluster.dispatch.reviews import REVIEWS_ROUTE, SharedReviews  # loaded only when reviews are on
 
-        self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay, self.handover)
+        self._reviews[REVIEWS_ROUTE] = shared = SharedReviews(self.records, self.membership, self.relay, self.takeover)
         return shared
 
     async def start(self) -> None:
@@ -163,18 +163,18 @@ class Cluster(Replicas):
             await self.membership.renew()
         except StoreDown:
             return False
-        self.handover.check_records()
+        self.takeover.check_records()
         return True
 
     def end_streams(self) -> None:
         self.relay.end_streams()
 
     def leave_waiting_calls(self) -> bool:
-        return self.handover.leave_all()
+        return self.takeover.leave_all()
 
     def hand_over(self) -> None:
         self.membership.is_draining = True
-        self.handover.leave_all()
+        self.takeover.leave_all()
         for retries in self._retries:
             retries.hand_over()
 
@@ -184,5 +184,5 @@ class Cluster(Replicas):
         await self.records.flush(self._shared.settings.store.timeout)
         await self.relay.close(self._shared.settings.store.timeout)
         await self.membership.leave()
-        self.handover.close()
+        self.takeover.close()
         await self._store.close()

@@ -1,14 +1,13 @@
 """The stages that a route's calls pass between the downstream and the upstream."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings, decode_state_key
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 Stage = Callable[[Handler], Handler]
 
 
-def checking_outcomes(stage: Stage) -> Stage:
+def _checking_outcomes(stage: Stage) -> Stage:
     """For a stage of the user's own. An outcome that is not JSON must fail here, while the client can be told."""
 
     def checked(inner: Handler) -> Handler:
@@ -72,27 +71,35 @@ class Shared:
             self.audit.close()
 
 
-class Pipeline:
-    """Everything of a route that faces the server.
+@dataclass(slots=True, frozen=True)
+class Additions:
+    """What a gateway that serves clients adds to a pipeline. `check`, `replay` and `call` run with none of it."""
 
-    Outermost first: tasks and `reviews`, so that a call which outlives its request still passes all the rest; the
-    `gates`, which count and bound every request, those about held tasks and reviews too; the `outer` stages, which see
-    what the client sees; conversations; the operator's rules, then the audit log and the rules' confirmations; the
-    `inner` stages, which see the server's names; the switch, and the bridge of the server that it chooses.
-    """
+    takeover: Stage | None = None
+    # It is given the gates, for the requests that it serves itself.
+    reviews: Callable[[Sequence[Stage]], Stage] | None = None
+    observer: Stage | None = None
+    admission: Stage | None = None
+    server_span: Stage | None = None
+    console: Stage | None = None
+    recording: Stage | None = None
+    # Those of a program that uses the gateway as a library.
+    own_stages: Sequence[Stage] = ()
+    shadow: Stage | None = None
+    client_span: Stage | None = None
+    on_task_end: Callable[[HeldTask], None] | None = None
+    # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
+    has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
+
+
+_NO_ADDITIONS = Additions()
+
+
+class Pipeline:
+    """Everything of a route that faces the server: the stages, and inside them the switch among its servers."""
 
     def __init__(
-        self,
-        route: str,
-        shared: Shared,
-        fired: Callable[[Call, Rule], None],
-        outer: Sequence[Stage] = (),
-        inner: Sequence[Stage] = (),
-        gates: Sequence[Stage] = (),
-        on_task_end: Callable[[HeldTask], None] | None = None,
-        has_stopped: Callable[[str], Awaitable[bool]] = always_stopped,
-        reviews: Stage | None = None,
-        handover: Handover = NO_HANDOVER,
+        self, route: str, shared: Shared, fired: Callable[[Call, Rule], None], added: Additions = _NO_ADDITIONS
     ) -> None:
         settings = shared.settings.routes[route]
         self.wire_log: WireLog | None = None
@@ -100,26 +107,41 @@ class Pipeline:
             from gateway.telemetry.redaction import wire_log  # a gateway without it never loads it
 
             self.wire_log = wire_log.WireLog(shared.secrets, route)
-        self.switch = Switch(
-            route, settings, shared.clock, fired, handover, self.wire_log, uses_candidate=shared.is_serving
-        )
-        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, on_task_end)
+        self.switch = Switch(route, settings, shared.clock, fired, self.wire_log, uses_candidate=shared.is_serving)
+        gates = [gate for gate in (added.observer, added.admission) if gate is not None]
+        self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, added.on_task_end)
         self.handler: Handler = self.switch
 
         def conversations(handler: Handler) -> Handler:
             lost_states, known_era = self.switch.lost_states, self.switch.known_era
             return ConversationStage(
-                handler, settings.sessions, shared.replica, lost_states, known_era, has_stopped, handover
+                handler, settings.sessions, shared.replica, lost_states, known_era, added.has_stopped
             )
 
-        outermost = [self.tasks.stage] if reviews is None else [self.tasks.stage, reviews]
-        audit = [shared.audit.stage] if shared.audit else []
-        rules: list[Stage] = [
-            partial(shared.policy.stage, handover=handover),
-            *audit,
-            partial(shared.policy.confirming_stage, handover=handover),
+        # Outermost first. A stage that is off is None.
+        stages: list[Stage | None] = [
+            added.takeover,
+            # These let a call outlive its request, which then still passes all the rest.
+            self.tasks.stage,
+            added.reviews(gates) if added.reviews else None,
+            # The gates count and bound every request, those about held tasks and reviews too.
+            added.observer,
+            added.admission,
+            # These see what the client sees.
+            added.server_span,
+            added.console,
+            added.recording,
+            *map(_checking_outcomes, added.own_stages),
+            conversations,
+            # The audit log sits between the rules and their confirmations, so that it sees those.
+            shared.policy.stage,
+            shared.audit.stage if shared.audit else None,
+            shared.policy.confirming_stage,
+            # These see the server's names, and only the calls that were confirmed.
+            added.shadow,
+            added.client_span,
         ]
-        for stage in reversed([*outermost, *gates, *outer, conversations, *rules, *inner]):
+        for stage in filter(None, reversed(stages)):
             self.handler = stage(self.handler)
 
     @property

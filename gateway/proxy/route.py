@@ -1,12 +1,11 @@
 """One server behind the gateway, wired from its endpoint to its upstream."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from gateway.core.exchange.call import Call
+from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.faults import NotDelivered
-from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel
 from gateway.core.exchange.reply import Endpoint
@@ -15,7 +14,7 @@ from gateway.limits.admission import Admission
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.endpoint import DualEndpoint
 from gateway.proxy.downstream.modern.rounds import CallSharing
-from gateway.proxy.pipeline import Pipeline, Shared, Stage
+from gateway.proxy.pipeline import Additions, Pipeline, Shared, Stage
 from gateway.proxy.stages.conversations.stage import always_stopped
 from gateway.proxy.stages.tasks.held import HeldTask
 from gateway.telemetry.metrics import Metrics
@@ -37,7 +36,7 @@ class ReplicaLinks:
     on_task_end: Callable[[HeldTask], None] | None = None
     # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
     has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
-    handover: Handover = NO_HANDOVER
+    takeover: Stage | None = None
 
 
 class Route:
@@ -49,30 +48,24 @@ class Route:
         shared: Shared,
         metrics: Metrics,
         links: ReplicaLinks,
-        outer: Sequence[Stage] = (),
-        inner: Sequence[Stage] = (),
-        reviews: "Reviews | None" = None,
+        added: Additions,
+        reviews: "Reviews | None",
     ) -> None:
         self.name = name
         self.settings = settings = shared.settings.routes[name]
         self.observer = observer = Observer(name, metrics, shared.clock)
-        admission = Admission(settings.limits, shared.clock)
-        gates = [observer.stage, admission.stage]
         self._reviews = reviews
         self._policy = shared.policy
-        review_stage = None if reviews is None else reviews.stage(gates)
-        self.pipeline = Pipeline(
-            name,
-            shared,
-            observer.fired,
-            outer,
-            inner,
-            gates,
-            links.on_task_end,
-            links.has_stopped,
-            review_stage,
-            links.handover,
+        added = replace(
+            added,
+            takeover=links.takeover,
+            reviews=None if reviews is None else reviews.stage,
+            observer=observer.stage,
+            admission=Admission(settings.limits, shared.clock).stage,
+            on_task_end=links.on_task_end,
+            has_stopped=links.has_stopped,
         )
+        self.pipeline = Pipeline(name, shared, observer.fired, added)
         self.context = RouteContext(
             name,
             shared.replica,
@@ -82,7 +75,6 @@ class Route:
             self._run,
             observer.refused,
             links.new_id_prefix,
-            links.handover,
         )
         self.endpoint = DualEndpoint(self.context, links.share_call)
         # By a reload. It then serves only what carries on earlier calls.
@@ -103,6 +95,21 @@ class Route:
         if self._is_refused(call):
             return self.observer.stage(_refuse_removed if self.is_removed else _refuse)(call, channel)
         return self.pipeline.handler(call, channel)
+
+    def carry_on(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        """Runs a call that began on another replica. It is not new work, so a drain does not refuse it."""
+        return self.pipeline.handler(call, channel)
+
+    def known_era(self, client: Era) -> Era | None:
+        """The era in which the server is spoken to for such a client, once that has been detected."""
+        return self.pipeline.switch.known_era(client)
+
+    def check_server(self, call: Call) -> None:
+        """Refuses a call whose questions came from a server that is not configured here."""
+        self.pipeline.switch.check_server(call)
+
+    def warm(self) -> None:
+        self.pipeline.switch.warm()
 
     def with_wire_log(self, endpoint: Endpoint) -> Endpoint:
         """Returns the endpoint itself unless `log.wire` is on."""

@@ -12,7 +12,7 @@ from gateway.cluster.takeover.earlier_answers import EarlierAnswers, question_di
 from gateway.cluster.takeover.shared_call import SharedCall, call_key, outcome_key
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, UnknownOutcome
-from gateway.core.exchange.handover import review_place
+from gateway.core.exchange.handover import Inherited, review_place
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import ReviewLink
 from gateway.core.exchange.reply import Incoming, Reply
@@ -73,7 +73,7 @@ class RetryDispatcher:
             return True
         if state.review is not None:
             self._check_expiry(state)
-            await services.handover.refuse_if_left(review_place(state.review["case_id"]))
+            await services.takeover.refuse_if_left(review_place(state.review["case_id"]))
             self._return_to_review(state.review, retry, request)
             return True
         record = await services.records.read(call_key(state.call))
@@ -140,8 +140,7 @@ class RetryDispatcher:
         waits_at_url = not questions or any(asked["params"].get("mode") == "url" for asked in questions.values())
         rounds.inherit(round_, record["keys"], waits_at_url=waits_at_url)
         retry.retry, retry.relays_rounds, retry.placement.server = None, False, state.server
-        if record["resume"] is not None:
-            services.handover.inherit_request(retry, record["resume"])
+        retry.inherited = Inherited(request=record["resume"])
         handler, shared = partial(earlier.run, self._context.handler), self._share_call(retry, earlier.answers)
         ModernCall(self._context, self._calls, retry, request, handler, rounds, shared)
         return True

@@ -11,7 +11,7 @@ from gateway.cluster.dispatch.relay import RelayBroke, ReplicaRelay
 from gateway.cluster.dispatch.session_records import ENDED, session_key, was_cancelled
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import Records
-from gateway.cluster.takeover.handover import StoreHandover
+from gateway.cluster.takeover.takeover import Takeover
 from gateway.core.background import spawn
 from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller
 from gateway.core.exchange.faults import Challenge, ClientFault, Fault, UnknownOutcome, as_fault
@@ -36,12 +36,15 @@ class _RequestCancelled(Exception):
 class SharedReviews:
     """The `OtherReplicas` of a gateway with a store, and the endpoint for what they relay."""
 
-    def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay, handover: StoreHandover) -> None:
-        self.handover = handover
+    def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay, takeover: Takeover) -> None:
+        self._takeover = takeover
         self._records = records
         self._membership = membership
         self._relay = relay
         self._own: CaseHolder | None = None
+
+    def answering(self, case_id: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._takeover.answering(review_place(case_id))
 
     def offer(self, own: CaseHolder) -> None:
         self._own = own
@@ -52,14 +55,14 @@ class SharedReviews:
     async def _locate(self, case_id: str, opener: str) -> CaseHolder:
         holder = opener
         with contextlib.suppress(_RequestCancelled):
-            holder = await self.handover.find(review_place(case_id), self._revive) or opener
+            holder = await self._takeover.find(review_place(case_id), self._revive) or opener
         if holder == self._membership.replica and self._own is not None:
             return self._own
         return _RemoteHolder(holder, self._membership, self._relay)
 
     async def _revive(self, described: Json) -> tuple[Call, Callable[[], "asyncio.Future[Outcome]"]]:
         call = call_of(described)
-        if (route := self.handover.routes.get(call.route)) is None:
+        if (route := self._takeover.own.routes.get(call.route)) is None:
             raise Fault("wrong_route", "The replicas have different routes.")
         if call.session is not None and (request_id := described.get("request_id")) is not None:
             session = await self._records.read(session_key(call.route, call.session.id))
@@ -67,7 +70,7 @@ class SharedReviews:
                 raise _RequestCancelled
         with contextlib.suppress(Challenge):  # the caller may yet bring fresh credentials
             await route.context.check_caller(call)  # which shows that the server can be reached from here
-        return call, lambda: asyncio.ensure_future(route.pipeline.handler(call, NoChannel()))
+        return call, lambda: asyncio.ensure_future(route.carry_on(call, NoChannel()))
 
     async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
         with contextlib.suppress(Fault):  # the review itself does not need the store
@@ -86,7 +89,7 @@ class SharedReviews:
         try:
             if self._own is None or request["version"] > VERSION:
                 raise Fault("wrong_route", "The replica that holds this review is an older gateway. Try again.")
-            await self.handover.refuse_if_left(review_place(request["case_id"]))
+            await self._takeover.refuse_if_left(review_place(request["case_id"]))
             if request["do"] == "wait":
                 status = await self._own.wait(request["case_id"], caller, request["seconds"])
             elif request["do"] == "answer":

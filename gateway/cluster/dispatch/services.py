@@ -6,7 +6,7 @@ from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import Records
 from gateway.cluster.takeover.claims import Claims
-from gateway.cluster.takeover.handover import StoreHandover
+from gateway.cluster.takeover.takeover import Takeover
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.proxy.route import Route
 from gateway.telemetry.metrics import Metrics
@@ -21,7 +21,7 @@ class Services:
     membership: Membership
     relay: ReplicaRelay
     claims: Claims
-    handover: StoreHandover
+    takeover: Takeover
     metrics: Metrics
 
     @property

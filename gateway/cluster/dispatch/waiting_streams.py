@@ -44,9 +44,9 @@ class WaitingStreams:
         services = self._services
         try:
             revive, is_here = partial(self._revive, message), partial(self._is_here, message)
-            owner = await services.handover.find(place, revive)
+            owner = await services.takeover.find(place, revive)
             if owner is None or (owner == services.replica and not is_here()):
-                owner = await services.handover.find_review_stream(place, revive, is_here) or owner
+                owner = await services.takeover.find_review_stream(place, revive, is_here) or owner
         except StoreDown:
             if not self._is_here(message):
                 raise
@@ -54,7 +54,7 @@ class WaitingStreams:
         if owner not in (None, services.replica):
             await services.forward(owner, message.incoming, reply)
         elif not self._is_here(message):
-            if message.kind is Kind.ANSWER and services.handover.has_let_go(place):
+            if message.kind is Kind.ANSWER and place in services.takeover.own.let_go:
                 raise UnknownOutcome("the call had moved to a replica that is gone, so the answer was not delivered")
             return False
         elif message.kind is Kind.ANSWER:
@@ -69,9 +69,9 @@ class WaitingStreams:
 
     async def _answer_here(self, place: str, message: SessionMessage, reply: Reply) -> bool:
         """Returns False if the call has left meanwhile, so that the answer must follow it."""
-        handover = self._services.handover
-        waiting = handover.waiting_at(place)
-        async with handover.answering(place):
+        takeover = self._services.takeover
+        waiting = takeover.own.by_place.get(place)
+        async with takeover.answering(place):
             held = await serve_held(self._local, message.incoming, reply)
         if waiting is not None and waiting.has_left:
             return False

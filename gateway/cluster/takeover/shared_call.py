@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from gateway.cluster.store.records import MAX_KEPT_BYTES
-from gateway.cluster.takeover.claims import Claims, SavedRound
+from gateway.cluster.takeover.claims import SavedRound
 from gateway.cluster.takeover.earlier_answers import question_digest
-from gateway.cluster.takeover.handover import StoreHandover
+from gateway.cluster.takeover.handover import OwnCalls
 from gateway.config.upstream import TimeoutSettings
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault
@@ -38,8 +38,7 @@ class SharedCall(CallSharing):
 
     def __init__(
         self,
-        claims: Claims,
-        handover: StoreHandover,
+        own: OwnCalls,
         timeouts: TimeoutSettings,
         call: Call,
         answers: Sequence[list[Any]] = (),
@@ -50,9 +49,9 @@ class SharedCall(CallSharing):
         self.open_round: SavedRound | None = None
         self._has_left = False
         self._let_go: weakref.WeakMethod[Callable[[], None]] | None = None
-        self._claims = claims
-        self._records = claims.records
-        self._handover = handover
+        self._claims = own.claims
+        self._records = own.claims.records
+        self._handover = own.handover_of(call)
         self._timeouts = timeouts
         self._call = call
 
@@ -81,7 +80,7 @@ class SharedCall(CallSharing):
     def save_round(self, rounds: CallRounds, questions: Json, let_go: Callable[[], None]) -> Awaitable[object] | None:
         if (link := self._call.review_link) is not None and link.let_go is not None:
             return None  # it moves with its review, and a replay would run it a second time
-        point = self._handover.describe_request(self._call)
+        point = self._handover.describe_request()
         if point is not None and len(point["questions"]) != len(questions):
             point = None  # the gateway itself asked some of them
         if (point is None and self.answers_to_carry() is None) or not self._records.store.is_up:
@@ -90,7 +89,7 @@ class SharedCall(CallSharing):
         self.open_round = SavedRound(self._claims, key, rounds.latest, rounds.expires_at, margin)
         self._let_go = weakref.WeakMethod(let_go)  # a cycle would keep the ended call in memory
         if point is not None:
-            self._handover.guard_request(self._call, self._is_still_ours)
+            self._handover.is_still_ours = self._is_still_ours
         return self.open_round.write({"questions": questions, "keys": sorted(rounds.used_keys), "resume": point})
 
     async def claim(self) -> bool:
@@ -101,7 +100,7 @@ class SharedCall(CallSharing):
             self.leave()
         elif self.open_round is round_:
             self.open_round = None
-            self._handover.unguard_request(self._call)
+            self._handover.is_still_ours = None
         return not self._has_left
 
     async def _is_still_ours(self) -> bool:

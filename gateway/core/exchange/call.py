@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
 from gateway.core.exchange.conversation import Conversation, Placement, StateLoss
+from gateway.core.exchange.handover import NO_HANDOVER, NOT_INHERITED, Handover, Inherited
 from gateway.core.exchange.question import Channel, Confirmation, QuestionRules, ReviewLink
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
@@ -246,6 +247,10 @@ class Call:
     needed_scopes: tuple[str, ...] = ()
 
     placement: Placement = field(default_factory=Placement)
+
+    # Set among replicas: how far the call had come on one that has gone, and what it tells the others as it waits.
+    inherited: Inherited = field(default=NOT_INHERITED, repr=False)
+    handover: Handover = NO_HANDOVER
 
     # Set by the conversation stage. It is None for an anonymous caller whom nothing tells from the others.
     conversation: Conversation | None = None

@@ -1,12 +1,30 @@
-"""What lets another replica carry on a call whose own replica has gone."""
+"""What lets another replica carry on a call whose own replica has gone. cluster/takeover/takeover.py has the theory."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from gateway.core.exchange.call import Call
 from gateway.core.exchange.question import Question
 from gateway.core.wire.codec import Json
+
+
+@dataclass(slots=True, frozen=True)
+class Inherited:
+    """How far a call had come on the replica that this one took it from. It is empty for any other call."""
+
+    # How to pick up the request that is open on a legacy server.
+    request: Json | None = None
+    # What the call's `WaitingPlace` described.
+    place: Json | None = None
+    # The modern server's `input_required` result from which the call goes on.
+    server_round: Json | None = None
+    # The call waited for a confirmation there, and has not had one here.
+    lacks_confirmation: bool = False
+
+    @property
+    def was_sent(self) -> bool:
+        """The server already has the call, so it must not be sent again."""
+        return self.request is not None or self.server_round is not None
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,25 +50,23 @@ def review_place(case_id: str) -> str:
 
 
 class Handover:
-    """This form is for a gateway with no store, whose calls never move. cluster/handover.py has the other."""
+    """What one call tells the other replicas. This form does nothing. With a store, a call gets a `CallHandover`."""
+
+    __slots__ = ()
 
     # A request that is open on a legacy server. Another replica can resume its stream.
 
-    def offer_request(self, call: Call, describe: Callable[[], Json | None]) -> None:
+    def offer_request(self, describe: Callable[[], Json | None]) -> None:
         """`describe` says how to pick the request up as it then stands, or gives None if that is impossible."""
 
-    def withdraw_request(self, call: Call) -> Callable[[], Awaitable[bool]] | None:
+    def withdraw_request(self) -> Callable[[], Awaitable[bool]] | None:
         """Ends the offer. If this returns a check, the server may hear no more of the call unless the check passes."""
-        return None
-
-    def inherited_request(self, call: Call) -> Json | None:
-        """Another replica's description. The request is then already running, and must not be sent again."""
         return None
 
     # A wait for answers, with nothing open on the server. Another replica can ask the same questions again.
 
     def waiting(
-        self, call: Call, questions: Sequence[Question], server_round: Json | None
+        self, questions: Sequence[Question], server_round: Json | None
     ) -> contextlib.AbstractAsyncContextManager[None]:
         """Wraps the wait. It raises a `Fault` at its end unless this replica alone may act on the answers.
 
@@ -58,53 +74,33 @@ class Handover:
         """
         return contextlib.nullcontext()
 
-    def wants_question(self, call: Call, question: Question) -> bool:
+    def wants_question(self, question: Question) -> bool:
         """Whether the question is part of a wait that could move, so that `note_question` is worth calling."""
         return False
 
-    def note_question(self, call: Call, question: Question, place: WaitingPlace, label: Json) -> None:
+    def note_question(self, question: Question, place: WaitingPlace, label: Json) -> None:
         """`label` is what its answer will name the question by. It includes `expires_at`."""
 
-    def answering(self, place: str) -> contextlib.AbstractAsyncContextManager[None]:
-        """Wraps the giving of an answer, and ends once its giver may be told that it was accepted.
+    def earlier_label(self, question: Question, place: str) -> Json | None:
+        """The label that this question had on the replica that this one took the call from, if it was open there."""
+        return None
 
-        If the call has left this replica by then, the answer must follow it. It raises a `Fault` if the answer is lost.
-        """
-        return contextlib.nullcontext()
-
-    def note_change(self, call: Call) -> None:
+    def note_change(self) -> None:
         """The call's place would now describe it otherwise."""
 
-    def can_move(self, call: Call) -> bool:
+    @property
+    def can_move(self) -> bool:
         """Whether another replica could carry on the call as it now waits."""
         return False
 
-    def inherited_place(self, call: Call) -> Json | None:
-        """What the call's place described, on the replica that this one took the call from."""
-        return None
-
-    def inherited_round(self, call: Call) -> Json | None:
-        """Another replica's `server_round`. The call goes on from there, and must not be sent again."""
-        return None
-
-    def inherited_label(self, call: Call, question: Question, place: str) -> Json | None:
-        """The label that this question had on the other replica, if it was still open there."""
-        return None
-
-    def lacks_confirmation(self, call: Call) -> bool:
-        """Whether the call waited for a confirmation on another replica, and has not had one here."""
-        return False
-
-    def was_sent_elsewhere(self, call: Call) -> bool:
-        return self.inherited_request(call) is not None or self.inherited_round(call) is not None
-
     # A request that was sent a review's link. The call moves with its review, and the request follows by itself.
 
-    def note_return(self, call: Call, can_leave: Callable[[], bool]) -> None:
+    def note_return(self, can_leave: Callable[[], bool]) -> None:
         """The request has come back to its review here. `can_leave` says whether the review is on another replica."""
 
-    def forget_link(self, call: Call) -> None:
+    def forget_link(self) -> None:
         """The request has ended."""
 
 
 NO_HANDOVER = Handover()
+NOT_INHERITED = Inherited()

@@ -10,7 +10,6 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.conversation import Conversation
 from gateway.core.exchange.faults import Fault
-from gateway.core.exchange.handover import NO_HANDOVER
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Question, WatchedChannel
@@ -76,7 +75,7 @@ class ShadowRunner:
         own = settings.for_server(settings.candidate)
         if own.sessions.state in ("kept", "handles"):  # nobody could be told of a lost session
             own = own.model_copy(update={"sessions": own.sessions.model_copy(update={"state": "auto"})})
-        self._server = Switch(route, own, clock, lambda call, rule: None, NO_HANDOVER, None, uses_candidate=False)
+        self._server = Switch(route, own, clock, lambda call, rule: None, None, uses_candidate=False)
         self._main_tools, self._candidate_tools = ToolAnnotations(clock), ToolAnnotations(clock)
         self._running: set[asyncio.Task[None]] = set()
         self._worker = ComparisonWorker()

@@ -15,7 +15,6 @@ from gateway.core.exchange.faults import (
     for_harmless_request,
     foreign_state,
 )
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection, Upstream
 from gateway.core.exchange.question import Channel
@@ -44,7 +43,6 @@ class Bridge:
         settings: RouteSettings,
         clock: Clock,
         fired: Callable[[Call, Rule], None],
-        handover: Handover,
         feeds_from: Upstream | None = None,
     ) -> None:
         """`feeds_from` serves the feeds of legacy clients, whose sessions may outlive this bridge's server."""
@@ -54,7 +52,7 @@ class Bridge:
         self._clock = clock
         self._fired = fired
         self._catalog = ToolCatalog()
-        self._tasks = TaskAdapter(self._catalog, settings, clock, handover)
+        self._tasks = TaskAdapter(self._catalog, settings, clock)
         self._watchdog = Watchdog(clock)
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:

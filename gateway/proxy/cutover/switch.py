@@ -12,7 +12,6 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import LostStates
 from gateway.core.exchange.faults import NotDelivered
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection, Upstream
 from gateway.core.exchange.question import Channel
@@ -49,7 +48,6 @@ class Switch:
         settings: RouteSettings,
         clock: Clock,
         fired: Callable[[Call, Rule], None],
-        handover: Handover,
         wire_log: "WireLog | None",
         *,
         uses_candidate: bool,
@@ -60,7 +58,6 @@ class Switch:
         self._settings = settings
         self._clock = clock
         self._fired = fired
-        self._handover = handover
         self._wire_log = wire_log
         self._homes = Homes()
         self._tasks = TaskServers()
@@ -77,9 +74,9 @@ class Switch:
         settings = self._settings.for_server(server)
 
         def make_bridge(upstream: Upstream) -> Bridge:
-            return Bridge(upstream, settings, self._clock, self._fired, self._handover, feeds_from=self)
+            return Bridge(upstream, settings, self._clock, self._fired, feeds_from=self)
 
-        target = Target(self._route, settings, self._clock, self._handover, self._wire_log, self.lost_states)
+        target = Target(self._route, settings, self._clock, self._wire_log, self.lost_states)
         backend = Backend(DetectingUpstream(target), make_bridge)
         self.backends[backend.id] = backend
         return backend
@@ -140,7 +137,7 @@ class Switch:
         self.check_server(call)
         if (named := call.placement.server) is not None:
             return self.backends[named]
-        return self._unnamed if call.retry or self._handover.was_sent_elsewhere(call) else None
+        return self._unnamed if call.retry or call.inherited.was_sent else None
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         """For the feeds of legacy clients, which listen wherever their session is at home."""

@@ -8,7 +8,6 @@ from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Challenge, Fault, as_fault
-from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.reply import Reply, refuse
 from gateway.core.wire.sealing import Sealer
@@ -30,7 +29,6 @@ class RouteContext:
     on_refusal: Callable[[Fault], None]
     # Gives a new client session the start of its request ids and event ids. Among replicas, that names this one.
     new_id_prefix: Callable[[], str]
-    handover: Handover = NO_HANDOVER
 
     async def check_caller(self, call: Call) -> None:
         await check_caller(call, self.handler)

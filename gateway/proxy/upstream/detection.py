@@ -55,12 +55,11 @@ class DetectingUpstream:
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
         # Whatever the server speaks now, a call that was taken over must not be sent again.
-        handover = self.target.handover
-        if handover.inherited_request(call) is not None:
+        if call.inherited.request is not None:
             return await self.legacy.connect(call, channel)
-        if handover.inherited_round(call) is not None:
+        if call.inherited.server_round is not None:
             return await self.modern.connect(call, channel)
-        if handover.lacks_confirmation(call):
+        if call.inherited.lacks_confirmation:
             raise Fault("question_refused", _RULE_IS_GONE)
         await self._wait_for_warm_up(call)
         choice = call.rules.era or self._setting

@@ -15,7 +15,6 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Client
 from gateway.core.exchange.conversation import LostStates
 from gateway.core.exchange.faults import NotDelivered
-from gateway.core.exchange.handover import Handover
 from gateway.core.wire import codec
 from gateway.limits.memory import budget_for
 from gateway.proxy.upstream.oauth.choice import token_source_for
@@ -72,7 +71,6 @@ class Target:
         route: str,
         settings: RouteSettings,
         clock: Clock,
-        handover: Handover,
         wire_log: "WireLog | None",
         lost_states: LostStates,
     ) -> None:
@@ -80,7 +78,6 @@ class Target:
         self.wire_log = wire_log
         self.settings = settings
         self.clock = clock
-        self.handover = handover
         # Turns pace calls as the pauses for I/O do, so they follow the event loop's own time.
         self.pacing_clock = Clock()
         self.pool = Pool(settings, clock)

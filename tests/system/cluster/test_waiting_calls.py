@@ -32,7 +32,7 @@ async def asked(replicas, client, tool="approve"):
 
 async def answer_while_cut_off(replicas, gateway, answering):
     """The gateway takes the answer before it is back in touch with the store. Returns the receipt."""
-    (waiting,) = gateway.cluster.handover._by_place.values()
+    (waiting,) = gateway.cluster.takeover.own.by_place.values()
     receipt = asyncio.create_task(answering)
     await until(lambda: not all(question.is_open for question in waiting._questions))
     await replicas.reconnect(gateway)
@@ -354,7 +354,7 @@ async def test_a_drain_waits_for_an_answer_only_if_the_store_has_lost_the_call(r
     if is_lost:
         replicas.empty()
     await a.cluster.begin_drain()
-    await asyncio.gather(*(waiting.finish_saving() for waiting in a.cluster.handover._by_place.values()))
+    await asyncio.gather(*(waiting.finish_saving() for waiting in a.cluster.takeover.own.by_place.values()))
     assert a.routes["default"].needs_answers is needs_answers
 
 

@@ -7,7 +7,6 @@ from gateway.core.clock import Clock
 from gateway.core.exchange import task_faults
 from gateway.core.exchange.call import Call, TaskObserver
 from gateway.core.exchange.faults import Fault, method_not_found
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.input_requests import InputRequests
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection
@@ -24,21 +23,20 @@ from gateway.proxy.bridge.server_tasks.polling import Polling
 class TaskAdapter:
     """Decides whether the gateway must follow the server's task itself, and does so in the server's era."""
 
-    def __init__(self, catalog: ToolCatalog, settings: RouteSettings, clock: Clock, handover: Handover) -> None:
-        self._handover = handover
+    def __init__(self, catalog: ToolCatalog, settings: RouteSettings, clock: Clock) -> None:
         self._catalog = catalog
         self._settings = settings
         self._clock = clock
 
     def call_tool(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Awaitable[Outcome]:
-        if self._handover.inherited_request(call) is not None:  # the request is already running
+        if call.inherited.request is not None:  # the request is already running
             return connection.request(mcp.CALL_TOOL, params)
         server, observer = connection.server, call.task_observer
         if server.era == "modern":
             if call.session is not None and (observer is not None or call.task_offer.by_server):
                 return self._call_for_legacy_client(call, connection, relay, params)
             # A review that has come from another replica has no request left that could be answered with a task.
-            has_moved = call.session is None and self._handover.inherited_place(call) is not None
+            has_moved = call.session is None and call.inherited.place is not None
             if has_moved or (observer is not None and not call.passes_rounds_through):  # rules must see its questions
                 return self._call_for_modern_client(call, connection, relay, params, observer)
         elif call.client.revision != server.revision or call.is_task:

@@ -73,7 +73,7 @@ class LegacyCall:
     def _place_for(self, question: Question) -> WaitingPlace | None:
         """None unless the client could resume this stream on another replica, and find the question there."""
         call, context = self.call, self._context
-        could_move = context.handover.wants_question(call, question) or context.handover.inherited_place(call)
+        could_move = call.handover.wants_question(question) or call.inherited.place
         if not could_move or self._work.task is None or call.session is None or not self.stream.is_resumable:
             return None
         self.stream.start()

@@ -40,7 +40,6 @@ class OpenQuestions:
         # Why this client can be asked nothing, if that is so.
         self.refusal: str | None = None
         self._clock = context.clock
-        self._handover = context.handover
         self._limit = context.settings.limits.max_questions
         self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
         self._any_stream = any_stream
@@ -51,7 +50,7 @@ class OpenQuestions:
 
     @property
     def need_this_process(self) -> bool:
-        return any(asked.call is None or not self._handover.can_move(asked.call) for asked in self._open.values())
+        return any(asked.call is None or not asked.call.handover.can_move for asked in self._open.values())
 
     def ask(
         self,
@@ -86,7 +85,7 @@ class OpenQuestions:
         request_id, earlier = next(self.ids), None
         if place is not None and call is not None and stream is not None:
             request_id = f"{stream.name}/{request_id}"  # so that its answer leads any replica to the place
-            if (earlier := self._handover.inherited_label(call, question, place.name)) is not None:
+            if (earlier := call.handover.earlier_label(question, place.name)) is not None:
                 request_id, timeout = earlier["id"], earlier["expires_at"] - self._clock.wall()
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
         self._open[request_id] = asked = _OpenQuestion(question, request, call, self._clock.call_later(timeout, expire))
@@ -96,9 +95,9 @@ class OpenQuestions:
             stream.pinned[asked.sequence] = request
         else:
             self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
-        if place is not None and call is not None and self._handover.wants_question(call, question):
+        if place is not None and call is not None and call.handover.wants_question(question):
             label = {"id": request_id, "sequence": asked.sequence, "expires_at": self._clock.wall() + timeout}
-            self._handover.note_question(call, question, place, label)
+            call.handover.note_question(question, place, label)
 
     def _send(self, asked: _OpenQuestion, stream: Stream | None) -> None:
         if stream is not None and not stream.is_json_only:

@@ -171,7 +171,7 @@ class ModernCall:
     def can_move(self) -> bool:
         """Whether another replica could serve its next retry."""
         if (link := self.call.review_link) is not None and link.let_go is not None:
-            return self._context.handover.can_move(self.call)
+            return self.call.handover.can_move
         return self.sharing.can_be_taken_over
 
     def _move(self, event: CallEvent) -> bool:
@@ -229,11 +229,7 @@ class ModernCall:
         if self.rounds.questions and self.state is not CallState.DELIVERING:
             self._calls.lone_askers.note_second_question(self.call)
         link = self.call.review_link
-        if (
-            link is not None
-            and question is link.question
-            and self._context.handover.wants_question(self.call, question)
-        ):
+        if link is not None and question is link.question and self.call.handover.wants_question(question):
             link.let_go = self._leave_with_review
         self.sharing.note_question(question)
         self.rounds.add(question)

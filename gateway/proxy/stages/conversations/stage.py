@@ -7,7 +7,6 @@ from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import Fault, method_not_found
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, NoChannel
@@ -43,7 +42,6 @@ class ConversationStage:
         lost_states: LostStates,
         server_era: Callable[[Era], Era | None],
         has_stopped: Callable[[str], Awaitable[bool]],
-        handover: Handover,
     ) -> None:
         self._inner = inner
         self._settings = settings
@@ -51,7 +49,6 @@ class ConversationStage:
         self._lost_states = lost_states
         self._server_era = server_era
         self._has_stopped = has_stopped
-        self._handover = handover
         self._handles = Handles(settings, replica) if settings.state == "handles" else None
         self._foreign_cookies: dict[str, None] = {}
         self._has_warned = settings.state not in ("auto", "kept")
@@ -122,7 +119,7 @@ class ConversationStage:
             return handles.open(call.caller)
         handle = handles.take_from(call)
         call.conversation = handles.conversation_of(handle, call.caller)
-        if not self._handover.was_sent_elsewhere(call):  # a call that is taken over is already running
+        if not call.inherited.was_sent:  # a call that is taken over is already running
             if handle is None:
                 return handles.refusal(f"The argument {handles.argument} is missing.")
             if call.conversation is None:

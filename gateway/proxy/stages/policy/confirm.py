@@ -8,7 +8,6 @@ from functools import partial
 
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault, MissingCapability
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Asking, Channel, Confirmation, ConfirmationQuestion
 from gateway.core.wire import mcp
@@ -51,13 +50,11 @@ def cannot_ask(*, as_tool_error: bool) -> Outcome:
     raise MissingCapability({"elicitation": {"form": {}}}, message=_CANNOT_ASK)
 
 
-async def ask_to_confirm(
-    call: Call, confirmation: Confirmation, channel: Channel, handover: Handover
-) -> Outcome | None:
+async def ask_to_confirm(call: Call, confirmation: Confirmation, channel: Channel) -> Outcome | None:
     """Returns None if the call may be sent, and otherwise what its client is told."""
     asking = Asking()
     question = ConfirmationQuestion(confirmation, partial(asking.deliver, "confirm"))
-    await asking.wait(channel, [question], handover.waiting(call, [question], None))
+    await asking.wait(channel, [question], call.handover.waiting([question], None))
     answer = asking.answers["confirm"]
     if answer.is_error:
         cause = f"The tool was not run, because its confirmation failed: {answer.body['message'][:300]}"

@@ -9,7 +9,6 @@ from gateway.config.values import ConfigError
 from gateway.config.watching import BeforeReading, FileWatcher, stamp
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
@@ -104,22 +103,22 @@ class Policy:
     def share_of(self, route: str) -> float:
         return self._routes[route].share if route in self._routes else 0
 
-    def stage(self, inner: Handler, handover: Handover = NO_HANDOVER) -> Handler:
+    def stage(self, inner: Handler) -> Handler:
         # A reload may bring the first rules. It is not a coroutine, so that until then a call gains no frame.
         def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:
             if not self._routes:
                 return inner(call, channel)
-            return self._routes[call.route].run(call, channel, inner, handover)
+            return self._routes[call.route].run(call, channel, inner)
 
         return apply_rules
 
-    def confirming_stage(self, inner: Handler, handover: Handover) -> Handler:
+    def confirming_stage(self, inner: Handler) -> Handler:
         """Asks for `call.rules.confirmation`. It is a stage of its own, so that the audit sees it."""
 
         def confirm_first(call: Call, channel: Channel) -> Awaitable[Outcome]:
             if call.rules.confirmation is None:
                 return inner(call, channel)
-            return self._routes[call.route].confirm(call, call.rules.confirmation, channel, inner, handover)
+            return self._routes[call.route].confirm(call, call.rules.confirmation, channel, inner)
 
         return confirm_first
 

@@ -8,7 +8,6 @@ from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
-from gateway.core.exchange.handover import Handover
 from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Confirmation, NoChannel
@@ -81,11 +80,11 @@ class RoutePolicy:
     def _current(self) -> RouteRules:
         return self._rules
 
-    async def run(self, call: Call, channel: Channel, inner: Handler, handover: Handover) -> Outcome:
+    async def run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
         as_sent, earlier = call.params, self._relayed.answered(call)
         rules, rounds = (self._rules, 0) if earlier is None else earlier.details
         try:
-            outcome = await self._run(call, rules, channel, inner, handover)
+            outcome = await self._run(call, rules, channel, inner)
         except Fault as fault:
             if earlier is not None and ending_of(fault).kind == "unsent":
                 self._relayed.reopen(earlier)
@@ -97,9 +96,7 @@ class RoutePolicy:
             self._relayed.open(call, as_sent, outcome.body, RulesOfCall(rules, rounds + 1), timeout)
         return outcome
 
-    async def _run(
-        self, call: Call, rules: RouteRules, channel: Channel, inner: Handler, handover: Handover
-    ) -> Outcome:
+    async def _run(self, call: Call, rules: RouteRules, channel: Channel, inner: Handler) -> Outcome:
         shown_name = call.shown_name = call.name or ""
         own = lend_capabilities(call, rules)
         _place(call, rules, Verdict())
@@ -112,7 +109,7 @@ class RoutePolicy:
         if call.method == mcp.CALL_TOOL:
             verdict = await self._with_annotations(call, rules, verdict, inner)
             # A call that was taken over from another replica was confirmed there, and is already running.
-            if verdict.get("confirm") and not handover.was_sent_elsewhere(call):
+            if verdict.get("confirm") and not call.inherited.was_sent:
                 note(call, verdict.rules["confirm"])
                 confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
         elif call.method == mcp.LIST_TOOLS:
@@ -142,16 +139,12 @@ class RoutePolicy:
         require_scopes(call, verdict)
         return verdict
 
-    async def confirm(
-        self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler, handover: Handover
-    ) -> Outcome:
+    async def confirm(self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler) -> Outcome:
         if not can_be_asked(call):
             return cannot_ask(as_tool_error=self._keeps_tool_errors)
         # Nobody is asked on behalf of a caller whom the server would turn away.
         asked_under = self._rules
-        if refusal := await _refusal_by_server(call, inner) or await ask_to_confirm(
-            call, confirmation, channel, handover
-        ):
+        if refusal := await _refusal_by_server(call, inner) or await ask_to_confirm(call, confirmation, channel):
             return refusal
         if self._rules is not asked_under:
             await self._place_again(call, self._rules, inner)

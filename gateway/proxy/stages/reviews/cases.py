@@ -12,7 +12,6 @@ from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Fault, shutting_down
-from gateway.core.exchange.handover import review_place
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.kept import Kept
 from gateway.core.log import log
@@ -66,7 +65,6 @@ class Cases:
         self._clock = clock
         self._replica = replica
         self._others = others
-        self.handover = others.handover
         self._entries: dict[str, _Entry] = {}
         self._by_key: dict[str, list[str]] = {}
         self._open: callers.ByCaller[str] = callers.ByCaller()
@@ -80,7 +78,7 @@ class Cases:
     def needs_answers(self) -> bool:
         """Whether a question is open in a case that no other replica could carry on."""
         cases = (entry.case for entry in self._entries.values())
-        return any(case.open_questions and case.call and not self.handover.can_move(case.call) for case in cases)
+        return any(case.open_questions and case.call and not case.call.handover.can_move for case in cases)
 
     @property
     def is_busy(self) -> bool:
@@ -212,14 +210,14 @@ class Cases:
             return None
         if (call := entry.case.call) is not None and not caller.stranger and caller != call.caller:
             call.caller = caller  # an answer goes upstream with the newest credentials
-            self.handover.note_change(call)
+            call.handover.note_change()
         await entry.case.wait(seconds)
         return entry.case.status()
 
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
         if (entry := self._entries.get(case_id)) is None:
             return None
-        async with self.handover.answering(review_place(case_id)):
+        async with self._others.answering(case_id):
             await entry.case.answer(number, answer)
         if entry.case.has_left:  # another replica had taken the case, so the answer was not used here
             return await self.holder_of(case_id).answer(case_id, number, answer)

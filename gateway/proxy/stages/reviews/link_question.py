@@ -98,7 +98,7 @@ class ReturnedRequest:
 
     async def serve(self, call: Call, channel: Channel) -> Outcome:
         cases, case_id = self._cases, self._link.case_id
-        cases.handover.note_return(call, lambda: not cases.holds(case_id))
+        call.handover.note_return(lambda: not cases.holds(case_id))
         try:
             return await self._wait(call, channel)
         except asyncio.CancelledError:
@@ -106,7 +106,7 @@ class ReturnedRequest:
                 self._refuse(CANCEL)
             raise
         finally:
-            cases.handover.forget_link(call)
+            call.handover.forget_link()
 
     async def _wait(self, call: Call, channel: Channel) -> Outcome:
         link = self._link

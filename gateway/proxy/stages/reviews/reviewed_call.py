@@ -117,7 +117,7 @@ class ReviewedCall:
             await asyncio.wait([work])
             raise
         finally:
-            self._cases.handover.forget_link(self._call)
+            self._call.handover.forget_link()
         if self._refusal is not None:
             return results.failure(self._call, self._refusal.reason, self._refusal.message)
         self._client = None
@@ -173,18 +173,18 @@ class ReviewedCall:
             self._reply_if_free()
 
     def _add(self, case: Case, question: Question, *, for_person: bool) -> None:
-        call, handover, name = self._call, self._cases.handover, review_place(case.facts.id)
-        asked = case.add(question, for_person=for_person, earlier=handover.inherited_label(call, question, name))
+        call, name = self._call, review_place(case.facts.id)
+        asked = case.add(question, for_person=for_person, earlier=call.handover.earlier_label(question, name))
         # A case can move without a request that stays open for its result only if the client can come back.
         holds_request = self._client is not None and self._sends_link_as_question
         can_return = call.review_link is not None and call.review_link.let_go is not None
-        if asked is not None and (can_return or not holds_request) and handover.wants_question(call, question):
+        if asked is not None and (can_return or not holds_request) and call.handover.wants_question(question):
 
             def describe() -> Json:
                 return describe_review(case, call, self._params, self._rounds, self._request_id)
 
             place = WaitingPlace(name, describe, partial(self._let_go, case), self._settings.review.keep)
-            handover.note_question(call, question, place, {"number": asked.number, "expires_at": asked.expires_at})
+            call.handover.note_question(question, place, {"number": asked.number, "expires_at": asked.expires_at})
 
     def _let_go(self, case: Case) -> None:
         self._cases.let_go(case)

@@ -56,7 +56,7 @@ class ReviewStage:
         self._app = load_app() if _allows_app(settings.review) else None
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
-        if (described := self._cases.handover.inherited_place(call)) is not None and "case" in described:
+        if (described := call.inherited.place) is not None and "case" in described:
             return await self._reviewed(call, channel, may_use_app=False, everything=False).carry_on(
                 self._inner, described
             )

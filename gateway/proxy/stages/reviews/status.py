@@ -1,11 +1,11 @@
 """What the page and the tools know of a case, and how they reach it. A status is plain JSON, so it can be relayed."""
 
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Protocol
 
 from gateway.core.exchange.call import Caller
-from gateway.core.exchange.handover import NO_HANDOVER, Handover
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
@@ -122,8 +122,8 @@ class CaseHolder(Protocol):
 
 
 class OtherReplicas(Protocol):
-    @property
-    def handover(self) -> Handover: ...
+    def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
+        """Wraps the giving of an answer, and ends once no other replica could find its question still open."""
 
     def offer(self, own: CaseHolder) -> None:
         """Serves the other replicas' requests about the cases of this process."""
@@ -140,7 +140,8 @@ class OtherReplicas(Protocol):
 class NoOtherReplicas:
     """For a gateway with no store. It is also the holder of every case that is not here."""
 
-    handover = NO_HANDOVER
+    def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
     def offer(self, own: CaseHolder) -> None:
         """Nobody would ask."""

@@ -181,7 +181,7 @@ class LegacyConnection:
         has_acted, self._has_acted = self._has_acted, self._has_acted or method not in mcp.HARMLESS
         self._task = task = asyncio.current_task()
         if method == self.call.method and self.can_be_asked and self.call.session is None and "task" not in params:
-            self.session.target.handover.offer_request(self.call, partial(self._resume_point, request_id))
+            self.call.handover.offer_request(partial(self._resume_point, request_id))
         try:
             return Outcome.of_response(await self.exchange(jsonrpc.request(request_id, method, params), headers))
         except Stale as fault:
@@ -347,9 +347,9 @@ class LegacyConnection:
         self._is_abandoned = True
 
     def release(self) -> None:
-        session, router = self.session, self._router
+        router = self._router
         del router.recipients[self]
-        may_release = session.target.handover.withdraw_request(self.call)
+        may_release = self.call.handover.withdraw_request()
         self._stop_lost_answer_timer()
         for name in self._names:
             if router.named.get(name) is self:

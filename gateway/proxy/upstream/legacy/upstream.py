@@ -39,7 +39,7 @@ class LegacyUpstream:
         self._route = LegacyRoute(target, self.dialer, ToolHabits(), self._watchers.publish)
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
-        if (point := self._target.handover.inherited_request(call)) is not None:
+        if (point := call.inherited.request) is not None:
             return await adopt(self._route, call, channel, point)
         if call.session is not None and call.session.closed:
             _go_on_without_client(call, call.session)

@@ -79,7 +79,7 @@ class InputRounds:
     async def _ask(self, requests: Json, server_round: Json) -> Json:
         asking = Asking()
         questions = [self._inputs.question(request, partial(asking.take, key)) for key, request in requests.items()]
-        await asking.wait(self._channel, questions, self._handover.waiting(self._call, questions, server_round))
+        await asking.wait(self._channel, questions, self._handover.waiting(questions, server_round))
         for key, answer in asking.answers.items():
             if answer.is_error:
                 raise refused(requests[key]["method"], answer)

@@ -85,9 +85,9 @@ class ModernConnection:
         if method == call.method and call.passes_rounds_through:
             return await self._send(method, params | call.retry if call.retry else params, headers)
         target = self._upstream.target
-        handover = target.handover if method == call.method else NO_HANDOVER
-        if (inherited := handover.inherited_round(call)) is not None:
-            outcome, self._may_have_acted = Outcome(inherited), True
+        handover = call.handover if method == call.method else NO_HANDOVER
+        if method == call.method and call.inherited.server_round is not None:
+            outcome, self._may_have_acted = Outcome(call.inherited.server_round), True
         else:
             outcome = await self._send(method, params, headers)
         if not outcome.needs_input:
