@@ -7,7 +7,6 @@ from gateway.core.exchange.faults import LimitFault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
-from gateway.core.wire import mcp
 from gateway.limits.callers import ByCaller, holder_of
 from gateway.limits.memory import budget_for
 
@@ -28,7 +27,7 @@ class Admission:
         async def admit(call: Call, channel: Channel) -> Outcome:
             if call.is_internal:
                 return await inner(call, channel)
-            if self._memory is not None and not _carries_on(call):
+            if self._memory is not None and not call.is_follow_up:
                 self._memory.check_new_work()
             holder = holder_of(call)
             own = len(in_flight.of(holder))
@@ -44,10 +43,9 @@ class Admission:
 
     def _check_reserve(self, call: Call, own: int) -> None:
         """Work that is under way has extra room, so that it can finish at the limit."""
-        carries_on = _carries_on(call)
 
         def is_full(count: int, most: int) -> bool:
-            return count >= most + (max(most, _LEAST_RESERVE) if carries_on else 0)
+            return count >= most + (max(most, _LEAST_RESERVE) if call.is_follow_up else 0)
 
         if is_full(own, self._limits.max_calls_per_caller):
             cause = f"This caller has {own} calls in flight (limits.max_calls_per_caller). Try again later."
@@ -55,7 +53,3 @@ class Admission:
         if is_full(len(self._in_flight), self._limits.max_calls):
             cause = f"The gateway has {len(self._in_flight)} calls in flight (limits.max_calls). Try again later."
             raise LimitFault("call_limit", cause, status=503)
-
-
-def _carries_on(call: Call) -> bool:
-    return bool(call.retry) or call.is_notification or mcp.is_follow_up(call.method, call.params)

@@ -121,11 +121,9 @@ class Route:
         self._refuses = "old_sse" if port_is_closed else "all"
 
     def _is_refused(self, call: Call) -> bool:
-        if (self._refuses == "none" and not self.is_removed) or call.is_internal or call.is_notification:
+        if (self._refuses == "none" and not self.is_removed) or call.is_internal:
             return False
-        if call.retry or call.method in mcp.TASK_METHODS or call.method in _READS:
-            return False
-        if self._reviews is not None and self._reviews.continues_a_call(call):
+        if call.is_follow_up or call.method in _READS:
             return False
         session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
         return self.is_removed or self._refuses == "all" or (session is not None and not session.is_over_http)

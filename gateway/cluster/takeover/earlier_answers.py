@@ -16,7 +16,7 @@ _DIVERGED = "the replica that held the call is gone, and the tool did not ask th
 
 
 def question_digest(method: str, params: Json) -> str:
-    return codec.digest([method, {name: value for name, value in params.items() if name != "_meta"}])
+    return codec.digest([method, mcp.apart_from_meta(params)])
 
 
 # A new session may ask for the roots where the old one did not, or the other way round.

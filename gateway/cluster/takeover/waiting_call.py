@@ -11,7 +11,7 @@ from gateway.core.background import spawn
 from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.handover import WaitingPlace
 from gateway.core.exchange.question import Question
-from gateway.core.wire import codec
+from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
 
 _RETRY_SECONDS = 0.25
@@ -24,7 +24,7 @@ def waiting_key(place: str) -> str:
 
 def asked_digest(question: Question) -> str:
     """The gateway makes up a new `elicitationId` each time."""
-    params = {name: value for name, value in question.params.items() if name not in ("_meta", "elicitationId")}
+    params = mcp.apart_from_meta(question.params, "elicitationId")
     return codec.digest([question.method, params])
 
 

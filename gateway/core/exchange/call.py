@@ -312,6 +312,13 @@ class Call:
         reason = self.cancel_reason if isinstance(self.cancel_reason, str) else why
         return {"requestId": request_id} | ({} if reason is None else {"reason": reason})
 
+    @property
+    def is_follow_up(self) -> bool:
+        """Whether it carries on work that is under way, as `mcp.is_follow_up` says of a message."""
+        if self.retry or self.is_notification or self.review_link is not None:
+            return True
+        return mcp.is_follow_up(self.method, self.params, can_retry=False)  # its envelope has been opened
+
     def log_fields(self) -> dict[str, str]:
         named = {"call_id": self.id}
         if self.caller.name is not None:

@@ -1,16 +1,19 @@
-"""The seams between the layers. Cancelling the task that awaits a call cancels the call."""
+"""The seams between the layers, and the requests that the gateway makes through them for itself."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Protocol
 
 from gateway.core.exchange.call import Call, Server
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel, NoChannel
-from gateway.core.wire import mcp
+from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 
+MAX_PAGES = 1000
+
 # Runs a call to its outcome, or raises a `Fault`. A stage is a handler that wraps another.
+# Cancelling the task that awaits it cancels the call.
 Handler = Callable[[Call, Channel], Awaitable[Outcome]]
 
 
@@ -39,8 +42,42 @@ class Upstream(Protocol):
         """Sets `call.server` before anything reaches the channel."""
 
 
-async def check_caller(call: Call, handler: Handler) -> None:
-    """Raises the server's challenge if it does not accept the call's credentials."""
-    if (outcome := await handler(call.aside(mcp.DISCOVER, {}), NoChannel())).is_error:
-        cause = f"The server did not confirm the caller: {outcome.body['message'][:300]}"
+async def refusal_of_caller(call: Call, handler: Handler, origin: Call | None = None) -> Outcome | None:
+    """Asks the server whether it accepts the caller, before the gateway serves that caller something itself.
+
+    It raises the server's challenge, and returns any other error. It asks in the conversation of `origin`, if given.
+    """
+    check = (origin or call).aside(mcp.DISCOVER, {})
+    check.caller = call.caller
+    outcome = await handler(check, NoChannel())
+    return outcome if outcome.is_error else None
+
+
+async def check_caller(call: Call, handler: Handler, origin: Call | None = None) -> None:
+    """Raises a `Fault` unless the server accepts the caller."""
+    if (refusal := await refusal_of_caller(call, handler, origin)) is not None:
+        cause = f"The server did not confirm the caller: {refusal.body['message'][:300]}"
         raise Fault("upstream_refused", cause, status=502)
+
+
+async def pages(request: Callable[[Json], Awaitable[Outcome]], most: int = MAX_PAGES) -> AsyncIterator[Outcome]:
+    """Reads a list for the gateway's own use. If it cannot be read to its end, the last outcome is an error.
+
+    An empty cursor is a cursor like any other. But some servers put one on their last page, and then refuse it or
+    start again. Such a list is whole, and no page is given twice.
+    """
+    yield (page := await request({}))
+    first, cursors = page, set()
+    while not page.is_error and isinstance(cursor := page.body.get("nextCursor"), str) and cursor not in cursors:
+        cursors.add(cursor)
+        if len(cursors) >= most:
+            yield Outcome.error(jsonrpc.INTERNAL_ERROR, f"The list has more than {most} pages.")
+            return
+        page = await request({"cursor": cursor})
+        if not cursor and (page.is_error or _entries_of(page) == _entries_of(first)):
+            return
+        yield page
+
+
+def _entries_of(page: Outcome) -> list[object]:
+    return [member for member in page.body.values() if isinstance(member, list)]

@@ -145,7 +145,7 @@ class Rounds(Generic[T]):
 
 def _keys_of(call: Call, params: Json, message: Json) -> tuple[str, ...]:
     """They are the same for an `input_required` result and for the retry that answers it."""
-    asked = {name: value for name, value in params.items() if name != "_meta"}
+    asked = mcp.apart_from_meta(params)
     shared = codec.digest([call.route, call.method, asked, message.get("requestState")])
     own = f"{shared} {call.caller.owner}"
     return (own,) if call.caller.verified else (own, shared)

@@ -103,7 +103,12 @@ def without_meta(value: Json, key: str) -> Json:
     if not isinstance(meta, dict) or key not in meta:
         return value
     rest = {name: entry for name, entry in meta.items() if name != key}
-    return {**value, "_meta": rest} if rest else {name: entry for name, entry in value.items() if name != "_meta"}
+    return {**value, "_meta": rest} if rest else apart_from_meta(value)
+
+
+def apart_from_meta(params: Json, *others: str) -> Json:
+    """What stays the same when a request or a question is sent again. Digests of it are stored, so it cannot change."""
+    return {name: value for name, value in params.items() if name != "_meta" and name not in others}
 
 
 def progress_token(params: Json) -> object:
@@ -111,9 +116,12 @@ def progress_token(params: Json) -> object:
     return meta.get(PROGRESS_TOKEN) if isinstance(meta, dict) else None
 
 
-def is_follow_up(method: str, params: Json) -> bool:
-    """Retries, and requests about a task or a review, carry on work that is under way."""
-    is_retry = method in ASKING and ("requestState" in params or "inputResponses" in params)
+def is_follow_up(method: str, params: Json, *, can_retry: bool = True) -> bool:
+    """Retries, and requests about a task or a review, carry on work that is under way.
+
+    Every limit and every drain lets these through, so that such work can finish. Only a modern client `can_retry`.
+    """
+    is_retry = can_retry and method in ASKING and ("requestState" in params or "inputResponses" in params)
     return is_retry or method.startswith("tasks/") or (method == CALL_TOOL and params.get("name") in _REVIEW_TOOLS)
 
 

@@ -76,7 +76,7 @@ class Notifications:
     most_logs: int = MAX_LOGS
 
     def add(self, method: str, params: Json) -> None:
-        bare = {name: value for name, value in params.items() if name not in ("_meta", mcp.PROGRESS_TOKEN)}
+        bare = mcp.apart_from_meta(params, mcp.PROGRESS_TOKEN)
         if method == mcp.LOG:
             if len(self.logs) < self.most_logs and len(codec.dumps(bare)) <= _LONGEST_LOG_BYTES:
                 self.logs.append(bare)

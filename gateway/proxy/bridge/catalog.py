@@ -2,16 +2,16 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault, for_harmless_request
-from gateway.core.exchange.ports import Connection
+from gateway.core.exchange.ports import Connection, pages
 from gateway.core.wire import headers, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 
 _MAX_CALLERS = 1024
-_MAX_PAGES = 1000
 
 
 @dataclass(slots=True, frozen=True)
@@ -88,17 +88,11 @@ class ToolCatalog:
         tools = self._tools(call)
         if not tools.is_complete:
             fetched = _Tools()
-            params: Json = {}
-            for _ in range(_MAX_PAGES):
-                try:
-                    page = await connection.request(mcp.LIST_TOOLS, params)
-                except Fault as fault:  # the call that needs this list has not run
-                    raise for_harmless_request(fault) from None
-                if page.is_error:
-                    break  # the call itself will show what is wrong
-                fetched.learn(call, page.body)
-                if page.body.get("nextCursor") in (None, "", params.get("cursor")):
-                    break
-                params = {"cursor": page.body["nextCursor"]}
+            try:
+                async for page in pages(partial(connection.request, mcp.LIST_TOOLS)):
+                    if not page.is_error:  # otherwise the call itself will show what is wrong
+                        fetched.learn(call, page.body)
+            except Fault as fault:  # the call that needs this list has not run
+                raise for_harmless_request(fault) from None
             tools.facts, tools.is_complete = fetched.facts, True
         return tools.facts.get(call.name or "", _ORDINARY)

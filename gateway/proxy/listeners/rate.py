@@ -16,7 +16,7 @@ from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.proxy.listeners.outbox import Outbox
 
 _MAX_CALLERS = 50_000
-# Retries and task methods carry on earlier work. They have their own allowance, this many times as large.
+# Requests that carry on earlier work have their own allowance, this many times as large.
 _FOLLOW_UP_FACTOR = 10
 
 
@@ -113,5 +113,4 @@ def _follows_up(message: Any, incoming: Incoming) -> bool:
     if not isinstance(message, dict):
         return False
     params = jsonrpc.object_at(message, "params")
-    is_retry = incoming.session_id is None and ("requestState" in params or "inputResponses" in params)
-    return (is_retry and message["method"] in mcp.ASKING) or message["method"].startswith("tasks/")
+    return mcp.is_follow_up(message["method"], params, can_retry=incoming.session_id is None)

@@ -459,3 +459,12 @@ async def test_an_answer_that_did_not_reach_the_server_can_be_given_again(rig):
     server.intercept = None
     await refused.press(field0="typed")
     assert answers(await await_review(client, case)) == [accept(answer="typed")]
+
+
+async def test_a_review_is_awaited_at_the_rate_limit(rig):
+    await reviewed(rig, settings={"limits.requests_per_second": 0.01, "limits.request_burst": 1})
+    client = await client_of(rig)
+    case = hitl(await client.call("deploy", {"ask": ["form"]}))
+    await decide(rig, case["review_url"], field0="yes")
+    assert (await client.call("rollback", {"ask": []})).status == 429
+    assert answers(await await_review(client, case))[0]["action"] == "accept"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 from gateway.auth import scopes
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import StateFault
-from gateway.core.wire import codec
+from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.sealing import BrokenSealError, Sealer, UnknownKeyError
 
@@ -67,7 +67,7 @@ class RequestState(NamedTuple):
 
 def digest_of(params: Json) -> str:
     """`_meta` is left out, because progress tokens and trace context change from round to round."""
-    return codec.digest({name: value for name, value in params.items() if name != "_meta"})
+    return codec.digest(mcp.apart_from_meta(params))
 
 
 def open_state(sealer: Sealer, token: str) -> RequestState:

@@ -1,12 +1,15 @@
 """Asks the server which tools are destructive and which only read, for the rules that depend on that."""
 
-from dataclasses import dataclass, replace
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler, pages
 from gateway.core.exchange.question import NoChannel
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -14,7 +17,6 @@ from gateway_rules import LATEST_LEGACY
 
 FRESH_SECONDS = 10.0
 _MAX_LISTS = 1024
-_MAX_PAGES = 1000
 
 
 def is_destructive(tool: Json) -> bool:
@@ -34,7 +36,9 @@ _UNLISTED = _Hints(is_destructive=True, is_read_only=False)
 @dataclass(slots=True)
 class _ListedHints:
     fetched_at: float
-    tools: dict[str, _Hints]
+    # None while the list is being read, or if that failed.
+    tools: dict[str, _Hints] | None = None
+    is_read: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ToolAnnotations:
@@ -57,18 +61,27 @@ class ToolAnnotations:
     def may_be_read_only(self, call: Call) -> bool:
         """By the latest list, without asking the server."""
         latest = next(reversed(self._lists.values()), None)
-        return latest is None or latest.tools.get(call.name or "", _UNLISTED).is_read_only
+        return latest is None or latest.tools is None or latest.tools.get(call.name or "", _UNLISTED).is_read_only
 
     async def _hints(self, call: Call, inner: Handler) -> _Hints:
         name, lists, now = call.name or "", self._lists, self._clock.now()
         asker = call.caller.owner_and_query, call.session and call.session.id, call.client.capabilities
         key = codec.digest([*asker, _destination(call)])
-        listed = lists.get(key)
-        if listed is None or name not in listed.tools or now - listed.fetched_at >= FRESH_SECONDS:
-            listed = _ListedHints(now, await _fetch(call, inner))
-            lists.pop(key, None)
-            lists[key] = listed  # if `forget` was called meanwhile, nobody will find it
-            drop_oldest(lists, keep=_MAX_LISTS)
+        # Parallel calls share one reading. If it fails or is cancelled they share one more, and then each tries alone.
+        for _ in range(2):
+            if (listed := lists.get(key)) is None or now - listed.fetched_at >= FRESH_SECONDS:
+                break
+            is_being_read = not listed.is_read.is_set()
+            await listed.is_read.wait()
+            if listed.tools is not None and (is_being_read or name in listed.tools):
+                return listed.tools.get(name, _UNLISTED)
+        lists.pop(key, None)
+        lists[key] = listed = _ListedHints(now)  # if `forget` is called meanwhile, no later call will find it
+        drop_oldest(lists, keep=_MAX_LISTS)
+        try:
+            listed.tools = await _fetch(call, inner)
+        finally:
+            listed.is_read.set()
         return listed.tools.get(name, _UNLISTED)
 
 
@@ -80,13 +93,16 @@ def _destination(call: Call) -> object:
 
 async def _fetch(call: Call, inner: Handler) -> dict[str, _Hints]:
     found: dict[str, _Hints] = {}
-    params: Json = {}
-    for _ in range(_MAX_PAGES):
+
+    def request(params: Json) -> Awaitable[Outcome]:
         listing = call.aside(mcp.LIST_TOOLS, params)
         listing.placement.own_share = call.placement.own_share
         if call.client.era == "legacy":  # the oldest revision has no annotations, and its translation drops them
             listing.client = replace(call.client, revision=LATEST_LEGACY)
-        if (page := await inner(listing, NoChannel())).is_error:
+        return inner(listing, NoChannel())
+
+    async for page in pages(request):
+        if page.is_error:
             break
         for tool in tools if isinstance(tools := page.body.get("tools"), list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
@@ -95,7 +111,4 @@ async def _fetch(call: Call, inner: Handler) -> dict[str, _Hints]:
                 found[name] = _Hints(
                     namesake.is_destructive or is_destructive(tool), namesake.is_read_only and only_reads
                 )
-        if page.body.get("nextCursor") in (None, "", params.get("cursor")):
-            break
-        params = {"cursor": page.body["nextCursor"]}
     return found

@@ -9,8 +9,8 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
 from gateway.core.exchange.outcome import Outcome, ending_of
-from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Confirmation, NoChannel
+from gateway.core.exchange.ports import Handler, refusal_of_caller
+from gateway.core.exchange.question import Channel, Confirmation
 from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -234,7 +234,4 @@ async def _serve_app(call: Call, app: App, inner: Handler) -> Outcome:
 
 async def _refusal_by_server(call: Call, inner: Handler) -> Outcome | None:
     """Unless the gateway checks credentials, only the server can tell whether this caller is let in."""
-    if call.caller.hidden_from_server:
-        return None
-    outcome = await inner(call.aside(mcp.DISCOVER, {}), NoChannel())
-    return outcome if outcome.is_error else None
+    return None if call.caller.hidden_from_server else await refusal_of_caller(call, inner)

@@ -15,7 +15,7 @@ from gateway.core.exchange.faults import Fault, shutting_down
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.kept import Kept
 from gateway.core.log import log
-from gateway.core.wire import codec
+from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
 from gateway.limits import callers
 from gateway.proxy.stages.policy.access import client_name
@@ -48,7 +48,7 @@ def call_key(call: Call, params: Json) -> str | None:
     """What two requests share if they are the same call of one conversation. None for a stranger with no sign."""
     sign = call.caller.conversation_sign
     whose = call.caller.owner or session_digest(call) or sign
-    asked = {name: value for name, value in params.items() if name != "_meta" and value not in (None, {})}
+    asked = {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
     return whose and digest(call.route, whose, sign, call.method, codec.digest(asked))
 
 

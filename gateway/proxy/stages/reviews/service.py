@@ -9,11 +9,8 @@ from aiohttp import web
 from gateway.config.settings import Settings
 from gateway.config.values import HostPort
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call
 from gateway.core.exchange.ports import Handler
 from gateway.core.log import log
-from gateway.core.wire import mcp
-from gateway.core.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
 from gateway.core.wire.sealing import Sealer
 from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.reviews.announcing import Announcer
@@ -88,11 +85,6 @@ class Reviews:
         if self._links is None:
             raise RuntimeError("The review page is not being served. Call serve_http() or serve_reviews() first.")
         return self._links
-
-    @staticmethod
-    def continues_a_call(call: Call) -> bool:
-        is_own_tool = call.method == mcp.CALL_TOOL and call.name in (AWAIT_REVIEW, ANSWER_REVIEW)
-        return is_own_tool or call.review_link is not None
 
     async def close(self) -> None:
         self.cases.close()

@@ -11,9 +11,9 @@ from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import ClientFault, Fault
 from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.question import Channel, NoChannel
-from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire import jsonrpc, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.tasks import modern_client
 from gateway.proxy.stages.tasks.held import HeldTask
@@ -171,13 +171,8 @@ class TaskRequests:
 
     async def _check_caller(self, call: Call, origin: Call) -> None:
         """Raises unless the server still accepts the credentials of `call`."""
-        if not call.caller.checked_upstream:
-            return
-        # With the capabilities of the call that became the task, so that it needs no upstream session of its own.
-        check = origin.aside(mcp.DISCOVER, {})
-        check.caller = call.caller
-        if (outcome := await self._inner(check, NoChannel())).is_error:
-            raise Fault("upstream_refused", f"The server did not confirm the caller: {outcome.body['message'][:300]}")
+        if call.caller.checked_upstream:  # as the call that became the task, so that it needs no new upstream session
+            await check_caller(call, self._inner, origin)
 
 
 def _has_legacy_server(session: ClientSession) -> bool:
