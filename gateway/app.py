@@ -106,7 +106,7 @@ class Gateway:
         def make_route(name: str) -> Route:
             return Route(name, shared, self.metrics, self.cluster.links(name), added, self.reviews)
 
-        self._table = RouteTable(shared, self.cluster, make_route)
+        self._table = RouteTable(shared, self.cluster, self.metrics, make_route)
         self.routes = self._table.routes
         self.admin = AdminFront(self.metrics, self.routes)
         self.admin.pages |= console.pages(self.routes, self._shadows.rows)

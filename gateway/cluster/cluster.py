@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -58,6 +58,16 @@ def open_store(settings: Settings) -> Store:
     return RedisStore(settings.store)
 
 
+@dataclass(slots=True)
+class _JoinedRoute:
+    services: Services
+    retries: RetryDispatcher
+    sessions: SessionDispatcher
+    # Where relayed requests go, and where relayed HTTP+SSE POSTs go.
+    endpoint: ClusterEndpoint
+    streams: Endpoint | None = None
+
+
 class Cluster(Replicas):
     """The `Replicas` of a gateway with a store."""
 
@@ -71,12 +81,9 @@ class Cluster(Replicas):
         self._shared = shared
         self._metrics = metrics
         self._session_numbers = itertools.count(1)
-        # By route: where relayed requests go, and where relayed HTTP+SSE POSTs go.
-        self._endpoints: dict[str, ClusterEndpoint] = {}
-        self._streams: dict[str, Endpoint] = {}
+        self._joined: dict[str, _JoinedRoute] = {}
         self._reviews: dict[str, Endpoint] = {}
-        self._retries: list[RetryDispatcher] = []
-        self._sessions: list[SessionDispatcher] = []
+        self.membership.on_reconnect.append(self._reconnected)
         metrics.store_up.set_function(lambda: store.is_up)
 
     def links(self, route: str) -> ReplicaLinks:
@@ -99,15 +106,17 @@ class Cluster(Replicas):
         services = Services(route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics)
         self.takeover.own.routes[route.name] = route
         kept_tasks = KeptTasks(services)
-        self._retries.append(retries := RetryDispatcher(services, self._share_call(route.name)))
-        self._sessions.append(sessions := SessionDispatcher(services, kept_tasks))
+        retries = RetryDispatcher(services, self._share_call(route.name))
+        sessions = SessionDispatcher(services, kept_tasks)
         # The first that recognises a message takes it. Each new kind of owner adds a dispatcher here.
         dispatchers: list[Dispatcher] = [sessions, retries, TaskDispatcher(services, kept_tasks)]
         dispatchers += [HandleDispatcher(services), ConversationDispatcher(services)]
-        self._endpoints[route.name] = endpoint = ClusterEndpoint(route, dispatchers)
+        endpoint = ClusterEndpoint(route, dispatchers)
+        self._joined[route.name] = joined = _JoinedRoute(services, retries, sessions, endpoint)
+        route.on_unregister.callback(self._leave, route.name)
 
         def join_streams(local: Endpoint) -> Endpoint:
-            self._streams[route.name] = local
+            joined.streams = local
             return StreamPosts(services, local)
 
         def resume_delay() -> float | None:
@@ -119,8 +128,13 @@ class Cluster(Replicas):
             site, endpoint=endpoint, stream_id_prefix=prefix, join_streams=join_streams, resume_delay=resume_delay
         )
 
-    def leave(self, route: str) -> None:
-        del self._endpoints[route], self._streams[route]
+    def _reconnected(self) -> None:
+        for joined in self._joined.values():
+            for recover in joined.services.on_reconnect:
+                recover()
+
+    def _leave(self, route: str) -> None:
+        self._joined.pop(route).sessions.records.close()
         del self.takeover.own.routes[route]
 
     def share_reviews(self) -> "OtherReplicas":
@@ -143,18 +157,19 @@ class Cluster(Replicas):
         await self.records.write(_KEY_SAMPLE, {}, _KEY_SAMPLE_SECONDS)
 
     def _serve_relayed(self, route: str, incoming: Incoming, reply: Reply) -> None:
-        if incoming.headers is None and route in self._streams:
-            self._streams[route].handle(incoming, reply)
+        joined = self._joined.get(route)
+        if joined is not None and joined.streams is not None and incoming.headers is None:
+            joined.streams.handle(incoming, reply)
         elif route in self._reviews:
             self._reviews[route].handle(incoming, reply)
-        elif route in self._endpoints:
-            self._endpoints[route].handle(incoming, reply)
+        elif joined is not None:
+            joined.endpoint.handle(incoming, reply)
         else:
             refuse(reply, jsonrpc.id_of(incoming.message), Fault("wrong_route", "The replicas have different routes."))
 
     @property
     def is_busy(self) -> bool:
-        return any(endpoint.dispatching for endpoint in self._endpoints.values())
+        return any(joined.endpoint.dispatching for joined in self._joined.values())
 
     async def begin_drain(self) -> bool:
         """The other replicas now take over this one's sessions, as their next requests come."""
@@ -175,12 +190,12 @@ class Cluster(Replicas):
     def hand_over(self) -> None:
         self.membership.is_draining = True
         self.takeover.leave_all()
-        for retries in self._retries:
-            retries.hand_over()
+        for joined in self._joined.values():
+            joined.retries.hand_over()
 
     async def close(self) -> None:
-        for sessions in self._sessions:
-            sessions.records.close()
+        for joined in self._joined.values():
+            joined.sessions.records.close()
         await self.records.flush(self._shared.settings.store.timeout)
         await self.relay.close(self._shared.settings.store.timeout)
         await self.membership.leave()

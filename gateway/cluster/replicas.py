@@ -20,9 +20,6 @@ class Replicas:
         """Returns a site that takes each request to the replica that owns it."""
         return site
 
-    def leave(self, route: str) -> None:
-        """For a route that a reload has removed."""
-
     def share_reviews(self) -> "OtherReplicas | None":
         """The way to the reviews that other replicas hold."""
         return None

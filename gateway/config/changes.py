@@ -4,6 +4,7 @@ The gateway's parts hold their sections, and read a value each time that they ne
 in place. A setting that some part copies when it starts needs a restart, and so does any that is not listed here.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -74,12 +75,23 @@ def _check_auth(name: str, running: RouteSettings, new: RouteSettings) -> None:
                 raise ConfigError(f"route {name}: tokens are traded at auth.jwt.issuer, so a new one needs a restart")
 
 
-def auth_after_removal(name: str, running: Mapping[str, RouteSettings], new: Settings) -> AuthSettings:
-    """A removed route still takes answers, so it follows a route that had the same `auth`, or that took its server."""
-    own = running[name]
-    heirs = [route for other, route in new.routes.items() if other in running and running[other].auth == own.auth]
-    heirs += [route for other, route in new.routes.items() if other not in running and route.upstream == own.upstream]
-    return next((route.auth for route in heirs if route.auth.mode == own.auth.mode), own.auth)
+def auth_after_removal(running: Mapping[str, RouteSettings], new: Settings) -> dict[str, AuthSettings]:
+    """The `auth` of each route that `new` lacks.
+
+    A removed route still takes answers, so it follows a route that had the same `auth`, or that took its server.
+    """
+    removed = {name: route for name, route in running.items() if name not in new.routes}
+    heirs: dict[tuple[str, str], AuthSettings] = {}
+    for name, route in new.routes.items() if removed else ():
+        heirs.setdefault(_heir_key(running[name].auth if name in running else route.upstream, route), route.auth)
+    return {
+        name: heirs.get(_heir_key(own.auth, own)) or heirs.get(_heir_key(own.upstream, own)) or own.auth
+        for name, own in removed.items()
+    }
+
+
+def _heir_key(in_common: Section, route: RouteSettings) -> tuple[str, str]:
+    return json.dumps(in_common.model_dump(), sort_keys=True, default=str), route.auth.mode
 
 
 def put_auth_in_force(running: RouteSettings, auth: AuthSettings) -> None:
@@ -105,7 +117,7 @@ def _plain(value: object) -> object:
 
 
 def put_in_force(running: Settings, new: Settings, open_routes: Collection[str]) -> None:
-    """`new` is from `without_restart`. A removed route stays in `running`, for the records that still name it."""
+    """`new` is from `without_restart`. A removed route stays in `running` until its calls have ended."""
     _overwrite(running, new, _OF_PROCESS)
     for name, route in new.routes.items():
         if name in open_routes:

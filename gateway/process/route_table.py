@@ -22,6 +22,7 @@ from gateway.proxy.route import Route
 from gateway.proxy.stages.conversations.cookies import CookieSetter
 from gateway.proxy.stages.conversations.signs import SignReader
 from gateway.proxy.upstream.target import check_target
+from gateway.telemetry.metrics import Metrics
 
 _REMOVAL_POLL_SECONDS = 1.0
 
@@ -29,15 +30,16 @@ _REMOVAL_POLL_SECONDS = 1.0
 class RouteTable:
     """Makes each route and its site, and keeps the HTTP front in step with them."""
 
-    def __init__(self, shared: Shared, cluster: Replicas, make_route: Callable[[str], Route]) -> None:
+    def __init__(self, shared: Shared, cluster: Replicas, metrics: Metrics, make_route: Callable[[str], Route]) -> None:
         # A removed route stays here until its calls have ended.
         self.routes = {name: make_route(name) for name in shared.settings.routes}
         self.front: HttpFront | None = None
         self._shared = shared
         self._cluster = cluster
+        self._metrics = metrics
         self._make_route = make_route
         self._sites: dict[str, Site] = {}
-        self._removals: dict[str, asyncio.Task[None]] = {}
+        self._removing: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
     def open_front(self) -> HttpFront:
@@ -51,13 +53,13 @@ class RouteTable:
         return SignReader(build_authenticator(settings, name, self._shared.clock), header)
 
     def _site(self, route: Route, authenticator: Authenticator) -> Site:
-        settings, switch = self._shared.settings, route.pipeline.switch
+        settings = self._shared.settings
         prefix, limits = settings.prefix_of(route.name), route.settings.limits
         site = Site(route.name, prefix, route.endpoint, authenticator, limits, route.observer.refused)
         site = self._cluster.join(route, site)
 
         def needs_cookie() -> bool:
-            return route.settings.sessions.sets_cookies and switch.known_era("modern") != "modern"
+            return route.settings.sessions.sets_cookies and route.known_era("modern") != "modern"
 
         has_tls = settings.http.tls is not None
         endpoint = CookieSetter(site.endpoint, self._shared.replica, needs_cookie, has_tls=has_tls)
@@ -77,13 +79,12 @@ class RouteTable:
             # An unchanged one keeps the issuer's keys, so a reload needs no issuer.
             if running is None or _identifying(running) != _identifying(route):
                 authenticators[name] = self._authenticator(new, name)
-        auth_of_removed: dict[str, AuthSettings] = {}
         all_running = {name: route.settings for name, route in self.routes.items()}
-        for name in all_running.keys() - new.routes.keys():
-            if (auth := auth_after_removal(name, all_running, new)) != earlier_auth[name]:
+        auth_of_removed = auth_after_removal(all_running, new)
+        for name, auth in auth_of_removed.items():
+            if auth != earlier_auth[name]:
                 alone = {name: all_running[name].model_copy(update={"auth": auth})}
                 authenticators[name] = self._authenticator(new.model_copy(update={"routes": alone}), name)
-                auth_of_removed[name] = auth
         return partial(self._follow, new, authenticators, earlier_auth, auth_of_removed)
 
     def _follow(
@@ -96,21 +97,20 @@ class RouteTable:
         assert self.front is not None
         for name, auth in auth_of_removed.items():
             put_auth_in_force(self.routes[name].settings, auth)
-        for name in self.routes.keys() - new.routes.keys() - self._removals.keys():
-            self._removals[name] = spawn(self._remove(self.routes[name]))
             self.routes[name].is_removed = True
+        if self._removing is not None:
+            self._removing.cancel()
+        self._removing = spawn(self._remove_when_idle(list(auth_of_removed)))
         for name in new.routes:
             if name not in self.routes:
                 self.routes[name] = route = self._make_route(name)
                 self._sites[name] = self._site(route, authenticators[name])
-                route.pipeline.switch.warm()
+                route.warm()
                 log.info("route_added", route=name)
                 continue
             route, site = self.routes[name], self._sites[name]
-            if name in self._removals:
-                self._removals.pop(name).cancel()
-                route.is_removed = False
-            route.pipeline.switch.follow_settings()
+            route.is_removed = False
+            route.follow_settings()
             site.prefix = new.prefix_of(name)
         for name, earlier in earlier_auth.items():
             route, site = self.routes[name], self._sites[name]
@@ -124,21 +124,32 @@ class RouteTable:
     def _update_front(self) -> None:
         """A removed route gives up its path to a route that has taken it."""
         assert self.front is not None
-        self.front.follow(sorted(self._sites.values(), key=lambda site: site.name not in self._removals))
+        self.front.follow(sorted(self._sites.values(), key=lambda site: not self.routes[site.name].is_removed))
 
-    async def _remove(self, route: Route) -> None:
-        while route.is_busy or route.pipeline.switch.expects_follow_ups:
-            route.endpoint.end_streams()
-            await self._shared.clock.sleep(_REMOVAL_POLL_SECONDS)
-        del self.routes[route.name], self._sites[route.name], self._removals[route.name]
-        self._cluster.leave(route.name)
+    async def _remove_when_idle(self, names: list[str]) -> None:
+        """Those that are idle go together, because the front and the metrics take a pass over all routes each time."""
+        while names:
+            if idle := {name for name in names if self.routes[name].is_idle}:
+                self._remove(idle)
+            names = [name for name in names if name not in idle]
+            for name in names:
+                self.routes[name].endpoint.end_streams()
+            if names:
+                await self._shared.clock.sleep(_REMOVAL_POLL_SECONDS)
+
+    def _remove(self, names: set[str]) -> None:
+        for name in names:
+            route = self.routes.pop(name)
+            route.unregister()
+            spawn_into(self._closing, route.close())
+            del self._sites[name], self._shared.settings.routes[name]
+            log.info("route_removed", route=name)
+        self._metrics.forget_routes(names)
         self._update_front()
-        spawn_into(self._closing, route.close())
-        log.info("route_removed", route=route.name)
 
     async def close(self) -> None:
-        for removal in self._removals.values():
-            removal.cancel()
+        if self._removing is not None:
+            self._removing.cancel()
         await asyncio.gather(*self._closing, *(route.close() for route in self.routes.values()))
 
 

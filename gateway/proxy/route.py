@@ -1,10 +1,12 @@
 """One server behind the gateway, wired from its endpoint to its upstream."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from gateway.core.exchange.call import Call, Era
+from gateway.core.exchange.conversation import StateLoss
 from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel
@@ -79,6 +81,9 @@ class Route:
         self.endpoint = DualEndpoint(self.context, links.share_call)
         # By a reload. It then serves only what carries on earlier calls.
         self.is_removed = False
+        # Whatever keeps hold of the route puts here what lets go of it.
+        self.on_unregister = ExitStack()
+        self.on_unregister.callback(shared.policy.forget_route, name)
         self._refuses: Literal["none", "old_sse", "all"] = "none"
         metrics.parked_calls.labels(name).set_function(lambda: len(self.endpoint.modern.calls.parked))
         metrics.client_sessions.labels(name).set_function(lambda: len(self.endpoint.legacy.sessions))
@@ -107,6 +112,17 @@ class Route:
     def check_server(self, call: Call) -> None:
         """Refuses a call whose questions came from a server that is not configured here."""
         self.pipeline.switch.check_server(call)
+
+    def report_lost_state(self, conversation_key: str) -> None:
+        """The conversation's next call is told that its state went with another replica."""
+        self.pipeline.switch.lost_states.add(conversation_key, StateLoss("gateway"))
+
+    @property
+    def has_unfinished_tasks(self) -> bool:
+        return self.pipeline.tasks.unfinished > 0
+
+    def follow_settings(self) -> None:
+        self.pipeline.switch.follow_settings()
 
     def warm(self) -> None:
         self.pipeline.switch.warm()
@@ -138,8 +154,8 @@ class Route:
     def has_work(self) -> bool:
         """Whether anything but a read or a listen is under way."""
         has_calls = any(call.method not in _READS and call.method != mcp.LISTEN for call in self.endpoint.calls())
-        has_reviews = self._reviews is not None and self._reviews.cases.is_busy
-        return has_calls or self.pipeline.tasks.unfinished > 0 or has_reviews
+        has_reviews = self._reviews is not None and self._reviews.cases.is_busy(self.name)
+        return has_calls or self.has_unfinished_tasks or has_reviews
 
     @property
     def is_busy(self) -> bool:
@@ -147,7 +163,21 @@ class Route:
 
     @property
     def needs_answers(self) -> bool:
-        return self.endpoint.needs_answers or (self._reviews is not None and self._reviews.cases.needs_answers)
+        has_reviews = self._reviews is not None and self._reviews.cases.needs_answers(self.name)
+        return has_reviews or self.endpoint.needs_answers
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it could close with no loss: nothing is under way, and no client is expected back."""
+        return not self.is_busy and not self.pipeline.switch.expects_follow_ups
+
+    def unregister(self) -> None:
+        """Takes a removed route out of everything that the process shares, so that another can have its name.
+
+        It comes just before `close`. A shutdown leaves it out, since other replicas still relay to the route then.
+        """
+        self.pipeline.handler = _refuse_removed  # for a request whose body was still on its way
+        self.on_unregister.close()
 
     async def close(self) -> None:
         self.endpoint.close()

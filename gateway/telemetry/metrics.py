@@ -1,7 +1,7 @@
 """The metrics. Every label that a client chooses is bounded."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -82,3 +82,12 @@ class Metrics:
         )
         self.store_up.set(1)
         self.client_sessions = gauge("client_sessions", "Sessions of legacy clients.")
+
+    def forget_routes(self, routes: Collection[str]) -> None:
+        """Drops every series of these routes. It looks at all series, so give it all the routes that go at once."""
+        for metric in vars(self).values():
+            if isinstance(metric, Counter | Gauge | Histogram):
+                samples = (sample for family in metric.collect() for sample in family.samples)
+                theirs = (sample.labels for sample in samples if sample.labels.get("route") in routes)
+                for series in {tuple(value for name, value in labels.items() if name != "le") for labels in theirs}:
+                    metric.remove(*series)

@@ -15,7 +15,6 @@ from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.membership import Membership
 from gateway.config.sessions import SessionSettings
 from gateway.core.bounded import drop_oldest
-from gateway.core.exchange.conversation import StateLoss
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -72,12 +71,12 @@ class ConversationDispatcher:
         self._life = services.route.settings.sessions.conversation_timeout + _REMEMBER_SECONDS
         # The records of this replica's conversations, the least recently used first.
         self._owned: dict[str, Json] = {}
-        services.membership.on_reconnect.append(self._write_again)
+        services.on_reconnect.append(self._write_again)
 
     def recognises(self, incoming: Incoming) -> bool:
         if self._route.settings.sessions.state != "kept" or modern_method(incoming) in (None, *mcp.TASK_METHODS):
             return False
-        return self._route.pipeline.switch.known_era("modern") != "modern" and self._key_of(incoming) is not None
+        return self._route.known_era("modern") != "modern" and self._key_of(incoming) is not None
 
     def _key_of(self, incoming: Incoming) -> str | None:
         meta = jsonrpc.object_at(jsonrpc.object_at(incoming.message, "params"), "_meta")
@@ -136,7 +135,7 @@ class ConversationDispatcher:
     def _note_owned(self, key: str, record: Json) -> None:
         known = self._owned.pop(key, None)
         if record["losses"] > (0 if known is None else known["losses"]):
-            self._route.pipeline.upstream.target.lost_states.add(key, StateLoss("gateway"))
+            self._route.report_lost_state(key)
         self._owned[key] = record
         drop_oldest(self._owned, keep=_MAX_OWNED)
 

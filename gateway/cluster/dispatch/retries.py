@@ -36,7 +36,7 @@ class RetryDispatcher:
         self._context = services.route.context
         self._local = services.route.endpoint
         self._calls = self._local.modern.calls
-        services.membership.on_reconnect.append(self._recover)
+        services.on_reconnect.append(self._recover)
 
     def recognises(self, incoming: Incoming) -> bool:
         state = jsonrpc.object_at(incoming.message, "params").get("requestState")

@@ -1,6 +1,7 @@
 """What one route uses of the cluster."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.store.membership import Membership
@@ -23,6 +24,8 @@ class Services:
     claims: Claims
     takeover: Takeover
     metrics: Metrics
+    # Called when the store is back, and may have lost records.
+    on_reconnect: list[Callable[[], object]] = field(default_factory=list)
 
     @property
     def replica(self) -> str:

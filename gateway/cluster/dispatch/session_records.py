@@ -12,7 +12,6 @@ from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.records import UnreadableRecord
 from gateway.core.background import spawn
 from gateway.core.exchange.call import Caller
-from gateway.core.exchange.conversation import StateLoss
 from gateway.core.exchange.faults import Fault, invalid_request
 from gateway.core.exchange.reply import Incoming
 from gateway.core.wire import codec
@@ -65,7 +64,7 @@ class SessionRecords:
         self._openings: dict[str, asyncio.Task[None]] = {}
         self._refreshing = spawn(self._keep_fresh())
         self._recovering: asyncio.Task[None] | None = None
-        services.membership.on_reconnect.append(self._recover)
+        services.on_reconnect.append(self._recover)
 
     def close(self) -> None:
         self._refreshing.cancel()
@@ -163,7 +162,7 @@ class SessionRecords:
         session.own_stream.detach()
         if was_owner:
             self._superseded.add(session_id)
-        is_needed = session.calls or session.questions or self._services.route.pipeline.tasks.unfinished
+        is_needed = session.calls or session.questions or self._services.route.has_unfinished_tasks
         if session_id in self._superseded and not is_needed:
             self._discard(session)
 
@@ -232,9 +231,9 @@ class SessionRecords:
             del self._openings[session_id]
 
     def _report_loss(self, session: ServedSession) -> None:
-        target = self._services.route.pipeline.upstream.target
-        if target.settings.sessions.state in ("auto", "kept", "handles"):
-            target.lost_states.add(conversation_of_session(session.state).key, StateLoss("gateway"))
+        route = self._services.route
+        if route.settings.sessions.state in ("auto", "kept", "handles"):
+            route.report_lost_state(conversation_of_session(session.state).key)
 
     def _closed(self, session_id: str) -> None:
         """The session idled out here, or was closed at a limit.

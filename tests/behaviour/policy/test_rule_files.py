@@ -13,7 +13,7 @@ from gateway.config.schema import schema_of
 from gateway.config.values import ConfigError
 from gateway.proxy.stages.policy.format import SUBJECTS, OperatorRule, RuleFile
 from gateway.proxy.stages.policy.loading import load_rules
-from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules
+from gateway.proxy.stages.policy.ruleset import IndexedRules, LoadedRule, RouteRules
 from tests.behaviour.policy.helpers import EXAMPLES, rule_file
 from tests.support.tools import ROOT
 
@@ -21,7 +21,8 @@ SCHEMA = Draft202012Validator(schema_of(RuleFile))
 
 
 def rules_of(*rules):
-    return RouteRules([LoadedRule(OperatorRule.model_validate(rule), "test") for rule in rules], "default")
+    loaded = [LoadedRule(OperatorRule.model_validate(rule), "test") for rule in rules]
+    return RouteRules(IndexedRules(loaded), "default")
 
 
 def test_the_examples_cover_every_action_and_fit_the_schema():

@@ -76,25 +76,28 @@ class Policy:
         has_lists = any(route.hidden_tools or route.only_tools is not None for route in routes.values())
         if self._path is None and not has_lists and not self._routes:
             return
+        from gateway.proxy.stages.policy.ruleset import IndexedRules
         from gateway.proxy.stages.policy.stage import RoutePolicy
-        from gateway.proxy.stages.policy.tool_lists import rules_of_tool_lists
 
-        self._rules = rules
+        self._rules, file = rules, IndexedRules(rules)
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
                 self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, has_reviews=self._has_reviews)
-            self._routes[name].adopt([*rules, *rules_of_tool_lists(route)])
-        with_candidate = [name for name, route in routes.items() if route.candidate is not None]
+            self._routes[name].adopt(file)
+        with_candidate = {name for name, route in routes.items() if route.candidate is not None}
         moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]
-        if stranded := [rule.label for rule in moving if not any(map(rule.covers_route, with_candidate))]:
+        if stranded := [rule.label for rule in moving if not rule.covers_any(with_candidate)]:
             log.warning(
                 "no_candidate", rules=stranded, error="These rules do nothing until their route has a candidate."
             )
         wanting = [rule.label for rule in rules if rule.values.get("review", "never") != "never"]
         if wanting and not self._has_reviews:
             log.warning("reviews_off", rules=wanting, error="These rules do nothing until --review is given.")
-        if idle := [rule.label for rule in rules if not any(map(rule.covers_route, self._routes))]:
+        if idle := [rule.label for rule in rules if not rule.covers_any(self._routes)]:
             log.warning("rules_match_no_route", rules=idle, routes=list(self._routes))
+
+    def forget_route(self, route: str) -> None:
+        self._routes.pop(route, None)
 
     def review_choices(self, call: Call) -> set[str]:
         """The values of the action `review` that some call of this client can meet."""

@@ -2,7 +2,7 @@
 
 import functools
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,10 @@ class LoadedRule:
 
     def covers_route(self, route: str) -> bool:
         return self._routes.match(route) is not None
+
+    def covers_any(self, routes: Collection[str]) -> bool:
+        is_named = any(glob in routes for glob in self.source.match.route or ())
+        return is_named or any(map(self.covers_route, routes))
 
     def covers_client(self, client: str | None) -> bool:
         return self._clients is None or (client is not None and self._clients.match(client) is not None)
@@ -93,20 +97,48 @@ class Verdict:
         return list(dict.fromkeys(scope for rule in self.scope_rules for scope in rule.values["scopes"]))
 
 
-class RouteRules:
-    """The rules that cover one route."""
+class IndexedRules:
+    """Rules that routes share. There may be thousands of both, so what can be worked out once is done here."""
 
-    def __init__(self, rules: Sequence[LoadedRule], route: str) -> None:
-        self.rules = [rule for rule in rules if rule.covers_route(route)]
-        self.apps = {rule.app.uri: rule.app for rule in self.rules if rule.app is not None}
-        self._setting: dict[str, list[LoadedRule]] = {}
+    def __init__(self, rules: Sequence[LoadedRule]) -> None:
+        self.rules = rules
+        self.with_apps = [rule for rule in rules if rule.app is not None]
+        self.by_folded_name: dict[tuple[str | None, str], list[LoadedRule]] = {}
+        for rule in rules:
+            for glob in rule.globs:
+                self.by_folded_name.setdefault((rule.kind, _folded(glob)), []).append(rule)
+
+
+class RouteRules:
+    """The rules that cover one route: the file's, and then its `own`. They are picked out at its first call."""
+
+    def __init__(self, file: IndexedRules, route: str, own: Sequence[LoadedRule] = ()) -> None:
+        self._files = file, IndexedRules(own)
+        self._route = route
+        self._reported: set[tuple[str, str]] = set()
+        self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
+
+    @functools.cached_property
+    def rules(self) -> list[LoadedRule]:
+        return [rule for file in self._files for rule in file.rules if rule.covers_route(self._route)]
+
+    @functools.cached_property
+    def apps(self) -> dict[str, App]:
+        covering = (rule for file in self._files for rule in file.with_apps if rule.covers_route(self._route))
+        return {rule.app.uri: rule.app for rule in covering if rule.app is not None}
+
+    @functools.cached_property
+    def _setting(self) -> dict[str, list[LoadedRule]]:
+        setting: dict[str, list[LoadedRule]] = {}
         for rule in self.rules:
             for action, value in rule.values.items():
                 if value != "never":
-                    self._setting.setdefault(action, []).append(rule)
-        self._by_annotation = [rule for rule in self.rules if rule.source.match.destructiveHint is not None]
-        self._unreported = {(rule.kind, _folded(glob)): rule for rule in self.rules for glob in rule.globs}
-        self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
+                    setting.setdefault(action, []).append(rule)
+        return setting
+
+    @functools.cached_property
+    def _by_annotation(self) -> list[LoadedRule]:
+        return [rule for rule in self.rules if rule.source.match.destructiveHint is not None]
 
     def verdict(
         self, kind: str | None, name: str = "", client: str | None = None, is_destructive: bool | None = None
@@ -148,8 +180,13 @@ class RouteRules:
 
     def near_miss(self, kind: str, name: str) -> LoadedRule | None:
         """A rule that would match this name but for its case or punctuation. Each is given once."""
-        rule = self._unreported.pop((kind, _folded(name)), None)
-        return None if rule is None or rule.actions_on(kind, Uri(name) if kind == "resource" else name) else rule
+        key = kind, _folded(name)
+        alike = (rule for file in self._files for rule in file.by_folded_name.get(key, ()))
+        covering = [rule for rule in alike if rule.covers_route(self._route)]
+        if not covering or key in self._reported:
+            return None
+        self._reported.add(key)
+        return None if covering[-1].actions_on(kind, Uri(name) if kind == "resource" else name) else covering[-1]
 
     def shaping(self, kind: str) -> list[object]:
         """What decides the contents of a list, to compare across a reload."""

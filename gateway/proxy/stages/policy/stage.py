@@ -1,6 +1,5 @@
 """Applies one route's rules to each of its calls."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +19,8 @@ from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_f
 from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
 from gateway.proxy.stages.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
 from gateway.proxy.stages.policy.results import LISTS, shape_result
-from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules, Verdict
+from gateway.proxy.stages.policy.ruleset import IndexedRules, RouteRules, Verdict
+from gateway.proxy.stages.policy.tool_lists import rules_of_tool_lists
 
 # A question that was asked before a reload still names the App of that time.
 _MAX_RETIRED_APPS = 32
@@ -50,15 +50,17 @@ class RoutePolicy:
         self.settings = settings
         self._keeps_tool_errors = settings.keep_tool_errors
         self._annotations = ToolAnnotations(clock)
-        self._rules = RouteRules([], route)
+        self._rules = RouteRules(IndexedRules([]), route)
         self._apps: dict[str, App] = {}
         self._listening: set[RuledChannel] = set()
 
-    def adopt(self, loaded: Sequence[LoadedRule]) -> None:
-        old, self._rules = self._rules, RouteRules(loaded, self._route)
+    def adopt(self, file: IndexedRules) -> None:
+        old, self._rules = self._rules, RouteRules(file, self._route, [*rules_of_tool_lists(self.settings)])
         self._annotations.forget()  # a reload may have brought another server
         retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
         self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self._rules.apps
+        if not self._listening:
+            return
         for feature, notification in mcp.LIST_CHANGES.values():
             is_changed = old.shaping(_FEATURES[feature]) != self._rules.shaping(_FEATURES[feature])
             if feature == "tools" and self._has_reviews:  # `review` decides who is offered `await_review`

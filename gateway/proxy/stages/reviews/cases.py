@@ -66,6 +66,7 @@ class Cases:
         self._replica = replica
         self._others = others
         self._entries: dict[str, _Entry] = {}
+        self._of_route: dict[str, set[Case]] = {}
         self._by_key: dict[str, list[str]] = {}
         self._open: callers.ByCaller[str] = callers.ByCaller()
         self._ended: Kept[str] = Kept(clock, self._forget)
@@ -74,19 +75,18 @@ class Cases:
     def open_count(self) -> int:
         return len(self._open)
 
-    @property
-    def needs_answers(self) -> bool:
-        """Whether a question is open in a case that no other replica could carry on."""
-        cases = (entry.case for entry in self._entries.values())
+    def needs_answers(self, route: str) -> bool:
+        """Whether a question is open in a case of the route that no other replica could carry on."""
+        cases = self._of_route.get(route, ())
         return any(case.open_questions and case.call and not case.call.handover.can_move for case in cases)
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether a person may still answer, or a caller is probably about to fetch its result."""
-        latest = next((self._entries[case_id].case for case_id in reversed(self._ended.awaited)), None)
-        if self.open_count or latest is None or latest.ending is None:
-            return self.open_count > 0
-        return self._clock.wall() - latest.ending.at < self._settings.routes[latest.facts.route].timeouts.repeat
+    def is_busy(self, route: str) -> bool:
+        """Whether a person may still answer a case of the route, or a caller is probably about to fetch its result."""
+        recently = self._clock.wall() - self._settings.routes[route].timeouts.repeat
+        return any(
+            case.ending is None or (case.state is CaseState.ENDED and case.ending.at > recently)
+            for case in self._of_route.get(route, ())
+        )
 
     def open(
         self,
@@ -132,6 +132,7 @@ class Cases:
         timeouts = self._settings.routes[call.route].timeouts
         case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
         self._entries[facts.id] = entry = _Entry(case, call_key(call, params), on_change)
+        self._of_route.setdefault(facts.route, set()).add(case)
         self._open.add(facts.id, callers.holder_of(call))
         if entry.key is not None:
             self._by_key.setdefault(entry.key, []).append(facts.id)
@@ -171,6 +172,10 @@ class Cases:
 
     def _forget(self, case_id: str) -> None:
         entry = self._entries.pop(case_id)
+        route = entry.case.facts.route
+        self._of_route[route].remove(entry.case)
+        if not self._of_route[route]:
+            del self._of_route[route]
         if entry.key is not None:
             self._by_key[entry.key].remove(case_id)
             if not self._by_key[entry.key]:
