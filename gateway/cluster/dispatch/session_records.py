@@ -43,7 +43,7 @@ def _admits(record: Json, caller: Caller) -> bool:
 
 
 def _digest_of_start(caller: Caller) -> str:
-    """What the server keeps from a session's start. With no query it is the digest that release 0.1.0 makes."""
+    """What the server keeps from a session's start. The digest is stored, so its form cannot change."""
     return codec.digest(dict(caller.environment) | ({"?": caller.query} if caller.query else {}))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from gateway.cluster.store.base import Store, StoreDown
+from gateway.cluster.store.old_forms import in_current_form
 from gateway.core.background import spawn_into
 from gateway.core.exchange.faults import Fault
 from gateway.core.log import log
@@ -56,11 +57,14 @@ class Records:
         self._large_writes = asyncio.Semaphore(_LARGE_WRITES_AT_ONCE)
         self._has_warned = False
 
+    def _open(self, key: str, raw: bytes) -> Json:
+        return in_current_form(key, open_record(self._sealer, key, raw))
+
     async def read(self, key: str, extend: float | None = None) -> Json | None:
         """A record whose time to live is extended may outlive its state key, so it is sealed again with the first."""
         if (raw := await self.store.get(key, extend)) is None:
             return None
-        value = open_record(self._sealer, key, raw)
+        value = self._open(key, raw)
         if extend is not None and not raw.startswith(self._seal_header):
             await self.store.swap(key, raw, seal_record(self._sealer, key, value), extend)
         return value
@@ -87,7 +91,7 @@ class Records:
         """
         for _ in range(_MAX_SWAP_ATTEMPTS):
             raw = await self.store.get(key)
-            current = None if raw is None else open_record(self._sealer, key, raw)
+            current = None if raw is None else self._open(key, raw)
             changed = change(current)
             if changed is None or changed == current:
                 return current

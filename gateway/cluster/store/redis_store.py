@@ -162,7 +162,7 @@ class RedisStore:
             return "the store is in cluster mode, so store.url must start with redis+cluster:// or rediss+cluster://"
         if not info and self._client.mode in ("sentinel", "cluster"):
             return "the store must allow INFO, which is how the gateway notices a failover"
-        # These two are only warnings, because deployments that began with 0.1.0 run on such stores.
+        # These two are only warnings, because the gateway works on such a store until it fills up or fails over.
         if not info:
             self._warn("the store forbids INFO, so a failover would go unnoticed and could run a tool twice. Allow it.")
         policy = info.get("maxmemory_policy", "noeviction")

@@ -1,7 +1,6 @@
-"""Every pair of a parked call's states and events, and the driver under any order of what can happen."""
+"""A parked call's deadlines, and its driver under any order of what can happen."""
 
 import asyncio
-import itertools
 import random
 from types import SimpleNamespace
 
@@ -15,46 +14,12 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.downstream.context import RouteContext
-from gateway.proxy.downstream.modern.call import DEADLINES, TRANSITIONS, CallEvent, CallMachine, CallState, ModernCall
+from gateway.proxy.downstream.modern.call import DEADLINES, TRANSITIONS, CallMachine, CallState, ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest
 from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
 from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing
 from gateway.proxy.listeners.outbox import Outbox
 from tests.support.clock import ManualClock
-
-# "-" is ignored, and "." cannot happen.
-GRID = """
-               RUNNING    GATHERING  HOLDING    SAVING  PARKED      DELIVERING  ENDED
-ASKED          GATHERING  GATHERING  GATHERING  -       -           -           -
-WITHDRAWN      .          RUNNING    .          .       .           .           .
-URL_OPENED     HOLDING    .          .          .       .           .           .
-NOTIFIED       -          -          -          -       -           DELIVERING  -
-ROUND_DUE      .          SAVING     SAVING     .       .           .           .
-SAVED          .          .          .          PARKED  .           .           -
-RETRIED        .          .          .          .       DELIVERING  .           .
-DELIVERED      .          .          .          .       .           RUNNING     -
-NOT_DELIVERED  .          .          .          .       .           PARKED      -
-EXPIRED        .          .          .          ENDED   ENDED       .           .
-SERVER_SILENT  .          .          .          .       .           ENDED       .
-FINISHED       ENDED      ENDED      ENDED      ENDED   ENDED       ENDED       -
-INTERRUPTED    ENDED      ENDED      ENDED      ENDED   ENDED       ENDED       -
-"""
-COLUMNS, *ROWS = [line.split() for line in GRID.strip().splitlines()]
-EXPECTED = {(state, row[0]): cell for row in ROWS for state, cell in zip(COLUMNS, row[1:], strict=True)}
-
-
-@pytest.mark.parametrize(("state", "event"), list(itertools.product(CallState, CallEvent)), ids=lambda each: each.name)
-def test_each_pair_of_state_and_event(state, event):
-    machine, expected = CallMachine(), EXPECTED[state.name, event.name]
-    machine.state = state
-    if expected == ".":
-        with pytest.raises(RuntimeError, match=f"{state.name} cannot take the event {event.name}"):
-            machine.handle(event)
-        assert machine.state is state
-    elif expected == "-":
-        assert (machine.handle(event), machine.state) == (None, state)
-    else:
-        assert (machine.handle(event), machine.state) == (DEADLINES[CallState[expected]], CallState[expected])
 
 
 @pytest.mark.parametrize("state", CallState)

@@ -1,10 +1,12 @@
-"""Release 0.1.0 and this gateway share a store, and each replaces the other while calls wait.
+"""Release 0.2.0 and this gateway share a store, and each replaces the other while calls wait.
 
-The fixture is `git archive ac36f65 gateway rules/gateway_rules`, so the test needs no history.
+The release's source comes from the repository's history, which a shallow clone lacks.
 """
 
 import asyncio
+import io
 import signal
+import subprocess
 import sys
 import tarfile
 
@@ -16,13 +18,24 @@ from tests.support.scripted_clients import accept, until
 from tests.support.tools import ROOT
 from tests.system.cluster.servers import legacy_server, modern_server
 
+RELEASE = "1b4598a"
 A, B = accept(first="a"), accept(second="b")
 
 
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    command = ["git", "-C", ROOT, "archive", RELEASE, "gateway", "rules/gateway_rules"]
+    archived = subprocess.run(command, capture_output=True, check=False)
+    if archived.returncode:
+        pytest.skip(f"The commit {RELEASE} is missing. Use a clone with its history: git fetch --unshallow")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archived.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
-def start_release(start_gateway, start_redis, tmp_path):
-    with tarfile.open(ROOT / "tests" / "fixtures" / "release-0.1.0.tar.xz") as archive:
-        archive.extractall(old := tmp_path / "old", filter="data")
+def start_release(start_gateway, start_redis, old):
     paths = {"old": {"env": {"PYTHONPATH": str(old / "rules")}, "cwd": old}, "new": {"env": {}}}
     where = "import gateway, gateway_rules; print(gateway.__file__, gateway_rules.__file__)"
     assert run([sys.executable, "-c", where], **paths["old"]).stdout.count(str(old)) == 2

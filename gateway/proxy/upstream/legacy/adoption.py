@@ -11,7 +11,6 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.connection import LegacyConnection
 from gateway.proxy.upstream.legacy.session import LegacyRoute, LegacySession
 from gateway.proxy.upstream.pooled import Use
-from gateway.proxy.upstream.transports.request_ids import is_unique
 from gateway.proxy.upstream.transports.streamable import StreamableLink
 
 # A server attaches a resumed stream only after its headers have gone out, and drops what it sends in between.
@@ -20,8 +19,6 @@ _ATTACH_SECONDS = 0.05
 
 async def adopt(route: LegacyRoute, call: Call, channel: Channel, point: Json) -> LegacyConnection:
     """`point` is what the dead replica's connection said of its request."""
-    if not is_unique(point["request"]):
-        raise UnknownOutcome("the older replica that held the call is gone, and its stream cannot be resumed safely")
     session = await route.target.pool.acquire(
         ("adopted", point["session"]), call.caller.id, Use.BESIDE_OTHERS, lambda: _AdoptedSession(route, call, point)
     )
@@ -34,7 +31,7 @@ class _AdoptedSession(LegacySession):
     def __init__(self, route: LegacyRoute, call: Call, point: Json) -> None:
         super().__init__(route, call, {"capabilities": {}})
         # Its other calls may be running or be taken over elsewhere, so it is ended only when it has been idle.
-        has_other_calls = point.get("has_other_calls", False)
+        has_other_calls = point["has_other_calls"]
         self.is_disposable = self.router.trusts_candidates = not has_other_calls
         self._point = point
 

@@ -225,7 +225,6 @@ class LegacyConnection:
             "last_event": reader.last_id,
             "questions": list(self._questions.values()),
             "has_other_calls": self._use is not Use.EXCLUSIVE and not self.session.is_disposable,
-            "generation": 0,  # a replica of release 0.1.0 needs it
         }
 
     async def notify(self, method: str, params: Json) -> None:

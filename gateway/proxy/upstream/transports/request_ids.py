@@ -15,8 +15,3 @@ _ids = itertools.count(_LOWEST + secrets.randbelow(2**52 - _LOWEST))
 
 def unique_id() -> int:
     return next(_ids)
-
-
-def is_unique(request_id: int) -> bool:
-    """False for the small ids of release 0.1.0, which other sessions used too."""
-    return request_id >= _LOWEST
