@@ -117,7 +117,8 @@ class RetryDispatcher:
         if isinstance(answer := answers_of(retry).get(review["key"]), dict):
             link.answer = Outcome(answer)
         link.is_open = review["key"] is not None and link.answer is None
-        retry.retry, retry.relays_rounds, rounds = None, False, CallRounds()
+        retry.stop_relaying_rounds()
+        rounds = CallRounds()
         rounds.waits_at_url = True
         ModernCall(
             self._context, self._calls, retry, request, self._context.handler, rounds, self._share_call(retry, [])
@@ -139,7 +140,8 @@ class RetryDispatcher:
         rounds = CallRounds(state.call)
         waits_at_url = not questions or any(asked["params"].get("mode") == "url" for asked in questions.values())
         rounds.inherit(round_, record["keys"], waits_at_url=waits_at_url)
-        retry.retry, retry.relays_rounds, retry.placement.server = None, False, state.server
+        retry.stop_relaying_rounds()
+        retry.placement.server = state.server
         retry.inherited = Inherited(request=record["resume"])
         handler, shared = partial(earlier.run, self._context.handler), self._share_call(retry, earlier.answers)
         ModernCall(self._context, self._calls, retry, request, handler, rounds, shared)

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from urllib.parse import parse_qsl
 
 from gateway.core.exchange.conversation import Conversation, Placement, StateLoss
+from gateway.core.exchange.faults import foreign_state
 from gateway.core.exchange.handover import NO_HANDOVER, NOT_INHERITED, Handover, Inherited
 from gateway.core.exchange.question import Channel, Confirmation, QuestionRules, ReviewLink
 from gateway.core.wire import mcp
@@ -318,6 +319,29 @@ class Call:
         if self.retry or self.is_notification or self.review_link is not None:
             return True
         return mcp.is_follow_up(self.method, self.params, can_retry=False)  # its envelope has been opened
+
+    def stop_relaying_rounds(self) -> None:
+        """The gateway drives the server's rounds from here on, so nothing of the client's retry goes to the server."""
+        self.relays_rounds, self.retry = False, None
+
+    def keep_questions_in_sight(self) -> None:
+        """For a stage that must see the call's questions. The client must not answer any past the gateway."""
+        if self.retry and "requestState" in self.retry:
+            raise foreign_state()
+        self.stop_relaying_rounds()
+
+    def restore_server_state(self, state: object) -> None:
+        """Puts the server's own `requestState`, if it gave one, in the place of the gateway's that wrapped it."""
+        rest = {name: value for name, value in (self.retry or {}).items() if name != "requestState"}
+        self.retry = rest if state is None else rest | {"requestState": state}
+
+    def ignore_answers(self) -> None:
+        """For answers that came with no state, since nobody can tell which questions they are for."""
+        self.retry = None
+
+    def drop_arguments(self) -> None:
+        """For a call that has ended and is kept, since they may be large."""
+        self.params, self.retry, self.parameter_headers = {}, None, None
 
     def log_fields(self) -> dict[str, str]:
         named = {"call_id": self.id}

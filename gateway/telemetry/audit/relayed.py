@@ -104,8 +104,7 @@ class RelayedDecisions:
             state, about, questions = codec.loads(self._sealer.open(_PURPOSE, token))
         except BrokenSealError:  # the server is another gateway, and the state is its own
             return None
-        rest = {name: value for name, value in retry.items() if name != "requestState"}
-        call.retry = rest if state is None else rest | {"requestState": state}
+        call.restore_server_state(state)
         return _RelayedQuestions(AuditedCall(*about), questions)
 
     def _lost(self, details: tuple[Call, _RelayedQuestions], has_expired: bool) -> None:

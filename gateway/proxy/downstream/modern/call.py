@@ -399,8 +399,8 @@ class ModernCall:
         if rounds := self.rounds.all_replied_to():
             self._calls.by_state_id[self.rounds.state_id] = FinishedCall(rounds)
         else:
-            self._params = self.call.params = {}
-            self.call.retry = None
+            self._params = {}
+            self.call.drop_arguments()
 
     def _end(self, event: CallEvent, ending: Outcome | Fault) -> None:
         rounds, clock, was_parked = self.rounds, self._context.clock, self.state is CallState.PARKED

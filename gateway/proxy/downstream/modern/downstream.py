@@ -55,7 +55,7 @@ class ModernDownstream:
             if call.caller.hidden_from_server:
                 if token is not None:
                     raise foreign_state()
-                call.retry = None
+                call.ignore_answers()
             return None
         state = open_state(self._context.sealer, token)
         state.check(call)
@@ -63,10 +63,8 @@ class ModernDownstream:
             return state
         if state.expires < self._context.clock.wall():
             raise expired()
-        del retry["requestState"]
         call.placement.server = state.server
-        if state.server_state is not None:
-            retry["requestState"] = state.server_state
+        call.restore_server_state(state.server_state)
         return None
 
     def _resume(self, state: RequestState, retry: Call, request: OpenRequest) -> None:

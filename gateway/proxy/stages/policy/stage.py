@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
-from gateway.core.exchange.faults import Fault, MissingCapability, foreign_state
+from gateway.core.exchange.faults import Fault, MissingCapability
 from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler, refusal_of_caller
 from gateway.core.exchange.question import Channel, Confirmation
@@ -211,10 +211,7 @@ def _set_up(call: Call, verdict: Verdict, own: Json, confirmation: Confirmation 
         call.rules = replace(call.rules, confirmation=confirmation, **decided)
     answers_by_rule = "roots" in verdict.rules or verdict.get("decline") == "always"
     if call.relays_rounds and (needs_confirming or answers_by_rule or call.client.capabilities is not own):
-        # The gateway must see the questions, and the client must not answer them past it.
-        if call.retry and "requestState" in call.retry:
-            raise foreign_state()
-        call.relays_rounds, call.retry = False, None
+        call.keep_questions_in_sight()
 
 
 def _for_app_host(call: Call, verdict: Verdict, outcome: Outcome) -> Outcome:

@@ -7,7 +7,7 @@ from gateway.config.review import ReviewSettings
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault, foreign_state
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.question import Channel, Question, WatchedChannel
@@ -84,10 +84,7 @@ class ReviewStage:
 
     async def _run(self, call: Call, channel: Channel, choices: set[str], *, may_use_app: bool) -> Outcome:
         if call.relays_rounds:
-            # The gateway must see the questions, and the client must not answer them past it.
-            if call.retry and "requestState" in call.retry:
-                raise foreign_state()
-            call.relays_rounds, call.retry = False, None
+            call.keep_questions_in_sight()
         if (status := await self._cases.same_call(call)) is not None:
             return await self._through_gates(partial(self._tools.join, status), call, channel)
         # A request for a task's result does not name its tool, so no rule can say that it needs no review.

@@ -55,7 +55,7 @@ class HeldTask:
         self.on_notification: Callable[[str, Json], None] | None = None
         # The `LegacyView` that serves the task, if its client is a legacy one.
         self.view: object = None
-        self._work = CallWork(call, work, self._finish, self._drop_arguments)
+        self._work = CallWork(call, work, self._finish, self.call.drop_arguments)
         self._clock = clock
         self._max_questions = max_questions
         self._message: str | None = None
@@ -121,10 +121,6 @@ class HeldTask:
         if self._work.interrupt(why):
             self._final_message = None
             self._finish(fault)
-
-    def _drop_arguments(self) -> None:
-        """They may be large, and the task may be kept for a day."""
-        self.call.params, self.call.retry, self.call.parameter_headers = {}, None, None
 
     def _finish(self, ending: Outcome | Fault) -> None:
         outcome = Outcome.of(ending)
