@@ -104,7 +104,7 @@ class Gateway:
         )
 
         def make_route(name: str) -> Route:
-            return Route(name, shared, self.metrics, self.cluster.links(name), added, self.reviews)
+            return Route(name, shared, self.metrics, self.cluster.add_links(name, added), self.reviews)
 
         self._table = RouteTable(shared, self.cluster, self.metrics, make_route)
         self.routes = self._table.routes

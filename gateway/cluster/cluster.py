@@ -7,14 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.cluster.dispatch.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
-from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher
-from gateway.cluster.dispatch.kept_tasks import KeptTasks, keep_task
+from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher, Services, StreamPosts
 from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.dispatch.retries import RetryDispatcher
-from gateway.cluster.dispatch.services import Services
 from gateway.cluster.dispatch.sessions import SessionDispatcher
-from gateway.cluster.dispatch.stream_posts import StreamPosts
-from gateway.cluster.dispatch.task_requests import TaskDispatcher
+from gateway.cluster.dispatch.tasks import KeptTasks, TaskDispatcher, keep_task
 from gateway.cluster.replicas import Replicas
 from gateway.cluster.store.base import Store, StoreDown
 from gateway.cluster.store.membership import Membership
@@ -29,8 +26,8 @@ from gateway.core.exchange.reply import Endpoint, Incoming, Reply, refuse
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc
 from gateway.proxy.listeners.site import Site
-from gateway.proxy.pipeline import Shared
-from gateway.proxy.route import ReplicaLinks, Route
+from gateway.proxy.pipeline import Additions, Shared
+from gateway.proxy.route import Route
 from gateway.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -86,13 +83,14 @@ class Cluster(Replicas):
         self.membership.on_reconnect.append(self._reconnected)
         metrics.store_up.set_function(lambda: store.is_up)
 
-    def links(self, route: str) -> ReplicaLinks:
-        return ReplicaLinks(
-            self._share_call(route),
-            self._new_id_prefix,
-            partial(keep_task, self.records, self.membership),
-            partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
-            self.takeover.stage,
+    def add_links(self, route: str, added: Additions) -> Additions:
+        return replace(
+            added,
+            share_call=self._share_call(route),
+            new_id_prefix=self._new_id_prefix,
+            on_task_end=partial(keep_task, self.records, self.membership),
+            has_stopped=partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
+            takeover=self.takeover.stage,
         )
 
     def _share_call(self, route: str) -> partial[SharedCall]:

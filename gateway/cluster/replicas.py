@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from gateway.proxy.listeners.site import Site
-from gateway.proxy.route import ReplicaLinks, Route
+from gateway.proxy.pipeline import Additions
+from gateway.proxy.route import Route
 
 if TYPE_CHECKING:
     from gateway.proxy.stages.reviews.status import OtherReplicas
@@ -12,9 +13,9 @@ if TYPE_CHECKING:
 class Replicas:
     """This form is for a gateway with no store, which owns every request. `Cluster` is the form with a store."""
 
-    def links(self, route: str) -> ReplicaLinks:
-        """The parts that a route is built with."""
-        return ReplicaLinks()
+    def add_links(self, route: str, added: Additions) -> Additions:
+        """Adds the parts through which a route's work reaches other replicas."""
+        return added
 
     def join(self, route: Route, site: Site) -> Site:
         """Returns a site that takes each request to the replica that owns it."""

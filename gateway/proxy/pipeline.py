@@ -14,6 +14,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.wire import codec
 from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.cutover.switch import Switch
+from gateway.proxy.downstream.modern.rounds import CallSharing
 from gateway.proxy.stages.conversations.stage import ConversationStage, always_stopped
 from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.tasks.held import HeldTask
@@ -73,7 +74,7 @@ class Shared:
 
 @dataclass(slots=True, frozen=True)
 class Additions:
-    """What a gateway that serves clients adds to a pipeline. `check`, `replay` and `call` run with none of it."""
+    """What a gateway that serves clients adds to a route. `check`, `replay` and `call` run with none of it."""
 
     takeover: Stage | None = None
     # It is given the gates, for the requests that it serves itself.
@@ -87,6 +88,10 @@ class Additions:
     own_stages: Sequence[Stage] = ()
     shadow: Stage | None = None
     client_span: Stage | None = None
+
+    # Where the route's work reaches other replicas. The defaults are for a gateway that has none.
+    share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
+    new_id_prefix: Callable[[], str] = str
     on_task_end: Callable[[HeldTask], None] | None = None
     # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
     has_stopped: Callable[[str], Awaitable[bool]] = always_stopped

@@ -1,8 +1,8 @@
 """One server behind the gateway, wired from its endpoint to its upstream."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from gateway.core.exchange.call import Call, Era
@@ -15,10 +15,7 @@ from gateway.core.wire import mcp
 from gateway.limits.admission import Admission
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.endpoint import DualEndpoint
-from gateway.proxy.downstream.modern.rounds import CallSharing
-from gateway.proxy.pipeline import Additions, Pipeline, Shared, Stage
-from gateway.proxy.stages.conversations.stage import always_stopped
-from gateway.proxy.stages.tasks.held import HeldTask
+from gateway.proxy.pipeline import Additions, Pipeline, Shared
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
 
@@ -29,44 +26,19 @@ if TYPE_CHECKING:
 _READS = (mcp.HARMLESS | {mcp.READ_RESOURCE}) - {mcp.INITIALIZE, mcp.LISTEN}
 
 
-@dataclass(slots=True, frozen=True)
-class ReplicaLinks:
-    """Where a route's work reaches other replicas. The defaults are for a gateway that has none."""
-
-    share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
-    new_id_prefix: Callable[[], str] = str
-    on_task_end: Callable[[HeldTask], None] | None = None
-    # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
-    has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
-    takeover: Stage | None = None
-
-
 class Route:
     """Clients' messages enter at `endpoint`, which makes calls of them. `pipeline` runs each call on the server."""
 
     def __init__(
-        self,
-        name: str,
-        shared: Shared,
-        metrics: Metrics,
-        links: ReplicaLinks,
-        added: Additions,
-        reviews: "Reviews | None",
+        self, name: str, shared: Shared, metrics: Metrics, added: Additions, reviews: "Reviews | None"
     ) -> None:
         self.name = name
         self.settings = settings = shared.settings.routes[name]
         self.observer = observer = Observer(name, metrics, shared.clock)
         self._reviews = reviews
         self._policy = shared.policy
-        added = replace(
-            added,
-            takeover=links.takeover,
-            reviews=None if reviews is None else reviews.stage,
-            observer=observer.stage,
-            admission=Admission(settings.limits, shared.clock).stage,
-            on_task_end=links.on_task_end,
-            has_stopped=links.has_stopped,
-        )
+        admission, review_stage = Admission(settings.limits, shared.clock), None if reviews is None else reviews.stage
+        added = replace(added, reviews=review_stage, observer=observer.stage, admission=admission.stage)
         self.pipeline = Pipeline(name, shared, observer.fired, added)
         self.context = RouteContext(
             name,
@@ -76,9 +48,9 @@ class Route:
             shared.sealer,
             self._run,
             observer.refused,
-            links.new_id_prefix,
+            added.new_id_prefix,
         )
-        self.endpoint = DualEndpoint(self.context, links.share_call)
+        self.endpoint = DualEndpoint(self.context, added.share_call)
         # By a reload. It then serves only what carries on earlier calls.
         self.is_removed = False
         # Whatever keeps hold of the route puts here what lets go of it.

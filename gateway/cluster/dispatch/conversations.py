@@ -7,9 +7,8 @@ whether the conversation `has_state`, and how many `losses` it has had because a
 import contextlib
 from functools import partial
 
-from gateway.cluster.dispatch.endpoint import modern_method
+from gateway.cluster.dispatch.endpoint import Services, modern_method
 from gateway.cluster.dispatch.relay import RelayBroke
-from gateway.cluster.dispatch.services import Services
 from gateway.cluster.store import failover
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.membership import Membership

@@ -1,15 +1,55 @@
-"""Decides which replica serves a request. A plain modern call passes straight through, and never needs the store."""
+"""Decides which replica serves a request, and has the parts that all dispatchers use.
+
+A plain modern call passes straight through, and never needs the store.
+"""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from gateway.cluster.dispatch.relay import ReplicaRelay
+from gateway.cluster.store.membership import Membership
+from gateway.cluster.store.records import Records
+from gateway.cluster.takeover.claims import Claims
+from gateway.cluster.takeover.takeover import Takeover
 from gateway.core.background import spawn
 from gateway.core.exchange.faults import Challenge, ClientFault, as_fault
-from gateway.core.exchange.reply import Incoming, Reply, refuse
+from gateway.core.exchange.reply import Endpoint, Incoming, Reply, refuse
 from gateway.core.wire import jsonrpc
 from gateway.proxy.downstream.endpoint import is_modern
 from gateway.proxy.route import Route
+from gateway.telemetry.metrics import Metrics
+
+
+@dataclass(slots=True)
+class Services:
+    """A route, and the parts of the cluster that its dispatchers use."""
+
+    route: Route
+    records: Records
+    membership: Membership
+    relay: ReplicaRelay
+    claims: Claims
+    takeover: Takeover
+    metrics: Metrics
+    # Called when the store is back, and may have lost records.
+    on_reconnect: list[Callable[[], object]] = field(default_factory=list)
+
+    @property
+    def replica(self) -> str:
+        return self.membership.replica
+
+    async def forward(self, replica: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False) -> None:
+        self.metrics.relayed.labels(self.route.name).inc()
+        await self.relay.forward(replica, self.route.name, incoming, reply, is_stream=is_stream)
+
+    async def forward_if_alive(self, owner: str, incoming: Incoming, reply: Reply, *, is_stream: bool = False) -> bool:
+        """Returns False, and does nothing, if the owner is this replica or is dead. It may raise `RelayBroke`."""
+        if owner == self.replica or await self.membership.status_of(owner) == "dead":
+            return False
+        await self.forward(owner, incoming, reply, is_stream=is_stream)
+        return True
 
 
 class Dispatcher(Protocol):
@@ -65,3 +105,65 @@ def modern_method(incoming: Incoming) -> str | None:
     message = incoming.message
     is_modern_request = is_request(message) and jsonrpc.problem(message) is None and is_modern(incoming)
     return message["method"] if is_modern_request else None
+
+
+class StreamPosts:
+    """Takes an HTTP+SSE client's POST to the replica that holds its stream, whose id starts with that one's name."""
+
+    def __init__(self, services: Services, local: Endpoint) -> None:
+        self._services = services
+        self._local = local
+
+    def handle(self, incoming: Incoming, reply: Reply) -> None:
+        holder, dot, _ = (incoming.session_id or "").partition(".")
+        if dot and holder != self._services.replica:
+            spawn(self._forward(holder[:64], incoming, reply))
+        else:
+            self._local.handle(incoming, reply)
+
+    async def _forward(self, holder: str, incoming: Incoming, reply: Reply) -> None:
+        try:
+            if not await self._services.forward_if_alive(holder, incoming, reply):
+                self._local.handle(incoming, reply)
+        except Exception as error:
+            fault = as_fault(error)
+            fault.status = max(fault.status, 400)  # with a success, the client would wait on its stream for ever
+            refuse(reply, None, fault)
+
+
+class HeldReply:
+    """Keeps a response back until `release`, so that the store can first hear what changed. Events pass at once."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.on_hang_up: Callable[[], object] | None = None
+        self.on_stream: Callable[[], object] | None = None
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.headers: Mapping[str, str] | None = None
+        self.release: Callable[[], None] = lambda: None
+        self.start_stream = reply.start_stream
+        self.send = reply.send
+        self._reply = reply
+
+    def finish(
+        self,
+        data: bytes | None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        event_id: str | None = None,
+    ) -> None:
+        if not self.finished.done():
+            self.headers, self.release = headers, lambda: self._reply.finish(data, status, headers, event_id)
+            self.finished.set_result(None)
+
+
+async def serve_held(endpoint: Endpoint, incoming: Incoming, reply: Reply) -> HeldReply:
+    """Returns when the response is ready. Cancelling it is a hang-up."""
+    held = HeldReply(reply)
+    endpoint.handle(incoming, held)
+    try:
+        await held.finished
+    except asyncio.CancelledError:
+        if held.on_hang_up is not None:
+            held.on_hang_up()
+        raise
+    return held

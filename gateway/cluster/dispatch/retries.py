@@ -4,12 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gateway.cluster.dispatch.endpoint import modern_method
+from gateway.cluster.dispatch.endpoint import Services, modern_method
 from gateway.cluster.dispatch.relay import RelayBroke
-from gateway.cluster.dispatch.services import Services
 from gateway.cluster.store.base import StoreDown
-from gateway.cluster.takeover.earlier_answers import EarlierAnswers, question_digest
-from gateway.cluster.takeover.shared_call import SharedCall, call_key, outcome_key
+from gateway.cluster.takeover.shared_call import EarlierAnswers, SharedCall, call_key, outcome_key, question_digest
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, UnknownOutcome
 from gateway.core.exchange.handover import Inherited, review_place

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, fields, is_dataclass
 
 import msgspec
@@ -21,6 +21,7 @@ from gateway.core.exchange.question import NoChannel
 from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
+from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.stages.reviews.saved import call_of
 from gateway.proxy.stages.reviews.status import CaseHolder, CaseStatus
 
@@ -146,37 +147,14 @@ class _RemoteHolder:
     async def _ask(self, request: Json, caller: Caller = LOCAL_CALLER) -> CaseStatus | None:
         if await self._membership.status_of(self._replica) == "dead":
             return None
-        reply = _OneReply()
+        reply = Outbox(0)
         incoming = Incoming("POST", request | {"version": VERSION}, caller)
         await self._relay.forward(self._replica, REVIEWS_ROUTE, incoming, reply)
-        response = codec.loads(reply.data)
+        response = codec.loads(reply.body or b"")
         if (error := response.get("error")) is not None:
             kind = ClientFault if reply.status == 400 else Fault
             raise kind(error["data"].get("reason", "internal_error"), error["message"])
         return None if response["status"] is None else msgspec.convert(response["status"], CaseStatus)
-
-
-class _OneReply:
-    def __init__(self) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
-        self.data = b""
-        self.status = 0
-
-    def start_stream(self) -> None:
-        """A holder sends no stream."""
-
-    def send(self, data: bytes, event_id: str | None = None) -> None:
-        """A holder sends no stream."""
-
-    def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
-    ) -> None:
-        self.data, self.status = data or b"", status
 
 
 def _as_json(value: object) -> object:

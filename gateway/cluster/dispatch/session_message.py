@@ -69,11 +69,7 @@ class SessionMessage:
         return self.kind is not Kind.CALL or "task" in self.params
 
     def cancels(self, other: "SessionMessage") -> bool:
-        if self.kind is not Kind.CANCELLATION or other.kind not in (
-            Kind.CALL,
-            Kind.SETTING,
-            Kind.TASK,
-        ):
+        if self.kind is not Kind.CANCELLATION or other.kind not in (Kind.CALL, Kind.SETTING, Kind.TASK):
             return False
         named, own = self.params.get("requestId"), jsonrpc.id_of(other.incoming.message)
         return own is not None and type(named) is type(own) and named == own

@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import replace
 from functools import partial
 
-from gateway.cluster.dispatch.services import Services
+from gateway.cluster.dispatch.endpoint import Services
 from gateway.cluster.store import failover
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.records import UnreadableRecord

@@ -14,13 +14,11 @@ import contextlib
 import time
 from dataclasses import replace
 
-from gateway.cluster.dispatch.endpoint import is_request
-from gateway.cluster.dispatch.held_reply import serve_held
-from gateway.cluster.dispatch.kept_tasks import KeptTasks
+from gateway.cluster.dispatch.endpoint import Services, is_request, serve_held
 from gateway.cluster.dispatch.relay import RelayBroke
-from gateway.cluster.dispatch.services import Services
 from gateway.cluster.dispatch.session_message import Kind, SessionMessage, could_be_session
 from gateway.cluster.dispatch.session_records import ENDED, SessionRecords
+from gateway.cluster.dispatch.tasks import KeptTasks
 from gateway.cluster.dispatch.waiting_streams import WaitingStreams
 from gateway.cluster.store.base import StoreDown
 from gateway.core.exchange.faults import Fault, UnknownOutcome

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from gateway.auth import scopes
-from gateway.cluster.dispatch.held_reply import serve_held
+from gateway.cluster.dispatch.endpoint import Services, serve_held
 from gateway.cluster.dispatch.relay import RelayBroke
-from gateway.cluster.dispatch.services import Services
 from gateway.cluster.dispatch.session_message import Kind, SessionMessage
 from gateway.cluster.dispatch.session_records import ENDED, SessionRecords, was_cancelled
 from gateway.cluster.store.base import StoreDown

@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any
 
 from gateway.cluster.takeover.claims import Claims, SavedRound
-from gateway.cluster.takeover.review_streams import ReviewStream
-from gateway.cluster.takeover.waiting_call import WaitingCall, asked_digest, waiting_key
+from gateway.cluster.takeover.waiting_call import ReviewStream, WaitingCall, asked_digest, waiting_key
 from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import UnknownOutcome

@@ -10,7 +10,7 @@ What the new owner does depends on what the server holds:
     resume    A legacy server holds the request open. The new owner joins the server's session, resumes the request's
               stream and sends the answers (shared_call.py, dispatch/retries.py).
     replay    The same, but the stream cannot be resumed and a rule marks the tool replayable. The call is sent again,
-              and gets the answers that its client has already given (earlier_answers.py).
+              and gets the answers that its client has already given (`EarlierAnswers`).
     continue  A modern server has returned `input_required`, or has not yet heard of a call that awaits confirmation.
               The new owner asks the same questions under the same labels, so the answers still fit (this module).
 
@@ -23,8 +23,8 @@ spent, which only one can do (claims.py). The first owner obeys that rule too. W
 a word to the client or the server. Every check that can refuse a takeover comes before the claim, so that a refusal
 leaves the round for another attempt. Where the store cannot show who won, the client hears that the outcome is unknown.
 
-Each call's `CallHandover` writes its records (handover.py). This module reads them. `waiting:DIGEST` is the record of a
-call that waits at a place: a legacy client's stream, or a review.
+Each call's `CallHandover` writes its records (handover.py). This module reads them. A call waits at a *place*, which is
+a legacy client's stream or a review, and every answer names its place.
 """
 
 import asyncio
@@ -36,8 +36,7 @@ from typing import Any
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.takeover.claims import Claims
 from gateway.cluster.takeover.handover import OwnCalls
-from gateway.cluster.takeover.review_streams import link_of, review_stream_key
-from gateway.cluster.takeover.waiting_call import waiting_key
+from gateway.cluster.takeover.waiting_call import link_of, review_stream_key, waiting_key
 from gateway.core.background import spawn
 from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call

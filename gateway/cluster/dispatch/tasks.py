@@ -1,9 +1,13 @@
-"""A finished task's result in the store, so that its client can fetch it after its replica has gone."""
+"""Takes a request about a task to the replica that holds it.
+
+A finished task's result is also kept in the store, so that its client can fetch it after that replica has gone.
+"""
 
 import asyncio
 
 from gateway.auth import scopes
-from gateway.cluster.dispatch.services import Services
+from gateway.cluster.dispatch.endpoint import Services, modern_method
+from gateway.cluster.dispatch.relay import RelayBroke
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import MAX_KEPT_BYTES, Records
 from gateway.core.exchange.faults import ClientFault, UnknownOutcome
@@ -12,6 +16,7 @@ from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.exchange.task_faults import require_extension, unknown_task
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
+from gateway.core.wire.tasks import replica_of_task
 from gateway.proxy.downstream.modern.envelope import OpenRequest, open_envelope
 from gateway.proxy.stages.tasks.held import HeldTask
 
@@ -94,3 +99,37 @@ class KeptTasks:
         else:
             outcome = Outcome(mcp.with_meta(kept["body"], tasks.META_RELATED, {"taskId": task_id}))
         reply.finish(codec.dumps(outcome.as_response(message["id"])))
+
+
+class TaskDispatcher:
+    """A task's id names its replica. If that one is gone, the store may still have the result."""
+
+    def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
+        self._services = services
+        self._kept_tasks = kept_tasks
+
+    def recognises(self, incoming: Incoming) -> bool:
+        return self._holder(incoming) not in (None, self._services.replica)
+
+    def _holder(self, incoming: Incoming) -> str | None:
+        method, sealer = modern_method(incoming), self._services.route.context.sealer
+        params = jsonrpc.object_at(incoming.message, "params")
+        if method in mcp.TASK_METHODS:
+            return replica_of_task(sealer, params.get("taskId"))
+        wanted = jsonrpc.object_at(params, "notifications").get("taskIds") if method == mcp.LISTEN else None
+        # One stream has one server; the acknowledgement tells the client which of its tasks that covers.
+        return replica_of_task(sealer, wanted[0]) if isinstance(wanted, list) and wanted else None
+
+    async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
+        holder, method = self._holder(incoming), incoming.message["method"]
+        assert holder is not None
+        try:
+            if await self._services.forward_if_alive(holder, incoming, reply, is_stream=method == mcp.LISTEN):
+                return
+        except RelayBroke as broke:
+            if not broke.unread and method != tasks.GET:
+                raise
+        if method == mcp.LISTEN:
+            self._services.route.endpoint.handle(incoming, reply)
+        else:
+            await self._kept_tasks.serve_modern(incoming, reply)
