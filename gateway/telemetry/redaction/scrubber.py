@@ -36,7 +36,9 @@ _NOT_IN_EXCERPTS = (
 _EXCERPT_MARGIN = 4096
 
 # A name before its value, in JSON, YAML, a query or a list of variables. The text may itself be escaped for JSON.
-_NAME = re.compile(r"""(?:\\n|(?<![\w-]))(?P<name>[\w-]{1,64}+)(?P<quote>\\?"|')?+[ \t]{0,8}+(?P<sign>[:=])""")
+_NAME = re.compile(r"""(?P<name>[\w-]{1,64}+)(?P<quote>\\?"|')?+[ \t]{0,8}+(?P<sign>[:=])""")
+# The same, for a reversed text. Searching for the sign is many times faster than trying each word.
+_NAME_BACKWARDS = re.compile(r"""[:=][ \t]{0,8}+(?:"\\?|')?+([\w-]{1,64}?)(?=n\\|[^\w-]|\Z)""")
 _QUOTED = re.compile(r"""\s{0,8}(?:"((?:[^"\\]|\\.)++)|'([^'\n]++)|\\"((?:[^\\]|\\\\\\.|\\[^"])++))""")
 _BEFORE_NON_STRING = re.compile(r"\s{0,8}(?=[-\d\[{])")
 _AFTER_EQUALS = re.compile(r"(?!=)([^\s&#\"'<>\\]++)")
@@ -104,12 +106,13 @@ class Scrubber:
         return _URL_PASSWORD.sub(rf"\1{mark}", text) if "://" in text else text
 
     def _without_named(self, text: str, mark: str, *, may_lose_rest: bool = False) -> str:
-        if ":" not in text and "=" not in text:
-            return text
+        names = _NAME_BACKWARDS.finditer(text[::-1])
+        starts = [len(text) - name.end() for name in names if self.is_secret_name(name[1][::-1])]
         parts: list[str] = []
         done, is_json = 0, True
-        for named in _NAME.finditer(text):
-            if named.start("name") < done or not self.is_secret_name(named["name"]):
+        for start in reversed(starts):
+            named = _NAME.match(text, start)
+            if named is None or start < done:
                 continue
             non_string = named["quote"] and _BEFORE_NON_STRING.match(text, named.end())
             if non_string and is_json:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gateway.core.exchange.call import Caller
+from gateway.core.exchange.call import LOCAL_CALLER, Caller
 from gateway.core.exchange.reply import Endpoint, ForwardingReply, Incoming, Reply
 from gateway.core.log import log
 from gateway.core.wire import codec, headers, jsonrpc, mcp
@@ -77,8 +77,8 @@ class WireLog:
         messages = value[:_LONGEST_BATCH] if isinstance(value, list) else [value]
         if direction in ("from_client", "to_server"):
             messages = [self._without_answers(message) for message in messages]
-        scrubber = self._secrets.own.also(self._credentials).also(self._answers, SHORTEST_ANSWER)
-        copy = BoundedCopy(scrubber, _ROOM, longest=LONGEST_REMEMBERED)
+        known = self._secrets.of(self._route, LOCAL_CALLER).also(self._credentials)
+        copy = BoundedCopy(known.also(self._answers, SHORTEST_ANSWER), _ROOM, longest=LONGEST_REMEMBERED)
         shown = [self._shown(message, copy) for message in messages]
         line = {"route": self._route, "direction": direction, **fields}
         if value is not None:

@@ -26,7 +26,7 @@ from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.results import prompt_of, timestamp
 from gateway.proxy.stages.reviews.status import Asked, CaseFacts, CaseState
 from gateway.telemetry.redaction.scrubber import Scrubber
-from gateway.telemetry.redaction.secrets import Secrets
+from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, Secrets, values_in
 
 _REQUEST_SECONDS = 10.0
 
@@ -48,6 +48,7 @@ class Announcer:
         elif self._settings.webhook is not None:
             assert case.call is not None
             scrubber = self._secrets.of(case.call.route, case.call.caller, only_certain=True)
+            scrubber = scrubber.also(values_in(case.answers), SHORTEST_ANSWER)
             self._start(self._post(case, _message(case.facts, asked, link, scrubber), self._settings.webhook))
 
     def _start(self, work: Coroutine[object, object, None]) -> None:

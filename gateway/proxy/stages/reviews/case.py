@@ -78,6 +78,8 @@ class Case:
         self.has_left = False
         self.call: Call | None = call
         self._work: CallWork | None = CallWork(call, work, partial(self._work_done, work))
+        # What a later question may repeat, and an announcement must not.
+        self.answers: list[Json] = []
         self._session = call.session
         self._clock = clock
         self._timeout = call.rules.park_timeout or timeouts.park
@@ -167,6 +169,7 @@ class Case:
             raise not_open()
         prepared, earlier = item.question.prepare(answer), self._decision
         item.is_being_answered = True
+        self.answers.append(answer.body)
         if item.is_for_person:
             self._decision = Decision(item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall())
         try:
@@ -225,6 +228,7 @@ class Case:
     def _end(self, outcome: Outcome, interruption: str | None = None) -> None:
         self.ending = CaseEnding(self._clock.wall(), outcome.body, outcome.is_error, interruption)
         self.call = self._work = None
+        self.answers.clear()
         for item in self._open.values():
             item.expiry.cancel()
         self._open.clear()

@@ -8,6 +8,7 @@ from gateway.auth.documents import NoDocumentError, OtherIssuerError, Unavailabl
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.oauth.endpoints import AuthorizationEndpoints, TokenEndpoint, with_cure
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, quoted
+from gateway.telemetry.redaction.scrubber import shown_url
 
 _RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
 _NAME_ISSUER = "Give the right one as upstream.oauth.issuer"
@@ -106,8 +107,7 @@ async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRe
         except NoDocumentError:
             continue
         except UnavailableError as error:  # a challenge may name a public address that cannot be reached from here
-            shown = URL(address).with_user(None).with_query(None)
-            problem = problem or TokenUnavailable(f"cannot fetch {shown}: {with_cure(error)}")
+            problem = problem or TokenUnavailable(f"cannot fetch {shown_url(address)}: {with_cure(error)}")
         except TokenUnavailable as error:
             problem = problem or error
     if problem is not None:

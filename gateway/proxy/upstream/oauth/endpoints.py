@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
 from gateway.auth.documents import UnavailableError, fetch_document, post
+from gateway.auth.issued_tokens import note_shared_token
 from gateway.auth.secret_sources import read_secret
 from gateway.auth.tls import client_context
 from gateway.config.oauth import OAuthSecretSettings
@@ -25,6 +26,7 @@ from gateway.core.clock import Clock
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, cure_for, quoted
+from gateway.telemetry.redaction.scrubber import shown_url
 
 if TYPE_CHECKING:
     from gateway.auth.signatures import SigningKey
@@ -105,6 +107,7 @@ class AuthorizationEndpoints:
         secret = read_secret(setting, source.file, source.env) if source.value is None else source.value
         if not secret:
             raise ConfigError(f"{setting} is empty")
+        note_shared_token(self._upstream.url or "", secret)
         return secret
 
     def _signing_key(self) -> "SigningKey | None":
@@ -243,7 +246,7 @@ class AuthorizationEndpoints:
             proof = "private_key" if self.settings.private_key else "client_secret"
             cause += f". Check upstream.oauth.client_id and upstream.oauth.{proof}"
         elif "error" not in body:  # it may be no OAuth endpoint at all
-            cause += f" at {response.url.with_user(None).with_query(None)}"
+            cause += f" at {shown_url(str(response.url))}"
         error, pause = _lasting_error(response.status, body.get("error")), 0.0
         if error is None:
             pause = min(_wait_in(response.headers.get("Retry-After", ""), self._clock), _MAX_RETRY_AFTER_SECONDS)
@@ -289,9 +292,7 @@ def _lasting_error(status: int, code: object) -> str | None:
 
 def _explanation(body: Json, *secrets: str | None) -> str:
     text = ": ".join(part for name in ("error", "error_description") if isinstance(part := body.get(name), str))
-    for secret in filter(None, secrets):  # some issuers quote what they were sent
-        text = text.replace(secret, "…")
-    return quoted(text)
+    return quoted(text, *filter(None, secrets))
 
 
 def _seconds(value: Any) -> float | None:

@@ -9,6 +9,7 @@ from gateway.auth.challenges import bearer_parameters
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import NotDelivered
 from gateway.proxy.upstream.transports.http_response import Response
+from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber
 
 # Sends the request with this bearer token, or with none.
 Attempt = Callable[[str | None], Awaitable[Response]]
@@ -62,7 +63,7 @@ class TokenRefusal:
 
     def as_final_fault(self, token: str, resource: str) -> NotDelivered:
         """For a token that was new, so that another would be refused too."""
-        description = quoted((self.description or "").replace(token, "…"))
+        description = quoted(self.description, token)
         if self.status == 403:
             needed = quoted(" ".join(sorted(self.scopes)))
             cause = f"The server wants scopes{needed} that the token does not have{description}. "
@@ -82,10 +83,14 @@ def refusal_in(response: Response) -> TokenRefusal | None:
     return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", []))
 
 
-def quoted(text: object) -> str:
-    """Another party's words, in brackets and fit for one line of a terminal. Empty if there are none."""
+def quoted(text: object, *secrets: str) -> str:
+    """Another party's words, in brackets and fit for one line of a terminal. Empty if there are none.
+
+    `secrets` are what that party was sent, and may repeat.
+    """
     if not isinstance(text, str) or not text:
         return ""
+    text = Scrubber().also(secrets, shortest=1).without_values(text, REDACTED)
     return f" ({''.join(char if char.isprintable() else ' ' for char in text[:_MAX_QUOTED_TEXT])})"
 
 
