@@ -17,6 +17,8 @@ from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.migration.driver import Driver, client_with, pages
 from gateway.proxy.upstream.modern.revisions import nearest
 from gateway.proxy.upstream.probe import Probe
+from gateway.telemetry.redaction.scrubber import REDACTED
+from gateway.telemetry.redaction.secrets import ServerSecrets
 from gateway_rules import is_modern
 
 MISSING_URI = "mcp-era-gateway-check://no-such-resource"
@@ -182,10 +184,14 @@ class Surveyor:
             async def request(method: str, params: Json) -> Outcome:
                 try:
                     async with asyncio.timeout(self._timeout):
-                        return await connection.request(method, params)
+                        outcome = await connection.request(method, params)
                 except TimeoutError:
                     cause = f"The server did not answer {method} within {self._timeout:g} s (--timeout)."
                     raise Fault("timeout", cause) from None
+                if not outcome.is_error:
+                    return outcome
+                scrubber = ServerSecrets(driver.settings.upstream).of(caller)  # the report quotes errors
+                return Outcome(scrubber.texts(outcome.body, REDACTED), is_error=True)
 
             try:
                 yield connection.server, request

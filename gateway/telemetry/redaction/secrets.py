@@ -67,12 +67,11 @@ class Secrets:
 
     def before_reload(self) -> None:
         """A server that a reload replaces still finishes its calls, so its secrets are kept."""
-        for route in self._routes:
-            self._servers_of(route)
+        self._servers = {route: self._servers_of(route) for route in self._routes}
 
     def _servers_of(self, route: str) -> list["ServerSecrets"]:
         known = self._servers.setdefault(route, [])
-        for upstream in self._routes[route].servers:
+        for upstream in self._routes[route].servers if route in self._routes else ():
             if all(server.upstream != upstream for server in known):
                 known[:] = [*known[-_SERVERS_KEPT:], ServerSecrets(upstream)]
         return known
