@@ -1,11 +1,13 @@
 """A modern client's retries land on any replica."""
 
 import asyncio
+import json
 
 import pytest
 
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form
+from tests.support.tools import ROOT
 from tests.system.cluster.servers import legacy_server, resumable_server
 
 FIRST, SECOND = {"first": accept(first="a")}, {"second": accept(second="b")}
@@ -95,6 +97,19 @@ async def test_a_dead_owners_stream_is_resumed_and_its_return_delivers_nothing(r
     await a.close()
     assert [answer.message["result"] for answer in server.answers()] == [*FIRST.values(), *SECOND.values()]
     assert (server.runs["approve"], server.got("notifications/cancelled")) == (1, [])
+
+
+async def test_a_stream_that_release_0_1_0_left_is_not_resumed(rig, replicas):
+    server = await resumable_server(rig)
+    a, b = await replicas.start(server, 2)
+    asked = await rig.modern(url=a.url).call("approve")
+    await replicas.cut_off(a)
+    stored = json.loads((ROOT / "tests" / "fixtures" / "store-records-v1.json").read_text())
+    (old,) = [record["opened"] for key, record in stored.items() if key.startswith("call:")]
+    (key,), records = replicas.keys("call"), b.cluster.records
+    await records.write(key, await records.read(key) | {"resume": old["resume"]}, 600)
+    assert (await rig.modern(url=b.url).retry(asked, FIRST)).error["data"]["reason"] == "outcome_unknown"
+    assert server.answers() == []
 
 
 async def test_an_owner_that_is_cut_off_neither_answers_nor_cancels(rig, replicas):
