@@ -1,5 +1,6 @@
 """The architecture page follows the code that really runs."""
 
+import ast
 import re
 import sys
 
@@ -38,3 +39,11 @@ def test_the_states_and_their_deadlines_are_the_machines():
 def test_every_package_is_in_the_table_of_layers():
     packages = [path.parent.name for path in ROOT.glob("gateway/*/__init__.py")]
     assert [name for name in packages if f"`{name}/`" not in PAGE] == []
+
+
+def test_the_table_of_stages_follows_the_pipelines_list():
+    source = ast.parse((ROOT / "gateway" / "proxy" / "pipeline.py").read_text())
+    assignments = (node for node in ast.walk(source) if isinstance(node, ast.AnnAssign))
+    (stages,) = [node.value.elts for node in assignments if ast.unparse(node.target) == "stages"]
+    listed = re.findall(r"^\| `(\w+)` \|", PAGE.partition("## Stages")[2].partition("\n## ")[0], re.MULTILINE)
+    assert [name for name, stage in zip(listed, stages, strict=True) if name not in ast.unparse(stage)] == []
