@@ -12,7 +12,7 @@ PAGE = (ROOT / "docs" / "architecture.md").read_text()
 SOURCE = f"{ROOT / 'gateway'}/"
 
 
-async def test_an_elicitation_runs_the_named_functions_in_the_order_given(rig):
+async def test_an_elicitation_passes_the_named_parts_in_the_order_given(rig):
     await served(rig)
     client, entered = rig.modern(), []
     await client.call("where")
@@ -28,7 +28,8 @@ async def test_an_elicitation_runs_the_named_functions_in_the_order_given(rig):
         sys.setprofile(None)
     steps, remaining = re.findall(r"\| `([\w/]+\.py)` \| `([\w.]+)` \|$", PAGE, re.MULTILINE), iter(entered)
     assert len(steps) > 20
-    assert [step for step in steps if step not in remaining] == []
+    for file, name in steps:
+        assert any(seen == file and f"{function}.".startswith(f"{name}.") for seen, function in remaining), name
 
 
 def test_the_states_and_their_deadlines_are_the_machines():
