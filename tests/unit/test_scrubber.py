@@ -4,10 +4,14 @@ import json
 
 import pytest
 
+from gateway.config.changes import put_in_force
+from gateway.config.load import load_settings
+from gateway.config.record import RecordSettings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.exchange.call import LOCAL_CALLER
+from gateway.migration.recording.redaction import Redactor
 from gateway.telemetry.redaction.scrubber import Scrubber, shown_url
-from gateway.telemetry.redaction.secrets import ServerSecrets
+from gateway.telemetry.redaction.secrets import Secrets, ServerSecrets
 
 
 @pytest.mark.parametrize(
@@ -55,8 +59,35 @@ def test_shown_url(url, shown):
     assert shown_url(url) == shown
 
 
+def test_a_recording_keeps_what_a_replay_needs():
+    line = {"params": {"name": "create"}, "questions": [{"method": "elicitation/create", "params": {"a": "create"}}]}
+    redacted = Redactor(RecordSettings()).line(line, ["create"])
+    assert redacted == line | {"questions": [{"method": "elicitation/create", "params": {"a": "[redacted]"}}]}
+
+
+def test_a_server_that_a_reload_replaces_keeps_its_secrets():
+    def settings_with(value):
+        return load_settings({"upstream.url": "http://127.0.0.1:1/mcp", "upstream.headers": {"X": value}}, {}, None)
+
+    secrets = Secrets(running := settings_with("the-first"))
+    secrets.before_reload()
+    put_in_force(running, settings_with("the-second"), ["default"])
+    assert secrets.of("default", LOCAL_CALLER).text("the-first the-second") == "[hidden] [hidden]"
+
+
 def test_a_childs_settings_are_only_possible_secrets():
-    command = ["uvx", "mcp-server-db", "--region", "us-east-1", "swordfish", "--verbose", "hunter2", "/srv/files"]
+    command = [
+        "uvx",
+        "mcp-server-db@1.2.0",
+        "server",
+        ".",
+        "--region",
+        "us-east-1",
+        "swordfish",
+        "--verbose",
+        "hunter2",
+        "/srv/files",
+    ]
     env = {"STAGE": "production", "DB_PASS": "letmein", "OTHER": "x8Yq2LmP", "PWD": "/"}
     secrets = ServerSecrets(UpstreamSettings(command=command, env=env))
     given = {*command, *env.values()}

@@ -43,8 +43,11 @@ class Redactor:
         found: set[str] = set()
         hidden = {name: self._hide(line[name], (name,), found) for name in _PAYLOADS if name in line}
         scrubbed: Json = self._scrub(hidden, [*found, *credentials])
-        if "name" in line.get("params", ()):  # a replay needs it, even where it has a word of the server's command
+        # A replay needs these, even where they hold a word of the server's command.
+        if "name" in line.get("params", ()):
             scrubbed["params"]["name"] = line["params"]["name"]
+        for shown, asked in zip(scrubbed.get("questions", ()), line.get("questions", ()), strict=True):
+            shown["method"] = asked["method"]
         if (client := line.get("client")) is not None:
             names = [name for name in ("capabilities", "roots") if name in client]
             scrubbed["client"] = client | {

@@ -40,12 +40,16 @@ _PROTOCOL_MEMBERS = ("role", "type", "model", "stopReason", "mimeType", "code", 
 _HINTS = ("*auth*", "*token*", "*secret*", "*key*", "*pass*", "*pwd", "*credential*", "*bearer*", "*dsn", "*pat")
 names_credential = Scrubber(names=(*SECRET_KEYS, *_HINTS)).is_secret_name
 _WORDS = re.compile(r"(?:[a-z]++|[A-Z][a-z]++|\d{1,5}+)(?:[-_.,:/ ](?:[A-Za-z]++|\d{1,5}+))*+")
-_PATH_OR_PACKAGE = re.compile(r"(?:~|\.{0,2})/.*|@[\w.-]+/.*|[\w./-]+\.(?:py|[cm]?[jt]s|jar|sh|json|ya?ml|toml)")
+# A path, a scoped package, a file's name, or one of the usual subcommands.
+_NO_SECRET = re.compile(
+    r"[~.]*(?:/.*)?|@[\w.-]+/.*|[\w./-]+\.(?:py|[cm]?[jt]s|jar|sh|json|ya?ml|toml)|mcp|run|server?|start|stdio"
+)
 _RANDOM = re.compile(r"(?=[^/]*\d)[\w=-]{20,}")
 _OPTION = re.compile(r"--[\w-]*|-[A-Za-z]{1,3}")
 _NAMED_ARGUMENT = re.compile(r"([\w-]+)(?:=|: +)(?=[^=])")
 # The argument after one of these says what to run.
 _LAUNCHERS = re.compile(r"npx|bunx|uvx?|pipx|docker|podman|deno|run|exec|python[\d.]*")
+_PACKAGE = re.compile(r"[\w.-]+(?:/[\w.-]+)*(?:(?:@|==|:)[\w.-]+)?")
 
 
 class Secrets:
@@ -167,8 +171,11 @@ def secrets_in_command(command: Sequence[str]) -> Iterator[tuple[str, list[tuple
             yield argument, []
             continue
         found = list(_in_setting(name, value))
-        if found == [(value, False)] and not name.startswith("--"):
-            found = [] if not named and _LAUNCHERS.fullmatch(PurePath(last_word).name) else [(value, True)]
+        follows_launcher = _LAUNCHERS.fullmatch(PurePath(last_word).name) and not names_credential(name)
+        if follows_launcher and _PACKAGE.fullmatch(argument):
+            found = []
+        elif found == [(value, False)] and not name.startswith("--"):
+            found = [(value, True)]
         yield argument, found
         last_word = argument
 
@@ -181,7 +188,7 @@ def _in_setting(name: str, value: str) -> Iterator[tuple[str, bool]]:
     elif names_credential(name):
         if not (os.path.isabs(value) and os.path.exists(value)):  # noqa: PTH110, PTH117 - these raise no errors
             yield from ((part, True) for part in parts_of_header(value))
-    elif not _PATH_OR_PACKAGE.fullmatch(value):
+    elif not _NO_SECRET.fullmatch(value):
         yield value, not _WORDS.fullmatch(value)
 
 

@@ -13,6 +13,8 @@ from gateway.core.exchange.ports import Connection
 from gateway.core.wire import jsonrpc, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.bridge.relay import Relay
+from gateway.telemetry.redaction.scrubber import REDACTED
+from gateway.telemetry.redaction.secrets import ServerSecrets
 
 _USUAL_PAUSE_SECONDS = 1.0
 _SHORTEST_PAUSE_SECONDS = 0.05
@@ -35,6 +37,7 @@ class Polling:
         self._connection = connection
         self._relay = relay
         self._timeouts = settings.timeouts
+        self._secrets = ServerSecrets(settings.upstream)
         self._clock = clock
         self._deadline = clock.now() + settings.timeouts.task_ttl
         self._woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -83,7 +86,8 @@ class Polling:
             if outcome.code == jsonrpc.INVALID_PARAMS:
                 break
             await asyncio.sleep(back_off(attempt))
-        raise UnknownOutcome(f"the server no longer reports on its task ({outcome.body['message'][:300]})")
+        said = self._secrets.of(self._call.caller).text(outcome.body["message"], REDACTED)
+        raise UnknownOutcome(f"the server no longer reports on its task ({said[:300]})")
 
     async def request(self, method: str, more: Json | None = None) -> Outcome:
         """Tries again while the server is away. An answer is sent again only if it provably did not arrive."""
