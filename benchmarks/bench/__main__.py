@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks.bench.http import WrongReply
 from benchmarks.bench.report import markdown
-from benchmarks.bench.sections import calls, connections, held, large, peers, replicas, starting
+from benchmarks.bench.sections import calls, connections, held, large, parallel, peers, replicas, starting
 from benchmarks.bench.stage import CannotRun
 from tests.support.processes import unwind_on_signals
 
@@ -31,6 +31,7 @@ TARGET_SECTIONS = {
     "https": connections.https,
     "stdio": starting.stdio,
     "parked": held.parked,
+    "parallel": parallel.parallel,
     "idle": starting.idle,
 }
 SECTIONS = TARGET_SECTIONS | {"listen": held.listen, "replicas": replicas.replicas, "peers": peers.peers}
@@ -53,6 +54,7 @@ def parse_options():
     add("--server", choices=("legacy", "modern"), help="only servers of this era, where a section has both")
     add("--replies", choices=("json", "sse"), help="only this kind of reply, where a section has both")
     add("--parked", type=count, default=1000, help="calls to park (default: 1000)")
+    add("--parallel", type=count, default=5000, help="parallel calls, against a tenth as many (default: 5000)")
     add("--streams", type=count, default=1000, help="listen streams (default: 1000)")
     add(
         "--gateway",

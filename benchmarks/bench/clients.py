@@ -42,6 +42,10 @@ def _check_text(result, text):
 
 def _answer(question, text):
     expect("the question", (question.get("method"), question.get("params", {}).get("message")), (_ASK, text))
+    return _accepted(text)
+
+
+def _accepted(text):
     return {"action": "accept", "content": {"answer": f"yes to {text}"}}
 
 
@@ -132,6 +136,24 @@ class ModernClient(_Client):
         connection = self._calls if self._ports[0] == self._ports[1] else await self._answer_connection()
         self._call(connection, "confirm", {"text": text}, **retry)
         _check_text(await self._result(connection), f"{text}: accept yes to {text}")
+
+    async def confirm_any(self):
+        """Like `confirm`, for a call that may carry the questions of other calls. Returns the texts of those asked."""
+        text, retry, asked = _new_text(), {}, []
+        while True:
+            self._call(self._calls, "confirm", {"text": text}, **retry)
+            result = await self._result(self._calls)
+            if result.get("resultType") != "input_required":
+                _check_text(result, f"{text}: accept yes to {text}")
+                return asked
+            texts = {key: each["params"]["message"].splitlines()[0] for key, each in result["inputRequests"].items()}
+            answers = {key: _accepted(each) for key, each in texts.items()}
+            retry = {"inputResponses": answers, "requestState": result["requestState"]}
+            asked += texts.values()
+
+    async def list_tools(self):
+        self._request(self._calls, "tools/list", {"_meta": _ENVELOPE}, self._MIRRORED % b"tools/list")
+        await self._result(self._calls)
 
     async def listen(self):
         params = {"notifications": {"resourceSubscriptions": [RESOURCE]}, "_meta": _ENVELOPE}

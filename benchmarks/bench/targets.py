@@ -12,6 +12,7 @@ class Target(Enum):
     LARGE_RESULT = "A 10 MB result", "At most twice the relay's processor time, and 2.5 times its size in memory"
     STALL = "Small calls while 30 MB crosses", "None takes over 100 ms"
     PARKED_CALL = "A parked call", "At most 64 KiB with a session of its own over HTTP, and less in a conversation"
+    PARALLEL_CALLS = "Ten times the parallel calls in one conversation", "At most 12 times the processor time"
     IDLE = "Idle", "At most 70 MiB, and listening within 1 s"
 
     def __init__(self, work, must_reach):

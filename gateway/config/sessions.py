@@ -53,7 +53,7 @@ class SessionSettings(Section):
         description="Whether requests with no credentials are one caller: `shared`, `isolated`, or `auto` (if local).",
     )
     turn_wait: DurationOrZero = Field(
-        default=30, description="The longest that a call waits for its turn, on a server whose questions name no call."
+        default=5, description="The longest that a call waits for its turn, on a server whose questions name no call."
     )
     multiplex: bool | Words = Field(
         default=False,

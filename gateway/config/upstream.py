@@ -174,9 +174,6 @@ class TimeoutSettings(Section):
     question_window: DurationOrZero = Field(
         default=0.01, description="Questions that arrive this close together go out in one round."
     )
-    skip_question_window: bool = Field(
-        default=True, description="Do not wait for a second question from a tool that has always asked one at a time."
-    )
     sessionless_answer: Duration = Field(
         default=30,
         description="How long a server without sessions may stay silent after an answer, which it probably lost.",

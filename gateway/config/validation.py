@@ -82,7 +82,7 @@ def _may_be_left_empty(owner: Any, annotation: Any) -> bool:
 
 _ALTERNATIVE = re.compile(r"bool|(function-\w+|list|dict|literal)?\[.+\]")
 # The release in which each former setting went.
-_REMOVED = {"resume_get_stream": "0.3.0"}
+_REMOVED = {"resume_get_stream": "0.3.0", "skip_question_window": "0.3.0"}
 _CAUSES = {
     "missing": "this is required",
     "model_type": "expected names with values",

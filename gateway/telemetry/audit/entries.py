@@ -8,6 +8,7 @@ from typing import Self
 
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.question import META_CANDIDATES
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.telemetry.observer import loggable_name
@@ -40,9 +41,11 @@ class AuditedCall:
 
 def describe_question(method: str, params: Json, scrubber: Scrubber) -> Json:
     """A sampling request's messages are left out, because they hold whatever the server is working on."""
-    if method == mcp.SAMPLE:
-        return {"kind": "sampling"}
     described: Json = {"kind": "url" if params.get("mode") == "url" else "form"}
+    if candidates := jsonrpc.object_at(jsonrpc.object_at(params, "_meta"), META_CANDIDATES):
+        described["candidates"] = scrubber.texts(candidates)
+    if method == mcp.SAMPLE:
+        return described | {"kind": "sampling"}
     if isinstance(message := params.get("message"), str):
         message = scrubber.text(message)
         described["message"] = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "…"

@@ -1,13 +1,16 @@
 """Messages on the GET stream, which name no call, while several calls of a conversation are on one session."""
 
 import asyncio
+import json
 
 import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
 from tests.behaviour.bridging.helpers import CANCELLED, ELICIT, LOG, YES, hanging, idle, said, served
-from tests.support.scripted_clients import META, until
+from tests.behaviour.policy.helpers import connect, rule_file
+from tests.behaviour.reviews.helpers import Page, Webhook
+from tests.support.scripted_clients import EVERYTHING, META, until
 from tests.support.scripted_server import form, text
 
 LOOSE = {"on_get": True}
@@ -204,3 +207,64 @@ async def test_a_log_line_goes_to_one_call_that_asked_for_it(rig, levels):
     await server.sessions["s1"].ask("ping")
     server.release.set()
     assert [line["data"] for reply in replies for line in (await reply.end()).notified(LOG)] == ["loose"]
+
+
+async def asked_beside_hang(rig, tmp_path, era, rule, capabilities=EVERYTHING, settings=None):
+    """`deploy` asks loosely while `hang`, which has the rule, is running. Returns the server and deploy's reply."""
+    rules = rule_file(tmp_path, json.dumps({"match": {"tool": "hang"}} | rule))
+    server = await served(rig, settings=NO_TURNS | {"rules": rules} | (settings or {}))
+    await hanging(client := await connect(rig, era, capabilities))
+    asking = asyncio.create_task(client.call("deploy", LOOSE | {"message": "Sure?", "target": "staging"}))
+    await until(lambda: server.runs["deploy"] and (server.sessions["s1"].answers or server.answers()))
+    await server.sessions["s1"].ask("ping")
+    await rig.clock.advance(1)
+    return server, await asking
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_a_candidates_rule_declines_whichever_call_carries_the_question(rig, tmp_path, era):
+    _, reply = await asked_beside_hang(rig, tmp_path, era, {"decline": "always"})
+    assert reply.text == "decline"
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_a_candidates_rule_sends_it_to_a_review_that_names_them_all_as_the_audit_log_does(rig, era, tmp_path):
+    webhook, file = await Webhook().start(rig), tmp_path / "audit.jsonl"
+    settings = {"review.access": "webhook", "review.webhook": webhook.url, "audit.file": str(file)}
+    await asked_beside_hang(rig, tmp_path, era, {"review": "always"}, settings=settings)
+    message = await webhook.message()
+    assert message["tool"] == 'one of these calls: "hang", "deploy"'
+    page = await Page.open(rig.http, message["review_url"])
+    assert 'Tool one of these calls: "hang", "deploy"' in page.text
+    assert "staging" not in page.text
+    await page.press(field0="yes")
+    line = json.loads(await until(file.read_text))
+    assert [call["name"] for call in line["question"]["candidates"]["calls"]] == ["hang", "deploy"]
+
+
+async def test_a_candidates_rule_keeps_it_from_a_review(rig, tmp_path):
+    server, reply = await asked_beside_hang(rig, tmp_path, "modern", {"review": "never"}, {}, {"review.access": "link"})
+    assert reply.text == "refused"
+    assert "did not declare" in server.answers()[-1].message["error"]["message"]
+
+
+async def test_a_renamed_candidate_has_the_name_that_the_client_knows(rig, tmp_path):
+    rules = rule_file(tmp_path, "{match: {tool: deploy}, rename: ship}")
+    server = await served(rig, settings=NO_TURNS | {"rules": rules})
+    await hanging(client := rig.modern())
+    asking = asyncio.create_task(client.call("ship", LOOSE))
+    await held(server)
+    await rig.clock.advance(1)
+    assert message_of(await asking).endswith('"hang", "ship".')
+
+
+async def test_a_legacy_client_gets_at_once_what_needs_no_review_although_another_tool_does(rig, tmp_path):
+    webhook, rules = await Webhook().start(rig), rule_file(tmp_path, "{match: {tool: where}, review: always}")
+    server = await served(rig, settings={"review.access": "webhook", "review.webhook": webhook.url, "rules": rules})
+    client = await rig.legacy(capabilities={"elicitation": {"form": {}}})
+    stream, _ = await client.stream(), [await hanging(client) for _ in range(2)]
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form()))
+    question = await stream.next()
+    assert question["params"] == form()
+    await client.answer(question, YES["answer"])
+    assert said(await asking) == "yes"

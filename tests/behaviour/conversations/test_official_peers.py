@@ -128,6 +128,9 @@ async def test_thirty_two_round_elicitations_on_one_process_each_get_their_own_q
         raise AssertionError(params)
 
     async with mcp.Client(gateway.url, elicitation_callback=never_called) as client:
+        # The gateway learns which tool asks, and makes only that one take turns.
+        await approve(client, "first")
+        del asked["first"]
         quiet = [client.call_tool("sleep", {"label": f"quiet-{n}", "seconds": 0.05}) for n in range(10)]
         mixed = [approve(client, label) for label in labels]
         for place, other in enumerate(quiet):

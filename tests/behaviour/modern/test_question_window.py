@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from gateway.config.load import load_settings
+from gateway.config.values import ConfigError
 from tests.behaviour.bridging.helpers import ELICIT, served
 from tests.support.scripted_clients import accept, until
 from tests.support.scripted_server import form, text
@@ -15,9 +17,9 @@ ENDLESS = 3600
 class Asking:
     """Two tools that ask for each group of fields in turn. Within a group, `more` lets the next question go."""
 
-    async def start(self, rig, *, skips=True):
+    async def start(self, rig):
         # Without a setting of its own, the route would share the default section that `set_window` changes.
-        server = await served(rig, settings={"timeouts.skip_question_window": skips})
+        server = await served(rig, settings={"timeouts.question_window": 0.01})
         server.tools["one"] = server.tools["other"] = self._tool
         self.client, self.more = rig.modern(), asyncio.Semaphore(0)
         self._downstream = rig.gateway.routes["default"].endpoint.modern
@@ -86,7 +88,9 @@ async def test_a_question_that_misses_its_round_goes_in_the_next_and_the_window_
     assert await asking.waits()
 
 
-@pytest.mark.parametrize("skips", [True, False])
-async def test_the_operator_can_keep_the_window(rig, skips):
-    asking = await Asking().start(rig, skips=skips)
-    assert await asking.waits() != skips
+def test_a_file_that_still_asks_to_keep_the_window_is_told_that_the_setting_has_gone(tmp_path):
+    (file := tmp_path / "gateway.yaml").write_text(
+        "upstream: http://localhost/mcp\ntimeouts: {skip_question_window: false}"
+    )
+    with pytest.raises(ConfigError, match=r"timeouts.skip_question_window.*removed in 0.3.0; delete it"):
+        load_settings({}, {}, file)

@@ -24,7 +24,7 @@ from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
-TINY = ["--turns", 1, "--calls", 20, "--parked", 20, "--streams", 20, "--replies", "sse"]
+TINY = ["--turns", 1, "--calls", 20, "--parked", 20, "--parallel", 20, "--streams", 20, "--replies", "sse"]
 
 
 def bench(*arguments):
@@ -32,7 +32,7 @@ def bench(*arguments):
 
 
 def test_a_tiny_run_reports_its_figures_and_targets():
-    done = bench("small", "elicitation", "https", "parked", "listen", "--server", "modern", "--json")
+    done = bench("small", "elicitation", "https", "parked", "parallel", "listen", "--server", "modern", "--json")
 
     assert done.returncode == 0, done.stderr
     sections = json.loads(done.stdout)["sections"]
@@ -41,6 +41,7 @@ def test_a_tiny_run_reports_its_figures_and_targets():
         "elicitation": ["LONE_ELICITATION", "ELICITATION"],
         "https": ["HTTPS_CONNECTIONS"],
         "parked": 3 * ["PARKED_CALL"],
+        "parallel": 2 * ["PARALLEL_CALLS"],
         "listen": [],
     }
     direct, relay, gateway = sections["small"]["rows"]

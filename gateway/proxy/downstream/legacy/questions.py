@@ -44,6 +44,7 @@ class OpenQuestions:
         self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
         self._any_stream = any_stream
         self._open: dict[RequestId, _OpenQuestion] = {}
+        self._of_call: dict[Call | None, dict[RequestId, _OpenQuestion]] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -68,7 +69,8 @@ class OpenQuestions:
         if self.refusal is not None:
             question.refuse(self.refusal)
             return
-        if sum(asked.call is call for asked in self._open.values()) >= self._limit:
+        # The questions of several calls together come with no call. The upstream has limited them for each call.
+        if question.rules is None and len(self._of_call.get(call, ())) >= self._limit:
             question.refuse(f"More than {self._limit} questions are open (limits.max_questions).")
             return
         if stream is not None and stream.is_json_only and self._any_stream() is None:
@@ -89,6 +91,7 @@ class OpenQuestions:
                 request_id, timeout = earlier["id"], earlier["expires_at"] - self._clock.wall()
         request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
         self._open[request_id] = asked = _OpenQuestion(question, request, call, self._clock.call_later(timeout, expire))
+        self._of_call.setdefault(call, {})[request_id] = asked
         question.when_settled(lambda answer: self._settled(request_id, asked, answer))
         if earlier is not None and stream is not None:  # only a client that missed it gets it again
             asked.stream, asked.sequence = stream, earlier["sequence"]
@@ -127,15 +130,13 @@ class OpenQuestions:
 
     def withdraw_all_of(self, call: Call) -> None:
         """Tells the client now, while the call's stream is open. The upstream releases the server."""
-        for request_id, asked in list(self._open.items()):
-            if asked.call is call:
-                self._cancel(request_id, asked)
+        for request_id, asked in list(self._of_call.get(call, {}).items()):
+            self._cancel(request_id, asked)
 
     def forget_all_of(self, call: Call) -> None:
         """The client is not told, because the questions stay open on another replica."""
-        for request_id, asked in list(self._open.items()):
-            if asked.call is call:
-                self._forget(request_id, asked)
+        for request_id, asked in list(self._of_call.get(call, {}).items()):
+            self._forget(request_id, asked)
 
     def _settled(self, request_id: RequestId, asked: _OpenQuestion, answer: Outcome | None) -> None:
         if answer is None:
@@ -147,7 +148,12 @@ class OpenQuestions:
         asked.expiry.cancel()
         if asked.stream is not None:
             asked.stream.pinned.pop(asked.sequence, None)
-        return self._open.pop(request_id, None) is not None
+        if self._open.pop(request_id, None) is None:
+            return False
+        del self._of_call[asked.call][request_id]
+        if not self._of_call[asked.call]:
+            del self._of_call[asked.call]
+        return True
 
     def _cancel(self, request_id: RequestId, asked: _OpenQuestion) -> None:
         if self._forget(request_id, asked) and asked.stream is not None:

@@ -190,7 +190,7 @@ class ModernCall:
         on_time = partial(self._deadline_passed, deadline.event)
         if deadline.timeout == "question_window":  # a pause for I/O, so it takes real time under any clock
             # Even with no wait, the questions that were read from the server at once go out together.
-            is_skipped = timeouts.skip_question_window and self.call in self._calls.lone_askers
+            is_skipped = self.call in self._calls.lone_askers
             return asyncio.get_running_loop().call_later(0 if is_skipped else timeouts.question_window, on_time)
         seconds = {
             "hold": timeouts.hold,

@@ -117,6 +117,7 @@ def _signing_key(secret: str | None) -> bytes | None:
 
 def _message(facts: CaseFacts, asked: Asked, link: str, scrubber: Scrubber) -> bytes:
     """A chat tool keeps the message and shows it to many, so it holds no secret. The page shows the whole question."""
+    facts = facts.as_shown_with(asked)
     prompt = prompt_of(replace(asked, params=scrubber.texts(asked.params)))
     text = f"{_who(facts)} needs an answer to run {_quoted(facts.name[:200])}: {_quoted(prompt)}\n{link}"
     return codec.dumps(

@@ -32,7 +32,7 @@ def with_apps_offered(description: Json) -> Json:
 
 def with_view(result: Json, status: CaseStatus, problems: dict[str, str] | None = None) -> Json:
     """Hosts give `_meta` to the App and keep it from the model, so the right to answer travels only there."""
-    facts, asked = status.facts, status.for_person
+    facts, asked = status.shown_facts, status.for_person
     # A value's further lines are indented, so that none can pass for another argument.
     arguments = "\n".join(f"{name}: {value}".replace("\n", "\n  | ") for name, value in argument_rows(facts))
     view: Json = {"caseId": facts.id, "name": facts.name, "arguments": arguments, "link": status.link}

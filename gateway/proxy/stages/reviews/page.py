@@ -182,7 +182,7 @@ class ReviewPage:
         entries: Entries | None = None,
         problems: dict[str, str] | None = None,
     ) -> web.Response:
-        facts, asked = status.facts, status.for_person
+        facts, asked = status.shown_facts, status.for_person
         context = {
             "status": status,
             "subject": _SUBJECTS.get(facts.method, "Task"),

@@ -1,12 +1,13 @@
 """What the page and the tools know of a case, and how they reach it. A status is plain JSON, so it can be relayed."""
 
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Protocol
 
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import candidates_in_words
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 
@@ -43,6 +44,11 @@ class CaseFacts:
     # The page's secret, and the App's if the case has one.
     page_key: str = field(repr=False)
     app_key: str | None = field(repr=False)
+
+    def as_shown_with(self, asked: "Asked | None") -> "CaseFacts":
+        """A question that the call only carries must not be shown under the call's own name and arguments."""
+        candidates = None if asked is None else candidates_in_words(asked.params)
+        return self if candidates is None else replace(self, name=candidates, arguments=None)
 
 
 def name_of(method: str, params: Json) -> str:
@@ -100,6 +106,10 @@ class CaseStatus:
     for_client: Asked | None
     decision: Decision | None
     ending: CaseEnding | None
+
+    @property
+    def shown_facts(self) -> CaseFacts:
+        return self.facts.as_shown_with(self.for_person or (self.decision.question if self.decision else None))
 
     @property
     def link(self) -> str | None:
