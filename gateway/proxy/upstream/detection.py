@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable
 
 from gateway.core.background import spawn
@@ -21,6 +22,8 @@ from gateway_rules import LATEST
 # How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
 _START_RETRY_SECONDS = 10.0
+# A readiness check waits this long for the first answer of a child. Kubernetes allows it a second.
+_READY_WAIT_SECONDS = 0.5
 _MAX_SERVER_VERSIONS = 100
 _RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
 _CREDENTIAL_FAULTS = ("upstream_credentials", "token_unavailable", "sign_in_needed")
@@ -45,8 +48,9 @@ class DetectingUpstream:
         # The probe may have silenced the only process that the server can have, so `initialize` goes first next time.
         self._probe_met_silence = False
         self._warming: asyncio.Task[Fault | None] | None = None
-        self._warmed_at = 0.0
-        self._starts = False
+        self._warmed_at = -math.inf
+        self._connecting = 0
+        self._starts = self._child_has_answered = False
         # What the legacy server has called itself. Its replicas may differ while it is rolled out.
         self._versions_seen: set[object] = set()
         self._latest_server: Server | None = None
@@ -63,6 +67,7 @@ class DetectingUpstream:
             raise Fault("question_refused", _RULE_IS_GONE)
         await self._wait_for_warm_up(call)
         choice = call.rules.era or self._setting
+        self._connecting += 1
         try:
             if choice in _PINNED:
                 connection = await self._connect(_PINNED[choice], call, channel)
@@ -73,6 +78,8 @@ class DetectingUpstream:
             # A failure with one caller's own variables, or one tool's own era, says nothing about other calls.
             self._starts = self._starts and bool(call.caller.environment or call.rules.era)
             raise
+        finally:
+            self._connecting -= 1
         self._starts = True
         if connection.server.era == "modern":
             self._look_for_loss(call, connection)
@@ -117,21 +124,21 @@ class DetectingUpstream:
 
     async def _connect_unless_upgraded(self, call: Call, channel: Channel) -> Connection:
         """For a call that would prefer the modern era, to an HTTP server that had only the legacy one."""
-        if not await self._is_upgraded(call.caller):
+        if not await self._is_upgraded(call):
             connection = await self.legacy.connect(call, channel)
             if not self._is_new_version(connection):
                 return connection
             connection.release()
             self.target.may_have_changed = True
-        return await self._connect("modern" if await self._is_upgraded(call.caller) else "legacy", call, channel)
+        return await self._connect("modern" if await self._is_upgraded(call) else "legacy", call, channel)
 
-    async def _is_upgraded(self, caller: Caller) -> bool:
+    async def _is_upgraded(self, call: Call) -> bool:
         """A call waits for the probe only after a sign of change."""
         target = self.target
         if target.may_have_changed:
-            target.may_have_changed, self._recheck = False, self._probe(caller)
+            target.may_have_changed, self._recheck = False, self._probe(call)
         elif target.clock.now() - self._probed_at > RECHECK_SECONDS:
-            self._probe(caller)
+            self._probe(call)
         if (recheck := self._recheck) is not None:
             await target.clock.wait(target.settings.timeouts.probe, recheck)
             if self._recheck is recheck:
@@ -152,15 +159,18 @@ class DetectingUpstream:
         faults: list[Fault] = []
         eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
         probe = None
+        if self._probes and self.target.launcher is not None and call.caller.conversation_sign == "connection":
+            # The one client on stdio has given up on `server/discover`, whose process is well on its way.
+            await asyncio.wait(self._probes.values())
         if self._probe_met_silence:
             eras, self._probe_met_silence = ("legacy", "modern"), False
         if preferred == "modern" and self.target.http is not None:
-            probe = self._probe(call.caller)
+            probe = self._probe(call)
             if not await self.target.clock.wait(self.target.settings.timeouts.probe, probe):
                 eras = ("legacy", "modern")  # the probe runs on, and a late answer still settles it
         for era in eras:
             try:
-                if era == "modern" and not await (asyncio.shield(probe) if probe else self._is_modern(call.caller)):
+                if era == "modern" and not await (asyncio.shield(probe) if probe else self._is_modern(call)):
                     continue
                 connection = await self._connect(era, call, channel)
             except Fault as fault:
@@ -182,21 +192,22 @@ class DetectingUpstream:
             return connection
         raise _most_telling(faults)
 
-    async def _is_modern(self, caller: Caller) -> bool:
-        return self.verdicts.get("modern") == "modern" or await asyncio.shield(self._probe(caller))
+    async def _is_modern(self, call: Call) -> bool:
+        return self.verdicts.get("modern") == "modern" or await asyncio.shield(self._probe(call))
 
-    def _probe(self, caller: Caller) -> "asyncio.Task[bool]":
+    def _probe(self, call: Call) -> "asyncio.Task[bool]":
         """Callers share a probe only where their credentials play no part in it."""
+        caller = call.caller
         has_credentials = caller.environment or caller.query or (caller.headers and self.target.http)
         key = caller.owner_and_query if has_credentials else ""
         if key not in self._probes:
             self._probed_at, self.target.may_have_changed = self.target.clock.now(), False
-            self._probes[key] = spawn(self._run_probe(key, caller))
+            self._probes[key] = spawn(self._run_probe(key, Probe(self.target, caller, self.legacy.handshake_for(call))))
         return self._probes[key]
 
-    async def _run_probe(self, key: str, caller: Caller) -> bool:
+    async def _run_probe(self, key: str, probe: Probe) -> bool:
         try:
-            revisions = await Probe(self.target, caller).modern_revisions()
+            revisions = await probe.modern_revisions()
         except Fault as fault:
             runs_once = self.target.launcher is not None and self.target.launcher.runs_once
             self._probe_met_silence = runs_once and fault.reason == "startup_timeout"
@@ -204,6 +215,7 @@ class DetectingUpstream:
         finally:
             del self._probes[key]
         log.debug("upstream_probed", route=self.target.route, modern_revisions=revisions)
+        self._child_has_answered = probe.has_survivor
         if revisions:
             self.modern.revisions = revisions
             self._decide("modern", "modern")
@@ -221,36 +233,37 @@ class DetectingUpstream:
         self.verdicts = {preferred: era for preferred, era in self.verdicts.items() if era != "modern"}
 
     def warm(self) -> None:
-        """Finds a stdio server's era and starts its spare, so that the first call waits for neither."""
-        if self.target.launcher is not None and (self._warming is None or self._warming.done()):
-            self._warmed_at = self.target.clock.now()
-            self._warming = spawn(self._warm())
+        """Starts a stdio server's spare. Nothing is said to it, since its first message may decide its era."""
+        if self.target.launcher is not None:
+            self.target.launcher.warm()
 
     async def _warm(self) -> Fault | None:
+        """For a readiness check before any call: sees that a stdio server answers, and finds its era."""
         # As a stranger, so that the session is closed afterwards and nobody inherits it.
         caller = Caller(LOCAL_CALLER.id + "/warm-up", stranger=True)
         call = Call(self.target.route, mcp.DISCOVER, {}, caller, Client("modern", LATEST, {}))
         skips_probe, self._probe_met_silence = self._probe_met_silence, False
         try:
-            if self.pinned is None and not skips_probe and await self._is_modern(caller):
-                assert self.target.launcher is not None
-                self.target.launcher.warm()
-                self._starts = True
-                return None
-            (await self._connect(self.pinned or "legacy", call, NoChannel())).release()
+            is_probed = self.pinned is None and not skips_probe
+            is_modern = is_probed and await self._is_modern(call)
+            if not (is_modern or (is_probed and self._child_has_answered)):
+                (await self._connect(self.pinned or "legacy", call, NoChannel())).release()
         except Fault as fault:
             log.warning("upstream_not_ready", route=self.target.route, error=fault.message)
             return fault
         self._starts = True
-        if self.pinned is None:
+        if self.pinned is None and not is_modern:
             self._decide("modern", "legacy")
         return None
 
     async def is_ready(self) -> bool:
         if self.target.http is not None:
             return await self.target.http.is_reachable()
-        if not self._starts and self.target.clock.now() - self._warmed_at > _START_RETRY_SECONDS:
-            self.warm()
+        clock = self.target.clock
+        is_starting = self._connecting or (self._warming is not None and not self._warming.done())
+        if not self._starts and not is_starting and clock.now() - self._warmed_at > _START_RETRY_SECONDS:
+            self._warmed_at, self._warming = clock.now(), spawn(self._warm())
+            await asyncio.wait([self._warming], timeout=_READY_WAIT_SECONDS)
         return self._starts
 
     async def close(self) -> None:

@@ -111,6 +111,8 @@ class Target:
         )
 
     async def close(self) -> None:
+        if self.launcher is not None:  # or each session that ends would be followed by a spare
+            self.launcher.stop_keeping_spare()
         await self.pool.close(CANCEL_SECONDS)
         if self.http is not None:
             await self.http.close()

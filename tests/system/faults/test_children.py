@@ -105,6 +105,7 @@ async def test_noise_is_skipped_and_standard_error_is_drained(pair):
     with capture_logs() as logs:
         client = await pair.start(target=[*pair.server.command, "flood"])
         assert (await (await pair.ask(client))("yes")).text == "yes"
+        await pair.rig.gateway.close()  # which ends the line
     logged = {(entry["event"], entry.get("text", "")[:25]) for entry in logs}
     assert {("server_stdout_noise", "Server listening on stdio"), ("server_stderr", "x" * 25)} <= logged
 

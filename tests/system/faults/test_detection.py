@@ -92,26 +92,9 @@ async def test_a_server_that_changes_its_era_is_probed_again(pair):
         assert server.runs["echo"] == runs
 
 
-@across(["legacy-stdio"])
-@pytest.mark.parametrize("harm", ["exits", "goes silent"])
-async def test_a_child_that_the_probe_harms_is_replaced(pair, harm):
-    harmed = []
-
-    async def screen(pipe, message):
-        if pipe.heard == 1 and message["method"] != "initialize":
-            harmed.append(pipe)
-            if harm == "exits":
-                pipe.drop()
-        return pipe in harmed
-
-    pair.server.screen = screen
-    await pair.rig.serve(pair.server.target)
-    await until(lambda: harmed)
-    if harm == "goes silent":
-        await pair.wait_for_timer(3)
-        await pair.rig.clock.advance(3)
-    assert (await (await pair.client()).call("echo")).text == "hello"
-    assert [pipe.heard for pipe in harmed] == [1]
+async def check_readiness(pair):
+    """Before any call, it makes the gateway probe a child."""
+    return await pair.rig.gateway.routes["default"].is_ready()
 
 
 @across(STDIO_UPSTREAMS)
@@ -123,6 +106,7 @@ async def test_a_child_that_needs_30_seconds_to_start_is_spoken_to_in_its_own_er
 
     pair.server.screen = screen
     await pair.rig.serve(pair.server.target)
+    await check_readiness(pair)
     await pair.wait_for_timer(3)
     await pair.rig.clock.advance(3)
     await pair.wait_for_timer(57)
@@ -149,6 +133,7 @@ async def test_a_child_that_never_starts_fails_each_call_at_the_limit(pair, sett
 
     pair.server.screen = screen
     await pair.rig.serve(pair.server.target, settings)
+    await check_readiness(pair)
     for _ in ("during the warm-up", "after it"):
         assert (
             "within 60 s (timeouts.startup)" in (await time_out(pair, pair.rig.modern().call("echo"))).error["message"]
@@ -167,6 +152,7 @@ async def test_a_lone_child_that_the_probe_silences_is_next_sent_initialize(pair
 
     pair.server.screen = screen
     await pair.rig.serve(pair.server.target, ONCE)
+    await check_readiness(pair)
     await until(lambda: harmed)
     assert reason(await time_out(pair, pair.rig.modern().call("echo"))) == "startup_timeout"
     assert (await pair.rig.modern().call("echo")).text == "hello"
@@ -190,8 +176,6 @@ async def test_a_child_that_ignores_the_probe_and_cannot_run_twice_is_pinged(pai
 
     pair.server.screen = screen
     await pair.rig.serve(pair.server.target)
-    await until(lambda: probed)
-    await pair.rig.clock.advance(3)
     assert (await pair.rig.modern().call("echo")).text == "hello"
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+from aiohttp import web
+
 from tests.support.gateways import gateway_command
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
@@ -82,3 +84,38 @@ async def test_a_modern_client_on_stdio_notifies_and_cancels_with_no_envelope(pa
         gateway.stdin.close()
         await gateway.wait()
     assert pair.server.got("notifications/cancelled")[0].message["params"]["reason"] == "pressed stop"
+
+
+@across(["legacy-sse"])
+async def test_a_server_that_opens_its_event_stream_for_a_post_too(pair):
+    async def intercept(request, message):
+        if request.method == "POST" and request.path != "/messages":
+            stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await stream.prepare(request)
+            await stream.write(b"event: endpoint\ndata: /messages?session=unused\n\n")
+            await asyncio.Event().wait()
+
+    pair.server.intercept = intercept
+    async with asyncio.timeout(30):
+        assert (await (await pair.start()).call("echo")).text == "hello"
+
+
+@across(["modern-http", "modern-stdio"], ["modern"])
+async def test_a_probe_is_repeated_once_if_the_server_lists_the_version_that_it_refused(pair):
+    def refusal_of(message):
+        if message["method"] == "server/discover" and len(pair.server.got("server/discover")) <= refusals:
+            error = {"code": -32022, "message": "Unsupported", "data": {"supported": [MODERN], "requested": MODERN}}
+            return {"jsonrpc": "2.0", "id": message["id"], "error": error}
+        return None
+
+    async def intercept(request, message):
+        return web.json_response(refusal, status=400) if (refusal := refusal_of(message)) else None
+
+    async def screen(pipe, message):
+        if refusal := refusal_of(message):
+            await pipe.send(refusal)
+        return refusal
+
+    pair.server.intercept, pair.server.screen, refusals = intercept, screen, 1
+    assert (await (await pair.start()).call("echo")).text == "hello"
+    assert not pair.server.got("initialize")

@@ -1,6 +1,7 @@
 """Opens a link to a legacy server, on whichever transport it has, and initializes it."""
 
 import contextlib
+from collections.abc import Awaitable
 from typing import Protocol
 
 from gateway.core.exchange.call import Caller, Server
@@ -11,8 +12,11 @@ from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.proxy.upstream.target import Target
 from gateway.proxy.upstream.transports.http_errors import HttpError
+from gateway.proxy.upstream.transports.http_reply import OldSseStream
+from gateway.proxy.upstream.transports.launcher import Launcher
 from gateway.proxy.upstream.transports.link import Link, LinkOwner
 from gateway.proxy.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
+from gateway.proxy.upstream.transports.process import Process
 from gateway.proxy.upstream.transports.stdio import StdioLink
 from gateway.proxy.upstream.transports.streamable import StreamableLink
 from gateway.telemetry.redaction.scrubber import REDACTED
@@ -47,11 +51,7 @@ class Dialer:
     async def _connect(self, session: Opening, params: Json) -> Server:
         http, launcher = self._target.http, self._target.launcher
         if launcher is not None:
-            process = await launcher.start(session.caller.environment)
-            session.link = StdioLink(process, session, self._target.settings.limits, self._target.wire_log)
-            server = await self._negotiate(session, params)
-            launcher.note_serving(process)
-            return server
+            return await self._connect_to_child(launcher, session, params)
         assert http is not None
         # Another session may settle the transport while this one waits.
         transport = self.transport
@@ -60,8 +60,8 @@ class Dialer:
         try:
             session.link = StreamableLink(http, session, self._target.clock)
             server = await self._negotiate(session, params)
-        except HttpError as refusal:
-            if transport != "auto" or refusal.http_status not in (400, 404, 405):
+        except (HttpError, OldSseStream) as refusal:
+            if transport != "auto" or (isinstance(refusal, HttpError) and refusal.http_status not in (400, 404, 405)):
                 raise
             try:
                 return await self._connect_by_old_sse(session, params)
@@ -71,6 +71,19 @@ class Dialer:
                 raise refusal from None
         self.transport = "streamable-http"
         return server
+
+    async def _connect_to_child(self, launcher: Launcher, session: Opening, params: Json) -> Server:
+        def shake_hands(process: Process) -> Awaitable[Server]:
+            session.link = StdioLink(process, session, self._target.settings.limits, self._target.wire_log)
+            return self._negotiate(session, params)
+
+        try:
+            return await launcher.open(session.caller.environment, shake_hands, params)
+        except HandshakeRefused:
+            if isinstance(session.link, StdioLink) and session.link.process.is_writable:  # it may be modern
+                launcher.hand_back(session.link.detach())
+                session.link = None
+            raise
 
     async def _connect_by_old_sse(self, session: Opening, params: Json) -> Server:
         assert self._target.http is not None
@@ -99,6 +112,8 @@ class Dialer:
 
 async def _initialize(session: Opening, params: Json) -> Outcome:
     assert session.link is not None
+    if isinstance(session.link, StdioLink) and session.link.process.greeting is not None:
+        return Outcome.of_response(session.link.process.greeting[1])
     message = jsonrpc.request(session.link.next_id(), mcp.INITIALIZE, params)
     return Outcome.of_response(await session.link.request(message, session, session.receive))
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.conversation import StateLoss
-from gateway.core.exchange.faults import HandshakeRefused, NotDelivered
+from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.ports import Connection
 from gateway.core.exchange.question import Channel
 from gateway.core.log import log
@@ -20,6 +20,7 @@ from gateway.proxy.upstream.legacy.turns import ToolHabits
 from gateway.proxy.upstream.legacy.watch import Watch, Watchers
 from gateway.proxy.upstream.pooled import ALL_CALLERS, Use
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target, declared_capabilities
+from gateway.proxy.upstream.transports.launcher import ExitedAtStart
 from gateway_rules import LATEST_LEGACY
 
 _COLLIDED = (
@@ -102,7 +103,7 @@ class LegacyUpstream:
         pool, launcher = self._target.pool, self._target.launcher
         try:
             session = await pool.acquire(self._key_of(call), call.caller.id, use, lambda: self._new_session(call))
-        except HandshakeRefused:
+        except ExitedAtStart:
             # A caller's own variables can make a start fail too, and that is no reason to end another's session.
             may_have_collided = launcher is not None and not launcher.has_run_twice and not call.caller.environment
             if not may_have_collided or not pool.retire_sole_idle_session():
@@ -114,16 +115,22 @@ class LegacyUpstream:
         return session
 
     def _new_session(self, call: Call) -> LegacySession:
-        is_for_all = self._settings.state == "shared" and call.conversation is not None
+        return LegacySession(self._route, call, self.handshake_for(call), is_for_all_callers=self._is_for_all(call))
+
+    def _is_for_all(self, call: Call) -> bool:
+        return self._settings.state == "shared" and call.conversation is not None
+
+    def handshake_for(self, call: Call) -> Json:
+        """The parameters of `initialize` for a session that this call opens."""
+        is_for_all = self._is_for_all(call)
         if call.session is not None and not is_for_all:
-            return LegacySession(self._route, call, call.session.handshake)
+            return call.session.handshake
         capabilities = declared_capabilities(call.client, LATEST_LEGACY)
-        handshake = {
+        return {
             "protocolVersion": LATEST_LEGACY,
             "capabilities": _for_all_clients(capabilities) if is_for_all else capabilities,
             "clientInfo": GATEWAY_INFO if is_for_all else GATEWAY_INFO | (call.client.info or {}),
         }
-        return LegacySession(self._route, call, handshake, is_for_all_callers=is_for_all)
 
 
 def _key_of_caller(call: Call) -> Hashable:

@@ -12,7 +12,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import headers as names
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.modern.revisions import revisions_offered
+from gateway.proxy.upstream.modern.revisions import ask_once_more, revisions_offered
 from gateway.proxy.upstream.pooled import ALL_CALLERS, PooledSession
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.http_client import HttpClient
@@ -20,6 +20,7 @@ from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader
 from gateway.proxy.upstream.transports.http_response import Response
 from gateway.proxy.upstream.transports.link import Receiver, Sender, extra_headers
+from gateway.proxy.upstream.transports.process import Process
 from gateway.proxy.upstream.transports.stdio import StdioLink
 from gateway_rules import LATEST
 
@@ -91,7 +92,6 @@ class ModernChild(PooledSession):
         self.caller = caller
         self._target = target
         self._link: StdioLink | None = None
-        self._ids = itertools.count(1)
         self._receivers: dict[jsonrpc.RequestId, Receiver] = {}
         # Whether each open request asked for logs. Subscriptions are left out, because they cause no log lines.
         self._wants_logs: dict[jsonrpc.RequestId, bool] = {}
@@ -99,7 +99,8 @@ class ModernChild(PooledSession):
         self._logs_are_ambiguous_until = 0.0
 
     def next_id(self) -> int:
-        return next(self._ids)
+        assert self._link is not None
+        return self._link.next_id()
 
     @property
     def label(self) -> str:
@@ -108,23 +109,17 @@ class ModernChild(PooledSession):
         return f"child-{self._link.process.pid}"
 
     async def open(self) -> None:
-        await self._target.within_startup(self._open())
+        assert self._target.launcher is not None
+        await self._target.within_startup(self._target.launcher.open(self.caller.environment, self._shake_hands, None))
 
-    async def _open(self) -> None:
-        launcher = self._target.launcher
-        assert launcher is not None
-        self._link = StdioLink(
-            await launcher.start(self.caller.environment), self, self._target.settings.limits, self._target.wire_log
-        )
+    async def _shake_hands(self, process: Process) -> None:
+        self._link = StdioLink(process, self, self._target.settings.limits, self._target.wire_log)
         try:
-            response = await self.carry(
-                jsonrpc.request(self.next_id(), mcp.DISCOVER, PROBE_PARAMS), self, _ignore, None
-            )
+            response = await discover(self, self)
         except Fault as fault:
             raise HandshakeRefused(f"The server did not answer `server/discover`: {fault.message}") from None
         if not revisions_offered(response, LATEST):
             raise HandshakeRefused("The server did not offer a modern revision in answer to `server/discover`.")
-        launcher.note_serving(self._link.process)
 
     async def close(self) -> None:
         if self._link is not None:
@@ -180,6 +175,13 @@ class ModernChild(PooledSession):
         if not owners and self.key != ALL_CALLERS:  # nobody asked for it, and it cannot be another caller's
             owners = list(self._wants_logs)
         return owners[0] if len(owners) == 1 else None
+
+
+async def discover(carrier: Carrier, sender: Sender) -> Json:
+    """The response to the gateway's own `server/discover`."""
+    return await ask_once_more(
+        lambda: carrier.carry(jsonrpc.request(carrier.next_id(), mcp.DISCOVER, PROBE_PARAMS), sender, _ignore, None)
+    )
 
 
 def _ignore(message: Json) -> None:

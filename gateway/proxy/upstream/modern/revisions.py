@@ -1,10 +1,11 @@
 """Which modern revisions a server offers, and which of them a client's calls use."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import MODERN_REVISIONS
+from gateway_rules import LATEST
 
 
 def revisions_offered(response: Json, asked_in: str) -> list[str]:
@@ -20,11 +21,11 @@ def revisions_offered(response: Json, asked_in: str) -> list[str]:
     return [known for known in MODERN_REVISIONS if known in listed and not (is_refusal and known == asked_in)]
 
 
-def refuses_what_it_lists(response: Json, asked_in: str) -> bool:
-    """A server whose replicas are being replaced may do so. The official SDKs then ask once more."""
-    error = jsonrpc.object_at(response, "error")
-    listed = jsonrpc.object_at(error, "data").get("supported")
-    return error.get("code") == jsonrpc.UNSUPPORTED_VERSION and isinstance(listed, list) and asked_in in listed
+async def ask_once_more(discover: Callable[[], Awaitable[Json]]) -> Json:
+    """A server that is being replaced may refuse a revision and yet list it. As the SDKs do, this then asks again."""
+    response = await discover()
+    is_listed = LATEST in revisions_offered(response, "")
+    return await discover() if "error" in response and is_listed else response
 
 
 def nearest(offered: Sequence[str], wanted: str) -> str:

@@ -1,22 +1,41 @@
-"""Starts a route's child processes: a minimal environment, a warm spare, and back-off after crashes."""
+"""Starts a route's child processes: a minimal environment, a warm spare, and back-off after crashes.
+
+A start can take many seconds, so finding a server's era must not cost one. A process that has answered the probe, or
+has refused `initialize`, is handed back here and goes to the next taker. Some servers do not survive that, and others
+keep to the era of their first message. So when a handshake fails on such a used process, it is tried again on a new
+one.
+"""
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 
 from gateway.config.child_environment import INHERITED
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, back_off
 from gateway.core.exchange.call import Caller
-from gateway.core.exchange.faults import LimitFault, NotDelivered
+from gateway.core.exchange.faults import Fault, HandshakeRefused, LimitFault, NotDelivered
+from gateway.core.log import log
+from gateway.core.wire import mcp
+from gateway.core.wire.codec import Json
 from gateway.limits.memory import budget_for
 from gateway.proxy.upstream.transports.process import Process
 from gateway.telemetry.redaction.secrets import ServerSecrets
 
+T = TypeVar("T")
+
 # A process that lived this long did not crash on start.
 _HEALTHY_SECONDS = 10.0
 _HANDOVER_SECONDS = 5.0
+# A used process has already started, so it gets only this part of `timeouts.startup`.
+_USED_SHARE = 0.25
+_MAY_RUN_ONCE = " Another process of it is running. If it can run only once, set sessions.state: shared."
+
+
+class ExitedAtStart(HandshakeRefused):
+    """The process ended before its handshake did. Unlike a refusal, this may be a collision with another process."""
 
 
 class Launcher:
@@ -39,6 +58,7 @@ class Launcher:
         self._serving: set[Process] = set()
         self._starting: set[asyncio.Task[Process]] = set()
         self._spare: asyncio.Task[Process] | None = None
+        self._used: Process | None = None
         self._turn = asyncio.Lock()
         self._crashes = 0
         self._closed = False
@@ -53,14 +73,61 @@ class Launcher:
     def stop_keeping_spare(self) -> None:
         self.keeps_spare = False
         self._stop_spare()
+        self._stop_used(self._used)
 
     def _stop_spare(self) -> None:
         spare, self._spare = self._spare, None
         if spare is not None:
             spawn(self._discard(spare))
 
+    def hand_back(self, process: Process) -> None:
+        """Keeps a used process for the next taker: as the spare, or else for a few seconds."""
+        self._stop_used(self._used)
+        self._used, process.is_probe = process, True
+        if process.environment or not self.keeps_spare:
+            asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, self._stop_used, process)
+
+    def _stop_used(self, process: Process | None) -> None:
+        if process is not None and process is self._used:
+            self._used, process.is_stopping = None, True
+            spawn(process.stop())
+
+    def take_used(self, environment: Mapping[str, str], initialize: Json | None = None) -> Process | None:
+        """A process that has had an `initialize` suits only a taker who would send the same."""
+        process = self._used
+        if process is None or not process.is_writable or process.environment != environment:
+            return None
+        if process.greeting is not None and process.greeting[0] != initialize:
+            return None
+        self._used = None
+        return process
+
+    async def open(
+        self, environment: Mapping[str, str], shake_hands: Callable[[Process], Awaitable[T]], initialize: Json | None
+    ) -> T:
+        """`shake_hands` takes over each process that it is given. `initialize` is None for the modern era."""
+        if (process := self.take_used(environment, initialize)) is not None:
+            try:
+                async with asyncio.timeout(self._settings.timeouts.startup * _USED_SHARE):
+                    return self._note_serving(process, await shake_hands(process))
+            except (Fault, TimeoutError):
+                await process.stop()
+        process = await self.start(environment)
+        try:
+            return self._note_serving(process, await shake_hands(process))
+        except Fault:
+            if process.is_writable and not process.silent.done():
+                raise
+            await asyncio.wait([process.silent], timeout=_HANDOVER_SECONDS)  # for its status
+            method = mcp.DISCOVER if initialize is None else mcp.INITIALIZE
+            cause = f"The server did not complete `{method}`: the server process {process.ending}."
+            may_have_collided = not self.has_run_twice and any(other.is_writable for other in self._processes)
+            raise ExitedAtStart(cause + (_MAY_RUN_ONCE if may_have_collided else "")) from None
+
     async def start(self, environment: Mapping[str, str]) -> Process:
-        """A process that nobody has spoken to. The taker must stop it."""
+        """A process that nobody has spoken to. The taker must stop it, or hand it back."""
+        if not self.has_run_twice:
+            self._stop_used(self._used)
         if self._crashes > 1:
             await asyncio.sleep(back_off(self._crashes - 2))
         if self.runs_once:
@@ -77,11 +144,12 @@ class Launcher:
             await process.stop()
         return await self._claim(self._launch(environment))
 
-    def note_serving(self, process: Process) -> None:
-        """The process has finished its handshake."""
+    def _note_serving(self, process: Process, handshake: T) -> T:
+        process.is_probe = False
         self._serving.add(process)
         self.has_run_twice |= sum(not other.is_stopping and other.is_writable for other in self._serving) > 1
         self.warm()
+        return handshake
 
     def warm(self) -> None:
         """Starts a spare, unless it might collide with a process of a server that can run only once."""
@@ -132,8 +200,11 @@ class Launcher:
             )
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "an argument or a variable is not valid"
-            raise NotDelivered("upstream_unreachable", f"Cannot start {self._command[0]!r}: {cause}.") from None
+            fault = NotDelivered("upstream_unreachable", f"Cannot start {self._command[0]!r}: {cause}.")
+            log.warning("upstream_not_ready", route=self._route, error=fault.message)  # a spare has no caller to tell
+            raise fault from None
         self._processes.add(process)
+        process.environment = environment
         started = self._clock.now()
         process.exited.add_done_callback(lambda _: self._note_exit(process, started))
         return process

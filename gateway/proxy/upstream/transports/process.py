@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import fcntl
+import itertools
 import os
 import signal
+import termios
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -40,8 +43,13 @@ class Process(asyncio.SubprocessProtocol):
         self.silent: asyncio.Future[None] = loop.create_future()
         self.exited: asyncio.Future[None] = loop.create_future()
         self.is_stopping = False
-        # A probe makes some servers complain at length.
+        # It has been spoken to in an era that may not be its own, and serves nobody yet. It may complain, or die.
         self.is_probe = False
+        # The variables of the caller for whom it was started.
+        self.environment: Mapping[str, str] = {}
+        # The parameters of an `initialize` that the probe sent it, and its response.
+        self.greeting: tuple[Json, Json] | None = None
+        self.request_ids = itertools.count(1)
         self._route = route
         self._stdout = LineSplitter(max_line_bytes)
         self._turn = MemoryTurn(budget)
@@ -77,6 +85,16 @@ class Process(asyncio.SubprocessProtocol):
     @property
     def unwritten_bytes(self) -> int:
         return self._stdin.get_write_buffer_size()
+
+    @property
+    def has_unread_input(self) -> bool:
+        """A server that is still starting has not read its first message. False where the system cannot tell."""
+        # asyncio gives a child a pipe, and uvloop a socket.
+        socket = self._stdin.get_extra_info("socket")
+        end, request = (socket, termios.TIOCOUTQ) if socket else (self._stdin.get_extra_info("pipe"), termios.FIONREAD)
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            return self.is_writable and any(fcntl.ioctl(end, request, bytes(4)))
+        return False
 
     def write_line(self, line: bytes) -> None:
         self._stdin.write(line + b"\n")

@@ -1,6 +1,5 @@
 """A link to a child process, one message a line."""
 
-import itertools
 from codecs import BOM_UTF8
 from typing import TYPE_CHECKING
 
@@ -26,13 +25,12 @@ class StdioLink(PipeLink):
         self.process = process
         self._limits = limits
         self._wire_log = wire_log
-        self._ids = itertools.count(1)
         process.on_line = self._take
         process.silent.add_done_callback(lambda _: self._end(UnknownOutcome(f"the server process {process.ending}")))
 
     def next_id(self) -> int:
         """Nothing crosses from one process to another, so small ids are safe. Some servers take only 32 bits."""
-        return next(self._ids)
+        return next(self.process.request_ids)
 
     async def send(self, message: Json, sender: Sender) -> None:
         self._check_open()
@@ -69,6 +67,11 @@ class StdioLink(PipeLink):
             self.process.log_output("server_stdout_noise", line)
         elif not messages:  # its text may hold answers
             log.warning("server_message_skipped", pid=self.process.pid, bytes=len(line))
+
+    def detach(self) -> Process:
+        """Gives the process up, for another link to take."""
+        self._ended, self.process.on_line = True, lambda line: None
+        return self.process
 
     async def close(self) -> None:
         await self.process.stop()

@@ -82,7 +82,9 @@ class StreamableLink(Link):
         if response.status == 202 and self._is_listening and not _may_hold_message(response):
             response.release_at_end()
             return await self._wait_on_get_stream(self._on_get_stream[message["id"]])
-        return await self._read(message["id"], ReplyReader(self._client, message["id"], related), response, sender)
+        reader = ReplyReader(self._client, message["id"], related)
+        reader.is_handshake = message["method"] == mcp.INITIALIZE
+        return await self._read(message["id"], reader, response, sender)
 
     async def _wait_on_get_stream(self, response: "asyncio.Future[Json | None]") -> Json:
         """Until the server has answered there once, a 202 more likely means that it lost the request."""

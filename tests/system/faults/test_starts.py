@@ -1,0 +1,167 @@
+"""How often a stdio server is launched before its first reply. Each launch that follows another costs a whole start."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+
+import pytest
+
+from tests.support.gateways import gateway_command
+from tests.support.peers import server_command
+from tests.support.scripted_clients import until
+from tests.support.scripted_server import MODERN
+from tests.system.faults.pairs import STDIO_UPSTREAMS, across
+from tests.system.faults.test_detection import check_readiness
+
+VERSION = "io.modelcontextprotocol/protocolVersion"
+ENVELOPE = {"_meta": {VERSION: MODERN, "io.modelcontextprotocol/clientCapabilities": {}}}
+HANDSHAKE = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "host", "version": "1"}}
+
+
+class SlowCommand:
+    """It counts its launches, and each reads nothing until `finish_starting`."""
+
+    def __init__(self, folder, command, *, runs_once=False):
+        self._log, self._gate = folder / "launches", folder / "gate"
+        self._log.touch()
+        lock = "mkdir lock 2>/dev/null || exit 125; trap 'rmdir lock' EXIT;" if runs_once else ""
+        wait = "until [ -e gate ]; do sleep 0.02; done"
+        self.words = [
+            "sh",
+            "-c",
+            f"cd {shlex.quote(str(folder))}; echo >> launches; {lock} {wait}; {shlex.join(command)}",
+        ]
+
+    @property
+    def launches(self):
+        return len(self._log.read_text())
+
+    def finish_starting(self):
+        self._gate.touch()
+
+
+async def first_call(pair):
+    return await (await pair.client()).call("echo")
+
+
+@across(STDIO_UPSTREAMS)
+@pytest.mark.parametrize("settings", [{}, {"sessions.spare": False}, {"sessions.state": "shared"}], ids=str)
+async def test_a_slow_server_is_launched_once(pair, tmp_path, settings):
+    command = SlowCommand(tmp_path, pair.server.command, runs_once=True)
+    await pair.rig.serve(command.words, settings)
+    call = asyncio.create_task(first_call(pair))
+    await pair.wait_for_timer(60)
+    await until(lambda: command.launches)
+    await asyncio.sleep(0.4)  # a probe that took this for silence would now be about to start a second process
+    await pair.rig.clock.advance(30)
+    command.finish_starting()
+    assert ((await call).text, command.launches) == ("hello", 1)
+
+
+@across(["legacy-stdio", "modern-stdio"], ["modern"])
+async def test_the_process_that_answered_a_readiness_check_serves_the_first_call(pair):
+    await pair.rig.serve(pair.server.target)
+    await check_readiness(pair)
+    assert ((await first_call(pair)).text, len(pair.server.pids)) == ("hello", 1)
+
+
+@across(["legacy-stdio"], ["modern"])
+@pytest.mark.parametrize(
+    ("habit", "launches"),
+    [("ignores it", 1), ("exits", 2), ("hangs", 2), ("refuses", 2), ("exits later", 2), ("hangs later", 2)],
+)
+async def test_a_server_that_takes_the_probe_badly_is_launched_twice_at_most(pair, habit, launches):
+    probed = []
+
+    async def screen(pipe, message):
+        is_probe = message["method"] == "server/discover"
+        if is_probe:
+            probed.append(pipe)
+        if pipe not in probed or (habit == "ignores it" and not is_probe) or (habit.endswith("later") and is_probe):
+            return False
+        if habit.startswith("exits"):
+            pipe.drop()
+        elif habit == "refuses":
+            await pipe.send({"id": message["id"], "error": {"code": -32600, "message": "initialize must come first"}})
+        return True
+
+    pair.server.screen = screen
+    await pair.rig.serve(pair.server.target, {"timeouts.startup": 4})
+    call = asyncio.create_task(first_call(pair))
+    if habit == "hangs":
+        await pair.wait_for_timer(3)
+        await pair.rig.clock.advance(3)
+    assert ((await call).text, len(pair.server.pids), len(probed)) == ("hello", launches, 1)
+    assert pair.server.got("initialize")[-1].message["params"]["capabilities"] != {}  # the client's own
+
+
+@across(STDIO_UPSTREAMS)
+async def test_a_second_process_that_collides_names_the_setting(pair, tmp_path):
+    (command := SlowCommand(tmp_path, pair.server.command, runs_once=True)).finish_starting()
+    await pair.rig.serve(command.words)
+    reply, turn = await pair.stall(await pair.client("first"))
+    second = await pair.client("second")
+    failed = await second.call("echo") if pair.era == "modern" else second.greeting
+    assert "exited with status 125" in failed.error["message"] and "sessions.state: shared" in failed.error["message"]
+    turn.go.set()
+    assert (await reply.end()).text == "done"
+
+
+@across(["modern-stdio"], ["modern"])
+async def test_a_refusal_of_initialize_ends_no_other_process(pair):
+    client = await pair.start()
+    await client.call("echo")
+    [first] = pair.server.sessions.values()
+    assert (await (await pair.rig.legacy()).call("echo")).text == "hello"
+    assert first in pair.server.sessions.values()
+
+
+@contextlib.asynccontextmanager
+async def stdio_host(command):
+    """Yields functions that send a request, and that read the next response."""
+    pipe = asyncio.subprocess.PIPE
+    gateway = await asyncio.create_subprocess_exec(*gateway_command("stdio", "--", *command), stdin=pipe, stdout=pipe)
+
+    def send(request_id, method, params):
+        message = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+        gateway.stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def read():
+        return json.loads(await gateway.stdout.readline())
+
+    try:
+        yield send, read
+    finally:
+        gateway.stdin.close()
+        await gateway.wait()
+
+
+@pytest.mark.parametrize("server", ["legacy", "modern", "dual"])
+@pytest.mark.parametrize("client", ["legacy", "modern"])
+async def test_a_server_on_an_official_sdk_is_launched_once_for_a_host(tmp_path, client, server):
+    (command := SlowCommand(tmp_path, server_command(server))).finish_starting()
+    envelope = ENVELOPE if client == "modern" else {}
+    async with stdio_host(command.words) as (send, read):
+        send(1, *(("server/discover", ENVELOPE) if client == "modern" else ("initialize", HANDSHAKE)))
+        assert "result" in await read()
+        send(2, "tools/call", {"name": "whoami", **envelope})
+        revision = json.loads((await read())["result"]["content"][0]["text"])["revision"]
+    assert (revision == MODERN) == ((client if server == "dual" else server) == "modern")
+    # A process on the Python SDK keeps to the era of its first request, even one that it has refused.
+    assert command.launches == (2 if (client, server) == ("legacy", "modern") else 1)
+
+
+@across(["legacy-stdio"], ["legacy"])
+async def test_a_host_that_gives_up_on_discover_gets_the_process_that_is_starting(pair, tmp_path):
+    command = SlowCommand(tmp_path, pair.server.command)
+    async with stdio_host(command.words) as (send, read):
+        send(1, "server/discover", ENVELOPE)
+        await until(lambda: command.launches)
+        send(2, "initialize", HANDSHAKE)
+        await asyncio.sleep(0.2)
+        command.finish_starting()
+        assert (await read())["result"]["protocolVersion"] == "2025-11-25"
+        send(3, "tools/call", {"name": "echo"})
+        assert (await read())["result"]["content"][0]["text"] == "hello"
+    assert command.launches == 1
