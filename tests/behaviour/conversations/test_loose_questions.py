@@ -268,3 +268,17 @@ async def test_a_legacy_client_gets_at_once_what_needs_no_review_although_anothe
     assert question["params"] == form()
     await client.answer(question, YES["answer"])
     assert said(await asking) == "yes"
+
+
+async def test_the_second_question_of_a_call_under_review_does_not_escape_through_another_call(rig, tmp_path):
+    webhook, rules = await Webhook().start(rig), rule_file(tmp_path, "{match: {tool: deploy}, review: always}")
+    settings = {"review.access": "webhook", "review.webhook": webhook.url, "rules": rules}
+    server = await served(rig, settings=NO_TURNS | settings)
+    await (client := rig.modern()).call("deploy", LOOSE)
+    await asyncio.sleep(0.05)  # the gateway waits this out in real time, before it counts the call as waiting
+    await hanging(client)
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form("And this?")))
+    await held(server, 2)
+    await rig.clock.advance(1)
+    assert (await webhook.message(2))["prompt"].startswith(f"And this?{AMONG}")
+    asking.cancel()

@@ -10,7 +10,7 @@ The *candidates* of a question are the calls that may have asked it:
     cancelled   A call that the gateway let go of, for a few seconds after that. The server may not have stopped it.
                 It can end although it asked, so it never drops out.
     waiting     A call with an open question that is surely its own is assumed to ask nothing else. That is not
-                assumed when no other call is running, nor when the calls differ in caller or scopes.
+                assumed when no other call is running, nor when the calls differ in caller, scopes or rules.
 
 A question then goes through these states:
 
@@ -192,8 +192,8 @@ class Ownership(Generic[C]):
 
     def ask(self, message: Json) -> None:
         self._forget_old_cancellations()
-        has_several_groups = len({profile.group for profile in (*self._peers, *self._cancelled)}) > 1
-        if has_several_groups or not any(peers.running for peers in self._peers.values()):
+        calls_differ = len({(profile.group, profile.rules) for profile in (*self._peers, *self._cancelled)}) > 1
+        if calls_differ or not any(peers.running for peers in self._peers.values()):
             for call in [call for peers in self._peers.values() for call in peers.waiting]:
                 self.running(call)
         question = _LooseQuestion(message, next(self._numbers), self._clock.now())
