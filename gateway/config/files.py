@@ -33,11 +33,18 @@ class Document:
         return str(self.path) if line is None else f"{self.path}:{line}"
 
 
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
 def read_document(path: Path) -> Document:
+    text = read_text(path)
+    if is_toml(path):
+        return toml_document(path, text)
     # Imported here because a gateway that is started with flags alone never needs it.
     from gateway.config.yaml_syntax import ValueBuilder, parse
 
-    root, builder = parse(path, read_text(path)), ValueBuilder(path)
+    root, builder = parse(path, text), ValueBuilder(path)
     if not isinstance(data := {} if root is None else builder.value(root, ()), dict):
         raise ConfigError(f"{path}:{root.start_mark.line + 1}: expected names with values at the top level")
     # For editors, and for values that are only there to be aliased.
@@ -45,9 +52,8 @@ def read_document(path: Path) -> Document:
     return Document(path, own, builder.lines)
 
 
-def read_toml(path: Path) -> Document:
+def toml_document(path: Path, text: str) -> Document:
     """The parser gives no lines, so a value has that of its table's heading."""
-    text = read_text(path)
     try:
         document = Document(path, tomllib.loads(text))
     except (ValueError, RecursionError) as error:
@@ -59,7 +65,7 @@ def read_toml(path: Path) -> Document:
     return document
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -67,6 +73,14 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    return raw
+
+
+def read_text(path: Path) -> str:
+    return as_text(path, read_bytes(path))
+
+
+def as_text(path: Path, raw: bytes) -> str:
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:

@@ -11,7 +11,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from gateway.config.files import Document, read_document, read_toml
+from gateway.config.files import Document, read_document
 from gateway.config.host_files import adopt_servers
 from gateway.config.settings import DEFAULT_ROUTE, VARIABLE_PREFIX, RouteSettings, Settings
 from gateway.config.validation import conform, describe_problem, kinds_of, location_of, member_type, resolve_path
@@ -111,7 +111,7 @@ def _explaining_mistakes(document: Document | None, origins: Mapping[str, str]) 
 
 
 def _read(path: Path, environment: Mapping[str, str], warn: Callable[[str], object]) -> Document:
-    document = read_toml(path) if path.suffix.lower() == ".toml" else read_document(path)
+    document = read_document(path)
     adopt_servers(document, environment, {*Settings.model_fields, *RouteSettings.model_fields}, warn)
     document.data = {name: value for name, value in document.data.items() if value is not None}
     return document

@@ -97,9 +97,10 @@ def _syntax_problem(path: Path, text: str, error: Exception) -> str:
 
 
 class ValueBuilder:
-    """Makes plain values of the parser's nodes."""
+    """Makes plain values of the parser's nodes. `for_settings` refuses text that no setting could have meant."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, for_settings: bool = True) -> None:
+        self._for_settings = for_settings
         self.lines: dict[Location, int] = {}
         self._path = path
         self._count = 0
@@ -155,6 +156,8 @@ class ValueBuilder:
 
     def _text(self, node: Any) -> str:
         text: str = node.value
+        if not self._for_settings:
+            return text
         if node.tag not in _SCALAR_TAGS:
             raise self._error(node, "a value that starts with ! is a tag, and none is supported; put it in quotes")
         if node.style in (None, ""):

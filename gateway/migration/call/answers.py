@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gateway.config.files import read_text
 from gateway.config.values import ConfigError
+from gateway.config.yaml_syntax import ValueBuilder, parse
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire import codec, mcp
@@ -35,16 +37,28 @@ class _WrittenAnswer:
     answer: Json
 
 
+class _ExactValues(ValueBuilder):
+    """A setting keeps `1.10` as text until its type is known. An answer goes to the server as the JSON that it is."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__(path)
+        self._source = text
+
+    def _scalar(self, node: Any) -> Any:
+        written = self._source[node.start_mark.index : node.end_mark.index]
+        try:
+            return codec.loads((written.lower() if node.tag.endswith(":bool") else written).encode())
+        except codec.InvalidJsonError:
+            return super()._scalar(node)
+
+
 class AnswerFile:
     """The answers for `call`. Each entry answers the first question of its kind whose text holds the entry's `when`."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            entries = codec.loads(path.read_bytes())
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}") from None
-        except codec.InvalidJsonError as error:
-            raise ConfigError(f"{path} is not JSON: {error}") from None
+        text = read_text(path)
+        root = parse(path, text)
+        entries = root and _ExactValues(path, text).value(root, ())
         listed = entries if isinstance(entries, list) else [entries]
         self._entries = [_entry(f"{path}, answer {number}", entry) for number, entry in enumerate(listed, 1)]
         self.has_roots = any(entry.method == mcp.LIST_ROOTS for entry in self._entries)

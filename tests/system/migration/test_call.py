@@ -63,6 +63,24 @@ async def test_answers_from_a_file_go_only_where_they_fit(rig, tmp_path):
     assert (done.returncode, "answer 1: 'wen'" in done.stderr, server.runs["deploy"]) == (2, True, 1)
 
 
+async def test_an_answers_file_loads_as_other_files_do(rig, tmp_path):
+    server = await rig.server()
+
+    @server.tool
+    async def ask(turn):
+        fields = {"ratio": {"type": "number"}, "note": {"type": "string"}}
+        await turn.ask(ELICIT, {"message": "Fill in", "requestedSchema": {"type": "object", "properties": fields}})
+        return text("done")
+
+    written = '// Mine.\r\n[{"action": "accept", "content": {"ratio": 1.50, "note": "1.50\u2028",},},]'
+    (answers := tmp_path / "answers.json").write_bytes(written.encode("utf-8-sig"))
+    await cli("call", "ask", "--answers", answers, "--upstream", server.url)
+    assert answers_in(server) == [{"action": "accept", "content": {"ratio": 1.5, "note": "1.50\u2028"}}]
+    answers.write_text('[\n{"action": "accept"\n"when": "a"}]')
+    done = await cli("call", "ask", "--answers", answers, "--upstream", server.url)
+    assert "answers.json:3: expected ','" in done.stderr
+
+
 async def test_arguments_take_their_types_from_the_schema(rig, tmp_path):
     server = await rig.server()
     server.schemas["echo"] = {"type": "object", "properties": {"version": {"type": "string"}, "n": {"type": "integer"}}}

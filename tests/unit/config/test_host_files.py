@@ -47,6 +47,8 @@ def load(tmp_path, warnings):
             {"mcp": {"maps": {"type": "local", "command": ["maps", "--fast"], "environment": {"ZOOM": 3}}}},
         ),
         ("config.yaml", "mcpServers:\n  - {name: maps, command: maps, args: [--fast], env: {ZOOM: 3}}"),
+        ("config.yaml", "rules: [Be brief.]\nmcpServers:\n  - {name: maps, command: maps --fast, env: {ZOOM: 3}}"),
+        ("config.yaml", "extensions:\n  maps: {type: stdio, cmd: maps, args: [--fast], envs: {ZOOM: 3}, env_keys: []}"),
         ("config.toml", 'model = "a"\n[mcp_servers.maps]\ncommand = "maps"\nargs = ["--fast"]\nenv.ZOOM = "3"'),
     ],
 )
@@ -109,6 +111,10 @@ def test_what_the_child_fills_in_is_left_to_it(load, warnings):
     routes = load({"script": script, "own": own}, PWD="/here", KEY="outer")
     assert routes["script"].upstream.command[2] == "cd /srv && exec maps $PWD"
     assert (routes["own"].upstream.command[2:], warnings) == (["/here", "Key: $KEY"], [])
+    braced = {"command": "bridge", "args": ["Key:${KEY}", "${PWD}"], "env": {"KEY": "inner", "PWD": "${PWD}"}}
+    assert load({"a": braced}, PWD="/here")["a"].upstream.command[1:] == ["Key:${KEY}", "/here"]
+    loop = {"command": "sh", "args": ["-c", "d=${PWD}; maps ${d%/} ${1}"]}
+    assert load({"a": loop}, PWD="/here")["a"].upstream.command[2] == "d=/here; maps ${d%/} ${1}"
 
 
 @pytest.mark.parametrize(
@@ -125,6 +131,98 @@ def test_what_is_not_honoured_is_reported_with_its_line_and_no_value(load, warni
     (warning,) = warnings
     assert warning.startswith(f"{tmp_path}/mcp.json:2: {cause}")
     assert "hunter2" not in warning.lower()
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"source": "extension", "settings": {}}, "only its host can run it"),
+        ({"url": "wss://127.0.0.1/mcp"}, "WebSocket"),
+        (ENTRY | {"envFile": ".env"}, "envFile"),
+        (ENTRY | {"env": {"KEY": "${input:key}"}}, "${input:key}"),
+        ({"command": "sh", "args": ["-c", "maps ${input:key}"]}, "${input:key}"),
+        (ENTRY | {"env": {"KEY": "${{ inputs.key }}"}}, "${{ inputs.key }}"),
+    ],
+)
+def test_an_entry_that_only_its_host_can_run_is_left_out(load, warnings, entry, cause):
+    assert list(load({"context_servers": {"own": entry, "maps": ENTRY}})) == ["maps"]
+    (warning,) = warnings
+    assert cause in warning and "mcp.json:3: " in warning and "'own' is left out" in warning
+    with pytest.raises(ConfigError, match="'own' is left out"):
+        load({"context_servers": {"own": entry}})
+
+
+@pytest.mark.parametrize(
+    ("switches", "hidden", "only"),
+    [
+        ({"tools": {"my_wiki_delete": False, "write": False, "other_*": False}}, ["delete"], None),
+        ({"tools": {"*_delete": False}}, ["*_delete", "delete"], None),
+        ({"tools": {"my*": False}}, [], []),
+        ({"tools": {"my_wiki_*": False, "my_wiki_read": True}}, [], ["read"]),
+        ({"tools": {"my_wiki_delete": False, "*": True}}, [], None),
+        ({"permission": {"my_wiki_del*": "deny", "my_wiki_edit": "ask", "bash": {"*": "deny"}}}, ["del*"], None),
+    ],
+)
+def test_opencodes_switches_and_files(load, warnings, tmp_path, switches, hidden, only):
+    (tmp_path / "token.txt").write_text("made-up\n")
+    entry = {"type": "remote", "url": URL, "oauth": False, "headers": {"X-Key": "{file:./token.txt}"}}
+    (route,) = load({"mcp": {"my.wiki": entry}} | switches, "opencode.json").values()
+    assert (route.hidden_tools, route.only_tools, warnings) == (hidden, only, [])
+    assert (route.upstream.headers, route.upstream.oauth_grant) == ({"X-Key": "made-up"}, "none")
+
+
+def test_continues_secrets_and_headers(load, warnings):
+    file = f"""
+    mcpServers:
+      - uses: someone/block
+      - name: wiki
+        url: {URL}
+        apiKey: ${{{{ secrets.TOKEN }}}}
+        requestOptions: {{headers: {{X-Team: a}}, verifySsl: false}}
+    """
+    headers = load(file, "config.yaml", TOKEN="made-up")["wiki"].upstream.headers
+    assert headers == {"X-Team": "a", "Authorization": "Bearer made-up"}
+    assert "requestOptions.verifySsl has no effect" in warnings[0] and "'someone/block' is left out" in warnings[1]
+    with pytest.raises(ConfigError, match="the variable TOKEN is not set"):
+        load(file, "config.yaml")
+
+
+def test_gooses_address_takes_the_entrys_variables(load):
+    wiki = {"type": "streamable_http", "uri": URL, "headers": {"X-Key": "${KEY}"}, "envs": {"KEY": "made-up"}}
+    extensions = {"own": {"type": "builtin"}, "wiki": wiki | {"env_keys": [], "available_tools": ["read"]}}
+    (route,) = load({"extensions": extensions}, "config.yaml").values()
+    assert (route.upstream.url, route.upstream.headers, route.only_tools) == (URL, {"X-Key": "made-up"}, ["read"])
+
+
+def test_a_registrys_listing(load, warnings):
+    listing = {"name": "io.acme/maps", "repository": {"url": "https://code.example/maps"}}
+    headers = [{"name": "X-Key", "isRequired": True}, {"name": "X-Optional"}]
+    remote = {
+        "type": "sse",
+        "url": "http://127.0.0.1:1/{area}",
+        "variables": {"area": {"default": "eu"}},
+        "headers": headers,
+    }
+    upstream = load(listing | {"remotes": [remote]}, X_KEY="made-up")["io.acme-maps"].upstream
+    assert (upstream.url, upstream.transport, upstream.headers) == (
+        "http://127.0.0.1:1/eu",
+        "sse",
+        {"X-Key": "made-up"},
+    )
+    with pytest.raises(ConfigError, match="X_KEY is not set"):
+        load(listing | {"remotes": [remote]})
+
+    package = {"registryType": "npm", "identifier": "@acme/maps", "version": "1.2.0", "transport": {"type": "stdio"}}
+    package["packageArguments"] = [
+        {"type": "named", "name": "--zoom", "default": "3"},
+        {"type": "positional", "value": "run"},
+    ]
+    package["environmentVariables"] = [{"name": "KEY", "isRequired": True}, {"name": "MORE"}]
+    upstream = load(listing | {"packages": [package]}, KEY="made-up")["io.acme-maps"].upstream
+    assert upstream.command == ["npx", "-y", "@acme/maps@1.2.0", "--zoom", "3", "run"]
+    assert (upstream.env, warnings) == ({"KEY": "made-up", "MORE": None}, [])
+    with pytest.raises(ConfigError, match="remotes is not as a registry"):
+        load(listing | {"remotes": ["nowhere"]})
 
 
 def test_a_misspelt_setting_beside_a_hosts_servers_is_reported(load, warnings):
