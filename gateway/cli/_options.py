@@ -11,10 +11,12 @@ from gateway.config.host_files import route_name_for
 from gateway.config.load import load_settings
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
+from gateway.config.wrapped import upstream_of_wrapped
 from gateway.core.exchange.call import EraChoice
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+SESSION_STATES = ["auto", "kept", "handles", "shared", "none"]
 SETTING_OF_FLAG = {
     "upstream": "upstream.url",
     "upstream_era": "upstream.era",
@@ -58,7 +60,7 @@ def target_options(command: F) -> F:
         ),
         click.option(
             "--session-state",
-            type=click.Choice(["auto", "kept", "handles", "shared", "none"]),
+            type=click.Choice(SESSION_STATES),
             help="Give none if a legacy server keeps no state between calls. [default: auto]",
         ),
         click.option(
@@ -94,6 +96,8 @@ def settings_from(options: dict[str, Any]) -> Settings:
     flags = {path: options.get(flag) for flag, path in SETTING_OF_FLAG.items()}
     if options.get("command"):
         flags["upstream.command"] = list(options["command"])
+    elif options.get("wrapped") is not None:
+        flags |= {f"upstream.{name}": value for name, value in upstream_of_wrapped(os.environ, _warn).items()}
     if options.get("env"):
         flags["upstream.env"] = dict(_variable(text) for text in options["env"])
     return load_settings(flags, os.environ, options.get("config"), _warn)

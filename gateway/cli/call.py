@@ -70,7 +70,8 @@ def _arguments(text: str) -> Json:
 
 
 def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
+    # In an ASCII locale, Python leaves the bytes of other characters undecoded.
+    name, equals, value = text.encode(errors="surrogateescape").decode(errors="surrogateescape").partition("=")
     if not name or not equals:
         raise ConfigError("--arg needs NAME=VALUE")
     return name, value

@@ -10,7 +10,8 @@ from gateway.cli._options import only_route, review_option, settings_from, targe
 from gateway.cli._process import run, stop_signal
 from gateway.cli._sign_in import with_sign_in
 from gateway.config.child_environment import with_hosts_environment
-from gateway.config.settings import Settings, StoreSettings
+from gateway.config.host_files import route_name_for
+from gateway.config.settings import DEFAULT_ROUTE, Settings, StoreSettings
 from gateway.proxy.listeners.stdio import serve_stdio
 from gateway.telemetry.logs import configure_logs
 
@@ -22,9 +23,14 @@ from gateway.telemetry.logs import configure_logs
 @click.option("--audit", metavar="FILE", help="Appends a line of JSON for each approval, refusal and expiry.")
 @click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
+@click.option("--wrapped", metavar="NAME", help="Marks an entry that `wrap` wrote, and names its route.")
 def stdio(route: str | None, **options: Any) -> None:
     """Serve a client of either era on standard input and output."""
-    settings = only_route(with_hosts_environment(settings_from(options), os.environ), route)
+    settings = with_hosts_environment(settings_from(options), os.environ)
+    if options["wrapped"] is not None and DEFAULT_ROUTE in settings.routes:
+        route = route_name_for(options["wrapped"]) or DEFAULT_ROUTE
+        settings = settings.model_copy(update={"routes": {route: settings.routes[DEFAULT_ROUTE]}})
+    settings = only_route(settings, route)
     configure_logs(settings.log)
     run(_serve(with_sign_in(settings), with_admin=options["admin_listen"] is not None))
 

@@ -13,7 +13,7 @@ _AUTHORITIES = (
 )
 _PACKAGE_SOURCES = ("PIP_INDEX_URL", "UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_CACHE_DIR", "XDG_CACHE_HOME")
 # Programs read these in either case.
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _NPM = tuple(f"NPM_CONFIG_{name}" for name in ("REGISTRY", "CAFILE", "PROXY", "HTTPS_PROXY", "NOPROXY", "CACHE"))
 
 # What `uvx` and `npx` need to reach the network from behind a company's proxy. Other variables may be secrets.
@@ -21,7 +21,7 @@ INHERITED = (
     *_BASICS,
     *_AUTHORITIES,
     *_PACKAGE_SOURCES,
-    *(spelling for name in (*_PROXIES, *_NPM) for spelling in (name, name.lower())),
+    *(spelling for name in (*PROXIES, *_NPM) for spelling in (name, name.lower())),
     "NODE_USE_ENV_PROXY",
 )
 

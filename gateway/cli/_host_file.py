@@ -1,0 +1,220 @@
+"""What `wrap` and `unwrap` share: finding a host's file, showing a change to it, and saving that safely."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from gateway.config.editing import Edit, EditableFile, value_at, with_edits
+from gateway.config.files import Location, as_text, is_toml, read_bytes
+from gateway.config.host_files import COMMAND_NAMES, TYPE_NAMES, URL_NAMES, Entry, servers_in
+from gateway.config.values import ConfigError
+from gateway.config.wrapped import VARIABLE_PREFIX, CannotWrapError, launcher_of
+from gateway.migration.text import count, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The user's own file comes first, then a project's. A capitalised folder is a variable, which may be unset.
+_HOSTS = {
+    "claude-code": ("{CLAUDE_CONFIG_DIR}/.claude.json", ".mcp.json"),
+    "claude-desktop": ("{applications}/Claude/claude_desktop_config.json",),
+    "codex": ("{CODEX_HOME}/config.toml", ".codex/config.toml"),
+    "continue": ("~/.continue/config.yaml",),
+    "cursor": ("~/.cursor/mcp.json", ".cursor/mcp.json"),
+    "gemini": ("{GEMINI_CLI_HOME}/.gemini/settings.json", ".gemini/settings.json"),
+    "goose": ("{XDG_CONFIG_HOME}/goose/config.yaml",),
+    "opencode": (
+        *("{XDG_CONFIG_HOME}/opencode/opencode.json", "{XDG_CONFIG_HOME}/opencode/opencode.jsonc"),
+        *("opencode.json", "opencode.jsonc"),
+    ),
+    "qwen": ("~/.qwen/settings.json", ".qwen/settings.json"),
+    "vscode": ("{applications}/Code/User/mcp.json", ".vscode/mcp.json"),
+    "windsurf": ("~/.codeium/windsurf/mcp_config.json",),
+    "zed": ("{XDG_CONFIG_HOME}/zed/settings.json", ".zed/settings.json"),
+}
+_FOLDERS = {"CLAUDE_CONFIG_DIR": "~", "CODEX_HOME": "~/.codex", "GEMINI_CLI_HOME": "~", "XDG_CONFIG_HOME": "~/.config"}
+_SHOWN = (*COMMAND_NAMES, *TYPE_NAMES, "path", "args", "env_vars")
+_ORIGIN = re.compile(r"^(\w+://)?(?:[^/]*@)?([^/?#]*)")
+
+
+def host_options(command: F) -> F:
+    command = click.option("--yes", "-y", is_flag=True, help="Makes the change without asking.")(command)
+    command = click.option("--server", multiple=True, metavar="NAME", help="Only this one; may be repeated.")(command)
+    command = click.option("--host", type=click.Choice(list(_HOSTS)), help="Finds that host's file.")(command)
+    return click.argument("file", required=False, type=click.Path(path_type=Path))(command)
+
+
+def _places_of(host: str) -> list[Path]:
+    folders = {name: os.environ.get(name) or default for name, default in _FOLDERS.items()}
+    applications = "~/Library/Application Support" if sys.platform == "darwin" else folders["XDG_CONFIG_HOME"]
+    places = (Path(place.format(applications=applications, **folders)).expanduser() for place in _HOSTS[host])
+    return list(dict.fromkeys(place.absolute() for place in places))
+
+
+def _summary(path: Path) -> str:
+    try:
+        servers = HostFile(path).servers.values()
+        return f"{count(len(servers), 'server')}, {sum(bool(launcher_of(each.entry)) for each in servers)} wrapped"
+    except (ConfigError, CannotWrapError) as error:
+        return str(error)
+
+
+def chosen_file(file: Path | None, host: str | None) -> Path | None:
+    """With no choice, lists the files that there are."""
+    if file is not None and host is not None:
+        raise ConfigError("give either FILE or --host")
+    if file is not None:
+        return file
+    if host is None:
+        found = [(name, path) for name in _HOSTS for path in _places_of(name) if path.is_file()]
+        for name, path in found:
+            _say(f"{name:<15} {path} ({_summary(path)})")
+        _say("Choose one with --host NAME, or give its FILE." if found else "No host's file was found. Give its FILE.")
+        return None
+    if not (paths := [path for path in _places_of(host) if path.is_file()]):
+        raise ConfigError(f"{host} has no file at {' or '.join(map(str, _places_of(host)))}. Give its FILE.")
+    if len(paths) > 1:
+        paths = [path for path in paths if HostFile(path).servers] or paths
+    for other in paths[1:]:
+        _say(f"{other} is {host}'s too. To change it, give it as FILE.")
+    return paths[0]
+
+
+def _say(text: str, colour: str | None = None) -> None:
+    click.secho(printable(text, lines=True), fg=colour)
+
+
+def _as_lines(members: Entry, prefix: str = "") -> Iterator[str]:
+    """Of a value that may be a secret, only a URL's origin is shown: an agent may be reading along."""
+    for name, value in members.items():
+        if isinstance(value, dict):
+            yield from _as_lines(value, f"{prefix}{name}.")
+        elif name.removeprefix(VARIABLE_PREFIX) in URL_NAMES:
+            yield f"{prefix}{name}: {''.join(_ORIGIN.findall(str(value))[0])}/…"
+        elif name.removeprefix(VARIABLE_PREFIX) in _SHOWN:
+            yield f"{prefix}{name}: {json.dumps(value, ensure_ascii=False, default=str)}"
+        else:
+            yield f"{prefix}{name}: …"
+
+
+class Server(NamedTuple):
+    name: str
+    entry: Entry
+
+
+class HostFile(EditableFile):
+    def __init__(self, path: Path, raw: bytes | None = None) -> None:
+        self._path = path
+        self._raw = read_bytes(path) if raw is None else raw
+        super().__init__(path, as_text(path, self._raw))
+        self.servers = {location: Server(name, entry) for location, name, entry in servers_in(self.document)}
+        self.is_codexs = is_toml(path)
+
+    def changes(self, names: Collection[str], change: Callable[[str, Entry], Entry]) -> dict[Location, Entry]:
+        """The new entries of the servers with these names, or of all."""
+        known = dict.fromkeys(server.name for server in self.servers.values())
+        if not known:
+            raise ConfigError(f"{self._path}: there is no list of MCP servers here, or it is empty")
+        if unknown := [name for name in names if name not in known]:
+            raise ConfigError(printable(f"{self._path} has no server {unknown[0]!r}. It has {', '.join(known)}."))
+        changes = {}
+        for location, (name, entry) in self.servers.items():
+            try:
+                if (not names or name in names) and (new := change(name, entry)) != entry:
+                    changes[location] = new
+            except CannotWrapError as error:
+                if names:
+                    raise ConfigError(f"{self.document.place(location)}: {name!r} cannot be changed: {error}") from None
+                _say(f"{self.document.place(location)}: {name!r} is left as it is: {error}", "yellow")
+        return changes
+
+    def save(self, changes: dict[Location, Entry], raw: bytes | None = None, *, ask: bool) -> None:
+        """`raw` is the new content, if the caller has worked it out."""
+        if not changes:
+            _say(f"{self._path}: there is nothing to change.")
+            return
+        raw = raw or self.edited(changes, self.edits(changes))
+        if raw is None:
+            raise ConfigError(
+                f"{self._path}: these entries cannot be changed by themselves, probably because they share text "
+                "through an anchor. Nothing was changed. Write them out, or choose the others with --server."
+            )
+        for location, entry in changes.items():
+            self._show(location, entry)
+        if ask and not click.confirm(f"Change {self._path}?"):
+            raise click.ClickException("Nothing was changed.")
+        try:
+            backup = self._replace(raw)
+        except OSError as error:
+            raise ConfigError(f"{error.filename or self._path}: {error.strerror}. Nothing was changed.") from None
+        _say(f"Changed {count(len(changes), 'server')}. Restart the host. The old file is kept as {backup}")
+
+    def edited(self, changes: dict[Location, Entry], edits: Iterable[Edit]) -> bytes | None:
+        """None unless the new text means what the old one did, with these entries changed."""
+        raw = with_edits(self.text, edits).encode(json.detect_encoding(self._raw))
+        expected = copy.deepcopy(self.document.data)
+        for location, entry in changes.items():
+            value_at(expected, location[:-1])[location[-1]] = entry
+        try:
+            return raw if HostFile(self._path, raw).document.data == expected else None
+        except ConfigError:
+            return None
+
+    def _show(self, location: Location, entry: Entry) -> None:
+        name, old = self.servers[location]
+        before, after = list(_as_lines(old)), list(_as_lines(entry))
+        _say(f"{self.document.place(location)}: {name}", "cyan")
+        for sign, colour, lines, others in (("-", "red", before, after), ("+", "green", after, before)):
+            for line in (line for line in lines if line not in others):
+                _say(f"  {sign} {line}", colour)
+
+    def _backup_folder(self) -> Path:
+        """Not beside the file, where a project's repository would take it in, secrets and all."""
+        digest = hashlib.sha256(os.fsencode(self._path.resolve())).hexdigest()
+        return Path.home() / ".mcp-era-gateway" / "backups" / digest[:16]
+
+    def backups(self) -> list[Path]:
+        """The newest comes first."""
+        return sorted(self._backup_folder().glob("[0-9]*"), reverse=True)
+
+    def _replace(self, raw: bytes) -> Path:
+        target = self._path.resolve()  # a link stays a link
+        if not target.is_file() or not target.stat().st_mode & 0o222 or not os.access(target, os.W_OK):
+            raise ConfigError(f"{self._path}: the file is read-only. Nothing was changed.")
+        backup = self._backup_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self._path.name}"
+        for folder in reversed(backup.parents[:3]):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _draft(target, raw) as draft, _draft(backup, self._raw) as copied:
+            status = target.stat()
+            os.chown(draft, status.st_uid, status.st_gid)
+            shutil.copymode(target, draft)
+            if read_bytes(target) != self._raw:  # hosts write their files while they run
+                raise ConfigError(f"{self._path} changed meanwhile, so it was left alone. Run the command again.")
+            copied.replace(backup)
+            draft.replace(target)
+        return backup
+
+
+@contextlib.contextmanager
+def _draft(beside: Path, content: bytes) -> Iterator[Path]:
+    """A private file that is whole on the disk, and is deleted unless it has been moved."""
+    descriptor, name = tempfile.mkstemp(dir=beside.parent, prefix=f".{beside.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
