@@ -342,9 +342,7 @@ def _entries(document: Document, section: Location, servers: Any) -> Iterator[tu
     else:
         raise ConfigError(f"{document.place(section)}: {section[-1]} must map names to servers")
     for location, name, server in entries:
-        if not isinstance(server, dict):
-            raise ConfigError(f"{document.place(location)}: the server {name!r} needs a command or a url")
-        yield location, name, server
+        yield location, name, server if isinstance(server, dict) else {}  # people write notes among the servers
 
 
 def _is_excluded(choice: object, name: str) -> bool:

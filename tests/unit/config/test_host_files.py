@@ -137,6 +137,7 @@ def test_what_is_not_honoured_is_reported_with_its_line_and_no_value(load, warni
     ("entry", "cause"),
     [
         ({"source": "extension", "settings": {}}, "only its host can run it"),
+        ("a note", "no command or url"),
         ({"url": "wss://127.0.0.1/mcp"}, "WebSocket"),
         (ENTRY | {"envFile": ".env"}, "envFile"),
         (ENTRY | {"env": {"KEY": "${input:key}"}}, "${input:key}"),

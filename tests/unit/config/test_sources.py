@@ -153,7 +153,7 @@ def test_an_editors_file_with_comments(load, tmp_path):
         ({"command": "a", "env": {"A": "${input:key}"}}, "only the host can fill in"),
         ({"command": "a", "args": "b"}, "args must be a list"),
         ({"url": "nowhere"}, "expected a URL"),
-        ({}, "give either a url"),
+        ({}, "no command or url"),
     ],
 )
 def test_a_mistake_in_a_hosts_file(load, server, cause):
