@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks.bench.http import WrongReply
 from benchmarks.bench.report import markdown
-from benchmarks.bench.sections import calls, connections, held, large, parallel, peers, replicas, starting
+from benchmarks.bench.sections import calls, connections, first_reply, held, large, parallel, peers, replicas, starting
 from benchmarks.bench.stage import CannotRun
 from tests.support.processes import unwind_on_signals
 
@@ -30,6 +30,7 @@ TARGET_SECTIONS = {
     "stall": large.stall,
     "https": connections.https,
     "stdio": starting.stdio,
+    "start": first_reply.first_reply,
     "parked": held.parked,
     "parallel": parallel.parallel,
     "idle": starting.idle,

@@ -7,6 +7,7 @@ class Target(Enum):
     LONE_ELICITATION = "A whole elicitation, one at a time", "At most 4 times as long as one small call"
     HTTPS_CONNECTIONS = "Calls 5 s apart to an HTTPS server", "One connection"
     FIRST_CALLS = "Eight parallel first calls to a stdio server", "One process, and at most 1.2 times the direct time"
+    FIRST_REPLY = "The first reply of a slow stdio server", "At most 1.2 times its own start, plus the gateway's"
     SMALL_CALL = "A small call", "At most 1.6 times the relay's processor time"
     ELICITATION = "A whole elicitation", "At most 4 times the processor time of one relayed call"
     LARGE_RESULT = "A 10 MB result", "At most twice the relay's processor time, and 2.5 times its size in memory"

@@ -90,8 +90,6 @@ async def stdio(options):
             gateways = {case: stage.gateway("--", *commands[case[0]], env=setups[case[1]]) for case in cases}
             for gateway in gateways.values():
                 await asyncio.to_thread(wait_until, gateway.is_ready, "the gateway to be ready")
-            # The gateway starts one process to find the era, and then the spare.
-            await asyncio.sleep(3 * _SERVER_START_SECONDS)
             for length, command in commands.items():
                 direct[length] += await together([_direct_first_calls(command)])
             for case, gateway in gateways.items():
