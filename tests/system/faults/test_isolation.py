@@ -111,8 +111,8 @@ async def test_a_cancellation_passes_the_calls_that_wait_for_a_session(pair):
 
 
 @across(STDIO_UPSTREAMS, ["modern"])
-async def test_a_log_line_of_a_cancelled_call_does_not_reach_the_next_call(pair):
-    client = await pair.start()
+async def test_a_log_line_of_a_cancelled_call_does_not_reach_the_next_call_where_each_has_a_session(pair):
+    client = await pair.start({"sessions.state": "none"})
     meta = {"progressToken": "p", f"{META}logLevel": "info"}
     first = await client.open("tools/call", {"name": "stall"}, meta=meta)
     first.hang_up()

@@ -274,14 +274,14 @@ class Ownership(Generic[C]):
     def _candidates(
         self, question: _LooseQuestion, profiles: list[Profile], cancelled: dict[Profile, _Cancelled]
     ) -> Candidates:
-        # Each tool is named once before any is named twice.
-        columns = [
-            itertools.islice(self._peers[profile].running.items(), _NAMED_CANDIDATES + 1) for profile in profiles
-        ]
-        rows = (filter(None, row) for row in itertools.zip_longest(*columns))
-        named = [_named(profile, each.call_id) | {"cancelled": True} for profile, each in cancelled.items()]
-        running = [_named(call.profile, call.call_id) for row in rows for call, n in row if n < question.number]
-        named = running[: len(profiles)] + named + running[len(profiles) :]
+        firsts, others = [], []  # each tool is named once before any is named twice
+        for profile in profiles:
+            earliest = itertools.islice(self._peers[profile].running.items(), _NAMED_CANDIDATES + 1)
+            first, *rest = (_named(profile, call.call_id) for call, number in earliest if number < question.number)
+            firsts.append(first)
+            others += rest
+        firsts += [_named(profile, each.call_id) | {"cancelled": True} for profile, each in cancelled.items()]
+        named = firsts + others
         has_more = len(named) > _NAMED_CANDIDATES or not all(each.is_alone for each in cancelled.values())
         rules = QuestionRules.strictest(profile.rules for profile in (*profiles, *cancelled))
         return Candidates(named[:_NAMED_CANDIDATES], has_more, rules)

@@ -56,7 +56,9 @@ class Process(asyncio.SubprocessProtocol):
         self._stdout_closed = False
         self._stderr = b""
         self._answers = RecentSecrets()
-        self._scrubber = self._started_with = _line_by_line(scrubber)
+        self._started_with = _line_by_line(scrubber)
+        # None after an answer. It is made again only if the child prints something, since most answers see no output.
+        self._scrubber: Scrubber | None = self._started_with
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self.silent.add_done_callback(lambda _: self._report_failure())
 
@@ -102,9 +104,7 @@ class Process(asyncio.SubprocessProtocol):
     def note_answers(self, message: Json) -> None:
         """Some servers copy their traffic to standard error, and others quote an answer there."""
         self._answers.add(answers_in(message))
-        # A short answer cannot be found by its value, but it can by its place in the message.
-        scrubber = replace(self._started_with, names=(*self._started_with.names, "content"))
-        self._scrubber = _line_by_line(scrubber.also(self._answers, SHORTEST_ANSWER))
+        self._scrubber = None
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == _STDOUT:
@@ -146,6 +146,10 @@ class Process(asyncio.SubprocessProtocol):
         return text
 
     def _shown(self, line: bytes) -> str:
+        if self._scrubber is None:
+            # A short answer cannot be found by its value, but it can by its place in the message.
+            scrubber = replace(self._started_with, names=(*self._started_with.names, "content"))
+            self._scrubber = _line_by_line(scrubber.also(self._answers, SHORTEST_ANSWER))
         return self._scrubber.excerpt(line[:_MAX_SEARCHED_BYTES].decode(errors="replace").rstrip(), _MAX_LOGGED_TEXT)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
