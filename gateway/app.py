@@ -28,7 +28,6 @@ from gateway.proxy.listeners.http import HttpFront
 from gateway.proxy.listeners.server import HttpServer
 from gateway.proxy.pipeline import Additions, Shared, Stage
 from gateway.proxy.route import Route
-from gateway.proxy.stages.conversations.warnings import warn_where_state_is_not_kept
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.traces import Traces
@@ -158,7 +157,6 @@ class Gateway:
         for route in self.routes.values():
             route.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
-            warn_where_state_is_not_kept(self.settings, route.name)
         if self._source is not None and self._source.path is not None:
             self._reloader = Reloader(self._source, self.shared, self._table, self._shadows, self.metrics, self.address)
 

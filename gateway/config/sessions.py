@@ -6,22 +6,32 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from gateway.config.values import Count, Duration, DurationOrZero, Section, Words
-from gateway.core.exchange.conversation import Conversation
 from gateway.core.wire import mcp
 
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
+# The names under which hosts put a chat's id in a tool call's `_meta`, and how each host's own name begins.
+CHAT_IDS = {
+    "threadId": "codex",
+    "vscode.conversationId": "Visual Studio Code",
+    "openai/session": "openai-mcp",
+    "sessionID": "opencode",
+}
+
 
 class SessionSettings(Section):
     state: Literal["auto", "kept", "handles", "shared", "none"] = Field(
-        default="auto", description="Which calls share a session of a legacy server, and what follows its loss."
+        default="auto", description="Whether a legacy server keeps state between calls. `auto` assumes that it does."
     )
     conversation_header: _Name | None = Field(
         default=None, description="A request header in which clients name their conversation."
     )
-    handle_tool: _Name = Field(default="open_session", description="With `handles`, the tool that opens a session.")
+    conversation_meta: Words = Field(
+        default=[*CHAT_IDS], description="The names in a request's `_meta` under which hosts give the id of a chat."
+    )
+    handle_tool: _Name = Field(default="open_session", description="The tool that gives a client a handle.")
     handle_argument: _Name = Field(
-        default="session_id", description="With `handles`, the argument that every other tool gains."
+        default="session_id", description="The argument in which every other tool takes that handle."
     )
     prefer_legacy: bool = Field(
         default=False, description="Refuses `server/discover`, so that a client of both eras chooses the legacy one."
@@ -68,14 +78,16 @@ class SessionSettings(Section):
         return max(self.idle_timeout, self.client_idle_timeout)
 
     @property
-    def sets_cookies(self) -> bool:
-        """With a single session, a caller's second connection could only be refused."""
+    def tells_clients_apart(self) -> bool:
+        """With a single session, a caller's second connection or chat could only be refused."""
         return self.state in ("auto", "kept") and self.max_total != 1
+
+    @property
+    def offers_handles(self) -> bool:
+        """To the clients that nothing else tells apart."""
+        return self.state == "auto" and self.max_total != 1
 
     def multiplexes(self, method: str, name: str | None) -> bool:
         if isinstance(self.multiplex, bool):
             return self.multiplex
         return method == mcp.CALL_TOOL and any(fnmatchcase(name or "", pattern) for pattern in self.multiplex)
-
-    def fails_on_loss(self, conversation: Conversation | None) -> bool:
-        return self.state == "kept" or (conversation is not None and conversation.sign == "handle")

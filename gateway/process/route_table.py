@@ -19,7 +19,6 @@ from gateway.proxy.listeners.http import HttpFront
 from gateway.proxy.listeners.site import Site
 from gateway.proxy.pipeline import Shared
 from gateway.proxy.route import Route
-from gateway.proxy.stages.conversations.cookies import CookieSetter
 from gateway.proxy.stages.conversations.signs import SignReader
 from gateway.proxy.upstream.target import check_target
 from gateway.telemetry.metrics import Metrics
@@ -57,13 +56,7 @@ class RouteTable:
         prefix, limits = settings.prefix_of(route.name), route.settings.limits
         site = Site(route.name, prefix, route.endpoint, authenticator, limits, route.observer.refused)
         site = self._cluster.join(route, site)
-
-        def needs_cookie() -> bool:
-            return route.settings.sessions.sets_cookies and route.known_era("modern") != "modern"
-
-        has_tls = settings.http.tls is not None
-        endpoint = CookieSetter(site.endpoint, self._shared.replica, needs_cookie, has_tls=has_tls)
-        return replace(site, endpoint=route.with_wire_log(endpoint))
+        return replace(site, endpoint=route.with_wire_log(site.endpoint))
 
     def prepare(self, new: Settings) -> Callable[[], None]:
         """Raises `ConfigError` if the routes could not start. Call the result once the settings are in force."""

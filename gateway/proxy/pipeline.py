@@ -118,9 +118,8 @@ class Pipeline:
         self.handler: Handler = self.switch
 
         def conversations(handler: Handler) -> Handler:
-            lost_states, known_era = self.switch.lost_states, self.switch.known_era
             return ConversationStage(
-                handler, settings.sessions, shared.replica, lost_states, known_era, added.has_stopped
+                handler, settings.sessions, shared.replica, self.switch, shared.clock, added.has_stopped
             )
 
         # Outermost first. A stage that is off is None.
@@ -135,9 +134,10 @@ class Pipeline:
             # These see what the client sees.
             added.server_span,
             added.console,
-            added.recording,
             *map(_checking_outcomes, added.own_stages),
             conversations,
+            # A recording is of the server, so it has none of the gateway's handles and notes.
+            added.recording,
             # The audit log sits between the rules and their confirmations, so that it sees those.
             shared.policy.stage,
             shared.audit.stage if shared.audit else None,

@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from gateway.core.exchange.call import Call, Era
-from gateway.core.exchange.conversation import StateLoss
+from gateway.core.exchange.call import Call, ClientSession, Era
 from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel
@@ -81,13 +80,17 @@ class Route:
         """The era in which the server is spoken to for such a client, once that has been detected."""
         return self.pipeline.switch.known_era(client)
 
+    @property
+    def keeps_sessions(self) -> bool:
+        return self.pipeline.switch.keeps_sessions
+
     def check_server(self, call: Call) -> None:
         """Refuses a call whose questions came from a server that is not configured here."""
         self.pipeline.switch.check_server(call)
 
-    def report_lost_state(self, conversation_key: str) -> None:
+    def report_lost_state(self, conversation_key: str, client: ClientSession | None = None) -> None:
         """The conversation's next call is told that its state went with another replica."""
-        self.pipeline.switch.lost_states.add(conversation_key, StateLoss("gateway"))
+        self.pipeline.switch.lose_conversation(conversation_key, client)
 
     @property
     def has_unfinished_tasks(self) -> bool:

@@ -1,7 +1,10 @@
 """Takes a modern client's call to the replica that holds its conversation's upstream session.
 
-A handle names its replica. Under `sessions.state: kept` the store does: `conversation:ROUTE:KEY` has the `owner`,
-whether the conversation `has_state`, and how many `losses` it has had because an owner stopped.
+A handle names its replica. For other conversations the store does: `conversation:ROUTE:KEY` has the `owner`, whether
+the conversation `has_state`, and how many `losses` it has had because an owner stopped.
+
+A caller's connections are counted in the memory of the replica that owns its conversation. So a discovery goes there,
+and a cookie that has no record yet goes back to the replica that set it.
 """
 
 import contextlib
@@ -14,10 +17,12 @@ from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.membership import Membership
 from gateway.config.sessions import SessionSettings
 from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.conversation import Conversation
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.conversations.handles import replica_of_handle
+from gateway.proxy.stages.conversations import cookies
+from gateway.proxy.stages.conversations.handles import PREFIX, replica_of_handle
 from gateway.proxy.stages.conversations.signs import conversation_of_request
 
 # A record outlives its session by this much, so that a client which comes back is told of the loss.
@@ -41,18 +46,27 @@ class HandleDispatcher:
         self._settings = services.route.settings.sessions
 
     def recognises(self, incoming: Incoming) -> bool:
-        return self._settings.state == "handles" and self._holder(incoming) not in (None, self._services.replica)
+        uses_handles = self._settings.state == "handles" or self._settings.offers_handles
+        return uses_handles and self._services.route.keeps_sessions and bool(self._holder(incoming))
 
     def _holder(self, incoming: Incoming) -> str | None:
-        arguments = jsonrpc.object_at(jsonrpc.object_at(incoming.message, "params"), "arguments")
-        is_tool_call = modern_method(incoming) == mcp.CALL_TOOL
-        return replica_of_handle(arguments.get(self._settings.handle_argument)) if is_tool_call else None
+        if modern_method(incoming) != mcp.CALL_TOOL:
+            return None
+        params, tool, argument = (
+            incoming.message.get("params"),
+            self._settings.handle_tool,
+            self._settings.handle_argument,
+        )
+        arguments = jsonrpc.object_at(params, "arguments")
+        holder = replica_of_handle(arguments.get(PREFIX + argument, arguments.get(argument)))
+        opens_session = isinstance(params, dict) and params.get("name") == tool
+        return self._services.replica if opens_session and holder is None else holder
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
         services, holder = self._services, self._holder(incoming)
         assert holder is not None
         try:
-            if await services.membership.status_of(holder) == "alive":
+            if holder != services.replica and await services.membership.status_of(holder) == "alive":
                 await services.forward(holder, incoming, reply)
                 return
         except RelayBroke as broke:
@@ -73,28 +87,29 @@ class ConversationDispatcher:
         services.on_reconnect.append(self._write_again)
 
     def recognises(self, incoming: Incoming) -> bool:
-        if self._route.settings.sessions.state != "kept" or modern_method(incoming) in (None, *mcp.TASK_METHODS):
+        if self._route.settings.sessions.state not in ("auto", "kept") or not self._route.keeps_sessions:
             return False
-        return self._route.known_era("modern") != "modern" and self._key_of(incoming) is not None
+        return modern_method(incoming) not in (None, *mcp.TASK_METHODS) and self._conversation_of(incoming) is not None
 
-    def _key_of(self, incoming: Incoming) -> str | None:
-        meta = jsonrpc.object_at(jsonrpc.object_at(incoming.message, "params"), "_meta")
-        conversation = conversation_of_request(incoming.caller, jsonrpc.object_at(meta, mcp.META_CAPABILITIES))
-        return None if conversation is None else conversation.key
+    def _conversation_of(self, incoming: Incoming) -> Conversation | None:
+        params = jsonrpc.object_at(incoming.message, "params")
+        meta = jsonrpc.object_at(params, "_meta")
+        capabilities, info = (jsonrpc.object_at(meta, name) for name in (mcp.META_CAPABILITIES, mcp.META_CLIENT_INFO))
+        return conversation_of_request(self._route.settings.sessions, incoming.caller, params, capabilities, info)
 
     def _record_key(self, key: str) -> str:
         return f"conversation:{self._route.name}:{key}"
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
-        services, key, method = self._services, self._key_of(incoming), incoming.message["method"]
-        assert key is not None
+        services, conversation, method = self._services, self._conversation_of(incoming), incoming.message["method"]
+        assert conversation is not None
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
-            owner = services.replica
-            if method in mcp.HARMLESS and method != mcp.LISTEN:
-                with contextlib.suppress(StoreDown):
-                    owner = await self._living_owner(key) or owner
-            else:
-                owner = await self._claim_unless_owned(key, acts=method != mcp.LISTEN)
+            try:
+                owner = await self._owner_for(incoming, conversation)
+            except StoreDown:
+                if not self._can_serve_alone(incoming, conversation):
+                    raise
+                owner = services.replica
             if owner == services.replica:
                 self._route.endpoint.handle(incoming, reply)
                 return
@@ -105,14 +120,39 @@ class ConversationDispatcher:
                 if not broke.unread or not attempts_left:
                     raise
 
-    async def _living_owner(self, key: str) -> str | None:
-        record = await self._services.records.read(self._record_key(key))
-        is_alive = record is not None and await self._services.membership.status_of(record["owner"]) == "alive"
-        return record["owner"] if record is not None and is_alive else None
+    async def _owner_for(self, incoming: Incoming, conversation: Conversation) -> str:
+        services, method = self._services, incoming.message["method"]
+        cookie = cookies.cookie_of(incoming.caller) if conversation.sign == "cookie" else None
+        is_auto = self._route.settings.sessions.state == "auto"
+        is_counted = is_auto and method == mcp.DISCOVER and conversation.sign in ("caller", "local")
+        only_looks = method in mcp.HARMLESS and method != mcp.LISTEN and not is_counted
+        seen = await services.records.read(self._record_key(conversation.key), self._life)
+        owner = cookies.replica_of_cookie(cookie) if seen is None and cookie and is_auto else seen and seen["owner"]
+        is_anothers_to_claim = seen is None and owner != services.replica
+        if owner and (only_looks or is_anothers_to_claim) and await services.membership.status_of(owner) == "alive":
+            return str(owner)
+        if only_looks:
+            return services.replica
+        acts = method not in mcp.HARMLESS or (seen is None and cookie is not None and cookies.expects_state(cookie))
+        return await self._claim_unless_owned(conversation.key, seen, acts=acts)
 
-    async def _claim_unless_owned(self, key: str, *, acts: bool) -> str:
+    def _can_serve_alone(self, incoming: Incoming, conversation: Conversation) -> bool:
+        """While the store is down. Any other conversation may have its state on another replica."""
+        method = incoming.message["method"]
+        if method in mcp.HARMLESS and method != mcp.LISTEN:
+            return True
+        if self._route.settings.sessions.state == "kept":
+            return False
+        cookie = cookies.cookie_of(incoming.caller) if conversation.sign == "cookie" else None
+        if conversation.key in self._owned or (cookie and cookies.replica_of_cookie(cookie) == self._services.replica):
+            return True
+        if self._route.known_era("modern") is None:  # the call finds out, and is refused if the server has sessions
+            self._route.report_lost_state(conversation.key)
+            return True
+        return False
+
+    async def _claim_unless_owned(self, key: str, seen: Json | None, *, acts: bool) -> str:
         services, record_key = self._services, self._record_key(key)
-        seen = await services.records.read(record_key, self._life)
         if seen is None and await services.membership.wait_for_rewrites():
             seen = await services.records.read(record_key, self._life)
         if seen is not None and await services.membership.status_of(seen["owner"]) == "alive":

@@ -233,7 +233,7 @@ class SessionRecords:
     def _report_loss(self, session: ServedSession) -> None:
         route = self._services.route
         if route.settings.sessions.state in ("auto", "kept", "handles"):
-            route.report_lost_state(conversation_of_session(session.state).key)
+            route.report_lost_state(conversation_of_session(session.state).key, session.state)
 
     def _closed(self, session_id: str) -> None:
         """The session idled out here, or was closed at a limit.

@@ -44,6 +44,10 @@ class Caller:
     query: str = field(default="", repr=False)
 
     @property
+    def has_credential(self) -> bool:
+        return self.verified or self.id.startswith("digest:")
+
+    @property
     def owner(self) -> str:
         """What sealed state is bound to. A stranger's state belongs to whoever holds it."""
         return "" if self.stranger else self.id
@@ -255,6 +259,10 @@ class Call:
 
     # Set by the conversation stage. It is None for an anonymous caller whom nothing tells from the others.
     conversation: Conversation | None = None
+    # The call is known to leave no state in its session, so a session that has run only such calls is no loss.
+    leaves_no_state: bool = False
+    # The `Set-Cookie` header of the response to the call's first request.
+    set_cookie: str | None = field(default=None, repr=False)
     # Set by the legacy upstream: the conversation's earlier session is gone, and it has not been told.
     state_loss: StateLoss | None = None
 
@@ -290,6 +298,14 @@ class Call:
         """The tool, prompt or resource that the call acts on."""
         name = self.params.get(mcp.NAME_PARAMETERS[self.method]) if self.method in mcp.ASKING else None
         return name if isinstance(name, str) else None
+
+    @property
+    def acts(self) -> bool:
+        """False for what only looks at the server: lists, pings, and the views of Apps."""
+        if self.method == mcp.CALL_TOOL:
+            return not self.is_notification
+        is_view = self.method == mcp.READ_RESOURCE and (self.name or "").startswith("ui://")
+        return self.method not in mcp.HARMLESS and not self.is_notification and not is_view
 
     @property
     def passes_rounds_through(self) -> bool:

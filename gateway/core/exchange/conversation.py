@@ -6,18 +6,20 @@ from typing import Literal
 from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.faults import Fault
 
-# What tells a conversation from the others. "session" is a legacy client's own session.
-Sign = Literal["session", "connection", "handle", "header", "cookie", "caller"]
-LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client"]
+# What tells a conversation from the others. "session" is a legacy client's own session. "offer" is the cookie
+# that an anonymous call's response will set, and "local" is the name of one of the local person's clients.
+Sign = Literal["session", "handle", "header", "chat", "connection", "cookie", "offer", "local", "caller"]
+LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client", "first_call"]
 
 _MAX_LOSSES = 100_000
 _EXPLANATIONS: dict[LossCause, str] = {
-    "idle": "it was idle for too long (sessions.idle_timeout)",
+    "idle": "it was idle for too long (sessions.client_idle_timeout)",
     "evicted": "it had to make room for another (sessions.max_per_caller, sessions.max_total)",
     "server": "the server ended it or was restarted",
     "gateway": "it belonged to a gateway process that has stopped or cannot be reached",
     "replaced": "the operator has moved the conversation to another server",
     "client": "the client's session ended while the call waited for its confirmation",
+    "first_call": "the client skipped discovery, and its first call's session could not be kept for it",
 }
 
 
@@ -28,6 +30,8 @@ class Conversation:
     sign: Sign
     # A digest, which is the same in every replica and holds no secret.
     key: str
+    # For a chat or a handle: the key that the same client's other requests have, such as its lists.
+    parent: str | None = None
 
 
 @dataclass(slots=True, frozen=True, eq=False)
@@ -38,11 +42,12 @@ class StateLoss:
 
     @property
     def message(self) -> str:
-        return f"The conversation's session on the server is gone, because {_EXPLANATIONS[self.cause]}."
+        return f"The server's state is gone. The conversation's session ended because {_EXPLANATIONS[self.cause]}."
 
     def as_fault(self) -> Fault:
         # The status is 200, because proxies repeat a request after a 5xx, and the repeat would succeed.
-        return Fault("state_lost", f"{self.message} This call was not sent. The next one starts with no state.")
+        advice = "It can be sent again, but first repeat the earlier calls whose effects it relies on."
+        return Fault("state_lost", f"{self.message} This call was not run. {advice}")
 
 
 class LostStates:

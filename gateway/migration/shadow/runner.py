@@ -73,8 +73,6 @@ class ShadowRunner:
         self._settings = settings
         self._clock = clock
         own = settings.for_server(settings.candidate)
-        if own.sessions.state in ("kept", "handles"):  # nobody could be told of a lost session
-            own = own.model_copy(update={"sessions": own.sessions.model_copy(update={"state": "auto"})})
         self._server = Switch(route, own, clock, lambda call, rule: None, None, uses_candidate=False)
         self._main_tools, self._candidate_tools = ToolAnnotations(clock), ToolAnnotations(clock)
         self._running: set[asyncio.Task[None]] = set()

@@ -50,6 +50,10 @@ class Homes:
             if call.session is not None and call.session in self.of_session:
                 self._move_session(call.session, home)
 
+    def rename(self, old: str, new: str) -> None:
+        if old in self._of_conversation:
+            self._of_conversation[new] = self._of_conversation.pop(old)
+
     def move_all(self, old: Backend, new: Backend) -> None:
         self._of_conversation = {key: home for key, home in self._of_conversation.items() if home is not old}
         for session in [session for session, home in self.of_session.items() if home is old]:

@@ -9,8 +9,8 @@ from gateway.config.settings import RouteSettings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.background import spawn, spawn_into
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call, Era
-from gateway.core.exchange.conversation import LostStates
+from gateway.core.exchange.call import Call, ClientSession, Era
+from gateway.core.exchange.conversation import LostStates, StateLoss
 from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection, Upstream
@@ -22,6 +22,7 @@ from gateway.proxy.cutover.backend import Backend, BackendState, server_id
 from gateway.proxy.cutover.homes import Homes
 from gateway.proxy.cutover.server_tasks import TaskServers
 from gateway.proxy.upstream.detection import DetectingUpstream
+from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.target import Target
 from gateway_rules import Rule
 
@@ -93,6 +94,32 @@ class Switch:
         if era == "modern" and self.candidate is not None:
             return self.candidate.upstream.known_era(client) or era
         return era
+
+    @property
+    def keeps_sessions(self) -> bool:
+        """False once it is known that a modern client's calls run on no session, and so can leave no state in one."""
+        return self.known_era("modern") != "modern" and (self.main.upstream.legacy.has_sessions or bool(self.candidate))
+
+    def rename_conversation(self, old: str, new: str) -> bool:
+        """Gives a conversation's session to a new key. Returns False if it has none."""
+        for backend in self.backends.values():
+            pool = backend.upstream.target.pool
+            for session in pool.sessions(old):
+                if isinstance(session, LegacySession):
+                    pool.change_key(old, new)
+                    session.give_to(new)
+                    self._homes.rename(old, new)
+                    return True
+        return False
+
+    def lose_conversation(self, key: str, client: ClientSession | None = None) -> None:
+        """The conversation has been on another replica, so any state that it has left here is out of date."""
+        for backend in self.backends.values():
+            pool = backend.upstream.target.pool
+            for session in pool.sessions(client or key):
+                if session.calls:
+                    pool.retire(session, "gateway")
+        self.lost_states.add(key, StateLoss("gateway"))
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
         backend = self.main if len(self.backends) == 1 and call.placement.server is None else await self._choose(call)

@@ -152,6 +152,8 @@ class HttpFront:
             response = fault_response(fault)
         if response.status >= 401 and page is not None:
             self._name_metadata(request, response, page)
+        if "Set-Cookie" in response.headers and (self.tls or headers.get("X-Forwarded-Proto") == "https"):
+            response.headers["Set-Cookie"] += "; Secure"
         if shared is not None and not response.prepared:
             response.headers.update(shared)
         return response

@@ -12,7 +12,6 @@ from gateway.core.exchange.ports import Connection
 from gateway.core.exchange.question import Channel, NoChannel
 from gateway.core.log import log
 from gateway.core.wire import codec, mcp
-from gateway.proxy.upstream.legacy.participation import may_change_state
 from gateway.proxy.upstream.legacy.upstream import LegacyUpstream
 from gateway.proxy.upstream.modern.upstream import ModernUpstream
 from gateway.proxy.upstream.probe import Probe
@@ -87,13 +86,13 @@ class DetectingUpstream:
 
     def _look_for_loss(self, call: Call, connection: Connection) -> None:
         """A conversation that comes from a legacy server has left its state there."""
-        if call.conversation is None or (loss := self.target.lost_states.get(call.conversation.key)) is None:
+        loss = self.target.lost_states.get(call.conversation.key) if call.conversation else None
+        if loss is None or call.is_internal:
             return
-        if (loss.cause == "replaced" or self._has_become_modern) and may_change_state(call) and not call.retry:
+        if (loss.cause == "replaced" or self._has_become_modern) and call.acts and not call.retry:
             call.state_loss = loss
-            if self.target.settings.sessions.fails_on_loss(call.conversation):
-                connection.release()
-                raise loss.as_fault()
+            connection.release()
+            raise loss.as_fault()
 
     async def _wait_for_warm_up(self, call: Call) -> None:
         """A call that has waited out one start does not wait for a second, unless its own would be different."""

@@ -21,6 +21,8 @@ from gateway.proxy.upstream.pooled import PooledSession, SessionGroup, Use
 S = TypeVar("S", bound=PooledSession)
 
 _DEFAULT_CAPS = {"http": (256, 10_000), "stdio": (16, 32)}
+# How long the session of an anonymous call waits for its cookie to come back.
+_OFFER_SECONDS = 60.0
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +52,8 @@ class Pool:
         self._idle_newcomers: dict[PooledSession, None] = {}
         self._expiry = Deadlines(self._settings.idle_timeout, clock, self._expire)
         self._conversation_expiry = Deadlines(self._settings.conversation_timeout, clock, self._expire)
+        self._offer_expiry = Deadlines(_OFFER_SECONDS, clock, self._expire)
+        self._idle_offers: dict[PooledSession, None] = {}
         self._closing: dict[PooledSession | None, asyncio.Task[None]] = {}
         self._queue: dict[_SessionRequest, asyncio.Future[None]] = {}
         self._handshakes = HandshakeQueue(self._settings, settings.timeouts, clock)
@@ -191,8 +195,10 @@ class Pool:
             in_use_since = self._clock.now() - self._settings.idle_timeout
             idle = [session for session in idle if not session.may_hold_state or self._idle[session] <= in_use_since]
         if idle:
-            self.retire(longest_idle := min(idle, key=lambda session: session.holds_conversation), "evicted")
-            return longest_idle
+            # Among equals, the first has been idle the longest.
+            cheapest = min(idle, key=lambda each: (each.would_be_missed, each.holds_conversation, each.is_on_offer))
+            self.retire(cheapest, "evicted")
+            return cheapest
         for session in self._sessions if self.max_total > 1 else ():
             client = session.client_session
             if client is not None and not client.activity and not client.closed and owner in (None, session.principal):
@@ -246,6 +252,12 @@ class Pool:
 
     def _start_idling(self, session: PooledSession) -> None:
         self._idle[session] = self._clock.now()
+        if session.is_on_offer:
+            self._offer_expiry.start(session)
+            self._idle_offers[session] = None
+            if len(self._idle_offers) > self._max_per_caller:
+                self.retire(next(iter(self._idle_offers)), "evicted")
+            return
         if self.max_total > 1:
             (self._conversation_expiry if session.holds_conversation else self._expiry).start(session)
         if not session.is_verified and session.calls <= 1:
@@ -257,6 +269,8 @@ class Pool:
     def _stop_idling(self, session: PooledSession) -> None:
         if self._idle.pop(session, None) is not None:
             self._idle_newcomers.pop(session, None)
+            self._idle_offers.pop(session, None)
+            self._offer_expiry.stop(session)
             self._expiry.stop(session)
             self._conversation_expiry.stop(session)
 
@@ -302,6 +316,7 @@ class Pool:
         while self._queue:
             self._queue.popitem()[1].set_exception(refused_while_closing())
         self._expiry.close()
+        self._offer_expiry.close()
         self._conversation_expiry.close()
         for session in list(self._sessions):
             self.retire(session)

@@ -40,6 +40,8 @@ class PooledSession(ABC):
         self.is_disposable = caller.stranger and client_session is None
         # It is never idle, because something else decides when it ends.
         self.stays_open = client_session is not None
+        # It ran an anonymous call, and waits to see whether that client returns its cookie.
+        self.is_on_offer = False
         # Its handshake is finished even if nobody waits for it any longer.
         self.finishes_opening = False
         # How many calls that may have left state behind it has run.
@@ -61,6 +63,11 @@ class PooledSession(ABC):
 
     @property
     def holds_conversation(self) -> bool:
+        """Whether it has run a call of some conversation, which expects to find it again."""
+        return False
+
+    @property
+    def would_be_missed(self) -> bool:
         """Whether somebody would have to be told of its loss."""
         return False
 

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.behaviour.bridging.helpers import BOTH_ERAS, LEGACY, TOOLS_CHANGED, YES, listening, refusal, served, stocked
+from tests.behaviour.cutover.helpers import call_after_move, was_told_of_loss
 from tests.support import scripted_server
 from tests.support.deployments import redeploy
 from tests.support.scripted_clients import PATIENCE_SECONDS
@@ -22,12 +23,12 @@ async def learn_the_modern_era(rig, server):
 
 
 async def era_reached(client):
-    return MODERN if (await client.call("where")).text == "modern" else LEGACY
+    return MODERN if (await call_after_move(client, "where")).text == "modern" else LEGACY
 
 
 @pytest.mark.parametrize("first", BOTH_ERAS)
 @pytest.mark.parametrize("client_era", BOTH_ERAS)
-async def test_no_call_fails_or_runs_twice_across_upgrades_and_rollbacks(rig, client_era, first):
+async def test_each_call_runs_once_across_upgrades_and_rollbacks(rig, client_era, first):
     server = await served(rig, first)
     client = rig.modern() if client_era == MODERN else await rig.legacy()
     for revision in (first, LEGACY if first == MODERN else MODERN) * 2:
@@ -107,9 +108,10 @@ async def test_a_server_that_is_replaced_at_its_address_is_noticed_by_the_next_c
         redeploy(server, LEGACY)
     elif sign == "new version":
         monkeypatch.setitem(scripted_server._INFO, "version", "2")
+    if sign == "lost session":
+        assert was_told_of_loss(await client.call("where"))
     reply = await (client if sign == "lost session" else newcomer).call("where")
     assert (reply.text, server.runs["where"]) == ("modern", 1)
-    assert ("mcp-era-gateway/state" in reply.result.get("_meta", {})) == (sign == "lost session")
 
 
 async def test_an_unchanged_legacy_server_is_not_probed_for_each_new_session(rig):

@@ -1,6 +1,7 @@
 """Clients that return cookies, and how to read what the gateway says of lost state."""
 
 from tests.support.scripted_clients import until
+from tests.support.scripted_server import text
 
 
 async def connected(rig, capabilities=None, headers=None, **options):
@@ -11,10 +12,38 @@ async def connected(rig, capabilities=None, headers=None, **options):
 
 
 async def where(client, **arguments):
-    """The server's session that the call ran on, and whether the result says that state was lost."""
+    """The server's session that the call ran on, or "lost" if the call was refused because state was lost."""
     reply = await client.call("where", arguments)
-    lost = reply.result.get("_meta", {}).get("mcp-era-gateway/state")
-    return reply.text + ("" if lost is None else f", {lost}")
+    if reply.result.get("_meta", {}).get("mcp-era-gateway/state") != "lost":
+        return reply.text
+    return "lost" if reply.result.get("isError") else f"{reply.text}, lost"
+
+
+async def with_targets(rig):
+    """A server whose `use` chooses a target for the session. `write` adds that target to `server.written`."""
+    server = await rig.server()
+    server.written = []
+
+    @server.tool
+    async def use(turn):
+        turn.session.state["target"] = turn.arguments["target"]
+        return await read(turn)
+
+    @server.tool
+    async def write(turn):
+        server.written.append(turn.session.state.get("target", "default"))
+        return await read(turn)
+
+    @server.tool
+    async def read(turn):
+        return text(turn.session.state.get("target", "default"))
+
+    async def list_tools(turn):
+        hints = {name: {"readOnlyHint": name == "read"} for name in server.tools}
+        return {"tools": [{"name": n, "inputSchema": {"type": "object"}, "annotations": hints[n]} for n in hints]}
+
+    server.methods["tools/list"] = list_tools
+    return server
 
 
 async def restart(server):

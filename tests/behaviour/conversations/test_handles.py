@@ -1,11 +1,11 @@
-"""`sessions.state: handles`."""
+"""Handles: who is offered them, and what they do."""
 
 import json
 
 import pytest
 
-from tests.behaviour.bridging.helpers import ALICE, BOB, YES, idle, served
-from tests.behaviour.conversations.helpers import closed, restart, where
+from tests.behaviour.bridging.helpers import ALICE, BOB, YES, drop_sessions, idle, served
+from tests.behaviour.conversations.helpers import closed, connected, restart, where
 from tests.support.scripted_server import MODERN
 
 HANDLES = {"sessions.state": "handles"}
@@ -80,13 +80,22 @@ async def test_a_handle_whose_session_is_gone_stays_refused(rig, cause):
     assert await where(client, session_id=await opened(client)) in server.sessions
 
 
-async def test_a_clash_with_the_servers_names_is_an_error_that_other_names_mend(rig):
-    server = await served(rig, settings=HANDLES)
+async def test_a_name_that_the_server_uses_itself_stays_the_servers(rig):
+    server = await served(rig)
     server.schemas["where"] = {"type": "object", "properties": {"session_id": {}}}
-    assert "sessions.handle_argument" in (await rig.modern().request("tools/list")).error["message"]
-    assert "sessions.handle_argument" in (await rig.modern().call("open_session")).error["message"]
-    await rig.serve(server, HANDLES | {"sessions.handle_argument": "browser", "sessions.handle_tool": "hang"})
-    assert "sessions.handle_tool" in (await rig.modern().request("tools/list")).error["message"]
+    server.tools["open_session"] = server.tools["where"]
+    client = rig.modern(headers=ALICE)
+    assert (await client.call("where", {"session_id": "its own"})).text == await where(client) == "s1"
+    assert (await client.call("open_session")).text == "s1"
+    tools = {tool["name"]: tool["inputSchema"] for tool in (await client.request("tools/list")).result["tools"]}
+    assert (tools["where"]["required"], tools["hang"]["required"]) == (["gateway_session_id"], ["session_id"])
+    await where(client, session_id="its own", gateway_session_id=await opened(client, "gateway_open_session"))
+    assert server.got("tools/call")[-1].message["params"]["arguments"] == {"session_id": "its own"}
+
+
+async def test_the_operator_can_choose_other_names(rig):
+    server = await served(rig)
+    server.schemas["where"] = {"type": "object", "properties": {"session_id": {}}}
     await rig.serve(server, HANDLES | {"sessions.handle_argument": "browser", "sessions.handle_tool": "start"})
     await where(client := rig.modern(), browser=await opened(client, "start"), session_id="its own")
     assert server.got("tools/call")[0].message["params"]["arguments"] == {"session_id": "its own"}
@@ -102,3 +111,37 @@ async def test_a_legacy_client_and_a_modern_server_need_no_handles(rig, client_e
         "deploy",
         "hang",
     ]
+
+
+@pytest.mark.parametrize(
+    ("who", "is_offered"),
+    [
+        ("a key", True),
+        ("anonymous", True),
+        ("local", False),
+        ("a cookie", False),
+        ("codex-mcp-client", False),
+        ("a server without sessions", False),
+        ("none", False),
+        ("kept", False),
+    ],
+)
+async def test_by_default_only_a_client_that_nothing_else_tells_apart_is_offered_handles(rig, who, is_offered):
+    settings = {"anonymous": {"public_url": "https://mcp.example"}} | {
+        m: {"sessions.state": m} for m in ("none", "kept")
+    }
+    server = await served(rig, settings=settings.get(who))
+    if who == "a server without sessions":
+        drop_sessions(server)
+    headers = None if who in ("local", "anonymous") else ALICE
+    client = await connected(rig, headers=headers) if who == "a cookie" else rig.modern(headers=headers)
+    page = await client.request(
+        "tools/list", meta={"io.modelcontextprotocol/clientInfo": {"name": who, "version": "1"}}
+    )
+    assert ("open_session" in [tool["name"] for tool in page.result["tools"]]) == is_offered
+
+
+async def test_by_default_a_handle_that_a_model_made_up_runs_nothing(rig):
+    server = await served(rig)
+    assert "unknown or has ended" in await refused(rig.modern(headers=ALICE), session_id="default")
+    assert server.runs["where"] == 0

@@ -7,7 +7,7 @@ from aiohttp import web
 from structlog.testing import capture_logs
 
 from tests.behaviour.bridging.helpers import ALICE, BOB, drop_sessions, idle, refusal, served
-from tests.behaviour.conversations.helpers import closed, connected, restart, where
+from tests.behaviour.conversations.helpers import closed, connected, restart, where, with_targets
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import RpcError
 
@@ -32,15 +32,16 @@ LOSSES = {"idle": lose_by_idling, "evicted": lose_by_eviction, "server": lambda 
 
 
 @pytest.mark.parametrize("cause", LOSSES)
-async def test_under_auto_the_next_result_says_so_once_and_it_is_logged_and_counted(rig, cause):
+async def test_by_default_the_next_call_is_a_tool_error_once_and_it_is_logged_and_counted(rig, cause):
     server = await served(rig, settings={"sessions.max_total": 2})
-    client = rig.modern(headers=ALICE)
+    client = await connected(rig, headers=ALICE)
     assert await where(client) == "s1"
     await LOSSES[cause](rig, server)
     assert "mcp-era-gateway/state" not in (await client.request("tools/list")).result["_meta"]
+    runs = server.runs["where"]
     with capture_logs() as logs:
-        session, mark = (await where(client)).split(", ")
-    assert (mark, await where(client), rig.metric(LOST), rig.metric(LOST, cause=cause)) == ("lost", session, 1, 1)
+        assert (await where(client), server.runs["where"]) == ("lost", runs)
+    assert (await where(client) in server.sessions, rig.metric(LOST), rig.metric(LOST, cause=cause)) == (True, 1, 1)
     assert [line["cause"] for line in logs if line["event"] == "state_lost"] == [cause]
 
 
@@ -56,24 +57,50 @@ async def test_under_kept_the_next_call_is_not_run_and_fails_once(rig, cause):
     assert "lost" not in await where(client)
 
 
-async def test_a_loss_is_kept_for_the_first_result_because_an_error_cannot_carry_it(rig):
+async def test_a_job_that_only_its_key_names_runs_after_idling_and_its_first_result_says_so(rig):
     server = await served(rig)
 
     @server.tool
     async def broken(turn):
         raise RpcError(-32602, "No such page")
 
+    await where(client := rig.modern(headers=ALICE))
+    await lose_by_idling(rig, server)
+    assert (await client.call("broken")).error["message"] == "No such page"
+    session, note = (await client.call("where")).result["content"]
+    assert (session["text"], "state is gone" in note["text"], await where(client)) == ("s2", True, "s2")
+
+
+async def test_calls_that_were_sent_together_are_all_refused(rig):
+    server = await served(rig)
     await where(client := rig.modern())
     await restart(server)
-    assert (await client.call("broken")).error["message"] == "No such page"
-    assert await where(client) == "s2, lost"
+    assert await asyncio.gather(*(where(client) for _ in range(5))) == ["lost"] * 5
+
+
+async def test_a_new_discovery_is_told_nothing(rig):
+    server = await served(rig, settings={"sessions.max_total": 2})
+    await where(client := rig.modern())
+    await where(rig.modern(headers=ALICE))
+    await where(rig.modern(headers=BOB))
+    assert "s1" not in server.sessions
+    await client.request("server/discover")
+    assert await where(client) in server.sessions
+
+
+async def test_nothing_is_lost_with_a_session_that_only_read(rig):
+    await rig.serve(server := await with_targets(rig))
+    await (client := rig.modern()).request("tools/list")
+    await client.call("read")
+    await restart(server)
+    assert (await client.call("write")).text == "default"
 
 
 async def test_a_legacy_client_is_told_too(rig):
     server = await served(rig)
     await where(client := await rig.legacy())
     await restart(server)
-    assert [await where(client), await where(client)] == ["s2, lost", "s2"]
+    assert [await where(client), await where(client)] == ["lost", "s2"]
 
 
 async def test_nothing_is_lost_with_a_session_that_ran_no_call(rig):
@@ -100,7 +127,7 @@ async def test_a_cookie_from_before_the_gateway_restarted_shows_the_loss(rig):
     await rig.gateway.close()
     await rig.serve(server)
     after = rig.modern(headers=before.headers)
-    assert [await where(after), await where(after)] == ["s2, lost", "s2"]
+    assert [await where(after), await where(after)] == ["lost", "s2"]
 
 
 @pytest.mark.parametrize(

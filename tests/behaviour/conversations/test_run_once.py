@@ -34,7 +34,7 @@ async def test_an_idle_conversation_makes_way_for_the_next_and_is_told(rig, once
     alice, bob = rig.modern(headers=ALICE), rig.modern(headers=BOB)
     first, second = await where(alice), await where(bob)
     assert first != second
-    assert (await where(alice)).endswith(", lost")
+    assert await where(alice) == "lost"
 
 
 async def test_under_shared_one_process_serves_everyone(rig, once):

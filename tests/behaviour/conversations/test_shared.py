@@ -19,7 +19,7 @@ async def test_callers_of_both_eras_use_one_session_and_each_is_told_of_its_loss
     assert [await where(client) for client in clients] == ["s1"] * 4
     assert clients[3].greeting.result["protocolVersion"] == "2025-03-26"
     await restart(server)
-    assert [await where(client) for client in clients * 2] == ["s2, lost"] * 4 + ["s2"] * 4
+    assert [await where(client) for client in clients * 2] == ["lost"] * 4 + ["s2"] * 4
 
 
 async def test_a_client_with_forms_is_asked_although_the_first_had_none(rig):

@@ -16,7 +16,7 @@ from tests.behaviour.bridging.helpers import (
     listening,
     served,
 )
-from tests.behaviour.conversations.helpers import connected, where
+from tests.behaviour.conversations.helpers import closed, connected, restart, where, with_targets
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, form, text
 
@@ -70,11 +70,11 @@ async def test_connections_that_only_look_share_a_session_which_the_first_to_act
     assert [await where(clients[1]), await where(clients[0])] == ["s1", "s2"]
 
 
-async def test_the_cookie_is_set_on_a_first_discovery_alone(rig):
+async def test_the_cookie_is_set_on_each_response_until_it_comes_back(rig):
     await served(rig)
     client = rig.modern()
-    assert "Set-Cookie" not in (await client.call("where")).headers
-    assert "Set-Cookie" not in (await client.request("tools/list")).headers
+    assert "Set-Cookie" in (await client.call("where")).headers
+    assert "Set-Cookie" in (await client.request("tools/list")).headers
     cookie = (await client.request("server/discover")).headers["Set-Cookie"]
     assert cookie.split("; ")[1:] == ["HttpOnly", "SameSite=Strict"]
     again = await client.request("server/discover", headers={"Cookie": f"a=b; {cookie.partition(';')[0]}"})
@@ -119,7 +119,7 @@ async def test_a_named_header_comes_before_the_cookie_and_belongs_to_its_caller(
     assert [await where(rig.modern(headers=headers)) for headers in callers] == ["s1", "s2", "s3", "s1"]
 
 
-@pytest.mark.parametrize("value", ["", "x", "1.a.b", "2.replica." + "a" * 22, "1.replica." + "é" * 22])
+@pytest.mark.parametrize("value", ["", "x", "1.a.b", "3.replica." + "a" * 22, "1.replica." + "é" * 22])
 async def test_a_malformed_cookie_counts_as_none(rig, value):
     await served(rig)
     assert await where(rig.modern()) == "s1"
@@ -152,3 +152,107 @@ async def test_two_calls_that_a_server_without_sessions_asks_under_one_id_both_g
     assert [reply.result["inputRequests"]["answer"]["params"]["message"] for reply in asked] == ["a", "b"]
     answered.set()
     assert (await client.retry(asked[0], YES)).text == "done"
+
+
+def cookie_of(reply):
+    return {"Cookie": reply.headers["Set-Cookie"].partition(";")[0]}
+
+
+@pytest.mark.parametrize(("settings", "headers"), [({}, {}), ({}, ALICE), (PUBLIC, {})], ids=str)
+async def test_a_client_that_skips_discovery_keeps_the_session_of_its_first_call(rig, settings, headers):
+    server = await served(rig, settings=settings)
+    clients = []
+    for _ in range(2):
+        first = await rig.modern(headers=headers).call("where")
+        clients.append(rig.modern(headers=headers | cookie_of(first)))
+        assert await where(clients[-1]) == first.text
+    await rig.clock.advance(1000)
+    assert [await where(client) for client in clients] == ["s1", "s2"]
+    await restart(server)
+    assert await where(clients[0]) == "lost"
+
+
+async def test_it_takes_no_session_from_a_script_with_the_same_key_and_is_told_so(rig):
+    await served(rig)
+    await (script := rig.modern(headers=ALICE)).request("server/discover")
+    first = await rig.modern(headers=ALICE).call("where")
+    late = rig.modern(headers=ALICE | cookie_of(first))
+    assert [await where(late), await where(late), await where(script)] == ["lost", "s2", "s1"]
+
+
+async def test_an_anonymous_calls_session_waits_a_minute_for_its_cookie(rig):
+    server = await served(rig, settings=PUBLIC)
+    first = await rig.modern().call("where")
+    await rig.clock.advance(60)
+    await closed(server)
+    assert await where(rig.modern(headers=cookie_of(first))) == "lost"
+
+
+async def test_anonymous_calls_push_out_only_each_other(rig):
+    server = await served(rig, settings=PUBLIC | {"sessions.max_total": 3})
+    await where(client := await connected(rig))
+    await where(client)
+    for _ in range(5):
+        await where(rig.modern())
+    assert await where(client) == next(iter(server.sessions))
+
+
+async def test_with_no_state_anonymous_calls_need_no_handshake_unless_they_have_roots(rig):
+    await served(rig, settings=PUBLIC | {"sessions.state": "none"})
+    assert [await where(rig.modern({})) for _ in range(3)] == ["s1"] * 3
+    assert [await where(rig.modern({"roots": {}})) for _ in range(2)] == ["s2", "s3"]
+
+
+@pytest.mark.parametrize("name", ["threadId", "vscode.conversationId", "openai/session", "sessionID"])
+async def test_a_chat_id_comes_before_the_cookie_and_belongs_to_its_caller(rig, name):
+    await served(rig)
+    alice, bob = await connected(rig, headers=ALICE), rig.modern(headers=BOB)
+    calls = [(alice, "a"), (alice, "b"), (bob, "a"), (rig.modern(headers=ALICE), "a")]
+    assert [(await client.call("where", meta={name: chat})).text for client, chat in calls] == ["s1", "s2", "s3", "s1"]
+
+
+async def test_a_host_hears_of_a_tool_that_its_chat_unlocked_and_finds_it_in_the_list(rig):
+    server = await served(rig)
+
+    @server.tool
+    async def unlock(turn):
+        turn.session.state["unlocked"] = True
+        await turn.session.send({"method": TOOLS_CHANGED})
+        return text("done")
+
+    async def list_tools(turn):
+        return {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in turn.session.state]}
+
+    server.methods["tools/list"] = list_tools
+    stream = await listening(host := rig.modern(), toolsListChanged=True)
+    assert (await host.call("where", meta={"threadId": "first"})).text == "s1"  # on which it was listening
+    await host.call("unlock", meta={"threadId": "second"})
+    assert (await stream.next())["method"] == TOOLS_CHANGED
+    assert [tool["name"] for tool in (await host.request("tools/list")).result["tools"]] == ["unlocked"]
+
+
+async def test_the_local_person_has_a_conversation_for_each_client_name(rig):
+    await served(rig)
+    metas = [{"io.modelcontextprotocol/clientInfo": {"name": name, "version": "1"}} for name in "aba"]
+    for meta in metas:
+        await rig.modern().request("server/discover", meta=meta)
+    assert [(await rig.modern().call("where", meta=meta)).text for meta in metas] == ["s1", "s2", "s1"]
+
+
+async def test_a_second_connection_counts_until_its_cookie_comes_back_or_both_have_been_idle(rig):
+    await rig.serve(server := await with_targets(rig))
+    await (script := rig.modern(headers=ALICE)).request("server/discover")
+    await script.call("use", {"target": "sandbox"})
+    other = await connected(rig, headers=ALICE)
+    blocks = [block["text"] for block in (await script.call("read")).result["content"]]
+    assert (blocks[0], "ran on a new session" in blocks[1]) == ("default", True)
+    await other.request("tools/list")
+    assert (await script.call("write")).text == "sandbox"
+    await rig.modern(headers=ALICE).request("server/discover")
+    for _ in range(3):
+        await rig.clock.advance(1700)
+        assert (await script.call("write")).result["isError"]
+    await rig.clock.advance(1800)
+    await script.request("server/discover")
+    assert (await script.call("write")).result["content"] == text("default")["content"]
+    assert server.written == ["sandbox", "default"]

@@ -100,3 +100,9 @@ async def begin_deploy(client):
 
 def was_told_of_loss(reply):
     return reply.result.get("_meta", {}).get(STATE) == "lost"
+
+
+async def call_after_move(client, tool):
+    """A conversation that has left a legacy server is first told of its state, and then sends the call again."""
+    reply = await client.call(tool)
+    return await client.call(tool) if was_told_of_loss(reply) else reply

@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from gateway.app import Gateway
-from tests.behaviour.cutover.helpers import Deployment, begin_deploy, named_server
+from tests.behaviour.cutover.helpers import Deployment, begin_deploy, call_after_move, named_server
 from tests.support.scripted_server import MODERN
 
 KEYS = {name: f"{name}-0123456789abcdef" for name in ("ann", "bob")}
@@ -127,7 +127,7 @@ async def test_a_child_and_an_http_server_each_get_the_clients_token(rig, tmp_pa
     deployment = await Deployment(rig, tmp_path, **settings).start()
     for uses_candidate in (False, True):
         deployment.set_rules({"candidate": uses_candidate})
-        assert (await rig.modern(headers=bearer("ann")).call("look")).text == KEYS["ann"]
+        assert (await call_after_move(rig.modern(headers=bearer("ann")), "look")).text == KEYS["ann"]
 
 
 async def test_a_new_servers_destructive_tool_is_confirmed_at_once(rig, tmp_path):

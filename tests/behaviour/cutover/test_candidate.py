@@ -15,6 +15,7 @@ from tests.behaviour.cutover.helpers import (
     YES,
     Deployment,
     begin_deploy,
+    call_after_move,
     client_of,
     named_server,
     was_told_of_loss,
@@ -75,8 +76,8 @@ async def test_a_conversation_that_moves_is_told_each_time_and_finds_no_stale_st
     for is_on in (False, True, False):
         deployment.set_rules({"candidate": is_on})
         replies = [await client.call("count") for _ in range(2)]
-        seen += [(reply.text, was_told_of_loss(reply)) for reply in replies]
-    assert seen == [("1", False), ("2", False), *[("1", True), ("2", False)] * 2]
+        seen += ["lost" if was_told_of_loss(reply) else reply.text for reply in replies]
+    assert seen == ["1", "2", "lost", "1", "lost", "1"]
     await until(lambda: len(old.sessions) == 1)
 
 
@@ -85,8 +86,8 @@ async def test_a_conversation_that_leaves_a_shared_session_is_told_and_the_sessi
     moving, staying = await rig.legacy(), rig.modern()
     assert [(await client.call("count")).text for client in (moving, staying)] == ["1", "2"]
     deployment.set_rules({"match": {"client": "scripted"}, "candidate": True})
-    moved, stayed = await moving.call("where"), await staying.call("count")
-    assert [(reply.text, was_told_of_loss(reply)) for reply in (moved, stayed)] == [("new", True), ("3", False)]
+    assert was_told_of_loss(await moving.call("where"))
+    assert [(await moving.call("where")).text, (await staying.call("count")).text] == ["new", "3"]
 
 
 @either_client
@@ -108,12 +109,14 @@ async def test_an_answer_goes_to_the_server_that_asked(rig, tmp_path, era, revis
     client = await client_of(rig, era)
     before = await begin_deploy(client)
     deployment.set_rules({"candidate": True}).edit(candidate=new)
+    await call_after_move(client, "where")
     during = await begin_deploy(client)
     assert (await before()).text == "old"
     if rollback == "rule":
         deployment.set_rules({"candidate": True}, {"candidate": False})
     else:
         deployment.edit(candidate=None)
+    await call_after_move(client, "where")
     after = await begin_deploy(client)
     await rig.clock.advance(599)
     assert [(await during()).text, (await after()).text] == ["new", "old"]
@@ -230,4 +233,4 @@ async def test_advice_on_the_era_names_the_candidates_own_setting(rig, tmp_path)
     client = await rig.legacy()
     assert "set candidate.era to prefer-modern" in (await client.call("refund")).error["message"]
     deployment.edit(candidate={"url": new, "era": "modern"})
-    assert "pinned to modern (candidate.era)" in (await client.call("where")).error["message"]
+    assert "pinned to modern (candidate.era)" in (await client.request("tools/list")).error["message"]

@@ -11,7 +11,15 @@ from structlog.testing import capture_logs
 
 from gateway.app import Gateway
 from gateway.config.watching import POLL_SECONDS
-from tests.behaviour.cutover.helpers import LEGACY, Deployment, begin_deploy, client_of, named_server, was_told_of_loss
+from tests.behaviour.cutover.helpers import (
+    LEGACY,
+    Deployment,
+    begin_deploy,
+    call_after_move,
+    client_of,
+    named_server,
+    was_told_of_loss,
+)
 from tests.support.processes import process_exists
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
@@ -44,7 +52,7 @@ async def test_calls_finish_where_they_began_and_new_ones_go_to_the_new_server(r
     await until(lambda: old.runs["slow"])
 
     deployment.edit(upstream=new)
-    assert (await client.call("where")).text == "new"
+    assert (await call_after_move(client, "where")).text == "new"
     approve_new = await begin_deploy(client)
     may_end.set()
     assert [(await running).text, (await approve()).text, (await approve_new()).text] == ["old", "old", "new"]
@@ -231,7 +239,7 @@ async def test_a_mounted_file_that_is_swapped_by_its_link_is_noticed(rig, tmp_pa
     await rig.clock.advance(POLL_SECONDS)
     assert (await rig.modern().call("where")).text == "old"  # it might still be being written
     await rig.clock.advance(5 * POLL_SECONDS)
-    assert (await rig.modern().call("where")).text == ("new" if is_watched else "old")
+    assert (await call_after_move(rig.modern(), "where")).text == ("new" if is_watched else "old")
     assert rig.metric("mcp_gateway_reloads_total") == is_watched
 
 
@@ -246,7 +254,7 @@ async def test_a_new_servers_credentials_stay_out_of_recordings_and_the_console(
     deployment = await Deployment(rig, tmp_path, upstream=old, **settings).start()
     await rig.modern().call("where")
     deployment.edit(upstream={"url": new, "headers": {"X-Token": "a-new-servers-secret"}})
-    assert (await rig.modern().call("echo")).text == "got a-new-servers-secret"
+    assert (await call_after_move(rig.modern(), "echo")).text == "got a-new-servers-secret"
     page = await (await rig.http.get(f"{rig.gateway.admin_url}/console")).text()
     await rig.gateway.close()
     for shown in (page, (tmp_path / "calls.jsonl").read_text()):
@@ -309,7 +317,7 @@ async def test_many_reloads_leave_no_session_server_or_task_behind(rig, tmp_path
             deployment.edit(upstream=main, candidate=candidate, routes={f"r{number}": servers[2]})
             deployment.set_rules({"shadow": "read_only"}, {"candidate": "50%"})
             for client in (*clients, rig.modern(url=rig.gateway.url_of(f"r{number}"))):
-                assert (await client.call("look")).text == "same"
+                assert (await call_after_move(client, "look")).text == "same"
         deployment.edit(upstream=servers[1], candidate=None, routes=None)
         await rig.clock.advance(602)
         await until(lambda: not any(server.sessions for server in servers))

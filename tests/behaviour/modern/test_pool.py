@@ -39,6 +39,8 @@ async def test_every_forwarded_header_is_part_of_the_caller(rig):
     [
         ({}, {}, "s1"),
         ({}, {"Forwarded": "for=_hidden"}, "s2"),
+        ({}, {"Via": "1.1 proxy"}, "s2"),
+        ({}, {"X-Real-IP": "192.0.2.1"}, "s2"),
         ({}, {"X-Forwarded-Proto": "https"}, "s2"),
         ({"public_url": "https://mcp.example"}, {}, "s2"),
         ({"sessions.anonymous": "isolated"}, {}, "s2"),
@@ -47,13 +49,13 @@ async def test_every_forwarded_header_is_part_of_the_caller(rig):
     ids=str,
 )
 async def test_requests_with_no_credentials_share_a_session_only_when_local(rig, settings, headers, second):
-    await served(rig, settings=settings)
+    await served_in_any_mode(rig, settings=settings)
     assert [await where(rig, headers=headers), await where(rig, headers=headers)] == ["s1", second]
 
 
 async def test_a_strangers_state_belongs_to_its_holder_and_the_session_ends_with_the_call(rig):
     server = await served(rig, settings={"sessions.anonymous": "isolated"})
-    asked = await rig.modern().call("deploy")
+    asked = await rig.modern({"elicitation": {}, "roots": {}}).call("deploy")
     assert (await rig.modern().retry(asked, YES)).text == "yes"
     await until(lambda: not server.sessions)
     assert (await rig.modern().retry(asked, YES)).text == "yes"

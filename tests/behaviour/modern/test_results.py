@@ -190,7 +190,7 @@ async def test_a_call_whose_connection_breaks_is_not_sent_again(rig):
 
 
 async def test_a_call_to_a_session_that_the_server_forgot_runs_once_on_a_new_one(rig):
-    server = await served(rig)
+    server = await served(rig, settings={"sessions.state": "none"})
     await rig.modern().call("where")
     server.sessions.clear()
     assert (await rig.modern().call("where")).text == "s2"

@@ -147,7 +147,7 @@ async def test_a_confirmed_call_is_told_of_the_state_that_ended_with_its_session
     await decide(rig, case["review_url"])
     reply = await await_review(await client_of(rig, LEGACY), case)
     if state == "auto":
-        assert (reply.result["_meta"][STATE], server.runs["deploy"]) == ("lost", 1)
+        assert (reply.result["_meta"][STATE], server.runs["deploy"]) == ("lost", 0)
     else:
         assert (reply.error["data"]["reason"], server.runs["deploy"]) == ("state_lost", 0)
 

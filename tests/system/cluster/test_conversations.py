@@ -1,12 +1,14 @@
 """A conversation's state behind several replicas."""
 
+import asyncio
 import json
 
 import pytest
 
 from gateway.proxy.stages.conversations.handles import replica_of_handle
-from tests.behaviour.bridging.helpers import YES, refusal, stocked
-from tests.behaviour.conversations.helpers import connected, where
+from tests.behaviour.bridging.helpers import ALICE, BOB, YES, refusal, stocked
+from tests.behaviour.conversations.helpers import connected, where, with_targets
+from tests.behaviour.conversations.live_clients import TypeScriptClient
 from tests.support.deployments import KEY, at
 from tests.support.peers import node_program
 from tests.support.scripted_clients import until
@@ -82,19 +84,71 @@ async def test_a_handle_is_found_from_any_replica_until_its_own_is_gone(rig, rep
     assert "Call open_session" in (await at(client, b).call("where", handle)).text
 
 
-async def test_under_auto_a_cookie_shows_a_loss_only_once_its_replica_has_stopped(rig, replicas):
-    a, b, c = await replicas.start(await stocked(rig), 3)
-    await where(client := await connected(rig, url=a.url))
-    assert await where(at(client, b)) == "s2"
+SIGNS = {
+    "a key": (ALICE, {}),
+    "a header": ({"X-Chat": "one"}, {}),
+    "a chat": ({}, {"threadId": "one"}),
+    "a cookie": ({}, {}),
+}
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+async def test_by_default_a_conversation_has_one_state_and_is_told_when_its_replica_goes(rig, replicas, sign):
+    a, b, c = await replicas.start(await stocked(rig), 3, {"sessions.conversation_header": "X-Chat"})
+    headers, meta = SIGNS[sign]
+    client = await connected(rig, url=a.url) if sign == "a cookie" else rig.modern(headers=headers, url=a.url)
+    assert [(await at(client, each).call("where", meta=meta)).text for each in (a, b, c)] == ["s1"] * 3
     await replicas.cut_off(a)
-    assert await where(at(client, c)) == "s3, lost"
+    lost, *others = [(await at(client, each).call("where", meta=meta)).text for each in (b, c, b)]
+    assert ("state is gone" in lost, others) == (True, ["s2", "s2"])
+
+
+async def test_a_client_that_skips_discovery_finds_its_first_session_from_another_replica(rig, replicas):
+    a, b = await replicas.start(await stocked(rig), settings={"public_url": "https://mcp.example"})
+    cookie = (await rig.modern(url=a.url).call("where")).headers["Set-Cookie"].partition(";")[0]
+    assert await where(rig.modern(headers={"Cookie": cookie}, url=b.url)) == "s1"
+
+
+async def test_a_replica_that_gets_a_conversation_back_after_a_partition_drops_its_stale_session(rig, replicas):
+    server = await with_targets(rig)
+    a, b = await replicas.start(server)
+    await (client := rig.modern(url=a.url)).call("use", {"target": "stale"})
+    await replicas.cut_off(a)
+    assert (await at(client, b).call("use", {"target": "newer"})).result["isError"]
+    await at(client, b).call("use", {"target": "newer"})
+    await replicas.reconnect(a)
+    await until(lambda: f"replica:{a.shared.replica}" in replicas.keys("replica"))
+    await replicas.cut_off(b)
+    assert (await client.call("write")).result["isError"]
+    await client.call("write")
+    assert server.written == ["default"]
+
+
+async def test_with_the_store_down_a_replica_serves_only_the_conversations_that_it_holds(rig, replicas):
+    a, b = await replicas.start(await stocked(rig))
+    here, elsewhere = rig.modern(headers=ALICE, url=a.url), rig.modern(headers=BOB, url=b.url)
+    assert [await where(here), await where(elsewhere)] == ["s1", "s2"]
+    replicas.wires[a].cut()
+    assert [await where(here), await where(await connected(rig, url=a.url))] == ["s1", "s3"]
+    assert (await at(elsewhere, a).call("where")).status == 503
+
+
+@pytest.mark.slow
+async def test_two_replicas_have_one_state_and_one_count_of_typescript_clients(rig, start_gateway, start_redis):
+    server = await with_targets(rig)
+    flags, env = ["--store", start_redis().url, "--upstream", server.url], {"MCP_GATEWAY_STATE_KEYS": KEY}
+    first, second = [await asyncio.to_thread(start_gateway, *flags, env=env) for _ in range(2)]
+    await (await TypeScriptClient.connect(rig, first.url, ALICE)).call("use", target="sandbox")
+    await rig.modern({}, ALICE, url=second.url).call("write")  # its next call, as a load balancer would send it
+    assert (await (await TypeScriptClient.connect(rig, second.url, ALICE)).call("write"))["isError"]
+    assert server.written == ["sandbox"]
 
 
 async def test_a_legacy_client_whose_session_moves_is_told_that_its_state_is_lost(rig, replicas):
     a, b = await replicas.start(await stocked(rig))
     await where(client := await rig.legacy(url=a.url))
     await replicas.cut_off(a)
-    assert [await where(at(client, b)), await where(at(client, b))] == ["s2, lost", "s2"]
+    assert [await where(at(client, b)), await where(at(client, b))] == ["lost", "s2"]
 
 
 async def test_a_cookie_of_version_1_still_leads_to_its_record(rig, replicas):
@@ -119,4 +173,5 @@ async def test_a_legacy_client_is_told_when_its_session_returns_to_a_replica_tha
     await until(lambda: f"replica:{a.shared.replica}" in replicas.keys("replica"))
     assert "_meta" not in (await client.call("where")).result
     await replicas.cut_off(b)
-    assert (await client.call("where")).result["_meta"] == {"mcp-era-gateway/state": "lost"}
+    assert await where(client) == "lost"
+    assert await where(client) != "s1"

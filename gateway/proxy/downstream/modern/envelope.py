@@ -136,6 +136,7 @@ class OpenRequest:
         self.reply = reply
         self.cancellation = cancellation
         self._request_id = request_id
+        self._call = call
         self._token = mcp.progress_token(call.params)
         self._log_level = call.log_level
         self._is_listen = call.method == mcp.LISTEN
@@ -167,7 +168,9 @@ class OpenRequest:
         if self._is_listen and not ending.is_error:
             ending = Outcome(mcp.with_meta(ending.body, mcp.META_SUBSCRIPTION, self._request_id))
         status = _STATUS_OF_CODE.get(ending.body["code"], 200) if ending.is_error else 200
-        self.reply.finish(codec.dumps(ending.as_response(self._request_id)), status)
+        cookie = self._call.set_cookie
+        headers = None if cookie is None else {"Set-Cookie": cookie}
+        self.reply.finish(codec.dumps(ending.as_response(self._request_id)), status, headers)
 
 
 def completed(call: Call, result: Json) -> Json:

@@ -1,15 +1,15 @@
-"""`sessions.state: handles`: the model opens a session with a tool, and names it in each later call."""
+"""Handles: the model opens a session with a tool, and names it in each later call."""
 
 import base64
 import hmac
 import re
 import secrets
+from typing import NamedTuple
 
 from gateway.auth.identity import digest
 from gateway.config.sessions import SessionSettings
-from gateway.core.exchange.call import Call, Caller
-from gateway.core.exchange.conversation import Conversation
-from gateway.core.exchange.faults import Fault
+from gateway.core.bounded import drop_oldest
+from gateway.core.exchange.call import Caller
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
@@ -17,6 +17,9 @@ from gateway.core.wire.codec import Json
 # The version, 128 unguessable bits, and the replica that holds the session.
 _HANDLE = re.compile(r"s1_([\w-]{22})([\w-]{1,32})", re.ASCII)
 _RANDOM_BYTES, _SIGNATURE_BYTES = 10, 6
+# It goes before a name that the server uses itself.
+PREFIX = "gateway_"
+_MAX_TOOLS = 100_000
 
 
 def replica_of_handle(handle: object) -> str | None:
@@ -24,63 +27,75 @@ def replica_of_handle(handle: object) -> str | None:
     return found[2] if found else None
 
 
+class ListedTool(NamedTuple):
+    is_read_only: bool
+    # The name of the argument that takes a handle.
+    argument: str
+
+
 class Handles:
     """A handle is signed for its caller with a key that lasts as long as the process, so none has to be stored."""
 
     def __init__(self, settings: SessionSettings, replica: str) -> None:
-        self.tool = settings.handle_tool
-        self.argument = settings.handle_argument
+        # By the names that clients know, as the latest lists had them.
+        self.listed: dict[str, ListedTool] = {}
+        self.has_opened = False
+        self._settings = settings
         self._replica = replica
         self._key = secrets.token_bytes(32)
 
+    @property
+    def tool(self) -> str:
+        name = self._settings.handle_tool
+        return PREFIX + name if name in self.listed else name
+
+    def learn(self, page: Json) -> None:
+        plain = self._settings.handle_argument
+        for tool in _tools_in(page):
+            is_taken = plain in jsonrpc.object_at(jsonrpc.object_at(tool, "inputSchema"), "properties")
+            is_read_only = jsonrpc.object_at(tool, "annotations").get("readOnlyHint") is True
+            self.listed[tool["name"]] = ListedTool(is_read_only, PREFIX + plain if is_taken else plain)
+        drop_oldest(self.listed, keep=_MAX_TOOLS)
+
+    def is_read_only(self, tool: str | None) -> bool:
+        return tool in self.listed and self.listed[tool].is_read_only
+
+    def argument_of(self, tool: str | None) -> str:
+        return self.listed[tool].argument if tool in self.listed else self._settings.handle_argument
+
     def _handle_for(self, caller: Caller, random: bytes) -> str:
-        signature = hmac.digest(self._key, random + digest(caller.owner_and_query).encode(), "sha256")[
-            :_SIGNATURE_BYTES
-        ]
-        return f"s1_{base64.urlsafe_b64encode(random + signature).decode().rstrip('=')}{self._replica}"
+        signature = hmac.digest(self._key, random + digest(caller.owner_and_query).encode(), "sha256")
+        encoded = base64.urlsafe_b64encode(random + signature[:_SIGNATURE_BYTES]).decode().rstrip("=")
+        return f"s1_{encoded}{self._replica}"
 
     def open(self, caller: Caller) -> Outcome:
         """The upstream session itself opens with the first call that needs it."""
+        self.has_opened = True
         content = {"session_id": self._handle_for(caller, secrets.token_bytes(_RANDOM_BYTES))}
         return Outcome({"content": [{"type": "text", "text": codec.dumps_text(content)}], "structuredContent": content})
 
-    def take_from(self, call: Call) -> object:
-        """Removes the handle from a tool call's arguments, and returns it."""
-        arguments = dict(jsonrpc.object_at(call.params, "arguments"))
-        if (handle := arguments.pop(self.argument, None)) is not None:
-            call.params = call.params | {"arguments": arguments}
-        return handle
-
-    def conversation_of(self, handle: object, caller: Caller) -> Conversation | None:
-        """None unless this process gave the handle to this caller."""
+    def is_genuine(self, handle: object, caller: Caller) -> bool:
+        """Whether this process gave the handle to this caller."""
         if not isinstance(handle, str) or (found := _HANDLE.fullmatch(handle)) is None:
-            return None
+            return False
         random = base64.urlsafe_b64decode(found[1] + "==")[:_RANDOM_BYTES]
-        is_genuine = hmac.compare_digest(handle, self._handle_for(caller, random))
-        return Conversation("handle", digest("handle", handle)) if is_genuine else None
+        return hmac.compare_digest(handle, self._handle_for(caller, random))
 
-    def refusal(self, why: str) -> Outcome:
-        """A tool error, since the model can put it right."""
-        text = f"{why} This call was not run. Call {self.tool}, and pass its session_id as {self.argument}."
-        return Outcome({"content": [{"type": "text", "text": text}], "isError": True})
+    def advice(self, tool: str | None) -> str:
+        return f"Call {self.tool}, and pass its session_id as {self.argument_of(tool)}."
 
     def add_to_list(self, page: Json, *, is_first: bool) -> Json:
-        if not isinstance(tools := page.get("tools"), list):
+        if not isinstance(page.get("tools"), list):
             return page
-        changed = [self._with_argument(tool) if isinstance(tool, dict) else tool for tool in tools]
+        changed = [self._with_argument(tool) if _is_tool(tool) else tool for tool in page["tools"]]
         return page | {"tools": [self._own_tool(), *changed] if is_first else changed}
 
     def _with_argument(self, tool: Json) -> Json:
-        schema = jsonrpc.object_at(tool, "inputSchema")
+        schema, argument = jsonrpc.object_at(tool, "inputSchema"), self.argument_of(tool["name"])
         properties, required = jsonrpc.object_at(schema, "properties"), schema.get("required")
-        if tool.get("name") == self.tool:
-            raise _clash(f"The server has a tool called {self.tool!r} itself", "sessions.handle_tool")
-        if self.argument in properties:
-            name = str(tool.get("name"))[:100]
-            raise _clash(f"The server's tool {name!r} has an argument {self.argument!r}", "sessions.handle_argument")
         added = {
-            "properties": properties | {self.argument: {"type": "string", "description": f"From {self.tool}."}},
-            "required": [*(required if isinstance(required, list) else ()), self.argument],
+            "properties": properties | {argument: {"type": "string", "description": f"From {self.tool}."}},
+            "required": [*(required if isinstance(required, list) else ()), argument],
         }
         return tool | {"inputSchema": {"type": "object"} | schema | added}
 
@@ -89,8 +104,8 @@ class Handles:
         return {
             "name": self.tool,
             "description": (
-                f"Opens a session with this server. Call it once, then pass its session_id as {self.argument} to "
-                "every other tool. Calls in one session share state. An idle session expires."
+                "Opens a session with this server. Call it once, then pass its session_id to every other tool. "
+                "Calls in one session share state. An idle session expires."
             ),
             "inputSchema": {"type": "object", "properties": {}},
             "outputSchema": result,
@@ -98,5 +113,9 @@ class Handles:
         }
 
 
-def _clash(cause: str, setting: str) -> Fault:
-    return Fault("handle_clash", f"{cause}, which sessions.state: handles needs. Choose another name in {setting}.")
+def _is_tool(tool: object) -> bool:
+    return isinstance(tool, dict) and isinstance(tool.get("name"), str)
+
+
+def _tools_in(page: Json) -> list[Json]:
+    return list(filter(_is_tool, page["tools"])) if isinstance(page.get("tools"), list) else []

@@ -1,19 +1,21 @@
-"""What tells a request's conversation from others: its connection, a header, a cookie, or else its caller."""
+"""What tells a request's conversation from others: a header, a chat id, its connection, a cookie, or its caller."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Literal
 
 from multidict import CIMultiDict
 
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.identity import digest
-from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller, ClientSession
-from gateway.core.exchange.conversation import Conversation
-from gateway.core.wire import codec
+from gateway.auth.identity import digest, principal_of
+from gateway.config.sessions import CHAT_IDS, SessionSettings
+from gateway.core.exchange.call import LOCAL_CALLER, Caller, ClientSession
+from gateway.core.exchange.conversation import Conversation, Sign
+from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.conversations.cookies import COOKIE_NAME, split_cookies
+
+_LONGEST_NAME = 200
 
 
 class SignReader:
@@ -42,31 +44,63 @@ class SignReader:
         await self._inner.close()
 
 
-def conversation_of_call(call: Call) -> Conversation | None:
-    if call.session is not None:
-        return conversation_of_session(call.session)
-    own = call.client.own_capabilities
-    return conversation_of_request(call.caller, call.client.capabilities if own is None else own)
-
-
 def conversation_of_session(session: ClientSession) -> Conversation:
     return _conversation_of("session", session.id)
 
 
-def conversation_of_request(caller: Caller, capabilities: Json) -> Conversation | None:
-    """None for an anonymous caller whom nothing tells from the others."""
+def conversation_of_request(
+    settings: SessionSettings, caller: Caller, params: Json, capabilities: Json, info: Json | None
+) -> Conversation | None:
+    """For a modern client. None for an anonymous caller whom nothing tells from the others."""
     sign = caller.conversation_sign or ""
-    if sign == "connection":
-        return Conversation("connection", digest(sign))
     if sign.startswith("header:"):
         return Conversation("header", digest(sign, caller.owner_and_query))
-    if sign.startswith("cookie:"):
-        return Conversation("cookie", digest(sign, caller.id if caller.verified else _apart_from_token(caller)))
-    return None if caller.stranger else _conversation_of("caller", caller.id, codec.key_of(capabilities))
+    if sign == "connection":
+        conversation = _conversation_of("connection")
+    elif sign:
+        conversation = conversation_of_cookie(caller, sign.removeprefix("cookie:"))
+    elif caller.stranger:
+        conversation = None
+    elif settings.offers_handles and principal_of(caller.id) == LOCAL_CALLER.id:
+        conversation = _conversation_of("local", caller.id, codec.key_of(capabilities), _name_in(info))
+    else:
+        conversation = _conversation_of("caller", caller.id, codec.key_of(capabilities))
+    if (chat := chat_id(settings, params)) is None:
+        return conversation
+    return Conversation(
+        "chat", digest("chat", chat, caller.owner_and_query), conversation.key if conversation else None
+    )
+
+
+def conversation_of_cookie(caller: Caller, value: str) -> Conversation:
+    return Conversation(
+        "cookie", digest(f"cookie:{value}", caller.id if caller.verified else _apart_from_token(caller))
+    )
+
+
+def chat_id(settings: SessionSettings, params: Json) -> str | None:
+    meta = jsonrpc.object_at(params, "_meta")
+    if not meta or not settings.tells_clients_apart:
+        return None
+    return next((f"{name}={meta[name]}" for name in settings.conversation_meta if _is_chat_id(meta.get(name))), None)
+
+
+def sends_chat_ids(settings: SessionSettings, info: Json | None) -> bool:
+    """A list has no chat id, so only the host's name shows that its calls will have one."""
+    name = _name_in(info)
+    return any(name.startswith(host) and key in settings.conversation_meta for key, host in CHAT_IDS.items())
+
+
+def _is_chat_id(value: object) -> bool:
+    return jsonrpc.is_id(value) and value != ""
+
+
+def _name_in(info: Json | None) -> str:
+    return str((info or {}).get("name", ""))[:_LONGEST_NAME]
 
 
 @lru_cache(1024)
-def _conversation_of(sign: Literal["session", "caller"], *names: str) -> Conversation:
+def _conversation_of(sign: Sign, *names: str) -> Conversation:
     return Conversation(sign, digest(sign, *names))
 
 

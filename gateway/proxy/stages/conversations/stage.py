@@ -1,9 +1,25 @@
-"""The stage that gives each call its conversation, and reports the loss of a conversation's state."""
+"""Gives each call its conversation, and sees that no call runs on state that is not its own.
 
+A legacy server may keep state in its session, and a modern client has no session. So the gateway groups calls into
+conversations, and the legacy upstream runs each conversation on one session. Two things can go wrong.
+
+Two clients can be taken for one. Most show a sign that tells them apart (`signs`). One that shows none is offered
+handles, which a model uses because the schemas require them. A script that ignores them gets its caller's
+conversation only while it is that caller's one connection (`connections`), and if it is anonymous, none.
+
+A session can be lost. The upstream notes that in `LostStates`, and then refuses the conversation's calls with the fault
+`state_lost`. This stage turns the fault into something that a model reads, and only then forgets the loss.
+"""
+
+import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Protocol
 
+from gateway.auth.identity import digest
 from gateway.config.sessions import SessionSettings
 from gateway.core.bounded import drop_oldest
+from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import Fault, method_not_found
@@ -11,19 +27,38 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, NoChannel
 from gateway.core.log import log
-from gateway.core.wire import mcp
-from gateway.proxy.stages.conversations.cookies import replica_that_set_cookie
-from gateway.proxy.stages.conversations.handles import Handles
-from gateway.proxy.stages.conversations.signs import conversation_of_call
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.proxy.stages.conversations import cookies, signs
+from gateway.proxy.stages.conversations.connections import ConnectionCounts
+from gateway.proxy.stages.conversations.handles import PREFIX, Handles, replica_of_handle
 
 META_STATE = "mcp-era-gateway/state"
-_MAX_FOREIGN_COOKIES = 100_000
+_MAX_REMEMBERED = 100_000
+_MAX_PAGES = 1000
+# A refusal is held for this long, so that calls which were sent beside it arrive in time to be refused too.
+_GATHER_SECONDS = 0.05
 # Under `sessions.state: shared`, all callers who cannot be told apart.
 _ANONYMOUS = Conversation("caller", "anonymous")
-_NO_CONVERSATION = (
-    "A client with no credentials and no cookie gets a new session for each call, so a server that keeps state "
-    "loses it. Use sessions.state: handles, or sessions.state: none if the server keeps none."
+_WAYS_OUT = (
+    "The operator can set sessions.state: none if the server keeps no state, or sessions.prefer_legacy: true to give "
+    "each client that also speaks the legacy era a session of its own."
 )
+_SEVERAL = "Several clients have connected with this credential, and the gateway cannot tell whose state is whose."
+_NOT_KEPT = "This call ran on a new session of the server. Unless the client returns cookies, nothing of it was kept."
+
+
+class Servers(Protocol):
+    """What this stage needs of the route's `Switch`."""
+
+    lost_states: LostStates
+
+    @property
+    def keeps_sessions(self) -> bool: ...
+
+    def known_era(self, client: Era) -> Era | None: ...
+
+    def rename_conversation(self, old: str, new: str) -> bool: ...
 
 
 async def always_stopped(replica: str) -> bool:
@@ -39,97 +74,288 @@ class ConversationStage:
         inner: Handler,
         settings: SessionSettings,
         replica: str,
-        lost_states: LostStates,
-        server_era: Callable[[Era], Era | None],
+        servers: Servers,
+        clock: Clock,
         has_stopped: Callable[[str], Awaitable[bool]],
     ) -> None:
         self._inner = inner
         self._settings = settings
         self._replica = replica
-        self._lost_states = lost_states
-        self._server_era = server_era
+        self._servers = servers
+        self._lost_states = servers.lost_states
         self._has_stopped = has_stopped
-        self._handles = Handles(settings, replica) if settings.state == "handles" else None
-        self._foreign_cookies: dict[str, None] = {}
-        self._has_warned = settings.state not in ("auto", "kept")
+        self._handles = Handles(settings, replica)
+        self._connections = ConnectionCounts(settings.conversation_timeout, clock)
+        self._cookies_seen: dict[str, None] = {}
+        # For a connection or a caller, the chat or handle of its latest tool call.
+        self._latest: dict[str, Conversation] = {}
+        self._has_warned = False
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
-        if call.method == mcp.DISCOVER and self._settings.prefer_legacy and not call.is_internal:
+        settings = self._settings
+        if call.method == mcp.DISCOVER and settings.prefer_legacy and not call.is_internal:
             raise method_not_found(call.method, "; use `initialize` (sessions.prefer_legacy)")
-        call.conversation = conversation_of_call(call)
-        if call.conversation is None and self._settings.state == "shared":
-            call.conversation = _ANONYMOUS
-        if self._handles is not None and await self._uses_handles(call):
-            return await self._run_with_handle(self._handles, call, channel)
-        if call.conversation is not None and call.conversation.sign == "cookie":
-            await self._check_cookie(call, call.conversation.key)
-        try:
-            outcome = await self._inner(call, channel)
-        except Fault as fault:
-            if fault.reason == "state_lost":
-                self._was_told(call)
-            raise
-        if call.conversation is None:
-            self._warn_of_anonymous_call(call)
-        if call.state_loss is None or outcome.is_error:  # an error has no `_meta`, so the next result says it
+        call.conversation = self._conversation_of(call) or (_ANONYMOUS if settings.state == "shared" else None)
+        if settings.state == "none":
+            return await self._inner(call, channel)
+        if call.session is not None or call.is_internal:
+            return await self._run(call, channel)
+        await self._check_cookie(call)
+        if call.method == mcp.CALL_TOOL:
+            return await self._call_tool(call, channel)
+        outcome = await self._look(call, channel)
+        if outcome.is_error or not self._servers.keeps_sessions:
             return outcome
-        self._was_told(call)
+        self._offer_cookie(call)
+        if call.method == mcp.LIST_TOOLS and self._is_offered_handles(call):
+            return Outcome(self._handles.add_to_list(outcome.body, is_first=call.params.get("cursor") is None))
+        return outcome
+
+    def _conversation_of(self, call: Call, *, has_cookie: bool = True) -> Conversation | None:
+        if call.session is not None:
+            return signs.conversation_of_session(call.session)
+        client = call.client
+        capabilities = client.capabilities if client.own_capabilities is None else client.own_capabilities
+        caller, params = (
+            (call.caller, call.params) if has_cookie else (replace(call.caller, conversation_sign=None), {})
+        )
+        return signs.conversation_of_request(self._settings, caller, params, capabilities, client.info)
+
+    def _lacks_sign(self, call: Call) -> bool:
+        """Whether other clients may look just like this one. The local person counts as one client for each name."""
+        caller = call.caller
+        return caller.conversation_sign is None and (caller.stranger or caller.has_credential)
+
+    def _is_offered_handles(self, call: Call) -> bool:
+        if self._settings.state == "handles":
+            return call.caller.conversation_sign != "connection"
+        is_needed = self._lacks_sign(call) and not signs.sends_chat_ids(self._settings, call.client.info)
+        return self._settings.offers_handles and is_needed
+
+    async def _look(self, call: Call, channel: Channel) -> Outcome:
+        """A request that is no tool call has no chat id or handle. It sees what the latest tool call has left."""
+        own = call.conversation
+        if own is None or own.key not in self._latest or call.method in (mcp.DISCOVER, mcp.LISTEN):
+            return await self._run(call, channel)
+        if call.method not in mcp.LISTS and self._connections.of(call.caller.id).count > 1 and own.sign == "caller":
+            return await self._run(call, channel)
+        call.conversation = self._latest[own.key]
+        try:
+            return await self._pass_on(call, channel)
+        finally:
+            if call.state_loss is not None:  # it stays, because that chat's model has still to be told
+                self._latest.pop(own.key, None)
+
+    async def _call_tool(self, call: Call, channel: Channel) -> Outcome:
+        handles = self._handles
+        if self._settings.state == "handles" and self._servers.known_era("modern") is None:
+            await self._inner(call.aside(mcp.DISCOVER, {}), NoChannel())
+        uses_handles = self._settings.state == "handles" or self._settings.offers_handles
+        if uses_handles and (self._servers.keeps_sessions or handles.has_opened):
+            if await self._opens_session(call):
+                return handles.open(call.caller)
+            handle = await self._take_handle(call)
+            is_running = call.inherited.was_sent
+            if handles.is_genuine(handle, call.caller):
+                parent = (call.conversation.parent or call.conversation.key) if call.conversation else None
+                call.conversation = Conversation("handle", digest("handle", handle), parent)
+            elif handle is not None and not is_running:
+                return self._refusal(call, "That session is unknown or has ended, and its state is gone.")
+            elif self._servers.keeps_sessions and not is_running:
+                if self._settings.state == "handles" and self._is_offered_handles(call):
+                    return self._refusal(call, f"The argument {handles.argument_of(call.name)} is missing.")
+                if call.conversation is None:
+                    return await self._run_anonymously(call, channel)
+                if call.conversation.sign == "local" or (call.conversation.sign == "caller" and self._lacks_sign(call)):
+                    return await self._run_for_caller(call, channel, call.conversation)
+        return await self._run(call, channel)
+
+    async def _opens_session(self, call: Call) -> bool:
+        name = self._settings.handle_tool
+        if call.name not in (name, PREFIX + name) or call.caller.conversation_sign == "connection":
+            return False
+        if self._servers.keeps_sessions:
+            await self._read_list(call)  # it shows a clash of names, and whether the server accepts the caller
+        return self._servers.keeps_sessions and call.name == self._handles.tool
+
+    async def _take_handle(self, call: Call) -> object:
+        """Removes the handle from a tool call's arguments, and returns it. The server's own arguments stay."""
+        handles, plain = self._handles, self._settings.handle_argument
+        if not handles.has_opened and not self._is_offered_handles(call):
+            return None  # large arguments are then never parsed
+        arguments = jsonrpc.object_at(call.params, "arguments")
+        name = PREFIX + plain if PREFIX + plain in arguments else plain
+        if name not in arguments:
+            return None
+        handle = arguments[name]
+        if not handles.is_genuine(handle, call.caller):
+            if not self._servers.keeps_sessions or not (replica_of_handle(handle) or self._is_offered_handles(call)):
+                return None
+            if call.name not in handles.listed:
+                await self._read_list(call)
+            if not self._servers.keeps_sessions or name != handles.argument_of(call.name):
+                return None
+        call.params = call.params | {"arguments": {key: value for key, value in arguments.items() if key != name}}
+        return handle
+
+    async def _run_anonymously(self, call: Call, channel: Channel) -> Outcome:
+        """The call gets a new session, which waits a short while for the cookie of its response to come back."""
+        cookie = self._offer_cookie(call)
+        call.conversation = replace(signs.conversation_of_cookie(call.caller, cookie), sign="offer")
+        outcome = await self._run(call, channel)
+        if not self._servers.keeps_sessions:  # the first call has only now shown it
+            call.set_cookie = None
+            return outcome
+        if outcome.is_error or await self._only_reads(call):
+            return outcome
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("state_not_kept", route=call.route, error=f"{_NOT_KEPT} {_WAYS_OUT}")
+        return _with_note(outcome, f"{_NOT_KEPT} {self._handles.advice(call.name)}")
+
+    async def _run_for_caller(self, call: Call, channel: Channel, conversation: Conversation) -> Outcome:
+        counted_as = _counted_as(call, conversation)
+        connections = self._connections.use(counted_as)
+        if conversation.sign == "caller" and connections.count > 1:
+            if not await self._only_reads(call):
+                log.warning("state_ambiguous", route=call.route, error=f"{_SEVERAL} {_WAYS_OUT}", about=call)
+                return self._refusal(call, _SEVERAL, _WAYS_OUT)
+            call.conversation = None
+            outcome = await self._run(call, channel)
+            note = f"{_SEVERAL} So this call ran on a new session, with no state. {self._handles.advice(call.name)}"
+            return _with_note(outcome, note) if connections.has_state else outcome
+        connections.call_began(self._offer_cookie(call))
+        connections.has_state |= not self._handles.is_read_only(call.name)
+        try:
+            return await self._run(call, channel)
+        finally:
+            self._connections.use(counted_as, connections).call_ended()
+            if not self._servers.keeps_sessions:
+                call.set_cookie = None
+
+    def _offer_cookie(self, call: Call) -> str:
+        """Returns the cookie that the call's response sets, or an empty string."""
+        settings, conversation, is_discovery = self._settings, call.conversation, call.method == mcp.DISCOVER
+        is_useful = settings.offers_handles or (is_discovery and settings.tells_clients_apart)
+        if call.caller.conversation_sign is not None or not is_useful:
+            return ""
+        leaves_state = call.method == mcp.CALL_TOOL and not self._handles.is_read_only(call.name)
+        cookie = cookies.new_cookie(self._replica, expects_state=leaves_state)
+        call.set_cookie = cookies.set_cookie_header(cookie)
+        if is_discovery and settings.offers_handles and conversation is not None:
+            connections = self._connections.use(_counted_as(call, conversation))
+            is_only_client = conversation.sign == "local" or not connections.count
+            if is_only_client and (loss := self._lost_states.get(conversation.key)):
+                self._lost_states.remove(conversation.key, loss)  # a new connection expects no state
+            connections.discovered(cookie)
+        return cookie
+
+    async def _check_cookie(self, call: Call) -> None:
+        """When a cookie first comes back, its client gets the session that it expects, or else is told of the loss."""
+        if (cookie := cookies.cookie_of(call.caller)) is None or cookie in self._cookies_seen:
+            return
+        key, replica = signs.conversation_of_cookie(call.caller, cookie).key, cookies.replica_of_cookie(cookie)
+        if replica == self._replica:
+            is_lost = not self._give_first_session(call, cookie, key) and cookies.expects_state(cookie)
+        elif call.method in mcp.HARMLESS:
+            return
+        else:
+            is_lost = await self._has_stopped(replica) and cookie not in self._cookies_seen
+        if is_lost:
+            self._lost_states.add(key, StateLoss("first_call" if replica == self._replica else "gateway"))
+        self._cookies_seen[cookie] = None
+        drop_oldest(self._cookies_seen, keep=_MAX_REMEMBERED)
+
+    def _give_first_session(self, call: Call, cookie: str, key: str) -> bool:
+        earlier = self._conversation_of(call, has_cookie=False)
+        is_its_own = earlier is not None and self._connections.of(_counted_as(call, earlier)).cookie_came_back(cookie)
+        return self._servers.rename_conversation(earlier.key if earlier and is_its_own else key, key)
+
+    async def _run(self, call: Call, channel: Channel) -> Outcome:
+        """Runs the call in its conversation, unless that has first to be told of a loss."""
+        conversation, settings = call.conversation, self._settings
+        if conversation is None:
+            return await self._pass_on(call, channel)
+        if call.method == mcp.CALL_TOOL:
+            self._note_latest(conversation)
+        loss = self._lost_states.get(conversation.key)
+        is_named_by_caller = conversation.sign in ("caller", "local") and settings.state != "kept"
+        if loss is not None and loss.cause == "idle" and is_named_by_caller and call.method == mcp.CALL_TOOL:
+            return await self._run_after_idling(call, channel, conversation.key, loss)
+        try:
+            return await self._pass_on(call, channel)
+        except Fault as fault:
+            if fault.reason != "state_lost" or (loss := call.state_loss) is None:
+                raise
+            if conversation.sign == "handle":  # the loss stays, so the handle is never used again
+                return self._refusal(call, loss.message)
+            await asyncio.sleep(_GATHER_SECONDS)
+            self._lost_states.remove(conversation.key, loss)
+            if call.method != mcp.CALL_TOOL or settings.state == "kept":
+                raise
+            return Outcome(mcp.with_meta(_tool_error(fault.message), META_STATE, "lost"))
+
+    async def _run_after_idling(self, call: Call, channel: Channel, key: str, loss: StateLoss) -> Outcome:
+        """A refusal would make an hourly job fail every time. So the call runs, and its result tells of the loss."""
+        self._lost_states.remove(key, loss)
+        try:
+            outcome = await self._run(call, channel)
+        except BaseException:
+            self._lost_states.add(key, loss)
+            raise
+        if outcome.is_error:  # an error has no room for the note, so the next result has it
+            self._lost_states.add(key, loss)
+            return outcome
+        call.state_loss = loss
+        outcome = _with_note(outcome, f"{loss.message} This call ran on a new session.")
         return Outcome(mcp.with_meta(outcome.body, META_STATE, "lost"))
 
-    def _was_told(self, call: Call) -> None:
-        if call.conversation is not None and call.state_loss is not None:
-            self._lost_states.remove(call.conversation.key, call.state_loss)
+    async def _pass_on(self, call: Call, channel: Channel) -> Outcome:
+        if self._settings.state in ("auto", "shared"):
+            call.leaves_no_state = call.method != mcp.CALL_TOOL or self._handles.is_read_only(call.name)
+        outcome = await self._inner(call, channel)
+        if call.method == mcp.LIST_TOOLS and call.server is not None and call.server.era == "legacy":
+            self._handles.learn(outcome.body)
+        return outcome
 
-    async def _check_cookie(self, call: Call, key: str) -> None:
-        """A cookie from a gateway process that has stopped shows a conversation whose session went with it."""
-        replica = replica_that_set_cookie(call.caller)
-        if replica is None or replica == self._replica or key in self._foreign_cookies:
-            return
-        if self._settings.state == "none" or call.method in mcp.HARMLESS:
-            return
-        if await self._has_stopped(replica) and key not in self._foreign_cookies:
-            self._lost_states.add(key, StateLoss("gateway"))
-        self._foreign_cookies[key] = None
-        drop_oldest(self._foreign_cookies, keep=_MAX_FOREIGN_COOKIES)
+    def _note_latest(self, conversation: Conversation) -> None:
+        self._latest.pop(conversation.parent or conversation.key, None)
+        if conversation.parent is not None:
+            self._latest[conversation.parent] = conversation
+            drop_oldest(self._latest, keep=_MAX_REMEMBERED)
 
-    def _warn_of_anonymous_call(self, call: Call) -> None:
-        is_legacy = call.server is not None and call.server.era == "legacy"
-        if not self._has_warned and is_legacy and call.method == mcp.CALL_TOOL:
-            self._has_warned = True
-            log.warning("state_not_kept", route=call.route, error=_NO_CONVERSATION)
+    async def _only_reads(self, call: Call) -> bool:
+        if call.name not in self._handles.listed:
+            try:
+                await self._read_list(call)
+            except Fault:
+                return False  # the call may have run already, and its result must not be lost
+        return self._handles.is_read_only(call.name)
 
-    async def _uses_handles(self, call: Call) -> bool:
-        has_better_sign = call.conversation is not None and call.conversation.sign in ("session", "connection")
-        if has_better_sign or call.method not in (mcp.CALL_TOOL, mcp.LIST_TOOLS):
-            return False
-        if self._server_era(call.client.era) is None:
-            await self._inner(call.aside(mcp.DISCOVER, {}), NoChannel())
-        return self._server_era(call.client.era) != "modern"
+    async def _read_list(self, call: Call) -> None:
+        params: Json = {}
+        for _ in range(_MAX_PAGES):
+            page = await self._pass_on(listing := call.aside(mcp.LIST_TOOLS, params), NoChannel())
+            call.server = call.server or listing.server
+            if page.is_error or page.body.get("nextCursor") in (None, params.get("cursor")):
+                return
+            params = {"cursor": page.body["nextCursor"]}
 
-    async def _run_with_handle(self, handles: Handles, call: Call, channel: Channel) -> Outcome:
-        if call.method == mcp.LIST_TOOLS:
-            page = await self._inner(call, channel)
-            is_first = call.params.get("cursor") is None
-            return page if page.is_error else Outcome(handles.add_to_list(page.body, is_first=is_first))
-        if call.name == handles.tool:
-            # The list shows a clash of names, and whether the server accepts the caller.
-            page = await self._inner(listing := call.aside(mcp.LIST_TOOLS, {}), NoChannel())
-            handles.add_to_list(page.body, is_first=False)
-            call.server = listing.server
-            return handles.open(call.caller)
-        handle = handles.take_from(call)
-        call.conversation = handles.conversation_of(handle, call.caller)
-        if not call.inherited.was_sent:  # a call that is taken over is already running
-            if handle is None:
-                return handles.refusal(f"The argument {handles.argument} is missing.")
-            if call.conversation is None:
-                return handles.refusal("That session is unknown or has ended, and its state is gone.")
-            call.state_loss = self._lost_states.get(call.conversation.key)
-            if call.state_loss is not None:
-                return handles.refusal(call.state_loss.message)
-        try:
-            return await self._inner(call, channel)
-        except Fault as fault:
-            if fault.reason != "state_lost" or call.state_loss is None:
-                raise
-            return handles.refusal(call.state_loss.message)
+    def _refusal(self, call: Call, cause: str, for_operator: str = "") -> Outcome:
+        text = f"{cause} This call was not run. {self._handles.advice(call.name)} {for_operator}"
+        return Outcome(_tool_error(text.rstrip()))
+
+
+def _counted_as(call: Call, conversation: Conversation) -> str:
+    return conversation.key if conversation.sign == "local" else call.caller.id
+
+
+def _tool_error(text: str) -> Json:
+    """Hosts show this to the model. It has no `structuredContent`, which some would show in place of the text."""
+    return {"content": [{"type": "text", "text": text}], "isError": True}
+
+
+def _with_note(outcome: Outcome, text: str) -> Outcome:
+    if outcome.is_error or not isinstance(content := outcome.body.get("content"), list):
+        return outcome
+    return Outcome(outcome.body | {"content": [*content, {"type": "text", "text": text}]})

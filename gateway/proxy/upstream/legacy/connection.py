@@ -16,7 +16,6 @@ from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.ownership import CANCELLED_SECONDS, Profile
-from gateway.proxy.upstream.legacy.participation import may_change_state
 from gateway.proxy.upstream.legacy.preparation import prepare
 from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.pooled import Use
@@ -96,8 +95,8 @@ class LegacyConnection:
 
     async def _run_call(self, params: Json, headers: Mapping[str, str] | None) -> Outcome:
         """Sends the request that the client made, as opposed to one that the gateway needs on the way."""
-        call, session, acts = self.call, self.session, may_change_state(self.call)
-        if call.state_loss is not None and session.target.settings.sessions.fails_on_loss(call.conversation):
+        call, session, acts = self.call, self.session, self.call.acts
+        if call.state_loss is not None:
             raise call.state_loss.as_fault()
         if acts and not self.can_be_asked:
             self._has_acted |= await prepare(session, call, self._channel, self._send)

@@ -49,7 +49,7 @@ class LegacySession(PooledSession):
         self.is_for_all_callers = is_for_all_callers
         self.has_served_several_callers = False
         self._first_caller: str | None = None
-        self.is_disposable = call.conversation is None and call.caller.stranger
+        self.is_disposable = False
         self.finishes_opening = route.target.http is not None  # only the handshake's answer tells which id to end
         # Of the latest request, so that the GET stream and the DELETE use fresh credentials.
         self.caller: Caller = call.caller
@@ -67,6 +67,9 @@ class LegacySession(PooledSession):
         # How many calls each conversation has run here. These are the ones to tell if the session is lost.
         self._conversations: Counter[str] = Counter()
         self._loss: StateLoss | None = None
+        self._has_served_conversation = False
+        # For a chat or a handle, the key under which its client listens for changes.
+        self.parent_key: str | None = None
         if self.client_session is not None and self.client_session.closed:
             self.is_disposable = True
         elif self.client_session is not None:
@@ -83,7 +86,11 @@ class LegacySession(PooledSession):
 
     @property
     def holds_conversation(self) -> bool:
-        return bool(self._conversations)
+        return self._has_served_conversation
+
+    @property
+    def would_be_missed(self) -> bool:
+        return bool(self._conversations) and not self.is_on_offer
 
     @property
     def may_hold_state(self) -> bool:
@@ -137,6 +144,10 @@ class LegacySession(PooledSession):
         if self.is_for_all_callers:
             self._first_caller = self._first_caller or call.caller.id
             self.has_served_several_callers |= call.caller.id != self._first_caller
+        if call.conversation is not None and self._keeps_state:
+            self.is_on_offer, self.parent_key = call.conversation.sign == "offer", call.conversation.parent
+            self._has_served_conversation = not self.is_on_offer
+            self.is_disposable &= not self.is_on_offer
         if (key := self._key_to_tell(call)) is not None:
             self._conversations[key] += 1
             if self.client_session is not None:
@@ -155,13 +166,22 @@ class LegacySession(PooledSession):
                 if self._loss is not None:
                     self.target.lost_states.remove(key, self._loss)
 
+    @property
+    def _keeps_state(self) -> bool:
+        return self.target.settings.sessions.state != "none" and self.open_link.has_session
+
     def _key_to_tell(self, call: Call) -> str | None:
-        keeps_state = self.target.settings.sessions.state != "none" and self.open_link.has_session
-        return call.conversation.key if keeps_state and call.conversation is not None else None
+        may_leave_state = self._keeps_state and not call.leaves_no_state
+        return call.conversation.key if may_leave_state and call.conversation is not None else None
+
+    def give_to(self, key: str) -> None:
+        """Its conversation goes on under another key, because the client has returned a cookie."""
+        self._conversations = Counter({key: self._conversations.total()} if self._conversations else {})
+        self.is_on_offer, self._has_served_conversation = False, True
 
     def on_retired(self, cause: LossCause | None) -> None:
         log.debug("session_retired", route=self.target.route, upstream_session=self.label, cause=cause or "finished")
-        if cause is not None:
+        if cause is not None and not self.is_on_offer:  # the cookie of an offer shows the loss by itself
             self.report_loss(cause)
 
     def report_loss(self, cause: LossCause) -> None:

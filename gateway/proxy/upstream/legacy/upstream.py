@@ -13,7 +13,6 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.adoption import adopt
 from gateway.proxy.upstream.legacy.connection import LegacyConnection
 from gateway.proxy.upstream.legacy.handshake import Dialer
-from gateway.proxy.upstream.legacy.participation import may_change_state
 from gateway.proxy.upstream.legacy.session import LegacyRoute, LegacySession
 from gateway.proxy.upstream.legacy.shared_connection import SharedSessionConnection
 from gateway.proxy.upstream.legacy.turns import ToolHabits
@@ -37,6 +36,8 @@ class LegacyUpstream:
         self._target = target
         self._settings = target.settings.sessions
         self._watchers = Watchers()
+        # False while the server is known to give no session ids, and so to keep no state for a client.
+        self.has_sessions = True
         self._route = LegacyRoute(target, self.dialer, ToolHabits(), self._watchers.publish)
 
     async def connect(self, call: Call, channel: Channel) -> Connection:
@@ -47,13 +48,14 @@ class LegacyUpstream:
         self._look_for_loss(call)  # before the wait too, since a call beside this one may report it meanwhile
         use = self._use_of(call)
         session = await self._acquire(call, use)
-        if may_change_state(call) and session.router.missed_roots and not session.calls:
+        if call.acts and session.router.missed_roots and not session.calls:
             # It holds nothing of the caller's yet, and a new session will ask for the roots again.
             self._target.pool.retire(session)
             self._target.pool.release(session, use)
             session = await self._acquire(call, use)
         self._look_for_loss(call)
-        if not session.open_link.has_session:
+        self.has_sessions = session.open_link.has_session
+        if not self.has_sessions:
             call.state_loss = None  # such a server has none to lose
         if call.session is not None and not call.placement.is_away:
             call.session.server = session.server
@@ -64,7 +66,8 @@ class LegacyUpstream:
         return LegacyConnection(session, use, call, channel)
 
     def _look_for_loss(self, call: Call) -> None:
-        if call.conversation is not None and call.state_loss is None and may_change_state(call):
+        """A call of the gateway's own, such as a shadow, has nobody to tell."""
+        if call.conversation and call.state_loss is None and not call.is_internal and call.acts:
             call.state_loss = self._target.lost_states.get(call.conversation.key)
 
     def _use_of(self, call: Call) -> Use:
@@ -73,9 +76,10 @@ class LegacyUpstream:
             return Use.LISTEN
         if has_own_session or (self._settings.state != "none" and call.conversation is not None):
             return Use.BESIDE_OTHERS
-        if not may_change_state(call):
+        if not call.acts:
             return Use.LATEST if call.method == mcp.READ_RESOURCE else Use.BESIDE_OTHERS
-        return Use.MULTIPLEXED if self._settings.multiplexes(call.method, call.name) else Use.EXCLUSIVE
+        may_share = self._settings.multiplexes(call.method, call.name) and not call.caller.stranger
+        return Use.MULTIPLEXED if may_share else Use.EXCLUSIVE
 
     def _key_of(self, call: Call) -> Hashable:
         """Which of the pool's sessions the call may have."""
@@ -84,20 +88,39 @@ class LegacyUpstream:
             return ALL_CALLERS
         if call.session is not None:
             return call.session
-        if call.is_notification and not call.client.capabilities and conversation and conversation.sign == "caller":
+        is_named_by_caller = conversation is not None and conversation.sign in ("caller", "local")
+        if call.is_notification and not call.client.capabilities and is_named_by_caller:
             # A notification declares no capabilities, which tell a caller's conversations apart. It may have only one.
             keys = {own.key for own in pool.sessions() if own.owner == call.caller.id and own.client_session is None}
             if len(keys) == 1:
                 return keys.pop()
-        if self._settings.state == "none" or conversation is None:
+        if self._reuses_anonymous_sessions(call):
+            return "anonymous", call.caller.query, codec.key_of(call.client.capabilities)
+        if conversation is None:
+            return call.caller.id if call.caller.stranger else call.id
+        if self._settings.state == "none":
             return _key_of_caller(call)
         if pool.has(conversation.key) or call.caller.stranger:
             return conversation.key
         # Until a conversation does something, it looks through a session that any of its caller's can then take.
-        if not may_change_state(call) and call.method != mcp.LISTEN:
+        if not call.acts and call.method != mcp.LISTEN:
             return _key_of_caller(call)
-        pool.change_key(_key_of_caller(call), conversation.key)
+        # A host's first chat takes the session on which the host has only listened, so that the server runs once.
+        listened_on = pool.sessions(conversation.parent) if conversation.sign == "chat" and conversation.parent else []
+        is_unused = bool(listened_on) and not any(each.calls or each.users[Use.BESIDE_OTHERS] for each in listened_on)
+        pool.change_key(conversation.parent if is_unused else _key_of_caller(call), conversation.key)
         return conversation.key
+
+    def _reuses_anonymous_sessions(self, call: Call) -> bool:
+        """With no state, anonymous calls take turns on the same sessions. But a server remembers a client's roots."""
+        is_anonymous = call.caller.id.startswith("stranger:") and call.method != mcp.LISTEN
+        has_roots = "roots" in call.client.capabilities
+        return self._settings.state == "none" and is_anonymous and not has_roots and call.session is None
+
+    def _is_disposable(self, call: Call) -> bool:
+        """A call in no conversation gets a new session, which ends with it. So does an offer, unless its call runs."""
+        has_no_conversation = call.conversation is None or call.conversation.sign == "offer"
+        return has_no_conversation and not self._reuses_anonymous_sessions(call)
 
     async def _acquire(self, call: Call, use: Use) -> LegacySession:
         pool, launcher = self._target.pool, self._target.launcher
@@ -115,7 +138,9 @@ class LegacyUpstream:
         return session
 
     def _new_session(self, call: Call) -> LegacySession:
-        return LegacySession(self._route, call, self.handshake_for(call), is_for_all_callers=self._is_for_all(call))
+        session = LegacySession(self._route, call, self.handshake_for(call), is_for_all_callers=self._is_for_all(call))
+        session.is_disposable |= self._is_disposable(call)
+        return session
 
     def _is_for_all(self, call: Call) -> bool:
         return self._settings.state == "shared" and call.conversation is not None

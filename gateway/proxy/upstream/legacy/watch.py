@@ -34,8 +34,9 @@ class Watchers:
             self._watches.pop(watch.hears, None)
 
     def publish(self, source: LegacySession, method: str, params: Json) -> None:
-        for watch in [*self._watches.get(source.key, ()), *self._watches.get(source.owner, ())]:
-            watch.offer(source, method, params)
+        for key in (source.key, source.parent_key, source.owner):
+            for watch in list(self._watches.get(key, ())):
+                watch.offer(source, method, params)
 
 
 class Watch:

@@ -1,0 +1,86 @@
+"""Counts the connections of clients that nothing but their caller tells apart.
+
+A modern client never says that it connects or leaves. The nearest thing is `server/discover`, so each of those is one
+connection, until its cookie comes back and gives it a conversation of its own. A client that skips discovery is
+noticed only if its caller has no other connection. Nobody knows which connection a later call is from, so all of a
+caller's connections are forgotten together, once they have been idle for as long as a session lasts.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gateway.core.bounded import drop_oldest
+from gateway.core.clock import Clock
+
+_MAX_CALLERS = 100_000
+_MAX_COOKIES = 256
+
+
+class Undiscovered(Enum):
+    """What is known of a client that called a tool without discovery."""
+
+    ABSENT = auto()
+    CALLING = auto()  # its first calls are under way
+    ANSWERED = auto()  # it has been given a cookie
+    IGNORES_COOKIES = auto()  # it called again without that cookie
+
+
+@dataclass(slots=True)
+class Connections:
+    """Those of one caller."""
+
+    used_at: float
+    # The cookies that discoveries were given, and that have not come back.
+    cookies: dict[str, None] = field(default_factory=dict)
+    undiscovered: Undiscovered = Undiscovered.ABSENT
+    # The cookies that its first calls were given.
+    first_cookies: set[str] = field(default_factory=set)
+    # Some call has run in the caller's conversation, and may have left state there.
+    has_state: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.cookies) + (self.undiscovered is not Undiscovered.ABSENT)
+
+    def discovered(self, cookie: str) -> None:
+        self.cookies[cookie] = None
+        drop_oldest(self.cookies, keep=_MAX_COOKIES)
+
+    def call_began(self, cookie: str) -> None:
+        if not self.count or self.undiscovered is Undiscovered.CALLING:
+            self.undiscovered = Undiscovered.CALLING
+            self.first_cookies.add(cookie)
+        elif self.undiscovered is Undiscovered.ANSWERED:
+            self.undiscovered, self.first_cookies = Undiscovered.IGNORES_COOKIES, set()
+
+    def call_ended(self) -> None:
+        if self.undiscovered is Undiscovered.CALLING:
+            self.undiscovered = Undiscovered.ANSWERED
+
+    def cookie_came_back(self, cookie: str) -> bool:
+        """Returns whether the cookie's client is the only one that has used the caller's conversation."""
+        self.cookies.pop(cookie, None)
+        if cookie not in self.first_cookies:
+            return False
+        self.undiscovered, self.first_cookies, self.has_state = Undiscovered.ABSENT, set(), False
+        return True
+
+
+class ConnectionCounts:
+    def __init__(self, idle_timeout: float, clock: Clock) -> None:
+        self._idle_timeout = idle_timeout
+        self._clock = clock
+        self._callers: dict[str, Connections] = {}
+
+    def of(self, caller: str) -> Connections:
+        found, now = self._callers.get(caller), self._clock.now()
+        return found if found is not None and now - found.used_at < self._idle_timeout else Connections(now)
+
+    def use(self, caller: str, connections: Connections | None = None) -> Connections:
+        """Like `of`, and starts the idle time again. A call passes those that it began with, however long it took."""
+        connections = connections or self.of(caller)
+        connections.used_at = self._clock.now()
+        self._callers.pop(caller, None)
+        self._callers[caller] = connections
+        drop_oldest(self._callers, keep=_MAX_CALLERS)
+        return connections
