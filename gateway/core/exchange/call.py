@@ -288,6 +288,8 @@ class Call:
     # A label for the session or child process that serves the call. It is never the session's real id.
     upstream_session: str | None = None
     rules_fired: list[Rule] = field(default_factory=list)
+    # A question that named no call came while it ran beside others, so its questions may not be its own, or not all.
+    has_mixed_questions: bool = False
     # Why the call was interrupted, if not because the client cancelled it.
     interruption: str | None = None
     # The `reason` of the client's own cancellation, for the server.

@@ -156,6 +156,8 @@ class RecordingStage:
             self._waiting.open(call, params, ending.body, draft, PATIENCE_SECONDS, size)
         else:
             conversation.outcome = ending
+            if call.has_mixed_questions:
+                conversation.incomplete = "mixed_questions"
             self._notifications.add_changes_to(conversation)
             self._write(draft, "task" if _is_task(params, ending) else None)
 

@@ -282,3 +282,18 @@ async def test_the_second_question_of_a_call_under_review_does_not_escape_throug
     await rig.clock.advance(1)
     assert (await webhook.message(2))["prompt"].startswith(f"And this?{AMONG}")
     asking.cancel()
+
+
+async def test_a_recording_marks_the_calls_whose_questions_may_be_mixed(rig, tmp_path):
+    server = await served(rig, settings=NO_TURNS | {"record.file": str(file := tmp_path / "calls.jsonl")})
+    slow = await hanging(client := rig.modern())
+    asking = asyncio.create_task(client.call("deploy", LOOSE))
+    await held(server)
+    await rig.clock.advance(1)
+    await client.retry(await asking, YES)
+    server.release.set()
+    await slow.end()
+    await client.call("where")
+    await rig.gateway.close()
+    calls = [line for line in map(json.loads, file.read_text().splitlines()) if line.get("method") == "tools/call"]
+    assert [line.get("incomplete") for line in calls] == ["mixed_questions", "mixed_questions", None]

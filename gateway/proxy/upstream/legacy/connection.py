@@ -108,6 +108,7 @@ class LegacyConnection:
             session.note_call(call)
         if "task" in params:
             self._router.creating_tasks.add(self)
+        carried_before = self._router.questions_carried
         try:
             outcome = await self._send(call.method, params, headers)
         except NotDelivered:
@@ -122,6 +123,7 @@ class LegacyConnection:
         if acts and call.log_level is not None and session.client_session is None:
             await self._wait_for_last_logs()
         self._is_running = False
+        call.has_mixed_questions = self._router.questions_carried > carried_before
         self._router.turns.end(self)
         if goes_on:  # its later messages name it, but any that does not is its own if nothing else runs
             self._start_waiting()

@@ -68,6 +68,8 @@ class MessageRouter:
         self.trusts_candidates = True
         # The calls that have asked the server for a task, whose id is not yet known.
         self.creating_tasks: set[Recipient] = set()
+        # How many questions have gone to a call that may not have asked them.
+        self.questions_carried = 0
         self.ownership: Ownership[Recipient] = Ownership(target.clock, habits, self._give, self._refuse_loose)
         self.turns = Turns(habits, target.pacing_clock, target.settings.sessions.turn_wait)
         self._session = session
@@ -142,6 +144,7 @@ class MessageRouter:
             if recipient is not None:
                 recipient.take_question(message)
             else:
+                self.questions_carried += bool(profiles) and question.method != mcp.LIST_ROOTS
                 question.rules = rules if profiles and not names_task else None
                 client.feed.ask(self._track(question, message["id"]))
         elif not self.trusts_candidates or not session.open_link.has_session:
@@ -168,6 +171,7 @@ class MessageRouter:
     def _give(self, recipient: Recipient, message: Json, candidates: Candidates | None) -> None:
         if candidates is None and message["method"] != mcp.LIST_ROOTS:
             remember(self._habits.asked, recipient.profile.tool)
+        self.questions_carried += candidates is not None
         recipient.take_question(message, candidates)
 
     def _refuse_loose(self, message: Json, why: str) -> None:
