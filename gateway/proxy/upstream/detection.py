@@ -49,6 +49,7 @@ class DetectingUpstream:
         self._warming: asyncio.Task[Fault | None] | None = None
         self._warmed_at = -math.inf
         self._connecting = 0
+        self._first_detection: asyncio.Future[None] | None = None
         self._starts = self._child_has_answered = False
         # What the legacy server has called itself. Its replicas may differ while it is rolled out.
         self._versions_seen: set[object] = set()
@@ -119,7 +120,23 @@ class DetectingUpstream:
             except HandshakeRefused as refusal:
                 log.debug("era_forgotten", route=self.target.route, era=verdict, error=refusal.message)
                 self.verdicts.clear()
+        if self.target.launcher is not None and self.target.launcher.runs_once:
+            return await self._detect_on_only_process(preferred, call, channel)
         return await self._detect(preferred, call, channel)
+
+    async def _detect_on_only_process(self, preferred: Era, call: Call, channel: Channel) -> Connection:
+        """The first call decides the era of a server that runs only once, and calls that prefer the other follow it."""
+        if self._first_detection is not None:
+            await asyncio.wait([self._first_detection])
+        era = self.verdicts.get("legacy" if preferred == "modern" else "modern")
+        if era is not None and len(self.target.pool):
+            self._decide(preferred, era)
+            return await self._connect(era, call, channel)
+        detection = self._first_detection = asyncio.get_running_loop().create_future()
+        try:
+            return await self._detect(preferred, call, channel)
+        finally:
+            detection.set_result(None)
 
     async def _connect_unless_upgraded(self, call: Call, channel: Channel) -> Connection:
         """For a call that would prefer the modern era, to an HTTP server that had only the legacy one."""

@@ -59,6 +59,19 @@ async def test_a_slow_server_is_launched_once(pair, tmp_path, settings):
     assert ((await call).text, command.launches) == ("hello", 1)
 
 
+@across(STDIO_UPSTREAMS)
+async def test_clients_of_both_eras_share_the_start_of_a_server_that_runs_once(pair, tmp_path):
+    command = SlowCommand(tmp_path, pair.server.command, runs_once=True)
+    await pair.rig.serve(command.words, {"sessions.state": "shared"})
+    first = asyncio.create_task(first_call(pair))
+    await until(lambda: command.launches)
+    pair.era = "legacy" if pair.era == "modern" else "modern"
+    second = asyncio.create_task(first_call(pair))
+    await until(lambda: pair.rig.metric("mcp_gateway_calls_in_flight") == 2)
+    command.finish_starting()
+    assert ((await first).text, (await second).text, command.launches) == ("hello", "hello", 1)
+
+
 @across(["legacy-stdio", "modern-stdio"], ["modern"])
 async def test_the_process_that_answered_a_readiness_check_serves_the_first_call(pair):
     await pair.rig.serve(pair.server.target)

@@ -59,6 +59,7 @@ class Launcher:
         self._starting: set[asyncio.Task[Process]] = set()
         self._spare: asyncio.Task[Process] | None = None
         self._used: Process | None = None
+        self._used_expiry: asyncio.TimerHandle | None = None
         self._turn = asyncio.Lock()
         self._crashes = 0
         self._closed = False
@@ -73,7 +74,7 @@ class Launcher:
     def stop_keeping_spare(self) -> None:
         self.keeps_spare = False
         self._stop_spare()
-        self._stop_used(self._used)
+        self._stop_used()
 
     def _stop_spare(self) -> None:
         spare, self._spare = self._spare, None
@@ -82,14 +83,20 @@ class Launcher:
 
     def hand_back(self, process: Process) -> None:
         """Keeps a used process for the next taker: as the spare, or else for a few seconds."""
-        self._stop_used(self._used)
+        self._stop_used()
         self._used, process.is_probe = process, True
         if process.environment or not self.keeps_spare:
-            asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, self._stop_used, process)
+            self._used_expiry = asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, self._stop_used)
 
-    def _stop_used(self, process: Process | None) -> None:
-        if process is not None and process is self._used:
-            self._used, process.is_stopping = None, True
+    def _pop_used(self) -> Process | None:
+        if self._used_expiry is not None:
+            self._used_expiry.cancel()
+        process, self._used, self._used_expiry = self._used, None, None
+        return process
+
+    def _stop_used(self) -> None:
+        if (process := self._pop_used()) is not None:
+            process.is_stopping = True
             spawn(process.stop())
 
     def take_used(self, environment: Mapping[str, str], initialize: Json | None = None) -> Process | None:
@@ -99,8 +106,7 @@ class Launcher:
             return None
         if process.greeting is not None and process.greeting[0] != initialize:
             return None
-        self._used = None
-        return process
+        return self._pop_used()
 
     async def open(
         self, environment: Mapping[str, str], shake_hands: Callable[[Process], Awaitable[T]], initialize: Json | None
@@ -127,7 +133,7 @@ class Launcher:
     async def start(self, environment: Mapping[str, str]) -> Process:
         """A process that nobody has spoken to. The taker must stop it, or hand it back."""
         if not self.has_run_twice:
-            self._stop_used(self._used)
+            self._stop_used()
         if self._crashes > 1:
             await asyncio.sleep(back_off(self._crashes - 2))
         if self.runs_once:
