@@ -44,6 +44,11 @@ def recent_secrets(upstream: UpstreamSettings, caller: Caller) -> Iterator[str]:
         yield from _of_caller.get((caller.id, kind), ())
 
 
+def all_shared_secrets() -> list[str]:
+    """For a command, whose servers are all there are."""
+    return [secret for versions in _shared.values() for secret in versions]
+
+
 def _key_of(server: str) -> URL:
     return URL(server).with_user(None).with_fragment(None)
 

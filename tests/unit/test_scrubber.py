@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway.auth.issued_tokens import note_shared_token
 from gateway.config.changes import put_in_force
 from gateway.config.load import load_settings
 from gateway.config.record import RecordSettings
@@ -63,6 +64,12 @@ def test_a_recording_keeps_what_a_replay_needs():
     line = {"params": {"name": "create"}, "questions": [{"method": "elicitation/create", "params": {"a": "create"}}]}
     redacted = Redactor(RecordSettings()).line(line, ["create"])
     assert redacted == line | {"questions": [{"method": "elicitation/create", "params": {"a": "[redacted]"}}]}
+
+
+def test_a_report_hides_a_token_that_was_issued_after_the_command_began():
+    redactor = Redactor(RecordSettings(), ["Bearer given-to-it"])
+    note_shared_token("http://127.0.0.1:1/reported", "issued-later")
+    assert redactor.value("given-to-it issued-later", ("result", "x")) == "[redacted] [redacted]"
 
 
 def test_a_server_that_a_reload_replaces_keeps_its_secrets():

@@ -1,16 +1,15 @@
 """Keeps secrets out of a recording and out of the reports that quote one."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+from gateway.auth.issued_tokens import all_shared_secrets
 from gateway.config.record import RecordSettings
-from gateway.config.settings import Settings
-from gateway.core.exchange.call import Caller
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place
 from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber
-from gateway.telemetry.redaction.secrets import Secrets
+from gateway.telemetry.redaction.secrets import parts_of_header
 
 _PAYLOADS = ("params", "questions", "notifications", "result", "error")
 _TASK_PARTS = (("result", "result"), ("result", "error"))
@@ -25,18 +24,10 @@ _PROTOCOL_WORDS = frozenset(
 class Redactor:
     """Replaces credentials, and the values that the settings name, wherever a conversation holds them."""
 
-    def __init__(
-        self, settings: RecordSettings, given: Iterable[str] = (), credentials: Callable[[], Iterable[str]] = tuple
-    ) -> None:
+    def __init__(self, settings: RecordSettings, credentials: Iterable[str] = ()) -> None:
         self._scrubber = Scrubber(names=tuple(settings.redact_keys), patterns=tuple(settings.redact_patterns))
+        self._scrubber = self._scrubber.also(part for value in credentials for part in parts_of_header(value))
         self._paths = Paths(settings.redact_paths)
-        self._credentials: Callable[[], Iterable[str]] = lambda: [*given, *credentials()]
-
-    @classmethod
-    def for_reports(cls, settings: Settings, headers: Mapping[str, str]) -> Self:
-        """For a command that sends these headers to its one route. It follows the tokens that are issued meanwhile."""
-        secrets, [route], caller = Secrets(settings), settings.routes, Caller("local", headers)
-        return cls(settings.record, (), lambda: secrets.of(route, caller, only_certain=True).values)
 
     def line(self, line: Json, credentials: Collection[str] = ()) -> Json:
         """A value that is hidden in one place is also hidden wherever the conversation repeats it."""
@@ -51,7 +42,7 @@ class Redactor:
         if (client := line.get("client")) is not None:
             names = [name for name in ("capabilities", "roots") if name in client]
             scrubbed["client"] = client | {
-                name: self.value(client[name], ("client", name), credentials) for name in names
+                name: self._redact(client[name], ("client", name), credentials) for name in names
             }
         return line | scrubbed
 
@@ -62,9 +53,12 @@ class Redactor:
 
     def value(self, value: Any, place: Place, secrets: Iterable[str] = ()) -> Any:
         """`secrets` are those of the rest of its conversation."""
+        return self._redact(value, place, [*secrets, *all_shared_secrets()])
+
+    def _redact(self, value: Any, place: Place, secrets: Iterable[str]) -> Any:
         found: set[str] = set()
         hidden = self._hide(value, place, found)
-        return self._scrub(hidden, [*found, *secrets, *self._credentials()])
+        return self._scrub(hidden, [*found, *secrets])
 
     def _scrub(self, value: Any, secrets: Iterable[str]) -> Any:
         return self._scrubber.also(set(secrets) - _PROTOCOL_WORDS).texts(value, REDACTED)
