@@ -72,7 +72,8 @@ def test_every_make_target_exists():
 def test_settings_named_in_docs_and_messages_exist():
     known = set(all_settings())
     names = r"\b(?:timeouts|limits|sessions)\.[a-z_]+\b"
-    in_docs = {name for page in PAGES for name in re.findall(f"`({names})[`:]", page.read_text())}
+    current = [page for page in PAGES if page.name != "upgrading.md"]  # which names the settings that have gone
+    in_docs = {name for page in current for name in re.findall(f"`({names})[`:]", page.read_text())}
     in_messages = {
         name for path in ROOT.glob("gateway/**/*.py") for name in re.findall(rf"\(({names})\)\.?\"", path.read_text())
     }
