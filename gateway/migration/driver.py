@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self
 
 from gateway.config.settings import Settings
@@ -12,6 +12,7 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller, Client, ClientSession
 from gateway.core.exchange.faults import ClientFault, Fault, NotDelivered
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import pages as pages
 from gateway.core.exchange.question import Channel, NoChannel, Question, no_answer
 from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
@@ -20,8 +21,6 @@ from gateway.proxy.upstream.target import GATEWAY_INFO
 from gateway_rules import LATEST_LEGACY, Rule, Translation, is_modern
 
 Answerer = Callable[[Question], Awaitable[Outcome]]
-
-MAX_PAGES = 1000
 
 
 def client_of(revision: str, capabilities: Json, name: str | None = None) -> Client:
@@ -35,20 +34,6 @@ def client_with(revision: str, capabilities: Json) -> Client:
         translation = Translation(LATEST_LEGACY, revision, dumps=codec.dumps_text, fired=lambda rule: None)
         capabilities = translation.client_capabilities(capabilities)
     return client_of(revision, capabilities)
-
-
-async def pages(request: Callable[[Json], Awaitable[Outcome]]) -> AsyncIterator[Outcome]:
-    """Each page of a list, up to the first error."""
-    params: Json = {}
-    cursors = set()
-    for _ in range(MAX_PAGES):
-        yield (page := await request(params))
-        cursor = None if page.is_error else page.body.get("nextCursor")
-        if not isinstance(cursor, str) or not cursor or cursor in cursors:
-            return
-        cursors.add(cursor)
-        params = {"cursor": cursor}
-    raise Fault("page_limit", f"The list has more than {MAX_PAGES} pages.")
 
 
 class Answering:

@@ -6,12 +6,13 @@ from typing import Any
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import pages
 from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.call.answers import AnswerFile, wording
 from gateway.migration.call.terminal import Terminal, say
-from gateway.migration.driver import Answering, Driver, client_of, pages
+from gateway.migration.driver import Answering, Driver, client_of
 from gateway.migration.text import quoted
 from gateway_rules import LATEST, Translation, answer_problem
 

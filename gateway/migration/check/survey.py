@@ -10,11 +10,12 @@ from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call, Client, ClientSession, Server
 from gateway.core.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import pages
 from gateway.core.exchange.question import Question
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import LEGACY_REVISIONS
-from gateway.migration.driver import Driver, client_with, pages
+from gateway.migration.driver import Driver, client_with
 from gateway.proxy.upstream.modern.revisions import nearest
 from gateway.proxy.upstream.probe import Probe
 from gateway.telemetry.redaction.scrubber import REDACTED
