@@ -17,7 +17,7 @@ VERSION := $(PACKAGE_VERSION)
 # .ci/install-tools puts Node 22, Helm and Kubernetes here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo quick test lint docs wheel dist same-version dev peers pins
+.PHONY: help demo quick test pods lint docs wheel dist same-version dev peers pins
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -31,6 +31,9 @@ quick: dev ## Run the unit and in-process tests, in under a minute
 
 test: dev peers ## Run all the tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+pods: dev .peers/mcp1/.installed ## Run the chart in real pods, in a virtual machine (needs root and qemu)
+	$(BIN)/python -m pytest tests/pods --exitfirst --capture=no --verbose
 
 lint: dev ## Check style, types and imports
 	$(BIN)/ruff check .
