@@ -107,7 +107,7 @@ class Gateway:
 
         self._table = RouteTable(shared, self.cluster, self.metrics, make_route)
         self.routes = self._table.routes
-        self.admin = AdminFront(self.metrics, self.routes)
+        self.admin = AdminFront(self.metrics, self.routes, self.cluster)
         self.admin.pages |= console.pages(self.routes, self._shadows.rows)
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None

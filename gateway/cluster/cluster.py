@@ -166,6 +166,10 @@ class Cluster(Replicas):
             refuse(reply, jsonrpc.id_of(incoming.message), Fault("wrong_route", "The replicas have different routes."))
 
     @property
+    def has_joined(self) -> bool:
+        return self.membership.renewed_at > 0
+
+    @property
     def is_busy(self) -> bool:
         return any(joined.endpoint.dispatching for joined in self._joined.values())
 

@@ -28,6 +28,11 @@ class Replicas:
     async def start(self) -> None:
         """Tells the other replicas that this one is alive."""
 
+    @property
+    def has_joined(self) -> bool:
+        """Whether this replica has ever reached its store. A later outage must not take all replicas out of service."""
+        return True
+
     async def begin_drain(self) -> bool:
         """Returns whether other replicas have heard, and will relay retries and answers to this one."""
         return False

@@ -94,7 +94,9 @@ class DrainSettings(Section):
     )
     grace: DurationOrZero = Field(default=25, description="How long running and parked calls get to finish.")
     wait_for_answers: bool = Field(
-        default=True, description="With a store, the grace period starts only when no call here waits for an answer."
+        default=True,
+        description="With a store, the grace period starts only when no call here waits for an answer. "
+        "With none, false ends the drain as soon as only such calls are left.",
     )
 
 

@@ -35,22 +35,26 @@ async def drain(
     for route in routes:
         route.refuse_new_calls(port_is_closed=closes_port)
     waits_for_answers = closes_port and settings.wait_for_answers and settings.grace > 0
+    # Behind a Service, answers no longer come to this port. So without a store, nothing would end such a call.
+    expects_answers = closes_port or settings.wait_for_answers
     quiet, lingers_until = 0, 0.0
     while quiet < _QUIET_POLLS:
         if waits_for_answers and any(route.needs_answers for route in routes):
             deadline = clock.now() + settings.grace  # each question has a time-out of its own
         if clock.now() >= deadline:
             break
-        if any(route.has_work for route in routes):
+        working = [route for route in routes if route.has_work]
+        only_waits = bool(working) and all(route.observer.only_waits_for_answers for route in working)
+        is_stranded = only_waits and not expects_answers
+        if working and not is_stranded:
             lingers_until = time.monotonic() + _LINGER_SECONDS
         for route in routes:
             route.endpoint.end_streams()
         cluster.end_streams()
         is_busy = server.posts_under_way or any(route.is_busy for route in routes) or cluster.is_busy
-        quiet = 0 if is_busy or time.monotonic() < lingers_until else quiet + 1
+        quiet = 0 if (is_busy and not is_stranded) or time.monotonic() < lingers_until else quiet + 1
         await asyncio.sleep(_POLL_SECONDS)
     if cluster.leave_waiting_calls():
-        await asyncio.sleep(
-            _POLL_SECONDS
-        )  # the requests that waited for those calls now tell their clients to come back
+        # The requests that waited for those calls now tell their clients to come back.
+        await asyncio.sleep(_POLL_SECONDS)
     log.info("drained", calls_left=sum(route.observer.in_flight for route in routes))

@@ -30,9 +30,16 @@ class Observer:
         self.metrics = metrics
         self.clock = clock
         self.in_flight = 0
+        # The call of each question that waits for its answer.
+        self.open_questions: dict[Question, Call] = {}
         self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
         self._question_series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
         metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
+
+    @property
+    def only_waits_for_answers(self) -> bool:
+        """Whether there are calls, and each of them has an open question."""
+        return 0 < self.in_flight <= len(set(self.open_questions.values()))
 
     def stage(self, inner: Handler) -> Handler:
         async def observe(call: Call, channel: Channel) -> Outcome:
@@ -101,6 +108,7 @@ class Observer:
             (log.info if isinstance(fault, ClientFault) else log.warning)("call", about=call, **line, **detail)
 
     def settled(self, question: Question, asked_at: float, answer: Outcome | None) -> None:
+        self.open_questions.pop(question, None)
         key = kind, action = question.kind, action_of(question, answer)
         if (series := self._question_series.get(key)) is None:
             series = (
@@ -133,11 +141,12 @@ class _CountingChannel(WatchedChannel):
         if call.retry:
             for answer in jsonrpc.object_at(call.retry, "inputResponses").values():
                 self._note_action(answer)
-        self._observer = observer
+        self._observer, self._call = observer, call
         super().__init__(channel)
 
     def on_question(self, question: Question) -> None:
         self.questions += 1
+        self._observer.open_questions[question] = self._call
         question.when_settled(partial(self._observer.settled, question, self._observer.clock.now()))
         question.before_delivery(self._note_answer)  # the server's result may come before its receipt for the answer
 

@@ -42,10 +42,9 @@ serverKeepsState: true
 # The address that clients use. The default is the Ingress's.
 publicUrl: ""
 
-# Any other setting, as in the gateway's configuration file. It goes into a ConfigMap, so keep secrets in `env`.
+# Any other setting, as in the gateway's configuration file. Whoever can list pods can read it, so keep secrets in `env`.
 config: {}
-# If true, pods reload a change to the servers, routes, keys and limits, and are not replaced for it. Leave it off where
-# such a change needs a change to the pod, because the old pods would apply it too.
+# If true, pods reload a change to the servers, routes, keys and limits, and are not replaced for it.
 reloadConfig: false
 
 rules:
@@ -80,6 +79,10 @@ store:
 valkey:
   enabled: false
   image: valkey/valkey:8.1-alpine
+  # In Valkey's own units. Keep it below any memory limit in `resources`.
+  maxMemory: 256mb
+  # Merged over the chart's own probe.
+  readinessProbe: {}
   resources:
     requests:
       cpu: 50m
@@ -93,7 +96,7 @@ drain:
   delay: 5
   # With valkey.enabled or store.url, it then waits for open questions. Keep this at timeouts.park, or 0 for no wait.
   answers: 600
-  # Then its running and parked calls get this long to finish.
+  # Then its calls get this long to finish. With no store, those that wait for an answer are cancelled at once.
   grace: 60
 
 replicaCount: 1

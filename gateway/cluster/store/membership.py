@@ -27,7 +27,7 @@ class Membership:
         self._is_first = True
         self._was_cut_off = False
         self._has_left = False
-        self._renewed_at = 0.0
+        self.renewed_at = 0.0
         self._renewals_begun = 0
         self._lock = asyncio.Lock()
         self._renewing: asyncio.Task[None] | None = None
@@ -47,7 +47,7 @@ class Membership:
                     self._was_cut_off = True
                     await self._store.ping()
                     await self.renew()
-                elif self._was_cut_off or time.monotonic() - self._renewed_at >= self.lease / 4:
+                elif self._was_cut_off or time.monotonic() - self.renewed_at >= self.lease / 4:
                     await self.renew()
 
     async def renew(self) -> None:
@@ -62,13 +62,13 @@ class Membership:
             status = b"draining" if self.is_draining else b"alive"
             was_cut_off, self._was_cut_off = self._was_cut_off, True  # until the store replies
             was_held = await self._store.put(f"replica:{self.replica}", status, self.lease)
-            last, self._renewed_at, self._was_cut_off = self._renewed_at, time.monotonic(), False
+            last, self.renewed_at, self._was_cut_off = self.renewed_at, time.monotonic(), False
         if self._is_first:
             return
         # After a long gap another replica's lease may have run out, though this one's just held.
-        may_be_missing = not was_held or self._renewed_at - last > self.lease * 2 / 3
+        may_be_missing = not was_held or self.renewed_at - last > self.lease * 2 / 3
         if may_be_missing:
-            self._rewritten_by = self._renewed_at + self.lease / 2
+            self._rewritten_by = self.renewed_at + self.lease / 2
         if may_be_missing or was_cut_off:
             for callback in self.on_reconnect:
                 callback()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from gateway.cluster.replicas import Replicas
 from gateway.config.values import is_loopback
 from gateway.core.clock import resolve
 from gateway.core.wire import codec
@@ -33,7 +34,7 @@ def _is_plainly_local(request: web.BaseRequest) -> bool:
 
 
 class AdminFront:
-    def __init__(self, metrics: Metrics, routes: Mapping[str, Route]) -> None:
+    def __init__(self, metrics: Metrics, routes: Mapping[str, Route], replicas: Replicas) -> None:
         loop = asyncio.get_running_loop()
         self.drain_requested: asyncio.Future[None] = loop.create_future()
         self.drained: asyncio.Future[None] = loop.create_future()
@@ -42,6 +43,7 @@ class AdminFront:
         self.pages |= {"/drain": self._drain, "/drained": self._drained}
         self._registry = metrics.registry
         self._routes = routes
+        self._replicas = replicas
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         page = self.pages.get(request.path.removesuffix("/") or "/")
@@ -56,10 +58,11 @@ class AdminFront:
         """One route that is down must not take the others out of service."""
         routes = {name: route for name, route in self._routes.items() if not route.is_removed}
         verdicts = await asyncio.gather(*(route.is_ready() for route in routes.values()))
-        is_ready = any(verdicts) and not self.is_draining
+        is_ready = any(verdicts) and self._replicas.has_joined and not self.is_draining
         body = {
             "ready": is_ready,
             "draining": self.is_draining,
+            "joined": self._replicas.has_joined,
             "routes": dict(zip(routes, verdicts, strict=True)),
         }
         return web.Response(status=200 if is_ready else 503, body=codec.dumps(body), content_type="application/json")
@@ -69,7 +72,13 @@ class AdminFront:
         if request.method != "POST" or not _is_plainly_local(request):
             return web.Response(status=403, text="A drain is started with `mcp-era-gateway drain`, on this machine.\n")
         resolve(self.drain_requested)
-        return await self._drained(request)
+        # The status goes at once and a line each second, so that the caller can tell a long drain from a hung gateway.
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while not self.drained.done():
+            await asyncio.wait([self.drained], timeout=1)
+            await response.write(b"drained\n" if self.drained.done() else b"\n")
+        return response
 
     async def _drained(self, request: web.BaseRequest) -> web.StreamResponse:
         await asyncio.shield(self.drained)

@@ -48,6 +48,11 @@
 {{- mergeOverwrite $config (default dict $values.config | deepCopy) | toYaml }}
 {{- end }}
 
+{{/* The operator's rule file. Text from --set-file keeps its order and its comments. */}}
+{{- define "mcp-era-gateway.rules" -}}
+{{- with .Values.rules.inline }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end }}
+{{- end }}
+
 {{/* Takes (list CONTEXT NAME-SUFFIX KEY FRESH-VALUE). Gives what the Secret holds already, or the fresh value. */}}
 {{- define "mcp-era-gateway.keptSecret" -}}
 {{- $root := first . }}

@@ -60,9 +60,10 @@ ports:
   - name: gateway-admin
     containerPort: {{ $values.listen.adminPort }}
 {{- /* A sidecar's server starts only after the startup probe passes, so only readiness may depend on it. */}}
+{{- /* A gateway that has hung cannot drain, so it does not get the pod's long grace period. */}}
 {{- $probes := dict
-  "startup" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 1 "failureThreshold" 120)
-  "liveness" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 10 "failureThreshold" 6)
+  "startup" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 1 "failureThreshold" 120 "terminationGracePeriodSeconds" 5)
+  "liveness" (dict "httpGet" (dict "path" "/healthz") "periodSeconds" 10 "failureThreshold" 6 "terminationGracePeriodSeconds" 5)
   "readiness" (dict "httpGet" (dict "path" "/readyz") "periodSeconds" 5 "failureThreshold" 3) }}
 {{- range $kind, $probe := $probes }}
 {{ $kind }}Probe:
@@ -90,7 +91,10 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
-{{/* An item of initContainers. It gets SIGTERM only after the server has exited, so it drains from preStop. */}}
+{{/*
+An item of initContainers. It gets SIGTERM only after the server has exited, so its preStop hook starts the drain.
+The pod's grace period is already running by then, and on a busy node Python takes seconds to start. So the hook is Bash.
+*/}}
 {{- define "mcp-era-gateway.sidecar" -}}
 - {{ include "mcp-era-gateway.container" . | indent 2 | trim }}
   restartPolicy: Always
@@ -98,9 +102,12 @@ volumeMounts:
     preStop:
       exec:
         command:
-          - mcp-era-gateway
-          - drain
-          - "--admin-listen={{ contains ":" .Values.listen.host | ternary "[::1]" "127.0.0.1" }}:{{ .Values.listen.adminPort }}"
+          - bash
+          - -c
+          - >-
+            exec 3<>/dev/tcp/{{ contains ":" .Values.listen.host | ternary "::1" "127.0.0.1" }}/{{ .Values.listen.adminPort }} &&
+            printf 'POST /drain HTTP/1.1\r\nHost: localhost\r\n\r\n' >&3 &&
+            read -t 10 -u 3 _ status _ && [ "$status" = 200 ]
 {{- end }}
 
 {{/* The server's lifecycle: it must outlive the calls that the sidecar is finishing. */}}
@@ -111,10 +118,27 @@ preStop:
     port: {{ .Values.listen.adminPort }}
 {{- end }}
 
+{{/* Takes (list ANNOTATION FILE-NAME), and gives a volume that holds that annotation of the pod as a file. */}}
+{{- define "mcp-era-gateway.annotationVolume" -}}
+downwardAPI:
+  items:
+    - path: {{ last . | quote }}
+      fieldRef:
+        fieldPath: metadata.annotations['mcp-era-gateway/{{ first . }}']
+{{- end }}
+
+{{/*
+An upgrade overwrites a ConfigMap under the pods that still use it. So the configuration is part of the pod itself,
+unless pods are to reload it. Its ConfigMap then has a new name whenever the pod changes too.
+*/}}
 {{- define "mcp-era-gateway.volumes" -}}
 - name: gateway-config
+  {{- if .Values.reloadConfig }}
   configMap:
-    name: {{ include "mcp-era-gateway.fullname" . | quote }}
+    name: {{ include "mcp-era-gateway.fullname" . }}{{ include "mcp-era-gateway.configSuffix" . }}
+  {{- else }}
+  {{- include "mcp-era-gateway.annotationVolume" (list "config" "gateway.yaml") | nindent 2 }}
+  {{- end }}
 {{- if or .Values.rules.inline .Values.rules.existingConfigMap }}
 - name: gateway-rules
   configMap:
@@ -134,21 +158,28 @@ preStop:
 {{- merge $kept $fixed | toYaml }}
 {{- end }}
 
-{{/* A new configuration replaces the pods, unless they reload it. They always reload new rules. */}}
-{{- define "mcp-era-gateway.podAnnotations" -}}
-{{- $checked := include "mcp-era-gateway.config" . }}
-{{- if .Values.reloadConfig }}
-{{- $config := fromYaml $checked }}
-{{- $checked = include "mcp-era-gateway.restartSettings" (omit $config "routes") }}
+{{/* A checksum of the gateway's container, and of the settings that it does not reload. */}}
+{{- define "mcp-era-gateway.configSuffix" -}}
+{{- $config := include "mcp-era-gateway.config" . | fromYaml }}
+{{- $checked := list (include "mcp-era-gateway.container" .) .Values.extraVolumes }}
+{{- $checked = append $checked (include "mcp-era-gateway.restartSettings" (omit $config "routes")) }}
 {{- range $name, $route := $config.routes }}
 {{- if kindIs "map" $route }}
 {{- with include "mcp-era-gateway.restartSettings" $route | fromYaml }}
-{{- $checked = printf "%s\n%s" $checked (dict $name . | toYaml) }}
+{{- $checked = append $checked (dict $name .) }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- end -}}
-checksum/mcp-era-gateway: {{ sha256sum $checked | quote }}
+{{- printf "-config-%s" (toJson $checked | sha256sum | trunc 10) }}
+{{- end }}
+
+{{- define "mcp-era-gateway.podAnnotations" -}}
+{{- if .Values.reloadConfig -}}
+checksum/mcp-era-gateway: {{ include "mcp-era-gateway.configSuffix" . | trimPrefix "-config-" | quote }}
+{{- else -}}
+mcp-era-gateway/config: |
+  {{- include "mcp-era-gateway.config" . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* Service links are off because a Service named mcp-gateway-store would set MCP_GATEWAY_STORE_PORT and the like. */}}

@@ -7,6 +7,9 @@
 {{- if not (or $config.upstream $config.routes $config.mcpServers (has "MCP_GATEWAY_UPSTREAM" $variables)) }}
 {{- fail "There is no server to serve. Set upstream.url for a gateway in front of a Service, or server.image for a sidecar." }}
 {{- end }}
+{{- if and (not $values.reloadConfig) (gt (toYaml $config | len) 250000) }}
+{{- fail "config is larger than the 256 KiB that a pod can carry. Set reloadConfig=true, which keeps it in a ConfigMap." }}
+{{- end }}
 {{- if and $values.server.image (or $values.upstream.url $values.embedded) }}
 {{- fail "server.image runs the server in the chart's own pod, so it excludes upstream.url and embedded. Keep one." }}
 {{- end }}
@@ -20,7 +23,7 @@
 {{- fail "Set valkey.enabled or store.url, not both." }}
 {{- end }}
 {{- if regexMatch "://[^/@]*:[^/]*@" (default "" $store.url) }}
-{{- fail "store.url holds a password, which would land in a ConfigMap. Put it in a Secret, and set store.existingSecret." }}
+{{- fail "store.url holds a password, which anyone who can list pods could read. Put it in a Secret, and set store.existingSecret." }}
 {{- end }}
 
 {{- if and $values.autoscaling.enabled $values.embedded }}

@@ -51,7 +51,9 @@ spec:
         - name: valkey
           image: {{ .Values.valkey.image | quote }}
           command: [valkey-server]
-          args: [--save, "", --appendonly, "no", --requirepass, $(PASSWORD)]
+          {{- /* With a limit, the gateway can see the store fill up. At the limit, Valkey refuses writes and drops nothing. */}}
+          args: [--save, "", --appendonly, "no", --requirepass, $(PASSWORD),
+                 --maxmemory, {{ default "256mb" .Values.valkey.maxMemory | quote }}, --maxmemory-policy, noeviction]
           env:
             - name: PASSWORD
               valueFrom:
@@ -62,9 +64,8 @@ spec:
             - name: redis
               containerPort: 6379
           readinessProbe:
-            tcpSocket:
-              port: redis
-            periodSeconds: 2
+            {{- $probe := dict "tcpSocket" (dict "port" "redis") "periodSeconds" 2 "timeoutSeconds" 5 }}
+            {{- mergeOverwrite $probe (default dict .Values.valkey.readinessProbe) | toYaml | nindent 12 }}
           resources:
             {{- toYaml .Values.valkey.resources | nindent 12 }}
           securityContext:

@@ -11,7 +11,7 @@ from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.processes import free_port
-from tests.system.deploy.helm import Helm
+from tests.system.deploy.helm import Helm, config_text
 
 PAGES = ["/.well-known/oauth-authorization-server", "/authorize", "/token", "/register", "/login"]
 
@@ -35,9 +35,7 @@ async def test_sign_in_behind_the_sidecar(rig, start_process, tmp_path):
         "publicUrl": public,
         "upstream": {"passPaths": PAGES},
     }
-    (config := tmp_path / "gateway.yaml").write_text(
-        Helm(tmp_path).render(**values)["ConfigMap"]["data"]["gateway.yaml"]
-    )
+    (config := tmp_path / "gateway.yaml").write_text(config_text(Helm(tmp_path).render(**values)))
     await rig.serve(None, {"listen": listen}, config=config)
     visits = []
 

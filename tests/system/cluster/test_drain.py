@@ -6,11 +6,15 @@ import subprocess
 
 import aiohttp
 import pytest
+from click.testing import CliRunner
 from structlog.testing import capture_logs
 
-from tests.support.deployments import at
+from gateway.cli.main import main
+from tests.support.deployments import KEY, at
 from tests.support.gateways import gateway_command
 from tests.support.scripted_clients import LegacyClient, ModernClient, Reply, accept, until
+from tests.support.scripted_server import text
+from tests.system.cluster.conftest import Wire
 from tests.system.cluster.servers import legacy_server, resumable_server
 
 FIRST, SECOND = {"first": accept(first="a")}, {"second": accept(second="b")}
@@ -211,6 +215,49 @@ async def test_the_process_exits_0_once_its_parked_call_is_finished(rig, start_g
     assert (await drained).status == 200
     assert await asyncio.to_thread(gateway.wait) == 0
     assert trigger == "SIGTERM" or hook.wait() == 0
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_where_no_answer_can_come_it_does_not_wait_for_one(rig, era):
+    server, finish = await legacy_server(rig), asyncio.Event()
+
+    @server.tool
+    async def work(turn):
+        await finish.wait()
+        return text("done")
+
+    gateway = await rig.serve(server, {"drain.wait_for_answers": False})
+    client = rig.modern() if era == "modern" else await rig.legacy()
+    await (await client.open("tools/call", {"name": "approve"})).next()
+    working = asyncio.create_task(client.call("work"))
+    await until(lambda: server.runs["work"])
+    draining = asyncio.create_task(gateway.drain())
+    await asyncio.sleep(0.3)  # several turns of the drain
+    assert not draining.done()
+    finish.set()
+    assert (await working).text == "done"
+    await draining  # the clock stands still, so the grace period is not what ends it
+
+
+async def test_a_replica_is_ready_only_once_it_has_reached_its_store(rig, replicas):
+    (wire := Wire(replicas.store)).cut()
+    gateway = await rig.serve(await legacy_server(rig), {"state_keys": KEY}, store=wire)
+
+    async def status():
+        return (await rig.http.get(f"{gateway.admin_url}/readyz")).status
+
+    assert await status() == 503
+    wire.is_reachable = True
+    await until(lambda: gateway.cluster.has_joined)
+    wire.cut()
+    assert await status() == 200
+
+
+def test_the_command_gives_up_on_a_gateway_that_has_hung(monkeypatch):
+    monkeypatch.setattr("gateway.cli.drain._SILENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        done = CliRunner().invoke(main, ["drain", "--admin-listen", f"127.0.0.1:{hung.getsockname()[1]}"])
+    assert (done.exit_code, "timed out" in done.output) == (2, True)
 
 
 async def test_a_web_page_cannot_start_a_drain(rig):

@@ -16,6 +16,11 @@ def load_yaml(text):
     return YAML(typ="safe").load(text)
 
 
+def config_text(objects):
+    """The configuration file of a chart that `Helm.render` rendered without `reloadConfig`."""
+    return objects["Deployment"]["spec"]["template"]["metadata"]["annotations"]["mcp-era-gateway/config"]
+
+
 class Helm:
     def __init__(self, home):
         self.home = home

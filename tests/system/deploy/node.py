@@ -9,6 +9,7 @@ import re
 from tests.support.gateways import gateway_command
 from tests.support.processes import free_port
 from tests.support.tools import require
+from tests.system.deploy.cluster import Refused
 from tests.system.deploy.helm import load_yaml
 
 GATEWAY = "mcp-era-gateway"
@@ -36,9 +37,14 @@ class Node:
             if "valueFrom" not in variable:
                 return variable["value"]
             reference = variable["valueFrom"]["secretKeyRef"]
-            return self.data("secrets", reference["name"])[reference["key"]]
+            try:
+                return self.data("secrets", reference["name"])[reference["key"]]
+            except Refused:
+                if not reference.get("optional"):
+                    raise
 
-        return {variable["name"]: value(variable) for variable in container.get("env", [])}
+        values = {variable["name"]: value(variable) for variable in container.get("env", [])}
+        return {name: value for name, value in values.items() if value is not None}
 
     def files(self, pod, container):
         """The text of each mounted file, by its path in the container."""
@@ -49,6 +55,11 @@ class Node:
                 data = self.data("configmaps", source["name"])
             elif source := volume.get("secret"):
                 data = self.data("secrets", source["secretName"])
+            elif source := volume.get("downwardAPI"):
+                for item in source["items"]:
+                    annotation = item["fieldRef"]["fieldPath"].split("'")[1]
+                    files[f"{mount['mountPath']}/{item['path']}"] = pod["metadata"]["annotations"][annotation]
+                continue
             else:
                 continue
             for item in source.get("items") or [{"key": key, "path": key} for key in data]:
@@ -75,10 +86,10 @@ class Node:
                 self.addresses[f"{service['metadata']['name']}:{exposed['port']}"] = port
 
     def start_gateway(self, pod):
-        """The process has `ports`, from each declared port to its own, `variables`, and `moved` for more arguments."""
+        """The process has `ports`, from each declared port to its own."""
         container = container_named(pod, GATEWAY)
-        ports = {port["containerPort"]: free_port() for port in container["ports"]}
-        root, files = self._folder / f"pod-{min(ports.values())}", self.files(pod, container)
+        ports = {port["containerPort"]: free_port() for port in container.get("ports", [])}
+        root, files = self._folder / f"pod-{free_port()}", self.files(pod, container)
 
         def moved(text):
             text = _URL.sub(lambda url: f"{url[1]}://127.0.0.1:{self.addresses.get(url[2]) or free_port()}", text)
@@ -92,6 +103,7 @@ class Node:
             (root / path[1:]).write_text(moved(text))
         variables = {name: moved(value) for name, value in self.variables(container).items()}
         process = self._start(gateway_command(*map(moved, container["args"])), env=variables)
-        process.wait_listening(*ports.values())
-        process.ports, process.variables, process.moved = ports, variables, moved
+        if ports:
+            process.wait_listening(*ports.values())
+        process.ports = ports
         return process

@@ -7,7 +7,7 @@ import pytest
 from gateway import __version__
 from tests.support.processes import run
 from tests.support.tools import require
-from tests.system.deploy.helm import CHART, VALUE_FILES, load_yaml
+from tests.system.deploy.helm import CHART, VALUE_FILES, config_text, load_yaml
 
 UPSTREAM = {"upstream": {"url": "http://orders:8000/mcp"}}
 SIDECAR = {"server": {"image": "orders:1"}}
@@ -19,7 +19,7 @@ def pod_of(objects):
 
 
 def config_of(objects):
-    return load_yaml(objects["ConfigMap"]["data"]["gateway.yaml"])
+    return load_yaml(config_text(objects))
 
 
 def test_the_chart_has_the_gateways_version():
@@ -38,6 +38,35 @@ def test_pods_are_replaced_for_a_setting_that_they_do_not_reload(helm, reloads):
     assert pod(limits={"memory": "1Gi"}) != plain
     assert pod(routes={"b": {"upstream": url, "sessions": {"state": "none"}}}) != plain
     assert ({"name": "MCP_GATEWAY_WATCH_CONFIG", "value": "false"} in plain["spec"]["containers"][0]["env"]) != reloads
+
+
+def test_pods_that_reload_share_no_configuration_with_pods_that_differ(helm):
+    def name(**values):
+        objects = helm.render(**UPSTREAM, reloadConfig=True, **values)
+        [rendered] = [item["metadata"]["name"] for item in objects.values() if item["kind"] == "ConfigMap"]
+        assert pod_of(objects)["spec"]["volumes"][0]["configMap"]["name"] == rendered
+        return rendered
+
+    assert name() == name(config={"limits": {"max_calls": 9}})
+    assert len({name(), name(valkey={"enabled": True}), name(env=[{"name": "KEY", "value": "a"}])}) == 3
+
+
+def test_a_hung_gateway_is_not_given_the_time_of_a_drain(helm):
+    [sidecar] = pod_of(helm.render(**SIDECAR, valkey={"enabled": True}))["spec"]["initContainers"]
+    assert [sidecar[probe]["terminationGracePeriodSeconds"] for probe in ("startupProbe", "livenessProbe")] == [5, 5]
+
+
+def test_valkey_has_a_memory_limit_and_a_patient_probe(helm):
+    def valkey(**values):
+        objects = helm.render(**UPSTREAM, valkey={"enabled": True} | values)
+        [container] = objects["Deployment/valkey"]["spec"]["template"]["spec"]["containers"]
+        return container["args"][-4:], container["readinessProbe"]["timeoutSeconds"]
+
+    assert valkey() == (["--maxmemory", "256mb", "--maxmemory-policy", "noeviction"], 5)
+    assert valkey(maxMemory="1gb", readinessProbe={"timeoutSeconds": 9}) == (
+        ["--maxmemory", "1gb", "--maxmemory-policy", "noeviction"],
+        9,
+    )
 
 
 @pytest.mark.parametrize("name", VALUE_FILES)
@@ -61,6 +90,7 @@ def test_lint(helm, name):
         ({"server": {"image": "orders:1", "port": 8080}}, "Move listen.port"),
         ({"embedded": True, "valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "Unset autoscaling"),
         (SIDECAR | {"valkey": {"enabled": True}, "autoscaling": {"enabled": True}}, "container.resources.requests.cpu"),
+        (UPSTREAM | {"config": {"hidden_tools": [f"tool_{n}" for n in range(30_000)]}}, "Set reloadConfig=true"),
         (UPSTREAM | {"replicas": 2}, "replicas"),
         ({"upstream": {"url": "orders:8000"}}, "does not match pattern"),
     ],
@@ -94,7 +124,7 @@ def test_a_store_may_be_given_in_other_ways(helm, store):
 def test_every_optional_part(helm):
     objects = helm.render("--values", VALUE_FILES["production"])
     assert set(objects) == {
-        *("Deployment", "Service", "Service/admin", "ServiceAccount", "Secret", "ConfigMap", "ConfigMap/rules"),
+        *("Deployment", "Service", "Service/admin", "ServiceAccount", "Secret", "ConfigMap/rules"),
         *("Deployment/valkey", "Service/valkey", "Secret/valkey", "NetworkPolicy", "NetworkPolicy/valkey"),
         *("HorizontalPodAutoscaler", "PodDisruptionBudget", "Ingress"),
         *("ServiceMonitor", "PrometheusRule", "ConfigMap/dashboard"),

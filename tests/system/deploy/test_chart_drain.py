@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.system.deploy.helm import load_yaml
+from tests.system.deploy.helm import config_text, load_yaml
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,4 @@ from tests.system.deploy.helm import load_yaml
 def test_the_pod_gets_time_for_answers_only_if_the_gateway_waits_for_them(helm, values, seconds, waits):
     objects = helm.render(upstream={"url": "http://orders:8000/mcp"}, **values)
     assert objects["Deployment"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == seconds
-    assert load_yaml(objects["ConfigMap"]["data"]["gateway.yaml"])["drain"]["wait_for_answers"] is waits
+    assert load_yaml(config_text(objects))["drain"]["wait_for_answers"] is waits

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import re
 import secrets
 import shlex
@@ -9,14 +10,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.gateways import gateway_command
 from tests.support.processes import PATIENCE_SECONDS, free_port, run
 from tests.support.recipes import issuer_recipe, rule_requiring
-from tests.support.scripted_clients import accept, until
+from tests.support.scripted_clients import accept
 from tests.support.scripted_server import form, text
 from tests.support.tools import ROOT, require
 from tests.system.deploy.cluster import Refused, running_cluster
-from tests.system.deploy.helm import CHART, VALUE_FILES
+from tests.system.deploy.helm import CHART, VALUE_FILES, load_yaml
 from tests.system.deploy.node import GATEWAY, Node, container_named
 
 API_KEY, STORE_PASSWORD = secrets.token_hex(16), secrets.token_hex(16)
@@ -50,7 +50,8 @@ def release(helm, cluster, namespace):
     """Runs `helm VERB`, and returns the gateway's pod and Valkey's, as the restricted profile admitted them."""
 
     def apply(verb, *arguments, chart=CHART):
-        assert "PodSecurity" not in helm(verb, "mcp", chart, "--namespace", namespace, *arguments).stderr
+        # No controller would run the upgrade's check here.
+        assert "PodSecurity" not in helm(verb, "mcp", chart, "--namespace", namespace, "--no-hooks", *arguments).stderr
         pods = cluster.admit_pods(namespace)
         return [next((pod for pod in pods if container_named(pod, name)), None) for name in (GATEWAY, "valkey")]
 
@@ -161,7 +162,7 @@ async def test_the_sidecar_guide(helm, cluster, namespace, node, server, rig, st
 async def test_a_sidecar_starts_before_its_server_and_drains_before_it(
     cluster, release, node, server, rig, start_process
 ):
-    pod, _ = release("install", "--values", VALUE_FILES["sidecar"], "--set", "drain.delay=0")
+    pod, _ = release("install", "--values", VALUE_FILES["sidecar"], "--set", "drain.delay=3")
     [sidecar], [beside] = pod["spec"]["initContainers"], pod["spec"]["containers"]
     assert sidecar["restartPolicy"] == "Always"
 
@@ -177,19 +178,42 @@ async def test_a_sidecar_starts_before_its_server_and_drains_before_it(
     asked = await client.call("deploy")
 
     # A kubelet runs both preStop hooks at once, and sends SIGTERM to each container after its own.
-    program, *arguments = sidecar["lifecycle"]["preStop"]["exec"]["command"]
-    assert program == "mcp-era-gateway"
+    hook = [
+        word.replace("/9464", f"/{gateway.ports[9464]}") for word in sidecar["lifecycle"]["preStop"]["exec"]["command"]
+    ]
     holding = asyncio.create_task(http_get(rig, gateway, beside["lifecycle"]["preStop"]))
-    draining = start_process(gateway_command(*map(gateway.moved, arguments)), env=gateway.variables)
-    await probe_until(rig, gateway, sidecar["readinessProbe"], 503)
-    assert draining.running
+    await asyncio.to_thread(run, hook)
+    assert await http_get(rig, gateway, sidecar["readinessProbe"]) == 503
     assert not holding.done()
 
     assert (await client.retry(asked, {"answer": accept(answer="yes")})).text == "yes"
     assert await holding == 200
-    await until(lambda: not draining.running)
-    assert draining.wait() == 0
     assert await asyncio.to_thread(gateway.stop, PATIENCE_SECONDS) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "mistake"),
+    [
+        ("own-secrets", "replicaCount=3", None),
+        ("gateway", "valkey.enabled=true", None),
+        ("production", "reloadConfig=true", None),
+        ("gateway", "config.limits.max_btach=9", "max_btach"),
+        ("gateway", "rules.inline.rules[0].hied=true", "hied"),
+    ],
+)
+def test_an_upgrade_is_checked_before_it_changes_anything(
+    helm, cluster, namespace, release, node, name, change, mistake
+):
+    values = ["--values", VALUE_FILES[name]]
+    release("install", *values)
+    command = ["upgrade", "mcp", CHART, "--namespace", namespace, *values, "--set", change, "--dry-run=server"]
+    [hook] = json.loads(helm(*command, "--output=json").stdout)["hooks"]
+    assert hook["events"] == ["pre-upgrade"]
+    template = load_yaml(hook["manifest"])["spec"]["template"]
+    metadata = template["metadata"] | {"name": "check"}
+    check = node.start_gateway(cluster.create("pods", template | {"metadata": metadata}, namespace, "&dryRun=All"))
+    assert check.wait() == (1 if mistake else 0), check.logs()
+    assert (mistake or "route") in check.logs()
 
 
 def test_the_restricted_profile_is_enforced(helm, cluster, namespace):

@@ -1,0 +1,66 @@
+{{- /*
+Runs `validate` on the new configuration and rules before an upgrade changes anything. The upgrade's own objects do not
+exist yet, so the pod carries both files in its annotations, and every Secret and ConfigMap that it names is optional.
+*/}}
+{{- if .Release.IsUpgrade }}
+{{- $container := include "mcp-era-gateway.container" . | fromYaml }}
+{{- $container = pick $container "name" "image" "imagePullPolicy" "env" "envFrom" "resources" "securityContext" "volumeMounts" }}
+{{- $_ := set $container "args" (list "validate" "--config=/etc/mcp-era-gateway/config/gateway.yaml") }}
+{{- $files := dict "mcp-era-gateway/config" (include "mcp-era-gateway.config" .) }}
+{{- $carried := dict "gateway-config" (list "config" "gateway.yaml") }}
+{{- if .Values.rules.inline }}
+{{- $_ := set $files "mcp-era-gateway/rules" (include "mcp-era-gateway.rules" .) }}
+{{- $_ := set $carried "gateway-rules" (list "rules" .Values.rules.key) }}
+{{- end }}
+{{- $volumes := list }}
+{{- $references := list }}
+{{- range include "mcp-era-gateway.volumes" . | fromYamlArray }}
+{{- $volume := . }}
+{{- with get $carried .name }}
+{{- $volume = merge (dict "name" $volume.name) (include "mcp-era-gateway.annotationVolume" . | fromYaml) }}
+{{- end }}
+{{- $volumes = append $volumes $volume }}
+{{- $references = concat $references (list $volume.secret $volume.configMap) }}
+{{- end }}
+{{- range concat $container.env (default list $container.envFrom) }}
+{{- $references = concat $references (list .secretRef .configMapRef (.valueFrom).secretKeyRef (.valueFrom).configMapKeyRef) }}
+{{- end }}
+{{- range compact $references }}{{ $_ := set . "optional" true }}{{ end }}
+{{- /* Kubernetes takes 256 KiB of annotations. Larger files are checked only by the new pods. */}}
+{{- if lt (toJson $files | len) 250000 }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "mcp-era-gateway.metadata" (list . "-check") | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-output-log-policy: hook-failed
+spec:
+  backoffLimit: 0
+  ttlSecondsAfterFinished: 3600
+  template:
+    metadata:
+      {{- /* A mesh's proxy would keep the Job from ever ending. */}}
+      labels:
+        {{- merge (dict "sidecar.istio.io/inject" "false") (default dict .Values.podLabels) | toYaml | nindent 8 }}
+      annotations:
+        {{- merge (dict "linkerd.io/inject" "disabled") $files | toYaml | nindent 8 }}
+    spec:
+      restartPolicy: Never
+      enableServiceLinks: false
+      {{- $account := include "mcp-era-gateway.serviceAccountName" . }}
+      {{- if or (not .Values.serviceAccount.create) (lookup "v1" "ServiceAccount" .Release.Namespace $account) }}
+      serviceAccountName: {{ quote $account }}
+      {{- end }}
+      automountServiceAccountToken: false
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- dict "containers" (list $container) "volumes" $volumes | toYaml | nindent 6 }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+{{- end }}
+{{- end }}
