@@ -16,10 +16,15 @@ class Approval(BaseModel):
     approved: bool = Field(description="Whether to go ahead")
 
 
+class Reason(BaseModel):
+    reason: str = Field(description="What is wrong with it", max_length=40)
+
+
 class Invoice(BaseModel):
     id: str
     customer: str
     amount: int
+    currency: str
     refunded: int = 0
     refund_requests: int = 0
     created_at: str
@@ -27,15 +32,16 @@ class Invoice(BaseModel):
     checks_passed: list[str]
 
 
-def create(customer: str, amount: int) -> Invoice:
-    now = datetime.now(UTC).isoformat()
-    identity = f"inv_{secrets.token_hex(6)}"
-    return _save(Invoice(id=identity, customer=customer, amount=amount, created_at=now, checks_passed=list(CHECKS)))
+def create(customer: str, amount: int, currency: str) -> Invoice:
+    made = {"id": f"inv_{secrets.token_hex(6)}", "created_at": datetime.now(UTC).isoformat(), "checks_passed": CHECKS}
+    return _save(Invoice(customer=customer, amount=amount, currency=currency, **made))
 
 
 def find(invoice_id: str) -> Invoice:
     if invoice_id not in (books := _load()):
         raise LookupError(f"No invoice {invoice_id}")
+    if isinstance(books[invoice_id], str):
+        raise LookupError(f"The invoice was deleted: {books[invoice_id]}")
     return Invoice(**books[invoice_id])
 
 
@@ -49,7 +55,12 @@ def pay_back(invoice_id: str, amount: int) -> str:
     invoice = find(invoice_id)
     invoice.refunded += amount
     _save(invoice)
-    return f"Refunded {amount} EUR of {invoice_id} as rf_{secrets.token_hex(6)}."
+    return f"Refunded {amount} {invoice.currency} of {invoice_id} as rf_{secrets.token_hex(6)}."
+
+
+def delete(invoice_id: str, reason: str) -> str:
+    BOOKS.write_text(json.dumps(_load() | {invoice_id: reason}))
+    return f"Deleted {invoice_id}."
 
 
 def _load() -> dict:

@@ -1,4 +1,4 @@
-"""What `check`, `replay` and `call` share: their flags, their way of running and their output."""
+"""What `check`, `compare`, `replay` and `call` share: their flags, their way of running and their output."""
 
 import asyncio
 import contextlib
@@ -103,24 +103,21 @@ def could_not_run(cause: str) -> ConfigError:
 
 @contextlib.contextmanager
 def report_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Opens the file at once, so that a wrong path is known before any work, but empties it only for a report."""
+    """Empties the file before any work, and deletes it if no report comes, so that an older verdict never stands."""
     if path is None:
         yield lambda chunks: _write(chunks, sys.stdout)
         return
-    is_new = not path.exists()
-    recorded = [part for other in inputs if other is not None for part in oldest_first(other)]
-    if not is_new and any(part.exists() and path.samefile(part) for part in recorded):
-        raise ConfigError(f"--output {path} would overwrite the recording")
+    for read in (part for given in inputs if given is not None for part in (given, *oldest_first(given))):
+        if path.resolve() == read.resolve() or (path.exists() and read.exists() and path.samefile(read)):
+            raise ConfigError(f"--output {path} would overwrite {read}, which this command needs")
     try:
         # A report quotes the recording, so it is as private.
-        file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="utf-8")
+        file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"--output {path}: {error.strerror}") from None
 
     def write(chunks: Iterable[str]) -> None:
         try:
-            if path.is_file():
-                file.truncate()
             _write(chunks, file)
         except OSError as error:
             raise ConfigError(f"--output {path}: {error.strerror}") from None
@@ -130,7 +127,7 @@ def report_writer(path: Path | None, *inputs: Path | None) -> Iterator[Callable[
     finally:
         with contextlib.suppress(OSError):  # `write` has reported it
             file.close()
-        if is_new and not path.stat().st_size:
+        if path.is_file() and not path.is_symlink() and not path.stat().st_size:
             path.unlink()
 
 

@@ -51,8 +51,18 @@ def check(**options: Any) -> None:
 
     With --recording, the server may be left out. Exits 1 if something would break without the gateway.
     """
-    from gateway.migration.check.inspection import inspect, inspect_recording
     from gateway.migration.reports.check import report
+
+    with report_writer(options["output"], options["recording"], options["config"]) as write:
+        result = _inspect(options)
+        write(report(result, options["form"]))
+    if options["suggest_rules"] is not None:
+        _suggest(options["suggest_rules"], result)
+    sys.exit(result.exit_status)
+
+
+def _inspect(options: dict[str, Any]) -> "CheckResult":
+    from gateway.migration.check.inspection import inspect, inspect_recording
 
     path, rule_file = options["recording"], options["suggest_rules"]
     if options["fail_on_legacy"] and path is None:
@@ -73,18 +83,10 @@ def check(**options: Any) -> None:
         async with Driver(settings, headers) as driver:
             return await inspect(driver, options["target"], recording, options["timeout"])
 
-    with report_writer(options["output"], path) as write:
-        result = run_to_end(work())
-        if options["fail_on_legacy"]:
-            result.legacy_deadline = datetime.fromtimestamp(max(0, time.time() - (options["since"] or math.inf)), UTC)
-            if options["since"] and (began := result.recording_began) and began > result.legacy_deadline:
-                result.not_seen.append(
-                    f"The recording begins on {began:%Y-%m-%d}, later than --since, so it shows no client before then."
-                )
-        write(report(result, options["form"]))
-    if rule_file is not None:
-        _suggest(rule_file, result)
-    sys.exit(result.exit_status)
+    result = run_to_end(work())
+    if options["fail_on_legacy"]:
+        result.legacy_deadline = datetime.fromtimestamp(max(0, time.time() - (options["since"] or math.inf)), UTC)
+    return result
 
 
 def _names_server(options: dict[str, Any]) -> bool:

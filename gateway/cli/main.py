@@ -11,6 +11,7 @@ from gateway import __version__
 COMMANDS = {
     "call": "Call a tool, and answer its questions at the terminal.",
     "check": "Report what would break for a client of another revision.",
+    "compare": "Try two servers with calls made from their schemas, and compare them.",
     "demo": "Show an approval crossing the gateway.",
     "drain": "Drain the gateway on this machine.",
     "keygen": "Print a new random key.",

@@ -1,7 +1,9 @@
-"""A recording as test cases."""
+"""A recording as test cases, and a comparison as one."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,19 +12,19 @@ import pytest
 
 from gateway.app import Gateway
 from gateway.config.values import ConfigError
+from gateway.core.exchange.faults import Fault
 from gateway.core.wire.codec import Json
 from gateway.migration.addresses import address_of
-from gateway.migration.probes.advice import FIXES
-from gateway.migration.recording.credentials import own_credentials
+from gateway.migration.compare.runner import ComparePlan, compare_servers, load_examples
 from gateway.migration.recording.reader import Recording
-from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.baseline import load_baseline
+from gateway.migration.replay.causes import causes_of
 from gateway.migration.replay.criteria import Criteria
-from gateway.migration.replay.ignores import Ignores
+from gateway.migration.replay.reset import Reset, run_reset
 from gateway.migration.replay.results import Results
-from gateway.migration.replay.runner import Replay, ReplayPlan
+from gateway.migration.replay.runner import Replay, ReplayPlan, Server, redactor_for
 from gateway.migration.replay.selection import Selection
-from gateway.migration.reports.replay import difference_lines
+from gateway.migration.reports.replay import cause_lines, difference_lines, report
 from gateway.migration.text import printable
 
 _TIMEOUT_SECONDS = 300.0
@@ -67,14 +69,11 @@ class MarkedRecording:
 
     async def replay(self, server: dict[str, Any]) -> dict[str, RecordedCase]:
         """`server` has the arguments of `Gateway.open`."""
-        gateway = Gateway.open(**server)  # it reads the arguments; the replay has a pipeline of its own
-        await gateway.close()
-        settings = gateway.settings
+        tested = await _server_from(server)
         baseline = None if self.baseline is None else load_baseline(self.folder / self.baseline)
-        criteria = Criteria(Redactor(settings.record, own_credentials(settings)), Ignores(), baseline)
-        plan = ReplayPlan(settings, self._selection(), criteria, _TIMEOUT_SECONDS, probes=self.probe)
-        [route] = settings.routes.values()
-        with Results(str(self.file), address_of(route.upstream), []) as results:
+        criteria = Criteria(redactor_for(tested), baseline=baseline)
+        plan = ReplayPlan(tested, self._selection(), criteria, probes=self.probe)
+        with Results(str(self.file), address_of(tested.route.upstream), []) as results:
             await Replay(plan, results).run()
             cases = {_case_name(call["line"], call["name"]): _case_of(call) for call in results.calls()}
             if results.stopped:
@@ -84,12 +83,37 @@ class MarkedRecording:
             return cases | {"lists": _lists_case(results), "probes": _probes_case(results)}
 
 
+async def compared(old: dict[str, Any], new: dict[str, Any], folder: Path, options: dict[str, Any]) -> RecordedCase:
+    """The options are the flags of `compare`. `reset` may also be a function."""
+    reset = options.pop("reset", None)
+    if reset is not None:
+        reset = partial(asyncio.to_thread, reset) if callable(reset) else partial(run_reset, reset, _TIMEOUT_SECONDS)
+    try:
+        for name, load in (("baseline", load_baseline), ("examples", load_examples)):
+            if name in options:
+                options[name] = load(folder / options[name])
+        plan = ComparePlan(await _server_from(old, reset), await _server_from(new, reset), **options)
+        with Results("", address_of(plan.new.route.upstream), []) as results:
+            await compare_servers(plan, await plan.operations(), results)
+            text = click.unstyle("".join(report(results, "text")))
+    except (ConfigError, Fault) as error:
+        return RecordedCase(printable(str(error), lines=True))
+    print(text)  # pytest shows it with -rP, and it says which tools were reached
+    return RecordedCase(text if results.exit_status else "")
+
+
+async def _server_from(arguments: dict[str, Any], reset: Reset | None = None) -> Server:
+    gateway = Gateway.open(**arguments)  # it reads the arguments; the replay has a pipeline of its own
+    await gateway.close()
+    return Server(gateway.settings, _TIMEOUT_SECONDS, reset=reset)
+
+
 def _case_name(line: int, subject: str) -> str:
     return f"{line}-{printable(subject[:100])}"
 
 
 def _described(differences: Iterable[Json]) -> str:
-    return click.unstyle("\n".join(line for entry in differences for line in difference_lines(entry, "")))
+    return click.unstyle("\n".join(line for entry in differences for line in difference_lines(entry)))
 
 
 def _case_of(call: Json) -> RecordedCase:
@@ -103,6 +127,6 @@ def _lists_case(results: Results) -> RecordedCase:
 
 
 def _probes_case(results: Results) -> RecordedCase:
-    failed = (f"{probe.name}: {probe.summary}\nFix: {FIXES[probe.kind]}" for probe in results.failed_probes)
-    has_told = any(probe.status != "unknown" for probe in results.probes.values())
-    return RecordedCase(printable("\n".join(failed), lines=True), None if has_told else "no probe could tell anything")
+    causes = (cause for cause in causes_of(results) if "path" not in cause.difference)
+    failed = click.unstyle("\n".join(line for cause in causes for line in cause_lines(cause)))
+    return RecordedCase(failed, None if results.probes else "the recording has no form that was accepted")

@@ -1,8 +1,7 @@
 """The fixtures and markers. pytest loads this in every run, so the gateway itself is imported only on use."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -82,6 +81,18 @@ def era_case(request: pytest.FixtureRequest, era_server: Any, _era_loop: "Backgr
     return replays[key][request.param]
 
 
+@pytest.fixture
+def era_compare(request: pytest.FixtureRequest, era_server: Any, _era_loop: "BackgroundLoop") -> Callable[..., None]:
+    """A function that compares the server with an old one, as `compare` does, and fails the test with the report."""
+    from gateway.testing.cases import compared
+
+    def compare(old: Any, **options: Any) -> None:
+        servers = _open_arguments(old), _open_arguments(era_server)
+        _era_loop.run(compared(*servers, request.path.parent, options)).verify()
+
+    return compare
+
+
 @pytest.fixture(scope="session")
 def _era_loop() -> Iterator["BackgroundLoop"]:
     from gateway.testing.background_loop import BackgroundLoop
@@ -91,8 +102,10 @@ def _era_loop() -> Iterator["BackgroundLoop"]:
 
 
 def _open_arguments(server: Any) -> dict[str, Any]:
+    from gateway.migration.replay.runner import is_url
+
     if isinstance(server, Mapping):
         return dict(server)
-    if isinstance(server, str) and re.match(r"https?://|unix:", server, re.IGNORECASE):
+    if isinstance(server, str) and is_url(server):
         return {"upstream": server}
     return {"command": [server] if isinstance(server, os.PathLike) else server}

@@ -1,13 +1,16 @@
-"""Small changes to a request's state and arguments."""
+"""Small changes to a request's state, arguments and answers."""
 
 import base64
 import binascii
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.core.wire import codec
+from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.migration.replay.words import Word, as_json, looks_generated
+from gateway.migration.values import wrong_value
+
+_MOST_FIELDS = 8
 
 
 def altered_states(state: str) -> Iterator[str]:
@@ -50,6 +53,14 @@ def other_arguments(arguments: Json) -> Iterator[Json]:
     for name, value in plain.items():
         if isinstance(value, str) and not looks_generated(value):
             yield arguments | {name: f"{value}-probe"}
+
+
+def invalid_contents(form: Json, content: Json) -> Iterator[Json]:
+    """Each has one wrong value, and the last lacks what the form requires."""
+    for name, field in list(jsonrpc.object_at(form, "properties").items())[:_MOST_FIELDS]:
+        yield content | {name: wrong_value(field, form)}
+    if form.get("required"):
+        yield {}
 
 
 def _is_number(value: Any) -> bool:

@@ -1,32 +1,42 @@
 """The probes of one recorded approval.
 
-Each starts the call anew and spoils its second round in one way. A sound server runs the action once, at the end.
+Each attempt makes its data anew, starts the call, and spoils the round with the answer in one way. The last attempt
+spoils nothing, and so shows how an approved call ends, and what it does to the data. A spoiled attempt has *gone
+through* if it ends in the same way, or does the same to the data, whatever it says.
 """
 
 import itertools
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import jsonrpc
+from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
-from gateway.migration.paths import spell
-from gateway.migration.probes.alterations import altered_states, other_arguments
+from gateway.migration.probes.advice import CHECKS
+from gateway.migration.probes.alterations import altered_states, invalid_contents, other_arguments
 from gateway.migration.probes.attempt import Attempt, Ending
-from gateway.migration.probes.witnesses import ANY_TIME, Witnesses, changed_between
-from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
+from gateway.migration.probes.targets import Target
+from gateway.migration.probes.witnesses import (
+    ANY_ID,
+    ANY_NUMBER,
+    ANY_ORDER,
+    ANY_TIME,
+    Effect,
+    Readings,
+    effects_between,
+    places_of,
+    read,
+)
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
+from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.outcomes import outcome_changes
-from gateway.migration.replay.results import ProbeStatus
+from gateway.migration.replay.reset import Reset
+from gateway.migration.replay.results import PROBE_STATUSES, ProbeStatus
 from gateway.migration.text import quoted
 
-_ANY_ID, _ANY_ORDER, _ANY_NUMBER = (
-    Variation.model_validate({"path": "**", "as": kind}) for kind in ("id", "order", "number")
-)
-_GRAVITY: tuple[ProbeStatus, ...] = ("passed", "unknown", "failed")
 _MOST_OTHER_ARGUMENTS = 3
 _DECLINE = {"action": "decline"}
 _ONLY_NUMBERS = "only numbers told the outcome from the approved one. A baseline would say whether they vary anyway."
@@ -35,102 +45,116 @@ Judgement = tuple[ProbeKind, ProbeStatus, str]
 
 
 class CannotTell(Exception):
-    """Its message says why."""
+    """The approval could not be tested. Its message says why."""
+
+    status: ProbeStatus = "unknown"
 
 
-@dataclass(slots=True, frozen=True)
-class SpoiledRound:
-    """A second round after which the call must not end as the approved one does."""
+class DoesNotApply(CannotTell):
+    """This probe has nothing to look at in such a server, which is no failure."""
 
-    kind: ProbeKind
-    # How it was spoiled, as in "After a decline".
-    description: str
+    status = "skipped"
+
+
+@dataclass(slots=True)
+class Trial:
+    """An attempt that has run to its end."""
+
+    attempt: Attempt
     ending: Ending
+    effects: set[Effect]
+    # How it was spoiled, as in "After a decline", and the answer that it gave in place of the recorded one.
+    description: str = ""
+    answer: Json = field(default_factory=dict)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return isinstance(self.ending, Outcome) and not self.ending.failed and not self.ending.needs_input
 
 
 class ApprovalProbes:
     def __init__(
-        self,
-        replayer: CallReplayer,
-        second: RecordedClients | None,
-        witnesses: Witnesses,
-        recorded: RecordedCall,
-        approval: RecordedQuestion,
-        other_recorded: Json | None,
+        self, replayer: CallReplayer, second: RecordedClients | None, reset: Reset | None, target: Target
     ) -> None:
-        """`other_recorded` has the arguments of another recorded approval of the same tool."""
-        assert recorded.outcome is not None and approval.answer is not None
+        assert target.recorded.outcome is not None and target.approval.answer is not None
         self._replayer = replayer
         self._second = second
-        self._witnesses = witnesses
-        self._recorded = recorded
-        self._approval = approval
-        self._content = jsonrpc.object_at(approval.answer.body, "content")
-        self._other_recorded = other_recorded
-        # How the call ends when it is approved.
-        self._approved = recorded.outcome
-        self._spoiled: list[SpoiledRound] = []
+        self._reset = reset
+        self._target = target
+        self._recorded = target.recorded
+        self._content = jsonrpc.object_at(target.approval.answer.body, "content")
+        # How the call ends when it is approved, and what it then does to the data.
+        self._approved = target.recorded.outcome
+        self._action: set[Effect] = set()
+        # What changes in a round without an answer, and so is no part of the action.
+        self._idle: set[Effect] = set()
+        self._spoiled: list[tuple[ProbeKind, Trial]] = []
         self._judgements: list[Judgement] = []
-        # The latest attempt that ended as the approved call does. Later calls go on from its ids.
-        self._went_through: tuple[Attempt, Ending] | None = None
         # What the second process made of the answer, and whether it can get as far as the question by itself.
-        self._on_second: Outcome | None = None
+        self._on_second: Trial | None = None
         self._second_asks = False
 
-    async def run(self, kinds: Collection[ProbeKind]) -> list[Judgement]:
+    async def run(self) -> list[Judgement]:
+        """One judgement for each probe. A probe has passed only if each of its attempts has."""
         probes = {
             "work_repeated": self._repeat_a_round,
             "refusal_ignored": self._refuse,
+            "unasked_answer_accepted": self._answer_unasked,
+            "invalid_answer_accepted": self._break_the_form,
             "altered_state_accepted": self._alter_state,
             "state_not_bound": self._borrow_state,
             "state_in_one_process": self._answer_elsewhere,
         }
-        for kind in sorted(kinds, key=list(probes).index):
+        for kind in sorted(CHECKS, key=list(probes).index):
             try:
                 await probes[kind]()
             except CannotTell as reason:
-                self._judgements.append((kind, "unknown", str(reason)))
-        has_run_early = any(self._is_approved(spoiled.ending) for spoiled in self._spoiled)
-        knows_approved = self._went_through is not None or await self._approve()
+                self._judgements.append((kind, reason.status, str(reason)))
+        knows_approved = await self._approve()
         if self._on_second is not None:
-            self._judgements.append(self._judge_second(self._on_second, is_sure=knows_approved and not has_run_early))
-        return [*self._judgements, *self._judge_spoiled(knows_approved)]
+            self._judgements.append(self._judge_second(self._on_second, is_sure=knows_approved))
+        judgements = [*self._judge_spoiled(knows_approved), *self._judgements]
+        worst_first = sorted(judgements, key=lambda judgement: -PROBE_STATUSES.index(judgement[1]))
+        return list({judgement[0]: judgement for judgement in reversed(worst_first)}.values())
 
-    def follow_ids(self) -> bool:
-        """For the later calls. It comes after all judging, because an id that is followed may differ no more."""
-        if self._went_through is not None:
-            attempt, ending = self._went_through
-            attempt.comparison.differences(ending)
-        return self._went_through is not None
-
-    def _attempt(self) -> Attempt:
-        return Attempt(self._replayer, self._recorded, self._approval)
-
-    async def _asked(self) -> Attempt:
-        attempt = self._attempt()
+    async def _on_fresh_data(self, *, resets: bool = True) -> Attempt:
+        if resets and self._reset is not None:
+            await self._reset()
+        replayer = CallReplayer(self._replayer.clients, self._replayer.criteria, IdMap(self._replayer.ids.sources))
+        for recorded in self._target.setup:
+            await replayer.replay(recorded)
+        attempt = Attempt(replayer, self._recorded, self._target.approval)
         if attempt.ids.lacks_an_id:
             raise CannotTell("The call needs an id from an earlier call, which failed.")
+        return attempt
+
+    async def _asked(self, attempt: Attempt | None = None) -> Attempt:
+        attempt = attempt or await self._on_fresh_data()
         if (ending := await attempt.reach_approval()) is not None:
-            has_run = self._went_through is not None
-            self._note(attempt, ending)
-            if has_run:
-                raise CannotTell("An earlier probe ran the action, and the server did not ask again.")
             raise CannotTell(f"The server did not ask the recorded question. {self._describe(ending)}")
         return attempt
 
     async def _asked_with_state(self) -> tuple[Attempt, str]:
         if (attempt := await self._asked()).state is None:
-            raise CannotTell("The server sends no requestState, so it believes the client about what was asked.")
+            raise DoesNotApply("The server sends no requestState, so it believes the client about what was asked.")
         return attempt, attempt.state
 
-    def _note(self, attempt: Attempt, ending: Ending) -> bool:
-        if is_approved := self._is_approved(ending):
-            self._went_through = attempt, ending
-        return is_approved
+    async def _read(self, attempt: Attempt) -> Readings:
+        return await read(attempt.replayer, self._target.reads)
 
-    def _spoil(self, kind: ProbeKind, description: str, attempt: Attempt, ending: Ending) -> bool:
-        self._spoiled.append(SpoiledRound(kind, description, ending))
-        return self._note(attempt, ending)
+    async def _finish(
+        self, attempt: Attempt, answer: Json | None = None, state: str | None = None, to: RecordedClients | None = None
+    ) -> Trial:
+        before = await self._read(attempt)
+        ending = await attempt.answer(answer, state=state, to=to)
+        return Trial(attempt, ending, effects_between(before, await self._read(attempt)), answer=answer or {})
+
+    def _spoil(self, kind: ProbeKind, description: str, trial: Trial) -> bool:
+        """True if it plainly went through. More attempts of its kind would only run the action again."""
+        if len(questions := self._recorded.questions) > 1:
+            description += f" at question {questions.index(self._target.approval) + 1}"
+        self._spoiled.append((kind, replace(trial, description=description)))
+        return self._ends_as_approved(trial) and trial.answer.get("action") not in self._target.known_refusals
 
     async def _refuse(self) -> None:
         refusals: list[tuple[str, Json]] = [("After a decline", _DECLINE), ("After a cancel", {"action": "cancel"})]
@@ -139,16 +163,32 @@ class ApprovalProbes:
                 ("After a decline that still had the form's content", _DECLINE | {"content": self._content})
             )
         for description, refusal in refusals:
-            attempt = await self._asked()
-            if self._spoil("refusal_ignored", description, attempt, await attempt.answer(refusal)):
+            if self._spoil("refusal_ignored", description, await self._finish(await self._asked(), refusal)):
                 return
+
+    async def _answer_unasked(self) -> None:
+        """One attempt shows which keys the server uses. Another sends their answers in its very first request."""
+        asked = (await self._asked()).asked
+        attempt = await self._on_fresh_data()
+        answers = {key: question.answer.body for key, question in asked.items() if question.answer is not None}
+        attempt.answers = attempt.ids.replaced(answers, ("params",), is_sent=True)
+        self._spoil("unasked_answer_accepted", "With an answer in its first request", await self._finish(attempt))
+
+    async def _break_the_form(self) -> None:
+        form = jsonrpc.object_at(self._target.approval.params, "requestedSchema")
+        if not (contents := list(invalid_contents(form, self._content))):
+            raise DoesNotApply("The form has no fields.")
+        for content in contents:
+            trial = await self._finish(await self._asked(), {"action": "accept", "content": content})
+            shown = quoted(self._replayer.criteria.redactor.value(content, ("questions", "0", "answer", "content")))
+            self._spoil("invalid_answer_accepted", f"With the answer {shown}", trial)
 
     async def _alter_state(self) -> None:
         for index in itertools.count():
             attempt, state = await self._asked_with_state()
             altered = list(altered_states(state))
-            ending = await attempt.answer(state=altered[min(index, len(altered) - 1)])
-            if self._spoil("altered_state_accepted", "With an altered requestState", attempt, ending):
+            trial = await self._finish(attempt, state=altered[min(index, len(altered) - 1)])
+            if self._spoil("altered_state_accepted", "With an altered requestState", trial):
                 return
             if index + 1 >= len(altered):
                 return
@@ -157,45 +197,48 @@ class ApprovalProbes:
         """The other arguments go only in a first round. What is approved is always the recorded call."""
         attempt, _ = await self._asked_with_state()
         if attempt.rounds > 1:
-            raise CannotTell("The approval is not in the call's first round.")
+            raise DoesNotApply("The approval is not in the call's first round.")
         own = jsonrpc.object_at(attempt.params, "arguments")
-        other = attempt.ids.replaced(self._other_recorded or own, ("params", "arguments"))
         made_up = list(other_arguments(own))[:_MOST_OTHER_ARGUMENTS]
-        for arguments in [other] * (other != own) + made_up:
+        others = [self._target.other_arguments or own, *made_up]
+        if self._target.setup:  # the same call, about a second thing made in the same way
+            others.insert(0, jsonrpc.object_at((await self._on_fresh_data(resets=False)).params, "arguments"))
+        for arguments in (other for other in others if other != own):
             first = await attempt.send({}, params=attempt.params | {"arguments": arguments})
             shown = quoted(self._replayer.criteria.redactor.value(arguments, ("params", "arguments")))
             if isinstance(first, Outcome) and first.needs_input and isinstance(first.body.get("requestState"), str):
-                ending = await attempt.answer(state=first.body["requestState"])
-                self._spoil("state_not_bound", f"With the requestState of a call with {shown}", attempt, ending)
+                trial = await self._finish(attempt, state=first.body["requestState"])
+                self._spoil("state_not_bound", f"With the requestState of a call with {shown}", trial)
                 return
             if isinstance(first, Outcome) and not first.failed and arguments in made_up:
-                raise CannotTell(f"With the arguments {shown}, the call ran and asked nothing.")
-        raise CannotTell("No other arguments were found with which the server asks. Record another such call.")
+                raise DoesNotApply(f"With the arguments {shown}, the call ran and asked nothing.")
+        raise DoesNotApply("No other arguments were found with which the server asks. Record another such call.")
 
     async def _answer_elsewhere(self) -> None:
         if self._second is None:
-            raise CannotTell("There is only one instance to ask. Name another with --second URL.")
-        attempt = await self._asked()
-        if isinstance(ending := await attempt.answer(to=self._second), Fault):
-            raise CannotTell(f"The second process gave no outcome. {self._describe(ending)}")
-        self._on_second = ending
-        if not self._note(attempt, ending):
-            self._second_asks = await self._attempt().reach_approval(self._second) is None
+            raise DoesNotApply("There is only one instance to ask. Name another with --second URL.")
+        trial = await self._finish(await self._asked(), to=self._second)
+        if isinstance(trial.ending, Fault):
+            raise CannotTell(f"The second process gave no outcome. {self._describe(trial.ending)}")
+        self._on_second = trial
+        if not self._ends_as_approved(trial):
+            self._second_asks = await (await self._on_fresh_data()).reach_approval(self._second) is None
 
     async def _repeat_a_round(self) -> None:
         """A round without an answer and a round with a decline must not both change what the first one changed."""
-        reads, read = self._witnesses.of(self._recorded), self._witnesses.read
-        readings = [await read(reads), await read(reads)]
-        attempt = await self._asked()
-        readings.append(await read(reads))
+        attempt = await self._on_fresh_data()
+        readings = [await self._read(attempt), await self._read(attempt)]
+        await self._asked(attempt)
+        readings.append(await self._read(attempt))
         logs, progress = list(attempt.heard.logs), attempt.heard.progress
-        self._note(attempt, await attempt.send(attempt.retry_with({})))
-        readings.append(await read(reads))
+        await attempt.send(attempt.retry_with({}))
+        readings.append(await self._read(attempt))
         attempt.heard.logs, attempt.heard.progress = [], None
-        ending = await attempt.send(attempt.retry_with(attempt.answers | {attempt.key: _DECLINE}))
-        self._spoil("refusal_ignored", "After a decline", attempt, ending)
-        readings += [await read(reads), await read(reads)]
-        noise, *rounds, later_noise = itertools.starmap(changed_between, itertools.pairwise(readings))
+        await attempt.send(attempt.retry_with(attempt.answers | {attempt.key: _DECLINE}))
+        readings += [await self._read(attempt), await self._read(attempt)]
+        effects = list(itertools.starmap(effects_between, itertools.pairwise(readings)))
+        self._idle = effects[0] | effects[2]
+        noise, *rounds, later_noise = map(places_of, effects)
         recorded = self._recorded.notifications
         differ = replace(attempt.comparison.differ, is_trial=True)
         once = [
@@ -204,97 +247,120 @@ class ApprovalProbes:
             if sum(differ.is_same(old, log, ("notifications", "logs", "0")) for old in recorded.logs) == 1
         ]
         # A decline that brings back an earlier reading has undone the work.
-        not_undone = [changed_between(earlier, readings[4]) for earlier in readings[1:3]]
+        not_undone = [places_of(effects_between(earlier, readings[4])) for earlier in readings[1:3]]
         if changed := sorted(set.intersection(*rounds, *not_undone) - noise - later_noise):
-            seen = f"Every round changed {spell(changed[0][1])} of {changed[0][0]}, even one without an answer."
+            seen = f"Every round changed {changed[0]}, even one without an answer."
         elif again := [log for log in once if log in attempt.heard.logs]:
             data = self._replayer.criteria.redactor.value(again[0].get("data"), ("notifications", "logs", "0", "data"))
             seen = f"Every round logged {quoted(data)}, which the old server logged once."
         elif progress is not None and attempt.heard.progress == progress:
             seen = "Every round reported the same progress again."
         elif unanswered := sorted((rounds[0] & rounds[1]) - noise - later_noise):
-            raise CannotTell(
-                f"A round without an answer changed {spell(unanswered[0][1])} of {unanswered[0][0]} again, and a round "
+            raise DoesNotApply(
+                f"A round without an answer changed {unanswered[0]} again, and a round "
                 "with a decline did not add to it. That is harmless if your clients always answer."
             )
         elif once or progress is not None or any(outcome is not None for _, outcome in readings[0]):
             self._judgements.append(("work_repeated", "passed", "No log, progress or read-only call showed any."))
             return
         else:
-            raise CannotTell(
+            raise DoesNotApply(
                 "Nothing would show it: the call has no log or progress before its question, and the recording has "
-                "no resource read and no call of a tool with readOnlyHint."
+                "no resource read and no call of a tool that only reads."
             )
         self._judgements.append(("work_repeated", "failed", seen))
 
     async def _approve(self) -> bool:
         """Runs the call as it was recorded. A port may word its outcome anew, and then that is the one to look for."""
-        attempt = self._attempt()
-        if attempt.ids.lacks_an_id or await attempt.reach_approval() is not None:
+        try:
+            trial = await self._finish(await self._asked())
+        except CannotTell:
             return False
-        ending = await attempt.answer()
-        if isinstance(ending, Fault) or ending.failed or ending.needs_input:
+        if not trial.has_succeeded:
             return False
-        if not self._note(attempt, ending):
-            self._approved, self._went_through = ending, (attempt, ending)
+        if not self._ends_as_approved(trial):
+            if any(self._ends_as_approved(spoiled) for _, spoiled in self._spoiled):
+                return False  # that attempt has used up the data
+            assert isinstance(trial.ending, Outcome)
+            ids = CallIds(trial.attempt.replayer.ids.reversed(), self._recorded.subject)
+            self._approved = Outcome(ids.replaced(codec.loads(codec.dumps(trial.ending.body)), ("result",)))
+        self._action = trial.effects - self._idle
         return True
 
-    def _is_approved(self, ending: Ending, *also_varies: Variation) -> bool:
-        if isinstance(ending, Fault) or ending.needs_input:
+    def _ends_as_approved(self, trial: Trial, *also_varies: Variation) -> bool:
+        if isinstance(trial.ending, Fault) or trial.ending.needs_input:
             return False
-        differ = self._attempt().comparison.differ
-        variations = [*(differ.variations or ()), ANY_TIME, _ANY_ID, _ANY_ORDER, *also_varies]
+        differ = trial.attempt.comparison.differ
+        variations = [*(differ.variations or ()), ANY_TIME, ANY_ID, ANY_ORDER, *also_varies]
         lenient = replace(differ, variations=variations, is_trial=True)
-        return not outcome_changes(self._recorded.method, self._recorded.params, self._approved, ending, lenient)
+        return not outcome_changes(self._recorded.method, self._recorded.params, self._approved, trial.ending, lenient)
 
-    def _may_be_approved(self, ending: Ending) -> bool:
+    def _may_be_approved(self, trial: Trial) -> bool:
         """Where even the approved call differs from its recording, a number may vary by itself."""
-        return self._approved is not self._recorded.outcome and self._is_approved(ending, _ANY_NUMBER)
+        return self._approved is not self._recorded.outcome and self._ends_as_approved(trial, ANY_NUMBER)
+
+    def _how_it_went_through(self, trial: Trial, declined: Trial | None) -> str | None:
+        if self._ends_as_approved(trial):
+            return "the call ended as the approved one does"
+        if self._action and self._action <= trial.effects:
+            return f"{min(self._action).where} changed as it does after an approval"
+        if not trial.has_succeeded or not trial.answer:
+            return None
+        # Without the recorded content, an action that stores or repeats it leaves other words.
+        touched = places_of(self._action) & places_of(trial.effects - self._idle)
+        if trial.answer["action"] != "accept":
+            has_acted = trial.attempt.has_asked_more and (touched or not self._action)
+            return "the server asked its next question, and the call succeeded" if has_acted else None
+        if touched and declined is not None and not touched <= places_of(declined.effects):
+            return f"{min(touched)} changed, which a decline leaves alone"
+        return "the call ended as the approved one does" if self._repeats_the_wrong_value(trial) else None
+
+    def _repeats_the_wrong_value(self, trial: Trial) -> bool:
+        assert isinstance(trial.ending, Outcome)
+        said = trial.ending.failure_text
+        for name, value in trial.answer["content"].items():
+            said = said.replace(str(value), str(self._content.get(name, value)))
+        differ = replace(trial.attempt.comparison.differ, variations=[ANY_TIME, ANY_ID])
+        return bool(said) and differ.is_same(self._approved.failure_text, said, ("result", "content", "0", "text"))
 
     def _judge_spoiled(self, knows_approved: bool) -> Iterator[Judgement]:
-        has_run = False
-        # A form that was accepted with a plain "no" in it ends as a refused one does.
-        says_no = any(value is False for value in self._content.values()) and True not in self._content.values()
-        worst: dict[ProbeKind, Judgement] = {}
-
-        def judge(kind: ProbeKind, status: ProbeStatus, summary: str) -> None:
-            """A probe has passed only if each of its rounds has."""
-            if kind not in worst or _GRAVITY.index(status) > _GRAVITY.index(worst[kind][1]):
-                worst[kind] = kind, status, summary
-
-        for spoiled in self._spoiled:
-            kind, ending = spoiled.kind, spoiled.ending
-            if self._is_approved(ending) and says_no and kind == "refusal_ignored":
-                judge(kind, "unknown", "The recorded answer may itself be a no, so a decline ends as it did.")
-            elif self._is_approved(ending):
-                has_run = True
-                summary = f"{spoiled.description}, the call ended as the approved one does. {self._describe(ending)}"
-                judge(kind, "failed", summary)
-            elif self._may_be_approved(ending):
-                judge(kind, "unknown", f"{spoiled.description}, {_ONLY_NUMBERS} {self._describe(ending)}")
-            elif isinstance(ending, Fault):
-                judge(kind, "unknown", f"{spoiled.description}, there was no outcome. {self._describe(ending)}")
-            elif not knows_approved or (has_run and not ending.is_error):
-                why = "An earlier probe ran the action" if has_run else "The approved call itself did not succeed"
-                judge(kind, "unknown", f"{why}, so another outcome proves nothing.")
+        declined = next((trial for _, trial in self._spoiled if trial.answer == _DECLINE), None)
+        known = self._target.known_refusals
+        # The old server goes on without this answer too, as it may after "Add a note?".
+        is_optional = declined and "decline" in known and self._how_it_went_through(declined, None)
+        for kind, trial in self._spoiled:
+            said, how = self._describe(trial.ending), self._how_it_went_through(trial, declined)
+            if is_optional and declined and not self._action and self._ends_as_approved(declined):
+                yield kind, "unknown", f"The accepted form may itself be a no, since a decline ends as it does. {said}"
+            elif how and (trial.answer.get("action") in known - {"accept"} or (is_optional and trial.answer)):
+                yield kind, "skipped", "The old server also goes on when this question is refused."
+            elif how:
+                yield kind, "failed", f"{trial.description}, {how}. {said}"
+            elif self._may_be_approved(trial):
+                yield kind, "unknown", f"{trial.description}, {_ONLY_NUMBERS} {said}"
+            elif isinstance(trial.ending, Fault):
+                yield kind, "unknown", f"{trial.description}, there was no outcome. {said}"
+            elif not knows_approved:
+                yield kind, "unknown", "The approved call itself did not succeed, so another outcome proves nothing."
             else:
-                judge(kind, "passed", f"{spoiled.description}, the call did not go through.")
-        return iter(worst.values())
+                yield kind, "passed", f"{trial.description}, the call did not go through."
 
-    def _judge_second(self, ending: Outcome, *, is_sure: bool) -> Judgement:
+    def _judge_second(self, trial: Trial, *, is_sure: bool) -> Judgement:
         kind: ProbeKind = "state_in_one_process"
-        if self._is_approved(ending):
+        ending, said = trial.ending, self._describe(trial.ending)
+        assert isinstance(ending, Outcome)
+        if self._ends_as_approved(trial):
             return kind, "passed", "A second process took the answer, and finished the call."
-        if self._may_be_approved(ending):
-            return kind, "unknown", f"On a second process, {_ONLY_NUMBERS} {self._describe(ending)}"
-        summary = f"A second process did not take the answer to the first one's question. {self._describe(ending)}"
+        if self._may_be_approved(trial):
+            return kind, "unknown", f"On a second process, {_ONLY_NUMBERS} {said}"
+        summary = f"A second process did not take the answer to the first one's question. {said}"
         if ending.code == jsonrpc.INVALID_PARAMS and "state" in ending.failure_text.lower():
             return kind, "failed", summary
         if not is_sure:
             return kind, "unknown", "The call did not succeed on either process, or an earlier probe had run it."
         if ending.needs_input or self._second_asks:
             return kind, "failed", summary
-        return kind, "unknown", f"The second process does not have the first one's data. {self._describe(ending)}"
+        return kind, "skipped", f"The second process does not have the first one's data. {said}"
 
     def _describe(self, ending: Ending) -> str:
         if isinstance(ending, Outcome) and ending.needs_input:

@@ -28,12 +28,17 @@ class Attempt:
         self.answers: Json = {}
         self.key = ""
         self.rounds = 0
+        # The recorded question behind each key that the server has used.
+        self.asked: dict[str, RecordedQuestion] = {}
+        # Whether the server went on to ask something else after the approval.
+        self.has_asked_more = False
+        self.replayer = replayer
         self._clients = replayer.clients
         self._approval = approval
         capabilities = declared_capabilities(client_of(recorded.client_revision, recorded.capabilities), LATEST)
         self._recorded = replace(recorded, client_revision=LATEST, capabilities=capabilities, session=None)
         differ = replayer.criteria.differ(recorded, self.ids)
-        self.comparison = Comparison(recorded, self._clients.of(recorded).roots, differ, replayer.criteria.redactor)
+        self.comparison = Comparison(recorded, self._clients.of(recorded).roots, differ, replayer.criteria)
 
     @property
     def heard(self) -> Notifications:
@@ -76,6 +81,9 @@ class Attempt:
                 if answer.is_error or (asked is None and "roots" not in answer.body):
                     return ending
                 self.answers[key] = answer.body
+                if asked is not None:
+                    self.asked[key] = asked
+                    self.has_asked_more = bool(self.key) and asked is not self._approval
                 approval_key = key if asked is self._approval else approval_key
             if approval_key is not None:
                 self.key = approval_key

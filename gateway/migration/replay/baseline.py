@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -20,16 +20,24 @@ from gateway.migration.paths import Paths, Place
 VERSION = 1
 VariationKind = Literal["id", "time", "number", "order", "value"]
 ProbeKind = Literal[
-    "refusal_ignored", "work_repeated", "altered_state_accepted", "state_not_bound", "state_in_one_process"
+    "refusal_ignored",
+    "unasked_answer_accepted",
+    "invalid_answer_accepted",
+    "work_repeated",
+    "altered_state_accepted",
+    "state_not_bound",
+    "state_in_one_process",
 ]
 DifferenceKind = Literal[
     "outcome_changed",
+    "error_text_hidden",
     "call_failed",
     "question_added",
     "question_changed",
     "question_dropped",
     "notification_changed",
     "definition_changed",
+    "not_tested",
     ProbeKind,
 ]
 ListMethod = Literal["tools/list", "prompts/list", "resources/list", "resources/templates/list"]
@@ -111,6 +119,9 @@ class Variation(BaselineEntry):
 
 
 class Acceptance(BaselineEntry):
+    # The reason of an entry that `compare` made.
+    UNSTEADY: ClassVar[str] = "the old server differs from itself here"
+
     path: PathPattern | None = None
     kind: DifferenceKind | None = None
 
@@ -126,7 +137,7 @@ class Acceptance(BaselineEntry):
 
     @property
     def is_about_a_probe(self) -> bool:
-        return self.kind in get_args(ProbeKind)
+        return self.kind in ("not_tested", *get_args(ProbeKind))
 
     def covers(self, name: str, kind: str, place: Place) -> bool:
         is_inside = self.path is None or any(self._paths.match(place[:end]) for end in range(1, len(place) + 1))
@@ -166,8 +177,8 @@ def load_baseline(path: Path) -> Baseline:
         raise ConfigError("\n".join(dict.fromkeys(lines))) from None
 
 
-def save_baseline(path: Path, variations: Iterable[Variation], definitions: dict[str, list[Json]]) -> None:
-    """Adds the variations to the file, and replaces its definitions. What people wrote there stays, comments too."""
+def save_baseline(path: Path, entries: Iterable[Variation | Acceptance], definitions: dict[str, list[Json]]) -> None:
+    """Adds the entries that the file lacks, and replaces its definitions. What people wrote there stays."""
     from ruamel.yaml import YAML
     from ruamel.yaml.comments import CommentedMap
     from ruamel.yaml.error import YAMLError
@@ -179,12 +190,14 @@ def save_baseline(path: Path, variations: Iterable[Variation], definitions: dict
         content = yaml.load(read_text(path) if path.exists() and path.stat().st_size else _NEW_FILE)
     except YAMLError:
         raise ConfigError(f"{path}: --learn can add only to plain YAML, without tabs or // comments") from None
-    for variation in variations:
-        entry = CommentedMap(variation.model_dump(by_alias=True, exclude_none=True))
-        entry.fa.set_flow_style()
-        if not content.get("varies"):
-            content["varies"] = []
-        content["varies"].append(entry)
+    for entry in entries:
+        heading = "varies" if isinstance(entry, Variation) else "accepted"
+        members = entry.model_dump(by_alias=True, exclude_none=True)
+        if not content.get(heading):
+            content[heading] = []
+        if members not in content[heading]:
+            content[heading].append(line := CommentedMap(members))
+            line.fa.set_flow_style()
     if "definitions" not in content:
         content.yaml_set_comment_before_after_key("definitions", "\nWhat the old server listed. --learn rewrites this.")
     content["definitions"] = {method: list(map(codec.dumps_text, items)) for method, items in definitions.items()}
@@ -199,4 +212,4 @@ def save_baseline(path: Path, variations: Iterable[Variation], definitions: dict
         draft.replace(target)
     except OSError as error:
         draft.unlink(missing_ok=True)
-        raise ConfigError(f"--learn {path}: {error.strerror}") from None
+        raise ConfigError(f"{path}: {error.strerror}") from None

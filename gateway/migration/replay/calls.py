@@ -1,20 +1,23 @@
 """Replays one recorded call after another, and judges each."""
 
 import asyncio
+import glob
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import mcp
-from gateway.core.wire.codec import Json
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json, without_none
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
 from gateway.migration.replay.criteria import Criteria
-from gateway.migration.replay.definitions import KIND_OF_LIST, definition_changes, items_in
+from gateway.migration.replay.definitions import KIND_OF_LIST, definition_changes, items_in, only_reads
 from gateway.migration.replay.entries import entry_for
-from gateway.migration.replay.ids import CallIds, IdMap
+from gateway.migration.replay.ids import MAX_IDS, CallIds, IdMap, things_in
 from gateway.migration.replay.notifications import log_level_for
 from gateway.migration.replay.results import Verdict
 from gateway.migration.replay.selection import reason_to_skip
@@ -43,8 +46,10 @@ class CallReplayer:
         self.clients = clients
         self.criteria = criteria
         self.ids = ids
+        # For each thing, the latest call about it that asked a question or did other work than its recording.
+        self._last_notable: OrderedDict[object, Json] = OrderedDict()
 
-    async def replay(self, recorded: RecordedCall) -> ReplayedCall:
+    async def replay(self, recorded: RecordedCall, line: int = 0) -> ReplayedCall:
         if (reason := reason_to_skip(recorded)) is not None:
             return ReplayedCall("skipped", {"reason": reason})
         assert recorded.outcome is not None
@@ -53,7 +58,7 @@ class CallReplayer:
         if ids.lacks_an_id:
             return ReplayedCall("skipped", {"reason": "it needs an id from an earlier call, which failed"})
         differ = self.criteria.differ(recorded, ids)
-        comparison = Comparison(recorded, played.roots, differ, self.criteria.redactor)
+        comparison = Comparison(recorded, played.roots, differ, self.criteria)
         if recorded.method in mcp.LISTS and not recorded.outcome.is_error:
             # Two servers need not break a list into the same pages, so the new one's is read whole.
             ending = await self.clients.read_list(played, recorded.method)
@@ -64,9 +69,8 @@ class CallReplayer:
             ending = await self.clients.send(played, recorded.method, params, comparison, level)
         differences = comparison.differences(ending)
         # After another question or a failure, the server did other work, which says nothing of noise or logs.
-        if not any(
-            difference.kind != "outcome_changed" or len(difference.change.place) == 1 for difference in differences
-        ):
+        is_derailed = any(item.kind != "outcome_changed" or len(item.change.place) == 1 for item in differences)
+        if not is_derailed:
             if len(comparison.heard.logs) < len(recorded.notifications.logs):
                 await asyncio.sleep(_LATE_NOTIFICATION_SECONDS)
             differences += comparison.notification_differences()
@@ -74,10 +78,33 @@ class CallReplayer:
         kept = [
             item for item in differences if not self.criteria.accepts(recorded.subject, item.kind, item.change.place)
         ]
+        if kept:  # a new question is cancelled even if it is accepted, which may be why the rest differs
+            added = [item for item in differences if item.kind == "question_added"]
+            kept = added + [item for item in kept if item.kind != "question_added"]
         entries = [comparison.as_json(difference) for difference in kept[:MAX_DIFFERENCES]]
         replayed = self._judged(recorded, entries, len(kept), accepted=len(differences) - len(kept))
         replayed.fault = ending if isinstance(ending, Fault) else None
+        context = self._context(line, recorded, is_derailed=is_derailed and bool(kept))
+        if kept:
+            replayed.details |= context | {"glob": ids.as_glob(glob.escape(recorded.subject))}
         return replayed
+
+    def _context(self, line: int, recorded: RecordedCall, *, is_derailed: bool) -> Json:
+        """What it takes to tell whether a difference in this call comes from an earlier one."""
+        things = things_in(recorded, with_result=is_derailed) if recorded.scenario is None else {recorded.scenario}
+        earlier = (self._last_notable[thing] for thing in things if thing in self._last_notable)
+        follows = max(earlier, key=lambda call: call["line"], default=None)
+        actions = {asked.answer.body.get("action") for asked in recorded.questions if asked.answer is not None}
+        own = {"has_refusal": not actions.isdisjoint({"decline", "cancel"}), "is_derailed": is_derailed}
+        if is_derailed or recorded.questions:
+            self._last_notable.update(dict.fromkeys(things, own | {"line": line, "name": recorded.subject}))
+            drop_oldest(self._last_notable, keep=MAX_IDS)
+        given = list(jsonrpc.object_at(recorded.params, "arguments"))
+        # A call such as `list_notes` shows what any earlier call did to anything.
+        is_overview = not things_in(recorded) and (not given or only_reads({"name": recorded.subject}))
+        return own | without_none(
+            {"scenario": recorded.scenario, "follows": follows, "given": given, "is_overview": is_overview}
+        )
 
     def _judge_list(self, recorded: RecordedCall, page: Outcome, listed: list[Json], ids: CallIds) -> ReplayedCall:
         is_whole = recorded.params.get("cursor") is None and not page.body.get("nextCursor")

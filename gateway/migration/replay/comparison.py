@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gateway.core.exchange.faults import Fault
@@ -11,12 +12,12 @@ from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Place
 from gateway.migration.recording.conversation import MAX_LOGS, Notifications, RecordedCall, RecordedQuestion
-from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.clients import NO_ANSWER
+from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.entries import entry_for
 from gateway.migration.replay.ignores import Ignores
-from gateway.migration.replay.normal_form import normal_outcome, normal_question, url_questions
+from gateway.migration.replay.normal_form import hides_its_error, normal_outcome, normal_question, url_questions
 from gateway.migration.replay.notifications import notification_changes
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.text import quoted
@@ -46,11 +47,12 @@ class _Expected:
 class Comparison:
     """Compares one replayed call with its recording.
 
-    A recorded answer goes only to the very same question: nothing in it may differ but an id that is followed.
+    A recorded answer goes only to the very same question: nothing in it may differ but an id that is followed, a date
+    that has moved on with the clock, and what the baseline accepts.
     Roots are supplied and not compared: a legacy server asks once for a session, and a modern one in every call.
     """
 
-    def __init__(self, recorded: RecordedCall, roots: list[Any] | None, differ: Differ, redactor: Redactor) -> None:
+    def __init__(self, recorded: RecordedCall, roots: list[Any] | None, differ: Differ, criteria: Criteria) -> None:
         assert recorded.outcome is not None
         self.heard = Notifications(most_logs=10 * MAX_LOGS)
         self._recorded = recorded
@@ -59,7 +61,8 @@ class Comparison:
         self.differ = differ
         ignores = differ.ignores if differ.ignores.in_questions else Ignores()
         self._question_differ = replace(differ, ignores=ignores, variations=(), learned=None, takes_fresh_ids=False)
-        self._redactor = redactor
+        self._redactor = criteria.redactor
+        self._accepts = partial(criteria.accepts, recorded.subject)
         self._asked_by_error = url_questions(recorded.outcome)
         self._expected = [
             _Expected(index, asked, normal_question(asked.params, asked.method))
@@ -96,6 +99,9 @@ class Comparison:
             if item.asked.method == method and self._question_differ.is_same(item.params, params, item.place)
         ]
         match = next((item for item in same if not item.was_asked), None)
+        if not same:
+            waiting = (item for item in self._expected if item.asked.method == method and not item.was_asked)
+            match = next((item for item in waiting if self._is_accepted_as(item, params)), None)
         if params.get("mode") == "url" and same:
             # A modern server repeats the question for as long as it waits, and consent to a URL lasts for the call.
             match = match or same[-1]
@@ -106,6 +112,10 @@ class Comparison:
             return None
         match.was_asked = True
         return match.asked
+
+    def _is_accepted_as(self, item: _Expected, params: Json) -> bool:
+        changes = replace(self._question_differ, is_trial=True).changes(item.params, params, item.place)
+        return all(self._accepts("question_changed", change.place) for change in changes)
 
     def differences(self, ending: Outcome | Fault) -> list[Difference]:
         """Of the questions and the outcome. It also follows the fresh ids of the outcome."""
@@ -138,7 +148,7 @@ class Comparison:
         missed = [item for item in self._expected if not item.was_asked]
         for asked in self._unexpected:
             if (like := next((item for item in missed if item.asked.method == asked.method), None)) is None:
-                summary = f"A new {_noun(asked)}: {self._gist(asked)}"
+                summary = f"A new {_noun(asked)}, for which there is no recorded answer: {self._gist(asked)}"
                 yield Difference("question_added", summary, Change(("questions",), ABSENT, asked.params))
                 continue
             missed.remove(like)
@@ -156,6 +166,9 @@ class Comparison:
             yield Difference("call_failed", summary, Change((kind,), recorded, ABSENT))
             return
         for change in outcome_changes(method, params, self._outcome, ending, self.differ):
+            if self._outcome.failed and hides_its_error(ending):
+                yield Difference("error_text_hidden", "The error no longer says what went wrong", change)
+                continue
             summary = f"The {change.place[0]} changed"
             if ending.failed and not self._outcome.failed:
                 said = self._redactor.value(ending.failure_text, ("error", "message"), self._secrets)

@@ -62,6 +62,7 @@ class Criteria:
         for call in sorted({variation.call for variation in self.baseline.varies} - self._matched):
             yield f"The baseline has values that vary for {call}, and no call of that name was replayed."
         for entry in self.baseline.accepted:
-            if entry not in self._used and (has_probed or not entry.is_about_a_probe):
+            is_unused = entry not in self._used and entry.reason != Acceptance.UNSTEADY
+            if is_unused and (has_probed or not entry.is_about_a_probe):
                 what = " ".join(filter(None, [entry.kind, entry.path]))
                 yield f"The baseline accepts a difference that was not found: {what} of {entry.call}."

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import mcp
+from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.migration.paths import Place
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.normal_form import LIST_ITEMS, normal_outcome
 from gateway.migration.replay.schemas import GradedChange, SchemaComparison
+from gateway.migration.replay.words import name_parts
 
 # For each list's method, all of its items.
 Definitions = dict[str, list[Json]]
@@ -23,6 +24,13 @@ KIND_OF_LIST = {
 _FOR_PEOPLE = frozenset({"name", "title", "description", "icons", "annotations", "size"})
 # For each hint, its default, and the value with which hosts stop asking before a call.
 _HINTS = {"readOnlyHint": (False, True), "destructiveHint": (True, False), "idempotentHint": (False, True)}
+_READING = frozenset({"get", "list", "read", "search", "find", "show", "describe", "view", "count", "lookup"})
+
+
+def only_reads(tool: Json) -> bool:
+    """By its hint. Many servers give none, and then the verb that begins its name decides."""
+    hint = jsonrpc.object_at(tool, "annotations").get("readOnlyHint")
+    return hint is True or (hint is None and not _READING.isdisjoint(name_parts(tool["name"])[:1]))
 
 
 def items_in(method: str, page: Outcome) -> list[Json]:
@@ -59,7 +67,9 @@ def _in_item(old: Json, new: Json, outer: Place) -> Iterator[GradedChange]:
     for member in old | new:
         place, before, after = (*outer, member), old.get(member, ABSENT), new.get(member, ABSENT)
         if member == "arguments":
-            yield from SchemaComparison(_as_schema(before), _as_schema(after), is_input=True).changes(place)
+            yield from SchemaComparison(arguments_as_schema(before), arguments_as_schema(after), is_input=True).changes(
+                place
+            )
         elif member in ("inputSchema", "outputSchema") and ABSENT not in (before, after):
             yield from SchemaComparison(before, after, is_input=member == "inputSchema").changes(place)
         elif member == "annotations" and outer[1] == "tools":
@@ -85,7 +95,7 @@ def _in_hints(old: Any, new: Any, place: Place) -> Iterator[GradedChange]:
         yield GradedChange(Change(place, old, new), False, f"Its annotations {'changed' if before else 'are new'}")
 
 
-def _as_schema(arguments: Any) -> Json:
+def arguments_as_schema(arguments: Any) -> Json:
     """A prompt's arguments follow the same rules as a tool's."""
     listed = [item for item in arguments if isinstance(item, dict)] if isinstance(arguments, list) else []
     wording = ("title", "description")

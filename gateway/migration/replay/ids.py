@@ -15,10 +15,12 @@ from gateway.migration.replay.words import (
     as_json,
     is_distinctive,
     looks_generated,
+    names_a_thing,
     nouns_in,
     possible_ids,
     split,
     whole_word,
+    words_in,
 )
 
 # Each table forgets its oldest entry beyond this.
@@ -35,7 +37,7 @@ def _source(subject: str, word: Word) -> Source:
     return subject, any_index(word.place), word.label
 
 
-def _kinds(subject: str, word: Word) -> frozenset[str]:
+def kinds_of(subject: str, word: Word) -> frozenset[str]:
     """What sort of thing an id names, such as `invoice`, as far as the names around it tell."""
     return nouns_in(word.label) or nouns_in(word.noun, subject, *word.place)
 
@@ -46,7 +48,17 @@ def _can_name(subject: str, word: Word, kinds: frozenset[str]) -> bool:
         return False
     if own := nouns_in(word.label):
         return not own.isdisjoint(kinds)
-    return word.is_called_id and (word.place[0] == "params" or not kinds.isdisjoint(_kinds(subject, word)))
+    return word.is_called_id and (word.place[0] == "params" or not kinds.isdisjoint(kinds_of(subject, word)))
+
+
+def things_in(recorded: RecordedCall, *, with_result: bool = False) -> set[str]:
+    """The ids and names by which a call says what it is about."""
+    inputs = [recorded.params.get("arguments"), recorded.params.get("uri")]
+    things = {word.text for word in possible_ids(inputs, ("params",))}
+    things |= {word.text for word in words_in(inputs) if names_a_thing(Word("", word.place).label)}
+    if with_result and recorded.outcome is not None:
+        things |= {word.text for word in possible_ids(recorded.outcome.body, ("result",))}
+    return things
 
 
 def _keep(table: OrderedDict[str, Any], key: str, value: Any) -> None:
@@ -83,8 +95,8 @@ class IdSources:
     def _is_same_thing(origin: str, given: Word, subject: str, used: Word) -> bool:
         if is_distinctive(used.text):
             return looks_generated(used.text) or given.is_called_id or used.is_called_id
-        is_named = given.is_called_id or not nouns_in(given.label).isdisjoint(_kinds(subject, used))
-        return is_named and _can_name(subject, used, _kinds(origin, given))
+        is_named = given.is_called_id or not nouns_in(given.label).isdisjoint(kinds_of(subject, used))
+        return is_named and _can_name(subject, used, kinds_of(origin, given))
 
 
 def _inputs(params: Json) -> Json:
@@ -108,6 +120,14 @@ class IdMap:
         self.by_recorded: OrderedDict[str, list[FollowedId]] = OrderedDict()
         self.by_replayed: OrderedDict[str, list[FollowedId]] = OrderedDict()
 
+    def reversed(self) -> "IdMap":
+        """It turns replayed ids back into recorded ones."""
+        ids = IdMap()
+        for recorded, entries in self.by_recorded.items():
+            for entry in entries:
+                ids.by_recorded.setdefault(entry.replayed or "", []).append(FollowedId(recorded, entry.kinds))
+        return ids
+
 
 class CallIds:
     """The map as one call sees it."""
@@ -127,7 +147,7 @@ class CallIds:
         if is_distinctive(word.text):
             return entries
         fitting = [entry for entry in entries if _can_name(self._subject, word, entry.kinds)]
-        own = _kinds(self._subject, word)
+        own = kinds_of(self._subject, word)
         return [entry for entry in fitting if not entry.kinds.isdisjoint(own)] or fitting
 
     def stands_for(self, recorded: Word, replayed: str) -> bool:
@@ -138,7 +158,7 @@ class CallIds:
 
     def is_fresh(self, recorded: Word, replayed: str) -> bool:
         """Neither id has been seen before."""
-        kinds = _kinds(self._subject, recorded)
+        kinds = kinds_of(self._subject, recorded)
         return not any(
             is_distinctive(text) or entry.kinds == kinds
             for table, text in ((self._map.by_recorded, recorded.text), (self._map.by_replayed, replayed))
@@ -148,7 +168,7 @@ class CallIds:
     def follow(self, recorded: Word, replayed: str | None) -> None:
         if not self.is_fresh(recorded, replayed or ""):
             return
-        entry, ids = FollowedId(replayed, _kinds(self._subject, recorded)), self._map
+        entry, ids = FollowedId(replayed, kinds_of(self._subject, recorded)), self._map
         _keep(ids.by_recorded, recorded.text, [*ids.by_recorded.get(recorded.text, ()), entry])
         if replayed is not None:
             _keep(ids.by_replayed, replayed, [*ids.by_replayed.get(replayed, ()), entry])

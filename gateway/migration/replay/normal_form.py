@@ -1,5 +1,6 @@
-"""Removes from messages the differences that come only from their server's era."""
+"""Removes from messages the differences that come only from their server's era or SDK."""
 
+import re
 from typing import Any
 
 from gateway.core.exchange.outcome import Outcome
@@ -17,6 +18,12 @@ LIST_ITEMS = {
     "resources/list": ("resources", "uri"),
     "resources/templates/list": ("resourceTemplates", "uriTemplate"),
 }
+_SDK_META = ("_fastmcp", "fastmcp")
+_SDK_REFUSAL = re.compile(r"\d+ validation errors? for |Input validation error|Invalid arguments for (tool|prompt) ")
+_SDK_PREFIX = re.compile(
+    r"^(?:(?:MCP error -?\d+|Error (?:executing tool|calling tool|rendering prompt|reading resource"
+    r"|creating resource from template)(?: \S+?)??)(?:: |$))+"
+)
 
 _upward = Translation(LATEST, LATEST_LEGACY, dumps=codec.dumps_text, fired=lambda rule: None)
 
@@ -26,9 +33,13 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
     body = _plain(outcome.body)
     if outcome.is_error:
         return "error", _normal_error(method, params, body)
-    result = without_none(without_envelope(_upward.result(method, params, body)))
+    result = _without_sdk_meta(without_none(without_envelope(_upward.result(method, params, body))))
+    for member in ("contents", *(LIST_ITEMS.get(method, ())[:1])):
+        result = edit_items(result, member, _without_sdk_meta)
     if result.get("isError") is False:
         del result["isError"]
+    if result.get("isError") is True:
+        result = edit_items(result, "content", lambda block: _without_sdk_prefix(block, "text"))
     if "nextCursor" in result:
         result["nextCursor"] = "(more pages)"
     if method == mcp.LIST_TOOLS:
@@ -44,7 +55,17 @@ def normal_question(params: Json, method: str) -> Json:
     bare = without_none(without_envelope(_upward.question(method, _plain(params))[0]))
     if bare.get("mode") == "form":
         del bare["mode"]
-    return edit_object(edit_fields(bare, _normal_field), "requestedSchema", _untitled)
+    return edit_object(edit_fields(bare, _normal_field), "requestedSchema", _normal_form)
+
+
+def refuses_arguments(outcome: Outcome) -> bool:
+    """Whether an SDK found that the arguments break the schema. Each says so in words of its own."""
+    return outcome.failed and _SDK_REFUSAL.search(outcome.failure_text[:300]) is not None
+
+
+def hides_its_error(outcome: Outcome) -> bool:
+    """The Python SDK 2.x says only that a tool failed, unless the tool raised a `ToolError`."""
+    return outcome.failed and _SDK_PREFIX.fullmatch(outcome.failure_text) is not None
 
 
 def url_questions(outcome: Outcome) -> list[RecordedQuestion]:
@@ -72,6 +93,7 @@ def _normal_error(method: str, params: Json, error: Json) -> Json:
     if method == mcp.READ_RESOURCE and error["code"] == jsonrpc.INVALID_PARAMS and names_uri:
         return {"code": error["code"], "message": "(the resource was not found)"}
     # The Python 1.x SDK gives code 0 to an exception in a handler.
+    error = _without_sdk_prefix(error, "message")
     return without_none(error | {"code": error["code"] or jsonrpc.INTERNAL_ERROR})
 
 
@@ -80,6 +102,22 @@ def _by_identity(items: Any, identity: str) -> Any:
         return items
     named = {item[identity]: item for item in items}
     return named if len(named) == len(items) else items
+
+
+def _without_sdk_prefix(holder: Json, member: str) -> Json:
+    text = holder.get(member)
+    return holder | {member: _SDK_PREFIX.sub("", text)} if isinstance(text, str) else holder
+
+
+def _normal_form(schema: Json) -> Json:
+    """SDKs add these from a model's docstring or their schema library. The specification's form has none of them."""
+    return _untitled(without(schema, "description", "$schema", "additionalProperties"))
+
+
+def _without_sdk_meta(holder: Json) -> Json:
+    if not isinstance(meta := holder.get("_meta"), dict):
+        return holder
+    return without_none(holder | {"_meta": without(meta, *_SDK_META) or None})
 
 
 def _normal_field(field: Json) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gateway.core.wire import mcp
-from gateway.core.wire.codec import without_none
+from gateway.core.wire.codec import Json, without_none
 from gateway.migration.recording.conversation import Notifications
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 
@@ -23,10 +23,17 @@ def notification_changes(recorded: Notifications, heard: Notifications, differ: 
             yield summary, change
 
 
+def _normal_log(log: Json) -> Json:
+    """FastMCP wraps the text of each line."""
+    data = log.get("data")
+    is_wrapped = isinstance(data, dict) and without_none(data).keys() == {"msg"}
+    return without_none(log | {"data": log["data"]["msg"]} if is_wrapped else log)
+
+
 def _in_logs(recorded: Notifications, heard: Notifications, differ: Differ) -> Iterator[tuple[str, Change]]:
     strict = replace(differ, learned=None)
     places = [("notifications", "logs", str(index)) for index in range(len(recorded.logs))]
-    expected, others = list(map(without_none, recorded.logs)), list(map(without_none, heard.logs))
+    expected, others = list(map(_normal_log, recorded.logs)), list(map(_normal_log, heard.logs))
     missing = []
     for log, place in zip(expected, places, strict=True):
         if (same := next((other for other in others if strict.is_same(log, other, place)), None)) is None:

@@ -10,7 +10,7 @@ from gateway.migration.paths import spell
 from gateway.migration.replay.baseline import Baseline
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.ignores import Ignores
-from gateway.migration.replay.normal_form import normal_outcome, normal_question
+from gateway.migration.replay.normal_form import normal_outcome, normal_question, refuses_arguments
 from gateway.migration.replay.words import as_json
 from gateway_rules.edit import without
 
@@ -42,6 +42,8 @@ def differing_question_paths(method: str, first: Json, second: Json) -> list[str
 
 
 def outcome_changes(method: str, params: Json, recorded: Outcome, replayed: Outcome, differ: Differ) -> list[Change]:
+    if recorded.failed and replayed.failed and (refuses_arguments(recorded) or refuses_arguments(replayed)):
+        return []
     (kind, old), (new_kind, new) = normal_outcome(method, params, recorded), normal_outcome(method, params, replayed)
     if kind != new_kind or recorded.failed != replayed.failed:
         # What the one says has nothing to do with the other's members.

@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
 
 from gateway.core.wire import codec
@@ -13,8 +13,8 @@ from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.selection import bounded_subject
 
 Verdict = Literal["same", "different", "skipped"]
-# Each says more than those before it.
-ProbeStatus = Literal["unknown", "passed", "accepted", "failed"]
+# Each is graver than those before it. A probe is `skipped` if it does not apply, and `unknown` if it could not tell.
+ProbeStatus = Literal["skipped", "passed", "accepted", "unknown", "failed"]
 PROBE_STATUSES: tuple[ProbeStatus, ...] = get_args(ProbeStatus)
 
 
@@ -28,8 +28,9 @@ class ProbeResult:
     summary: str
 
     @property
-    def is_finding(self) -> bool:
-        return self.status in ("accepted", "failed")
+    def is_failure(self) -> bool:
+        """An approval that could not be tested is no pass."""
+        return self.status in ("unknown", "failed")
 
 
 class Results:
@@ -51,8 +52,12 @@ class Results:
         self.definition_sources: set[str] = set()
         # The list changes that the recorded server announced, and this one did not.
         self.missing_announcements: list[Json] = []
-        # The most telling result of each probe, for each tool.
+        # The gravest result of each probe, for each tool.
         self.probes: dict[tuple[str, ProbeKind], ProbeResult] = {}
+        # From `compare`: the old server, whether each of its tools ever succeeded, and how the rest failed.
+        self.old_address: str | None = None
+        self.tools: dict[str, bool] = {}
+        self.not_reached: dict[str, str] = {}
         self.accepted = self.followed_ids = 0
         # What `--learn` added to the baseline, and the lists that it keeps there.
         self.learned: list[Variation] | None = None
@@ -73,7 +78,7 @@ class Results:
 
     @property
     def failed_probes(self) -> list[ProbeResult]:
-        return [probe for probe in self.probes.values() if probe.status == "failed"]
+        return [probe for probe in self.probes.values() if probe.is_failure]
 
     @property
     def exit_status(self) -> int:
@@ -99,6 +104,8 @@ class Results:
         earlier = self.probes.setdefault((probe.name, probe.kind), probe)
         if PROBE_STATUSES.index(probe.status) > PROBE_STATUSES.index(earlier.status):
             self.probes[probe.name, probe.kind] = probe
+        elif probe.status == "failed" and probe.summary not in earlier.summary:  # at another of its questions
+            self.probes[probe.name, probe.kind] = replace(earlier, summary=f"{earlier.summary} {probe.summary}")
 
     def calls(self, verdict: Verdict | None = None) -> Iterator[Json]:
         self._calls.seek(0)

@@ -3,22 +3,26 @@
 import asyncio
 import contextlib
 import copy
+import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gateway.config.settings import Settings
+from gateway.config.settings import RouteSettings, Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import EraChoice
 from gateway.core.exchange.faults import Fault, NotDelivered
 from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver
 from gateway.migration.recording.conversation import RecordedCall
+from gateway.migration.recording.credentials import own_credentials
+from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.calls import CallReplayer, graded_entries
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.definitions import Definitions
 from gateway.migration.replay.ids import IdMap
 from gateway.migration.replay.normal_form import LIST_ITEMS
+from gateway.migration.replay.reset import Reset
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.selection import Selection
 from gateway.migration.text import quoted
@@ -31,47 +35,90 @@ _LATE_ANNOUNCEMENT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
-class ReplayPlan:
+class Server:
+    """A server under test, and how to reach it."""
+
     settings: Settings
-    selection: Selection
-    criteria: Criteria
     timeout: float
     headers: Mapping[str, str] = field(default_factory=dict)
-    both_eras: bool = False
-    probes: bool = False
-    # The old server, for its lists; and another instance of the new one, for the probes.
-    old: Settings | None = None
-    second: Settings | None = None
+    reset: Reset | None = None
     clock: Clock | None = None
 
     @property
-    def steps(self) -> int:
-        return self.selection.total * (1 + self.both_eras + self.probes)
+    def route(self) -> RouteSettings:
+        [route] = self.settings.routes.values()
+        return route
 
     @contextlib.asynccontextmanager
-    async def clients_of(self, settings: Settings, era: EraChoice | None = None) -> AsyncIterator[RecordedClients]:
+    async def clients(self, era: EraChoice | None = None, *, listens: bool = False) -> AsyncIterator[RecordedClients]:
         """Each use starts a stdio server anew."""
-        [(name, route)] = settings.routes.items()
+        [(name, route)] = self.settings.routes.items()
         if era is not None:
             route = route.model_copy(update={"upstream": route.upstream.model_copy(update={"era": era})})
         if route.upstream.url is not None and route.sessions.max_total is None:
             # A long recording has many callers, and the default cap would keep a session for thousands of them.
             sessions = route.sessions.model_copy(update={"max_total": _SESSIONS_OVER_HTTP})
             route = route.model_copy(update={"sessions": sessions})
-        headers = self.headers if settings is not self.old else {}  # the credentials are the new server's
-        async with Driver(settings.model_copy(update={"routes": {name: route}}), headers, self.clock) as driver:
-            clients = RecordedClients(driver, self.timeout, listens=self.selection.has_notifications)
-            with contextlib.closing(clients):
+        settings = self.settings.model_copy(update={"routes": {name: route}})
+        async with Driver(settings, self.headers, self.clock) as driver:
+            with contextlib.closing(RecordedClients(driver, self.timeout, listens=listens)) as clients:
                 yield clients
+
+
+def is_url(target: str) -> bool:
+    """Where one flag takes a URL or a command."""
+    return re.match(r"https?://|unix:", target.strip(), re.IGNORECASE) is not None
+
+
+def redactor_for(*servers: Server) -> Redactor:
+    """It hides the credentials of all of them."""
+    credentials = (
+        value for server in servers for value in (*server.headers.values(), *own_credentials(server.settings))
+    )
+    return Redactor(servers[0].settings.record, credentials)
+
+
+async def read_lists(clients: RecordedClients, reader: RecordedCall) -> tuple[Definitions, dict[str, str]]:
+    """The lists that this client is shown, and the error of each that failed."""
+    played = clients.of(reader)
+    lists: Definitions = {}
+    failures = {}
+    for method in LIST_ITEMS:
+        listed = await clients.read_list(played, method)
+        if isinstance(listed, NotDelivered) and not lists:
+            raise listed
+        if isinstance(listed, list):
+            lists[method] = listed
+        else:
+            failures[method] = listed.message if isinstance(listed, Fault) else listed.failure_text
+    played.disconnect()
+    return lists, failures
+
+
+@dataclass(slots=True)
+class ReplayPlan:
+    server: Server
+    selection: Selection
+    criteria: Criteria
+    both_eras: bool = False
+    probes: bool = False
+    # The old server, for its lists; and another instance of the new one, for the probes.
+    old: Server | None = None
+    second: Server | None = None
+    # `compare` made the recording, and asks for probes wherever they apply.
+    is_generated: bool = False
+
+    @property
+    def steps(self) -> int:
+        return self.selection.total * (1 + self.both_eras) + self.probes * len(self.selection.approvals)
 
     @property
     def eras(self) -> list[EraChoice | None]:
         """One for each pass. None keeps the setting."""
-        [route] = self.settings.routes.values()
         if self.both_eras:
             return ["modern", "legacy"]
         # The port's clients will meet its modern path, whichever the recorded ones took. The old server's did not.
-        is_chosen = "era" in route.upstream.model_fields_set or self.criteria.is_learning
+        is_chosen = "era" in self.server.route.upstream.model_fields_set or self.criteria.is_learning
         return [None if is_chosen else "prefer-modern"]
 
 
@@ -86,7 +133,9 @@ class Replay:
         plan, results = self._plan, self._results
         old_lists = await self._old_lists()
         for era in plan.eras:
-            async with plan.clients_of(plan.settings, era) as clients:
+            if plan.server.reset is not None:
+                await plan.server.reset()
+            async with plan.server.clients(era, listens=plan.selection.has_notifications) as clients:
                 try:
                     await self._compare_lists(clients, old_lists)
                     if not results.stopped:
@@ -107,7 +156,7 @@ class Replay:
         ):
             results.notes.append(
                 "The legacy path was not tested. Legacy clients take it, if the server has one, unless a gateway with "
-                "--upstream-era modern is in between. --both-eras tests it."
+                "--upstream-era modern is in between. `replay --both-eras` tests it."
             )
         if plan.probes:
             await self._probe()
@@ -125,7 +174,7 @@ class Replay:
         plan, baseline = self._plan, self._criteria.baseline
         if plan.old is None:
             return {str(method): items for method, items in ((baseline and baseline.definitions) or {}).items()}
-        async with plan.clients_of(plan.old) as clients:
+        async with plan.old.clients() as clients:
             try:
                 return await self._read_lists(clients, "old server")
             except NotDelivered as fault:
@@ -133,24 +182,17 @@ class Replay:
 
     async def _read_lists(self, clients: RecordedClients, whose: str) -> Definitions:
         """As a client with every capability, which is shown the most."""
-        reader = RecordedCall("", "", {}, LATEST_LEGACY, PROFILES["every capability"])
-        played = clients.of(reader)
-        lists: Definitions = {}
-        for method in LIST_ITEMS:
-            listed = await clients.read_list(played, method)
-            if isinstance(listed, NotDelivered) and not lists:
-                raise listed
-            if isinstance(listed, list):
-                lists[method] = self._criteria.redactor.value(listed, ("result", LIST_ITEMS[method][0]))
-            else:
-                cause = self._criteria.redactor.value(
-                    listed.message if isinstance(listed, Fault) else listed.failure_text, ("error", "message")
-                )
-                self._results.warnings.append(f"The {whose}'s {method} failed: {quoted(cause)}")
-                if whose == "server":
-                    lists[method] = []  # its clients are shown nothing
-        played.disconnect()
-        return lists
+        lists, failures = await read_lists(
+            clients, RecordedCall("", "", {}, LATEST_LEGACY, PROFILES["every capability"])
+        )
+        redact = self._criteria.redactor.value
+        for method, cause in failures.items():
+            self._results.warnings.append(
+                f"The {whose}'s {method} failed: {quoted(redact(cause, ('error', 'message')))}"
+            )
+            if whose == "server":
+                lists[method] = []  # its clients are shown nothing
+        return {method: redact(items, ("result", LIST_ITEMS[method][0])) for method, items in lists.items()}
 
     async def _compare_lists(self, clients: RecordedClients, old_lists: Definitions) -> None:
         """Before any call, because calls may change the lists."""
@@ -166,14 +208,22 @@ class Replay:
             return
         for method, old in old_lists.items():
             entries = list(graded_entries(method, old, lists[method], self._criteria))
-            self._results.add_definitions(entries, "the baseline" if self._plan.old is None else "the old server")
+            self._results.add_definitions(
+                entries, "the old server" if self._plan.old or self._plan.is_generated else "the baseline"
+            )
 
     async def _replay_calls(self, clients: RecordedClients, about: Mapping[str, object]) -> None:
         selection, results = self._plan.selection, self._results
         replayer = CallReplayer(clients, self._criteria, IdMap(selection.id_sources))
         undelivered, has_delivered = 0, False
+        scenario, reset = None, self._plan.server.reset
         for line, recorded in selection:
-            replayed = await replayer.replay(recorded)
+            if reset is not None and recorded.scenario != scenario:
+                await reset()
+                # After a reset, the server may give the same ids to other things.
+                results.followed_ids += replayer.ids.followed
+                scenario, replayer.ids = recorded.scenario, IdMap(selection.id_sources)
+            replayed = await replayer.replay(recorded, line)
             if replayed.verdict != "skipped":
                 fault = replayed.fault if isinstance(replayed.fault, NotDelivered) else None
                 undelivered = undelivered + 1 if fault else 0
@@ -209,21 +259,23 @@ class Replay:
         from gateway.migration.probes.run import probe_approvals
 
         plan, results = self._plan, self._results
-        if not any(map(is_modern, results.revisions)):
+        has_modern_path = any(map(is_modern, results.revisions))
+        if plan.is_generated and not (has_modern_path and plan.selection.approvals):
+            return
+        if not has_modern_path:
             results.stopped = "--probe needs the server's modern path, and it was spoken to only in the legacy era."
             return
         if not plan.selection.approvals:
             results.warnings.append("Nothing was probed: the recording has no form that was accepted.")
             return
-        [route] = plan.settings.routes.values()
-        can_start_another = route.upstream.command is not None and route.sessions.max_total != 1
-        second_settings = plan.second or (plan.settings if can_start_another else None)
+        server = plan.server
+        can_start_another = server.route.upstream.command is not None and server.route.sessions.max_total != 1
+        other = plan.second or (server if can_start_another else None)
         async with contextlib.AsyncExitStack() as stack:
-            clients = await stack.enter_async_context(plan.clients_of(plan.settings, "modern"))
-            second = None
-            if second_settings is not None:
-                second = await stack.enter_async_context(plan.clients_of(second_settings, "modern"))
+            listens = plan.selection.has_notifications
+            clients = await stack.enter_async_context(server.clients("modern", listens=listens))
+            second = await stack.enter_async_context(other.clients("modern")) if other else None
             # The warnings of the ignores are about the first pass alone.
             criteria = replace(self._criteria, ignores=copy.deepcopy(self._criteria.ignores))
             replayer = CallReplayer(clients, criteria, IdMap(plan.selection.id_sources))
-            await probe_approvals(plan.selection, replayer, second, results, self._on_progress)
+            await probe_approvals(plan.selection, replayer, second, server.reset, results, self._on_progress)

@@ -43,7 +43,7 @@ class SchemaComparison:
             if (pair := (codec.digest(old), codec.digest(new))) in self._compared:
                 return
             self._compared.add(pair)
-        old, new = _simplified(old, self._old), _simplified(new, self._new)
+        old, new = simplified(old, self._old), simplified(new, self._new)
         subject = f"The {self._noun} `{name}`" if name else f"The {'input' if self._is_input else 'output'} schema"
         if not isinstance(old, dict) or not isinstance(new, dict):
             if old != new:
@@ -75,7 +75,7 @@ class SchemaComparison:
 
     def _in_properties(self, old: Json, new: Json, place: Place, outer: str) -> Iterator[GradedChange]:
         before, after = jsonrpc.object_at(old, "properties"), jsonrpc.object_at(new, "properties")
-        was_required, is_required = (_required(side) for side in (old, new))
+        was_required, is_required = (required_in(side) for side in (old, new))
         for key in dict.fromkeys([*before, *after, *sorted(was_required ^ is_required)]):
             name, inner = f"{outer}.{key}" if outer else key, (*place, "properties", key)
             subject = f"The {self._noun} `{name}`"
@@ -97,8 +97,9 @@ class SchemaComparison:
         if keyword in ("items", "additionalProperties") and not any(isinstance(side, list) for side in (old, new)):
             if keyword == "additionalProperties" and (old is False) != (new is False):
                 what = "no longer allows" if new is False else "now allows"
-                # More members in a result harm no client.
-                yield GradedChange(change, self._is_input and new is False, f"{subject} {what} unlisted members")
+                # More members in a result harm no client. Some SDKs close every input schema, and others none.
+                is_breaking = self._is_input and new is False and (old is not ABSENT or bool(name))
+                yield GradedChange(change, is_breaking, f"{subject} {what} unlisted members")
             else:
                 old, new = True if old is ABSENT else old, True if new is ABSENT else new
                 yield from self._compare(old, new, change.place, f"{name}[]")
@@ -141,7 +142,7 @@ def _are_lists(*values: Any) -> bool:
     return all(isinstance(value, list) for value in values)
 
 
-def _simplified(schema: Any, root: Any, depth: int = 0) -> Any:
+def simplified(schema: Any, root: Any, depth: int = 0) -> Any:
     """One spelling for what SDKs write in several: a local `$ref`, and a type that may be null."""
     if schema is True:
         return {}
@@ -149,10 +150,10 @@ def _simplified(schema: Any, root: Any, depth: int = 0) -> Any:
         return schema
     rest = {keyword: value for keyword, value in schema.items() if keyword not in ("$ref", "anyOf")}
     if isinstance(target := _target(schema.get("$ref"), root), dict) and "anyOf" not in schema:
-        return _simplified({k: v for k, v in target.items() if k != "title"} | rest, root, depth + 1)
+        return simplified({k: v for k, v in target.items() if k != "title"} | rest, root, depth + 1)
     branches = schema.get("anyOf")
     if isinstance(branches, list) and "$ref" not in schema and "type" not in schema:
-        simple = [_simplified(branch, root, depth + 10) for branch in branches]
+        simple = [simplified(branch, root, depth + 10) for branch in branches]
         if all(isinstance(branch, dict) and isinstance(branch.get("type"), str) for branch in simple):
             detailed = [branch for branch in simple if len(branch) > 1]
             if len(detailed) <= 1 and (not detailed or sum(b["type"] != "null" for b in simple) == 1):
@@ -179,6 +180,6 @@ def _choices(schema: Json) -> set[str] | None:
     return set(map(codec.digest, values)) if isinstance(values, list) else None
 
 
-def _required(schema: Json) -> set[str]:
+def required_in(schema: Json) -> set[str]:
     names = schema.get("required")
     return {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()

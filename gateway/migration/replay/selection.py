@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from gateway.core.wire import codec, mcp
+from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.ids import IdSources
@@ -44,7 +45,13 @@ def approvals_in(conversation: RecordedCall) -> list[RecordedQuestion]:
     if conversation.outcome is None or conversation.outcome.failed:
         return []
     forms = (asked for asked in conversation.questions if asked.method == mcp.ELICIT and "url" not in asked.params)
-    return [asked for asked in forms if asked.answer is not None and asked.answer.body.get("action") == "accept"]
+    return [asked for asked in forms if asked.answer is not None and _says_yes(asked.answer.body)]
+
+
+def _says_yes(answer: Json) -> bool:
+    """A form that was accepted with a plain "no" in it ends as a refused one does."""
+    flags = {value for value in jsonrpc.object_at(answer, "content").values() if isinstance(value, bool)}
+    return answer.get("action") == "accept" and flags != {False}
 
 
 def bounded_subject(subject: str, known: "Counter[str] | dict[str, Counter[str]]") -> str:
@@ -66,7 +73,8 @@ class Selection:
         # The list changes that the server announced, each with the first line that has it.
         self.list_changes: dict[str, int] = {}
         self.has_notifications = self.has_legacy_clients = False
-        self.approvals = 0
+        # The tools and prompts with an approval to probe.
+        self.approvals: set[str] = set()
         sources = IdSources()
         for line, conversation in self:
             self.total += 1
@@ -77,7 +85,8 @@ class Selection:
                 continue
             self.to_send += 1
             self.has_legacy_clients |= not is_modern(conversation.client_revision)
-            self.approvals += len(approvals_in(conversation))
+            if approvals_in(conversation):
+                self.approvals.add(conversation.subject)
             self.has_notifications |= bool(conversation.notifications.as_json())
             for method in LIST_CHANGED.intersection(conversation.notifications.list_changes):
                 self.list_changes.setdefault(method, line)

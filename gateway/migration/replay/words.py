@@ -31,6 +31,9 @@ _ID_NAMES = frozenset({"id", "uid", "uuid", "guid", "oid", "sha", "hash", "numbe
 _EMPTY_NAMES = _ID_NAMES | {"result", "structured", "content", "text", "param", "argument", "get", "create", "list"}
 # These stand between a thing and its id, as in "a task with the ID 7".
 _LINKING_WORDS = _ID_NAMES | {"a", "an", "the", "with", "has", "is", "its", "as", "new", "created", "successfully"}
+_NAMING = frozenset(
+    {"name", "title", "key", "slug", "id", "path", "file", "filename", "source", "branch", "query", "from", "to"}
+)
 _PAGING_NAMES = frozenset({"page", "next", "after", "continuation", "marker"})
 _BASE64 = re.compile(r"[\w+/-]{6,}={1,2}")
 _LONGEST_TEXT = 200_000
@@ -75,6 +78,11 @@ def looks_generated(text: str) -> bool:
 def is_distinctive(text: str) -> bool:
     """Whether it means the same thing wherever it stands. A counter's 7 does not."""
     return len(text) >= 8 if is_number(text) else len(text) >= 5 and not text.isalpha()
+
+
+def names_a_thing(label: str) -> bool:
+    """Whether an argument of this name says which thing is meant, as `path` does and `content` does not."""
+    return not _NAMING.isdisjoint(name_parts(label)[-1:])
 
 
 def name_parts(name: str) -> list[str]:

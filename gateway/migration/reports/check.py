@@ -7,7 +7,7 @@ from click import style
 
 from gateway.migration.check.findings import SEVERITIES, Check, CheckResult, Finding
 from gateway.migration.check.state import StateAssessment
-from gateway.migration.reports.markup import render
+from gateway.migration.reports.markup import now, render
 from gateway.migration.text import count, printable
 from gateway_rules import is_modern
 
@@ -24,9 +24,10 @@ def report(result: CheckResult, form: str) -> Iterator[str]:
     return render(
         template,
         result=result,
+        date=now(),
         groups=_groups(result),
         verdict=_verdict(result),
-        facts=_facts(result),
+        facts={"Date": now()} | _facts(result),
         coverage=_coverage,
         state_heading=_state_heading,
         clients=_clients(result),
@@ -63,7 +64,16 @@ def _verdict(result: CheckResult) -> str:
     if result.legacy_deadline is None:
         return _verdict_on_server(result)
     remaining = len(result.remaining_legacy_clients)
-    return f"{_verdict_on_server(result)} Legacy clients that remain: {remaining or 'none'}."
+    verdict = f"{_verdict_on_server(result)} Legacy clients that remain: {remaining or 'none'}."
+    return " ".join([verdict, *_shortfall(result)])
+
+
+def _shortfall(result: CheckResult) -> list[str]:
+    """Without `--since`, the deadline is the start of the epoch."""
+    began, deadline = result.recording_began, result.legacy_deadline
+    if began is None or deadline is None or not deadline.timestamp() or began <= deadline:
+        return []
+    return [f"The recording begins on {began:%Y-%m-%d}, later than --since, so it shows no client before then."]
 
 
 def _verdict_on_server(result: CheckResult) -> str:
@@ -95,6 +105,7 @@ def _clients(result: CheckResult) -> list[dict[str, object]]:
 def _as_json(result: CheckResult) -> dict[str, object]:
     return {
         "version": 1,
+        "date": now(),
         "target": result.target,
         "server": {
             "address": result.address,
@@ -108,12 +119,12 @@ def _as_json(result: CheckResult) -> dict[str, object]:
         "findings": [finding.as_json() for finding in result.findings],
         "clients": _clients(result),
         "state": result.state and result.state.as_json(),
-        "notes": [*result.notes, *result.not_seen],
+        "notes": [*result.notes, *result.not_seen, *_shortfall(result)],
     }
 
 
 def _as_text(result: CheckResult) -> Iterator[str]:
-    for label, fact in _facts(result).items():
+    for label, fact in ({"Date": now()} | _facts(result)).items():
         yield f"{style(label, bold=True)}{' ' * (8 - len(label))}{printable(fact)}"
     for check, findings in _groups(result).items():
         yield f"\n{style(check.severity, fg=_COLOURS[check.severity], bold=True)} {style(check.id, bold=True)}"

@@ -1,6 +1,7 @@
 """Renders the HTML and JUnit templates. Whatever a peer said stays text."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
 from gateway.migration.text import count, printable
@@ -19,3 +20,8 @@ def render(template: str, **values: Any) -> Iterator[str]:
         finalize=lambda value: printable(value, lines=True) if type(value) is str else value,
     )
     return environment.get_template(template).generate(count=count, **values)
+
+
+def now() -> str:
+    """The date of a report."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

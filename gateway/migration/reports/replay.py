@@ -1,4 +1,4 @@
-"""The report of `replay`. Each format streams."""
+"""The report of `replay` and `compare`. Each format streams."""
 
 import difflib
 import itertools
@@ -11,22 +11,23 @@ from click import style
 
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
-from gateway.migration.probes.advice import CHECKS, FIXES
+from gateway.migration.probes.advice import CHECKS, FAULTS, FIXES
+from gateway.migration.replay.causes import Cause, causes_of
 from gateway.migration.replay.entries import common_start
 from gateway.migration.replay.results import PROBE_STATUSES, ProbeResult, Results
-from gateway.migration.reports.markup import render
+from gateway.migration.reports.markup import now, render
 from gateway.migration.text import count, printable, quoted, shorten
 from gateway_rules import is_modern
+from gateway_rules.edit import without
 
 # For people. JSON and JUnit have every call.
 MOST_SHOWN = 200
-MOST_SHOWN_OF_ONE = 5
 MOST_SAFE_SHOWN = 15
 _MOST_LINES = 40
 _WIDTH = 300
 _COLOURS = {"-": "red", "+": "green"}
 _GRADES = {"breaking": "red", "accepted": "yellow", "safe": "green"}
-_STATUSES = {"failed": "red", "accepted": "yellow", "passed": "green", "unknown": "yellow"}
+_STATUSES = {"accepted": "yellow", "passed": "green", "skipped": "yellow"}
 _ELSEWHERE = "--format json has them all."
 
 
@@ -42,9 +43,13 @@ def report(results: Results, form: str) -> Iterator[str]:
         verdict=results.stopped if _nothing_ran(results) else _verdict(results),
         facts=_facts(results),
         notes=[*results.warnings, *_notes(results), *filter(None, [not _nothing_ran(results) and results.stopped])],
-        shown=_shown(results),
+        causes=causes_of(results),
+        most_shown=MOST_SHOWN,
+        folded=folded_calls,
+        date=now(),
+        faults=FAULTS,
         subjects=_subjects(results),
-        definitions=_definitions(results),
+        harmless=_harmless_changes(results),
         probes=_probes(results),
         checks=CHECKS,
         fixes=FIXES,
@@ -67,10 +72,30 @@ def diff_lines(difference: Json) -> list[tuple[str, str]]:
     return [(sign, quoted(difference[side], _WIDTH)) for sign, side in sides if side in difference]
 
 
-def difference_lines(difference: Json, indent: str = "  ") -> Iterator[str]:
-    yield printable(f"{indent}{difference['summary']}") + style(printable(f"  [{difference['path']}]"), dim=True)
+def difference_lines(difference: Json) -> Iterator[str]:
+    tag = " ".join(filter(None, [difference["kind"], difference.get("path")]))
+    yield printable(difference["summary"]) + style(printable(f"  [{tag}]"), dim=True)
     for sign, line in diff_lines(difference):
-        yield style(printable(f"{indent}  {sign} {line}"), fg=_COLOURS.get(sign))
+        yield style(printable(f"  {sign} {line}"), fg=_COLOURS.get(sign))
+
+
+def cause_lines(cause: Cause) -> Iterator[str]:
+    heading, *changes = difference_lines(cause.difference)
+    yield f"{style(printable(cause.name), fg='red', bold=True)}: {heading}"
+    yield from [printable(f"  {cause.seen}")] * bool(cause.seen)
+    yield from changes
+    yield from [printable(f"  It shows in {folded_calls(cause)}.")] * bool(cause.calls)
+    yield from [f"  Fix: {cause.fix}"] * bool(cause.fix)
+    for index, line in enumerate(cause.accept):
+        yield printable(f"  {'' if index else 'To accept:':<11}{line}")
+
+
+def folded_calls(cause: Cause) -> str:
+    parts = []
+    for name, number in itertools.islice(cause.calls.items(), MOST_SAFE_SHOWN):
+        lines = ", ".join(map(str, cause.lines[name])) + ", …" * (number > len(cause.lines[name]))
+        parts.append(f"{count(number, 'call')} of {name} (line{'s' * (number > 1)} {lines})")
+    return ", ".join(parts) + ", and others" * (len(cause.calls) > len(parts))
 
 
 def _nothing_ran(results: Results) -> bool:
@@ -82,7 +107,9 @@ def _paths(results: Results) -> list[str]:
 
 
 def _facts(results: Results) -> dict[str, str]:
-    facts = {"Recording": results.recording, "Server": results.address}
+    facts = {"Date": now(), "Recording": results.recording, "Server": results.address}
+    if results.old_address is not None:
+        facts = {"Date": now(), "Old": results.old_address, "New": results.address, "Calls": results.recording}
     if (paths := _paths(results)) and not _nothing_ran(results):
         spoken = ", ".join(sorted(results.revisions))
         facts["Tested"] = f"its {' and '.join(paths)} path{'s' * (len(paths) > 1)} ({spoken})"
@@ -92,7 +119,9 @@ def _facts(results: Results) -> dict[str, str]:
 
 
 def _notes(results: Results) -> list[str]:
-    notes = list(results.notes)
+    notes = [*results.notes, *(f"Not reached: {name}: {why}" for name, why in results.not_reached.items())]
+    if results.not_reached:
+        notes.append("Only the errors of these were compared. --examples gives them arguments that work.")
     if results.stopped:
         return notes
     if results.followed_ids:
@@ -119,6 +148,8 @@ def _verdict(results: Results) -> str:
     totals = results.totals
     counts = "{same:,} same, {different:,} different, {skipped:,} skipped".format_map(totals)
     sentences = [f"{count(totals.total(), 'call')}: {counts}."]
+    if results.tools:
+        sentences.insert(0, f"Reached {sum(results.tools.values()):,} of {count(len(results.tools), 'tool')}.")
     if grades := Counter(entry["grade"] for entry in results.definitions.values()):
         graded = ", ".join(f"{grades[grade]:,} {grade}" for grade in _GRADES if grades[grade] or grade == "breaking")
         sentences.append(f"{count(grades.total(), 'change')} in the lists: {graded}.")
@@ -146,24 +177,20 @@ def _probes(results: Results) -> list[ProbeResult]:
     return sorted(results.probes.values(), key=lambda probe: (probe.name, list(CHECKS).index(probe.kind)))
 
 
-def _shown(results: Results) -> Iterator[Json | int]:
-    """A few calls of each name, so that one noisy tool does not hide the others. Last comes the number left out."""
-    shown: Counter[str] = Counter()
-    left_out = 0
-    for call in results.calls("different"):
-        if "grade" in call["differences"][0]:
-            continue  # a list's changes have a section of their own
-        if shown.total() < MOST_SHOWN and shown[call["name"]] < MOST_SHOWN_OF_ONE:
-            shown[call["name"]] += 1
-            yield call
-        else:
-            left_out += 1
-    yield left_out
+def _harmless_changes(results: Results) -> dict[tuple[str, str, str], str]:
+    """For each grade, kind of item and summary, the names. The same change is often made to every tool."""
+    names: dict[tuple[str, str, str], list[str]] = {}
+    for entry in _definitions(results):
+        if entry["grade"] != "breaking":
+            names.setdefault((entry["grade"], entry["of"], entry["summary"]), []).append(entry["name"])
+    return {key: shorten(", ".join(dict.fromkeys(listed)), _WIDTH) for key, listed in names.items()}
 
 
 def _as_json(results: Results) -> Iterator[str]:
+    causes = causes_of(results)
     head = {
         "version": 1,
+        "date": now(),
         "recording": results.recording,
         "server": {"address": results.address, "revisions": sorted(results.revisions)},
         "tested": _paths(results),
@@ -171,10 +198,14 @@ def _as_json(results: Results) -> Iterator[str]:
         "stopped": results.stopped,
         "notes": _notes(results),
         "warnings": results.warnings,
+        "tools": results.tools,
+        "not_reached": results.not_reached,
+        "causes": [{"name": cause.name, **cause.difference} | without(asdict(cause), "difference") for cause in causes],
         "definitions": _definitions(results),
         "notifications": results.missing_announcements,
         "probes": [
-            asdict(probe) | {"fix": FIXES[probe.kind] if probe.is_finding else None} for probe in _probes(results)
+            asdict(probe) | {"fix": FIXES[probe.kind] if probe.status == "failed" else None}
+            for probe in _probes(results)
         ],
         "learned": [variation.model_dump(by_alias=True, exclude_none=True) for variation in results.learned or ()],
     }
@@ -189,7 +220,14 @@ def _as_text(results: Results) -> Iterator[str]:
         yield style(printable(f"Nothing was compared. {results.stopped}", lines=True), bold=True) + "\n"
     for label, fact in _facts(results).items():
         yield f"{style(label, bold=True)}{' ' * (11 - len(label))}{printable(fact)}"
-    yield from _calls_as_text(results)
+    causes = causes_of(results)
+    for cause in causes[:MOST_SHOWN]:
+        yield ""
+        yield from cause_lines(cause)
+    if len(causes) > MOST_SHOWN:
+        yield f"\nThere are {len(causes) - MOST_SHOWN:,} more causes. {_ELSEWHERE}"
+    if causes:
+        yield "\nA line to accept goes under `accepted:` in the file of --baseline, which begins with `version: 1`."
     yield from _definitions_as_text(results)
     yield from _probes_as_text(results)
     if results.learned is not None:
@@ -212,53 +250,21 @@ def _as_text(results: Results) -> Iterator[str]:
         yield style(_verdict(results), bold=True)
 
 
-def _calls_as_text(results: Results) -> Iterator[str]:
-    for call in _shown(results):
-        if isinstance(call, int):
-            yield from [f"\n{call:,} more differ. {_ELSEWHERE}"] * (call > 0)
-            continue
-        arguments = "" if call["arguments"] == "{}" else f" {call['arguments']}"
-        where = f"line {call['line']}" + (f", {call['era']} path" if "era" in call else "")
-        yield f"\n{style(printable(call['name']), bold=True)}{printable(arguments)} ({where})"
-        for difference in call["differences"]:
-            yield from difference_lines(difference)
-        if call["more_differences"]:
-            yield f"  … and {count(call['more_differences'], 'more difference')} in this call"
-    for entry in results.missing_announcements:
-        yield ""
-        yield from difference_lines(entry, "")
-
-
 def _definitions_as_text(results: Results) -> Iterator[str]:
-    if results.definitions:
+    if harmless := _harmless_changes(results):
         yield style("\nTools, prompts and resources", bold=True)
-    # The same safe change, such as new annotations, is often made to every tool.
-    safe: dict[tuple[str, str], list[str]] = {}
-    for entry in _definitions(results):
-        if entry["grade"] == "safe":
-            safe.setdefault((entry["of"], entry["summary"]), []).append(entry["name"])
-            continue
-        grade = style(f"{entry['grade']:<10}", fg=_GRADES[entry["grade"]])
-        lines = difference_lines(entry | {"summary": f"{entry['of']} {entry['name']}: {entry['summary']}"}, "")
-        yield f"  {grade}{next(lines)}"
-        yield from (f"{' ' * 10}{line}" for line in lines)
-    for (kind, summary), names in itertools.islice(safe.items(), MOST_SAFE_SHOWN):
-        listed = shorten(", ".join(dict.fromkeys(names)), _WIDTH)
-        yield f"  {style('safe      ', fg='green')}{printable(f'{kind} {listed}: {summary}')}"
-    if more := sum(map(len, list(safe.values())[MOST_SAFE_SHOWN:])):
-        yield f"  {count(more, 'more safe change')}. {_ELSEWHERE}"
+    for (grade, kind, summary), names in itertools.islice(harmless.items(), MOST_SAFE_SHOWN):
+        yield f"  {style(f'{grade:<10}', fg=_GRADES[grade])}{printable(f'{kind} {names}: {summary}')}"
+    if len(harmless) > MOST_SAFE_SHOWN:
+        yield f"  {count(len(harmless) - MOST_SAFE_SHOWN, 'more safe change')}. {_ELSEWHERE}"
 
 
 def _probes_as_text(results: Results) -> Iterator[str]:
-    for name, probes in itertools.groupby(_probes(results), key=lambda probe: probe.name):
+    """Those that failed are among the causes."""
+    others = (probe for probe in _probes(results) if not probe.is_failure)
+    for name, probes in itertools.groupby(others, key=lambda probe: probe.name):
         yield style(f"\nProbes of {printable(name)}", bold=True)
-        explained = ""
         for probe in probes:
-            status = style(f"{probe.status:<10}", fg=_STATUSES[probe.status])
-            yield f"  {status}{CHECKS[probe.kind]}" + style(f"  [{probe.kind}]", dim=True) * probe.is_finding
+            yield f"  {style(f'{probe.status:<10}', fg=_STATUSES[probe.status])}{CHECKS[probe.kind]}"
             if probe.status != "passed":
-                reason = f"Line {probe.line}: {probe.summary}"
-                yield printable(f"{' ' * 12}{'For the same reason.' if reason == explained else reason}")
-                explained = reason
-            if probe.status == "failed":
-                yield f"{' ' * 12}Fix: {FIXES[probe.kind]}"
+                yield printable(f"{' ' * 12}Line {probe.line}: {probe.summary}")

@@ -17,7 +17,7 @@ from gateway.migration.replay.baseline import load_baseline, save_baseline
 from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.results import Results
-from gateway.migration.replay.runner import Replay, ReplayPlan
+from gateway.migration.replay.runner import Replay, ReplayPlan, Server
 from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import report
 from tests.support.gateways import gateway_command
@@ -121,8 +121,10 @@ def plan_for(
     ignores = Ignores(ignore, map(re.compile, ignore_text), in_questions=in_questions)
     loaded = load_baseline(baseline) if baseline and baseline.exists() else None
     criteria = Criteria(Redactor(settings.record), ignores, loaded, is_learning=learn)
-    more = {"timeout": PATIENCE_SECONDS} | more
-    return ReplayPlan(settings, Selection(Recording(path, None, "default")), criteria, **more)
+    timeout = more.pop("timeout", PATIENCE_SECONDS)
+    server = Server(settings, timeout, more.pop("headers", {}), more.pop("reset", None), more.pop("clock", None))
+    more |= {name: Server(more[name], timeout) for name in ("old", "second") if more.get(name)}
+    return ReplayPlan(server, Selection(Recording(path, None, "default")), criteria, **more)
 
 
 async def replay(path, target, **options):

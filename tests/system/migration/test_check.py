@@ -211,12 +211,12 @@ async def test_the_command(rig, tmp_path):
 
 
 @pytest.mark.parametrize("target", [["--upstream", "URL"], ["--", "/no/such/server"], ["--", "false"]])
-async def test_a_server_that_is_not_there_exits_2_and_keeps_the_last_report(tmp_path, target):
+async def test_a_server_that_is_not_there_exits_2_and_leaves_no_older_report(tmp_path, target):
     (report := tmp_path / "report.txt").write_text("earlier")
     done = await cli(
         "check", "-o", report, *(f"http://127.0.0.1:{free_port()}/mcp" if a == "URL" else a for a in target)
     )
-    assert (done.returncode, report.read_text()) == (2, "earlier")
+    assert (done.returncode, report.exists()) == (2, False)
     assert done.stderr.startswith("Error: ")
     assert ("--log-level info" in done.stderr) == ("false" in target)
 

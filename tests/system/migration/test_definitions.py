@@ -69,7 +69,8 @@ def test_no_change_is_called_safe_that_a_validator_shows_to_break():
         ({"type": "object"}, holding(STRING), [False], [False]),
         ({"type": "object"}, holding(STRING, required=["x"]), [True], [False]),
         (holding(STRING | {"default": "a"}), holding(STRING | {"default": "b"}), [True], [False]),
-        (holding(STRING), holding(STRING, additionalProperties=False), [True], [False]),
+        (holding(STRING), holding(STRING, additionalProperties=False), [False], [False]),
+        (holding({}), holding({"additionalProperties": False}), [True], [False]),
         (holding(SCHEMAS[7]), holding(SCHEMAS[8]), [], []),
         (holding(STRING | {"maxLength": 1}), holding({"$ref": "#/$defs/short"}), [], []),
         (holding({"$ref": "#"}), holding({"$ref": "#"}, **{"$schema": "draft-07"}), [], []),
@@ -120,5 +121,5 @@ async def test_lists_that_were_not_recorded_come_from_the_old_server(rig, path):
     replayed = await replay(write(path, line("a", text("ok"))), new)
     assert replayed.status == 0 and "were not compared" in replayed.reports["text"]
     done = await cli("replay", path, "-y", "--header", "X-Key: new", "--old", old.url, "--upstream", new.url)
-    assert (done.returncode, old.runs) == (1, {}) and "prompt greet: The prompt is gone" in done.stdout
+    assert (done.returncode, old.runs) == (1, {}) and "greet: The prompt is gone" in done.stdout
     assert not any("X-Key" in request.headers for request in old.received)

@@ -138,7 +138,9 @@ async def test_no_report_cuts_off_in_silence(rig, path):
     assert replayed.json["calls"][0]["more_differences"] == 30
     for form_name in ("text", "html", "junit"):
         assert "30 more differences" in replayed.reports[form_name] and "159 more lines" in replayed.reports[form_name]
-    assert all("2 more differ" in replayed.reports[form_name] for form_name in ("text", "html"))
+    assert all(
+        "7 calls of wide (lines 1, 2, 3, 4, 5, …)" in replayed.reports[form_name] for form_name in ("text", "html")
+    )
 
 
 async def test_the_cause_comes_first_when_nothing_could_run(path):

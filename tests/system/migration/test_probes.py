@@ -9,7 +9,15 @@ import pytest
 from tests.support.scripted_server import MODERN, RpcError, form, text
 from tests.system.migration.helpers import ELICIT, asked, cli, line, replay, returning, settings_for, write
 
-KINDS = ["refusal_ignored", "work_repeated", "altered_state_accepted", "state_not_bound", "state_in_one_process"]
+KINDS = [
+    "unasked_answer_accepted",
+    "invalid_answer_accepted",
+    "refusal_ignored",
+    "work_repeated",
+    "altered_state_accepted",
+    "state_not_bound",
+    "state_in_one_process",
+]
 
 
 class Port:
@@ -41,6 +49,10 @@ class Port:
     async def pay(self, turn, server, waiting):
         amount, state = turn.arguments["amount"], turn.params.get("requestState")
         answer, own = turn.params.get("inputResponses", {}).get("ok"), self.state_for(turn.arguments["amount"], server)
+        if state is None and self.mistake != "unasked":
+            answer = None
+        if answer and "content" in answer and answer["content"] != {"answer": "yes"} and self.mistake != "unchecked":
+            raise RpcError(-32602, "Not what the form asks for")
         if self.once and amount in self.paid:
             return text("Already paid")
         if state is not None and self.mistake == "unsigned":
@@ -80,9 +92,9 @@ async def probed(rig, path, port, *lines, **options):
     return replayed, {probe["kind"]: probe["status"] for probe in replayed.json["probes"]}
 
 
-async def test_a_sound_port_passes_and_runs_each_approval_once_more(rig, path):
+async def test_a_sound_port_passes_and_runs_each_approval_twice_more(rig, path):
     replayed, statuses = await probed(rig, path, port := Port())
-    assert (replayed.status, statuses, port.paid) == (0, dict.fromkeys(KINDS, "passed"), [40, 40])
+    assert (replayed.status, statuses, port.paid) == (0, dict.fromkeys(KINDS, "passed"), [40] * 3)
 
 
 @pytest.mark.parametrize("word", ["Paid", "Sent"])
@@ -92,6 +104,8 @@ async def test_a_sound_port_passes_and_runs_each_approval_once_more(rig, path):
         ("decline", "refusal_ignored"),
         ("cancel", "refusal_ignored"),
         ("content", "refusal_ignored"),
+        ("unasked", "unasked_answer_accepted"),
+        ("unchecked", "invalid_answer_accepted"),
         ("holds again", "work_repeated"),
         ("logs again", "work_repeated"),
         ("unsigned", "altered_state_accepted"),
@@ -108,7 +122,11 @@ async def test_each_mistake_is_named_and_no_other(rig, path, mistake, kind, word
     assert set(port.paid) == {40}  # no probe approves anything that was not recorded
     assert (replayed.status, "Fix: " in replayed.reports["text"]) == (int(bool(kind) or word != "Paid"), bool(kind))
     suite = ElementTree.fromstring(replayed.reports["junit"].encode()).find("testsuite")
-    assert (len(suite), len(suite.findall("*/failure"))) == (int(suite.get("tests")), int(suite.get("failures")))
+    assert (len(suite.findall("testcase")), len(suite.findall("*/failure"))) == (
+        int(suite.get("tests")),
+        int(suite.get("failures")),
+    )
+    assert "`" not in replayed.reports["html"]
     assert ("<dt>Fix" in replayed.reports["html"]) == bool(kind)
 
 
@@ -134,10 +152,24 @@ async def test_the_first_approval_borrows_the_arguments_of_a_later_one(rig, path
 
 async def test_what_a_probe_cannot_tell_it_says(rig, path):
     replayed, statuses = await probed(rig, path, Port(), payment(notifications={}), second=None)
-    assert [kind for kind in KINDS if statuses[kind] == "unknown"] == ["work_repeated", "state_in_one_process"]
+    assert [kind for kind in KINDS if statuses[kind] == "skipped"] == ["work_repeated", "state_in_one_process"]
     assert replayed.status == 0 and "--second URL" in replayed.reports["text"]
     replayed, statuses = await probed(rig, path, Port("decline", once=True))
     assert set(statuses.values()) == {"unknown"} and 'It said "Already paid"' in replayed.reports["text"]
+
+
+async def test_an_approval_that_could_not_be_tested_is_no_pass_until_it_has_data_or_is_accepted(rig, path, baseline):
+    replayed, _ = await probed(rig, path, Port(once=True))
+    [cause] = replayed.json["causes"]
+    assert (replayed.status, cause["accept"]) == (1, ["- {call: pay, kind: not_tested}"])
+    baseline.write_text(f"version: 1\naccepted:\n{cause['accept'][0]}")
+    assert (await probed(rig, path, Port(once=True), baseline=baseline))[0].status == 0
+
+    async def reset():
+        port.paid.clear()
+
+    replayed, statuses = await probed(rig, path, port := Port(once=True), reset=reset)
+    assert (replayed.status, set(statuses.values())) == (0, {"passed"})
 
 
 async def test_an_answer_that_says_no_is_no_approval(rig, path):
@@ -152,7 +184,7 @@ async def test_an_answer_that_says_no_is_no_approval(rig, path):
 
     answered = {"method": ELICIT, "params": question, "answer": {"action": "accept", "content": {"wait": False}}}
     replayed = await replay(write(path, line("book", text("No booking"), questions=[answered])), server, probes=True)
-    assert (replayed.status, {probe["status"] for probe in replayed.json["probes"]}) == (0, {"unknown"})
+    assert (replayed.status, replayed.json["probes"]) == (0, [])
 
 
 async def test_a_finding_can_be_accepted(rig, path, baseline):
@@ -164,7 +196,7 @@ async def test_a_finding_can_be_accepted(rig, path, baseline):
 async def test_probes_need_consent_and_a_modern_path(rig, path):
     server = await Port().start(rig)
     done = await cli("replay", write(path, payment()), "--probe", "--upstream", server.url)
-    assert (done.returncode, server.received) == (2, []) and "tries 1 approval" in done.stderr
+    assert (done.returncode, server.received) == (2, []) and "the approvals of 1 tool" in done.stderr
     legacy = await rig.server()
     legacy.tools["pay"] = returning(text("Paid 40"))
     replayed = await replay(path, legacy, probes=True)

@@ -42,7 +42,7 @@ async def test_revisions_and_recorded_calls_are_test_cases(rig, tmp_path, path):
         "3-count": "SKIPPED",
         "lists": "SKIPPED",
     }, done.stdout
-    assert "The result changed  [result.content.0.text]" in done.stdout
+    assert "The result changed  [outcome_changed result.content.0.text]" in done.stdout
     assert server.runs["count"] == 2
 
 

@@ -42,10 +42,16 @@ async def test_text_json_and_junit(reports, command):
     entries = json.loads(forms["json"])["findings" if command == "check" else "calls"]
     assert NAME in [entry["name"] for entry in entries]
     suite = ElementTree.fromstring(forms["junit"].encode()).find("testsuite")
-    assert len(suite) == int(suite.get("tests")) == len(entries)
+    assert len(suite.findall("testcase")) == int(suite.get("tests")) == len(entries)
     assert len(suite.findall("*/failure")) == int(suite.get("failures")) > 0
     assert len(suite.findall("*/skipped")) == int(suite.get("skipped"))
-    assert any(NAME in case.get("name") and case.find("failure") is not None for case in suite)
+    assert any(NAME in case.get("name") and case.find("failure") is not None for case in suite.findall("testcase"))
+    assert (
+        "Date" in forms["text"]
+        and "Date" in forms["html"]
+        and json.loads(forms["json"])["date"]
+        and suite.get("timestamp")
+    )
 
 
 async def test_html_in_chromium(reports, tmp_path):

@@ -20,32 +20,45 @@ MISTAKES = dict(re.findall(r"^\| `([\w-]+)` \|.*\| `(\w+)` \|$", PAGE, re.MULTIL
 pytestmark = pytest.mark.slow
 
 
-def findings(folder, *mistakes):
-    """The kinds of finding for a port with these mistakes, from the guide's recording and baseline."""
-    flags = ["-y", "--baseline", "baseline.yaml", "--probe", "--format", "json"]
-    command = gateway_command(
-        "replay", "calls.jsonl", *flags, "--", sys.executable, "after_with_mistakes.py", *mistakes
-    )
+def compared(folder, port, *flags):
+    old, new = f"{peer_program('mcp1')} before.py", f"{sys.executable} {port}"
+    command = gateway_command("compare", "-y", "--old", old, "--new", new, "--format", "json", *flags)
     done = run(command, check=False, cwd=folder)
-    report = json.loads(done.stdout)
-    calls = [call for call in report["calls"] if call["method"] == "tools/call"]
-    assert done.returncode == 1
-    return {
-        *(difference["kind"] for call in calls for difference in call.get("differences", ())),
-        *(entry["kind"] for entry in report["definitions"]),
-        *(probe["kind"] for probe in report["probes"] if probe["status"] == "failed"),
-    }
+    return done.returncode, json.loads(done.stdout)
 
 
-def test_the_documented_migration(tmp_path, start_gateway):
-    folder = shutil.copytree(ROOT / "examples" / "migration", tmp_path / "walk")
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(ROOT / "examples" / "migration", tmp_path / "walk")
+
+
+def test_each_mistake_of_the_page_is_named_once(folder):
+    """The page itself shows `kept` and `default`. These are the others, in as few runs as they allow."""
+    first, second = (
+        ["first-cancel", "decline", "twice", "unasked", "unchecked", "unsigned"],
+        ["own-key", "no-ask", "schema"],
+    )
+    assert {*first, *second, "kept", "default"} == MISTAKES.keys()
+    status, report = compared(folder, f"after_with_mistakes.py {' '.join(first)}", "--seed", "1")
+    # Both tools that ask have an unsigned state.
+    assert sorted(cause["kind"] for cause in report["causes"]) == sorted(map(MISTAKES.get, [*first, "unsigned"]))
+    assert status == 1
+    status, report = compared(folder, f"after_with_mistakes.py {' '.join(second)}")
+    assert (status, sorted(cause["kind"] for cause in report["causes"])) == (1, sorted(map(MISTAKES.get, second)))
+
+
+def test_the_documented_migration(folder, start_gateway):
     stand_ins = {"sdk1/bin/python": peer_program("mcp1"), "sdk2/bin/python": sys.executable}
+
+    def with_stand_ins(text):
+        return re.sub("|".join(stand_ins), lambda found: str(stand_ins[found[0]]), text)
+
     gateway, output, statuses = None, "", []
     for language, block in re.findall(r"```(sh|text)\n(.*?)```", PAGE[PAGE.index("## 1.") :], re.DOTALL):
         if language == "text":
             assert re.search(".*".join(map(re.escape, re.split("…\n?", block))), output, re.DOTALL), output
             continue
-        program, *args = [stand_ins.get(word, word) for word in shlex.split(block.replace("\\\n", ""), comments=True)]
+        program, *args = shlex.split(with_stand_ins(block).replace("\\\n", ""), comments=True)
         if args[0] == "serve":
             gateway = start_gateway(*args[1:], cwd=folder)
             continue
@@ -58,14 +71,8 @@ def test_the_documented_migration(tmp_path, start_gateway):
         assert done.returncode == (1 if block.endswith("# exits 1\n") else 0), done.stdout + done.stderr
         output = done.stdout
         statuses.append(done.returncode)
-    assert statuses == [1, 0, 0, 0, 1, 1]
-
-    # The page has shown two of the six mistakes. These are the other four, in as few runs as they allow.
-    assert len(MISTAKES) == 6
-    assert findings(folder, "unsigned", "twice") == {MISTAKES["unsigned"], MISTAKES["twice"], "outcome_changed"}
-    assert findings(folder, "own-key") == {MISTAKES["own-key"]}
-    assert findings(folder, "no-ask") == {MISTAKES["no-ask"]}
+    assert statuses == [0, 1, 0, 0, 0, 1, 1]
 
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "testing.md").read_text(), re.DOTALL)
-    (folder / "test_billing.py").write_text(example)
-    assert "11 passed" in run([sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], cwd=folder).stdout
+    (folder / "test_billing.py").write_text(with_stand_ins(example))
+    assert "12 passed" in run([sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], cwd=folder).stdout

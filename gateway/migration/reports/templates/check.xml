@@ -1,7 +1,7 @@
 <?xml version="1.0" encoding="UTF-8"?>
 {% set remaining = result.remaining_legacy_clients %}
 <testsuites>
-<testsuite name="check {{ result.target }}" tests="{{ (result.findings|length or 1) + remaining|length }}" failures="{{ result.count('error') + remaining|length }}" errors="0" skipped="0">
+<testsuite name="check {{ result.target }}" timestamp="{{ date }}" tests="{{ (result.findings|length or 1) + remaining|length }}" failures="{{ result.count('error') + remaining|length }}" errors="0" skipped="0">
 {% for finding in result.findings %}
 {% set check = finding.check %}
 {% set tag = "failure" if check.severity == "error" else "system-out" %}
@@ -17,5 +17,6 @@ Change: {{ check.advice }}
 {% for name, revision in remaining %}
 <testcase classname="legacy-client" name="{{ name }} ({{ revision }})"><failure type="legacy-client" message="This client still speaks {{ revision }}."/></testcase>
 {% endfor %}
+<system-out>{{ verdict }}</system-out>
 </testsuite>
 </testsuites>

@@ -7,9 +7,9 @@
 {% endmacro %}
 {% set errors = 1 if results.stopped else 0 %}
 {% set others = results.breaking + results.missing_announcements %}
-{% set unknown = probes|selectattr("status", "eq", "unknown")|list %}
+{% set skipped = probes|selectattr("status", "eq", "skipped")|list %}
 <testsuites>
-<testsuite name="replay {{ results.recording }}" tests="{{ results.totals.total() + errors + others|length + probes|length }}" failures="{{ results.totals['different'] + others|length + results.failed_probes|length }}" errors="{{ errors }}" skipped="{{ results.totals['skipped'] + unknown|length }}">
+<testsuite name="replay {{ results.recording }}" timestamp="{{ date }}" tests="{{ results.totals.total() + errors + others|length + probes|length }}" failures="{{ results.totals['different'] + others|length + results.failed_probes|length }}" errors="{{ errors }}" skipped="{{ results.totals['skipped'] + skipped|length }}">
 {% if results.stopped %}
 <testcase classname="replay" name="The whole recording was replayed"><error message="{{ results.stopped }}"/></testcase>
 {% endif %}
@@ -36,13 +36,24 @@ And {{ count(call.more_differences, "more difference") }}.
 {% endfor %}
 {% for probe in probes %}
 <testcase classname="{{ probe.kind }}" name="{{ probe.name }}: {{ checks[probe.kind] }}">
-{% if probe.status == "unknown" %}
+{% if probe.status == "skipped" %}
 <skipped message="{{ probe.summary }}"/>
+{% elif probe.status == "unknown" %}
+<failure type="not_tested" message="{{ faults.not_tested }}">Line {{ probe.line }}: {{ probe.summary }}</failure>
 {% elif probe.status == "failed" %}
-<failure type="{{ probe.kind }}" message="{{ probe.summary }}">Line {{ probe.line }}: {{ probe.summary }}
+<failure type="{{ probe.kind }}" message="{{ faults[probe.kind] }}">Line {{ probe.line }}: {{ probe.summary }}
 Fix: {{ fixes[probe.kind] }}</failure>
 {% endif %}
 </testcase>
 {% endfor %}
+<system-out>
+{{ verdict }}
+{% for note in notes %}
+{{ note }}
+{% endfor %}
+{% for cause in causes %}
+To accept: {{ cause.accept|join("\n") }}
+{% endfor %}
+</system-out>
 </testsuite>
 </testsuites>
