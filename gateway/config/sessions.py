@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from gateway.config.values import Count, Duration, DurationOrZero, Section, Words
-from gateway.core.wire import mcp
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
 
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -86,6 +87,12 @@ class SessionSettings(Section):
     def offers_handles(self) -> bool:
         """To the clients that nothing else tells apart."""
         return self.state == "auto" and self.max_total != 1
+
+    def chat_id(self, params: Json) -> str | None:
+        """The chat that a request says it belongs to."""
+        meta = jsonrpc.object_at(params, "_meta")
+        names = self.conversation_meta if meta and self.tells_clients_apart else ()
+        return next((f"{name}={meta[name]}" for name in names if meta.get(name) and jsonrpc.is_id(meta[name])), None)
 
     def multiplexes(self, method: str, name: str | None) -> bool:
         if isinstance(self.multiplex, bool):

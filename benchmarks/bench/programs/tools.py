@@ -17,7 +17,12 @@ _TOOLS = ("echo", "confirm", "table", "document", "upload")
 _ARGUMENTS = {"type": "object", "properties": {"text": {"type": "string"}, "size": {"type": "integer"}}}
 _FORM = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 _LISTS = {
-    "tools/list": {"tools": [{"name": name, "inputSchema": _ARGUMENTS} for name in _TOOLS]},
+    "tools/list": {
+        "tools": [
+            {"name": name, "inputSchema": _ARGUMENTS, "annotations": {"readOnlyHint": name == "echo"}}
+            for name in _TOOLS
+        ]
+    },
     "resources/list": {"resources": [{"uri": RESOURCE, "name": "ticker"}]},
     "resources/templates/list": {"resourceTemplates": []},
 }

@@ -52,8 +52,11 @@ async def peers(options):
             for era in ("legacy", "modern")
             for name, server in proxies
         ]
-        strangers = stage.gateway("--upstream", backend.url, env={"MCP_GATEWAY_SESSIONS__ANONYMOUS": "isolated"})
+        anonymous = {"MCP_GATEWAY_SESSIONS__ANONYMOUS": "isolated"}
+        strangers = stage.gateway("--upstream", backend.url, env=anonymous)
         cases.append(("modern to legacy", contender("gateway, with a new session for each call", "modern", strangers)))
+        no_state = stage.gateway("--upstream", backend.url, "--session-state", "none", env=anonymous)
+        cases.append(("modern to legacy", contender("gateway, anonymous with no state", "modern", no_state)))
         for _, one in cases:
             if one.processes == [node_proxy[1]]:
                 # Node compiles hot code only after thousands of calls.

@@ -10,6 +10,7 @@ from tests.behaviour.bridging.helpers import ALICE, BOB, drop_sessions, idle, re
 from tests.behaviour.conversations.helpers import closed, connected, restart, where, with_targets
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import RpcError
+from tests.support.tools import ROOT
 
 LOST = "mcp_gateway_state_lost_total"
 
@@ -128,6 +129,12 @@ async def test_a_cookie_from_before_the_gateway_restarted_shows_the_loss(rig):
     await rig.serve(server)
     after = rig.modern(headers=before.headers)
     assert [await where(after), await where(after)] == ["lost", "s2"]
+
+
+async def test_a_cookie_of_version_2_still_shows_that_its_gateway_has_gone(rig):
+    await served(rig)
+    client = rig.modern(headers={"Cookie": (ROOT / "tests" / "fixtures" / "cookie-v2.txt").read_text().strip()})
+    assert [await where(client), await where(client)] == ["lost", "s1"]
 
 
 @pytest.mark.parametrize(

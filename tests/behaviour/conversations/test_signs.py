@@ -17,6 +17,7 @@ from tests.behaviour.bridging.helpers import (
     served,
 )
 from tests.behaviour.conversations.helpers import closed, connected, restart, where, with_targets
+from tests.behaviour.reviews.helpers import hitl, reviewed
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, form, text
 
@@ -256,3 +257,28 @@ async def test_a_second_connection_counts_until_its_cookie_comes_back_or_both_ha
     await script.request("server/discover")
     assert (await script.call("write")).result["content"] == text("default")["content"]
     assert server.written == ["sandbox", "default"]
+
+
+@pytest.mark.parametrize("meta", [{}, {"threadId": "one"}], ids=["a script", "a chat"])
+async def test_a_resource_is_read_where_the_last_tool_ran_unless_that_may_be_another_clients(rig, meta):
+    server = await served(rig)
+
+    async def read(turn):
+        return {"contents": [{"uri": turn.params["uri"], "text": turn.session.id}]}
+
+    async def read_on(client):
+        return (await client.request("resources/read", {"uri": "note://a"})).result["contents"][0]["text"]
+
+    server.methods["resources/read"] = read
+    await (first := rig.modern(headers=ALICE)).request("server/discover")
+    assert (await first.call("where", meta=meta)).text == await read_on(first) == "s1"
+    await (second := rig.modern(headers=ALICE)).request("server/discover")
+    assert await read_on(second) != "s1"
+
+
+async def test_the_same_call_in_two_chats_gets_two_reviews(rig):
+    await reviewed(rig)
+    chats = [{"threadId": name} for name in "aba"]
+    replies = [await rig.modern({}).call("deploy", {"ask": ["form"]}, meta=chat) for chat in chats]
+    first, second, again = (hitl(reply)["review_url"] for reply in replies)
+    assert first == again != second

@@ -13,7 +13,7 @@ import pytest
 
 from tests.behaviour.bridging.helpers import ALICE, BOB, ELICIT, PROGRESS, said
 from tests.behaviour.conversations.helpers import connected, restart
-from tests.support.scripted_clients import accept
+from tests.support.scripted_clients import PATIENCE_SECONDS, accept
 from tests.support.scripted_server import form, text
 
 KINDS = ("cookie", "pinned", "chat", "handle", "script", "legacy")
@@ -93,10 +93,18 @@ async def new_user(rig, chance, name, asked):
     return User(name, kind, client, asked)
 
 
+async def with_time_passing(rig, calls):
+    """A question that several calls may have asked is held for a second."""
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not (await asyncio.wait([calls], timeout=0.1))[0]:
+            await rig.clock.advance(0.5)
+    return calls.result()
+
+
 @pytest.mark.parametrize("seed", range(4))
 async def test_no_call_sees_anothers_state_or_runs_without_its_own_untold(rig, seed):
     chance, server = random.Random(seed), await marking_server(rig)
-    await rig.serve(server, {"public_url": "https://mcp.example", "sessions.max_total": 5})
+    await rig.serve(server, {"public_url": "https://mcp.example", "sessions.max_total": 5, "sessions.turn_wait": 0})
     users, asked, endings, labels = [], Counter(), Counter(), (f"q{n}" for n in itertools.count())
     for step in range(STEPS):
         action = chance.choices(["connect", "call", "parallel", "cancel", "restart"], [3, 6, 4, 1, 1])[0]
@@ -124,8 +132,8 @@ async def test_no_call_sees_anothers_state_or_runs_without_its_own_untold(rig, s
         calls = [{} for _ in range(3 if can_be_parallel else 1)]
         for arguments in calls if user.kind != "legacy" else ():
             if chance.random() < 0.3:
-                arguments |= {"asks": next(labels), "loosely": False}
-        replies = await asyncio.gather(*(user.call(**arguments) for arguments in calls))
+                arguments |= {"asks": next(labels), "loosely": chance.random() < 0.5}
+        replies = await with_time_passing(rig, asyncio.gather(*(user.call(**arguments) for arguments in calls)))
         if user.kind == "legacy" and any(reply.status == 404 for reply in replies):  # its session made way for another
             users.remove(user)
             continue

@@ -11,7 +11,7 @@ from gateway.auth.identity import digest, principal_of
 from gateway.config.sessions import CHAT_IDS, SessionSettings
 from gateway.core.exchange.call import LOCAL_CALLER, Caller, ClientSession
 from gateway.core.exchange.conversation import Conversation, Sign
-from gateway.core.wire import codec, jsonrpc
+from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.conversations.cookies import COOKIE_NAME, split_cookies
 
@@ -65,7 +65,7 @@ def conversation_of_request(
         conversation = _conversation_of("local", caller.id, codec.key_of(capabilities), _name_in(info))
     else:
         conversation = _conversation_of("caller", caller.id, codec.key_of(capabilities))
-    if (chat := chat_id(settings, params)) is None:
+    if (chat := settings.chat_id(params)) is None:
         return conversation
     return Conversation(
         "chat", digest("chat", chat, caller.owner_and_query), conversation.key if conversation else None
@@ -78,21 +78,10 @@ def conversation_of_cookie(caller: Caller, value: str) -> Conversation:
     )
 
 
-def chat_id(settings: SessionSettings, params: Json) -> str | None:
-    meta = jsonrpc.object_at(params, "_meta")
-    if not meta or not settings.tells_clients_apart:
-        return None
-    return next((f"{name}={meta[name]}" for name in settings.conversation_meta if _is_chat_id(meta.get(name))), None)
-
-
 def sends_chat_ids(settings: SessionSettings, info: Json | None) -> bool:
     """A list has no chat id, so only the host's name shows that its calls will have one."""
     name = _name_in(info)
     return any(name.startswith(host) and key in settings.conversation_meta for key, host in CHAT_IDS.items())
-
-
-def _is_chat_id(value: object) -> bool:
-    return jsonrpc.is_id(value) and value != ""
 
 
 def _name_in(info: Json | None) -> str:

@@ -135,9 +135,12 @@ class ConversationStage:
     async def _look(self, call: Call, channel: Channel) -> Outcome:
         """A request that is no tool call has no chat id or handle. It sees what the latest tool call has left."""
         own = call.conversation
+        if own is not None and own.sign == "caller" and call.acts:
+            connections = self._connections.of(call.caller.id)
+            if connections.count > 1:  # what the tool calls have left may be another client's
+                call.conversation = None if connections.has_state else own
+                return await self._run(call, channel)
         if own is None or own.key not in self._latest or call.method in (mcp.DISCOVER, mcp.LISTEN):
-            return await self._run(call, channel)
-        if call.method not in mcp.LISTS and self._connections.of(call.caller.id).count > 1 and own.sign == "caller":
             return await self._run(call, channel)
         call.conversation = self._latest[own.key]
         try:

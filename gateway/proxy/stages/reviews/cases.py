@@ -44,9 +44,9 @@ def session_digest(call: Call) -> str | None:
     return None if call.session is None else digest(call.session.id)
 
 
-def call_key(call: Call, params: Json) -> str | None:
+def call_key(call: Call, params: Json, settings: Settings) -> str | None:
     """What two requests share if they are the same call of one conversation. None for a stranger with no sign."""
-    sign = call.caller.conversation_sign
+    sign = settings.routes[call.route].sessions.chat_id(params) or call.caller.conversation_sign
     whose = call.caller.owner or session_digest(call) or sign
     asked = {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
     return whose and digest(call.route, whose, sign, call.method, codec.digest(asked))
@@ -131,7 +131,7 @@ class Cases:
         """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
         timeouts = self._settings.routes[call.route].timeouts
         case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
-        self._entries[facts.id] = entry = _Entry(case, call_key(call, params), on_change)
+        self._entries[facts.id] = entry = _Entry(case, call_key(call, params, self._settings), on_change)
         self._of_route.setdefault(facts.route, set()).add(case)
         self._open.add(facts.id, callers.holder_of(call))
         if entry.key is not None:
@@ -189,7 +189,7 @@ class Cases:
 
     async def same_call(self, call: Call) -> CaseStatus | None:
         """The case that this request repeats, if its caller still awaits the outcome."""
-        if (key := call_key(call, call.params)) is None:
+        if (key := call_key(call, call.params, self._settings)) is None:
             return None
         for case_id in self._by_key.get(key, ()):
             if _can_join(status := self._entries[case_id].case.status(), call):
