@@ -12,7 +12,6 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller, Client, ClientSession
 from gateway.core.exchange.faults import ClientFault, Fault, NotDelivered
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.ports import pages as pages
 from gateway.core.exchange.question import Channel, NoChannel, Question, no_answer
 from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json

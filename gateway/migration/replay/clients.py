@@ -13,10 +13,11 @@ from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call, Caller, Client, ClientSession
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import pages
 from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.migration.driver import Answering, Driver, client_of, pages
+from gateway.migration.driver import Answering, Driver, client_of
 from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall
 from gateway.migration.replay.definitions import items_in
 from gateway_rules.edit import without_inside

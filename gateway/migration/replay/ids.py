@@ -100,7 +100,7 @@ class IdSources:
 
 
 def _inputs(params: Json) -> Json:
-    return {name: value for name, value in params.items() if name not in ("name", "_meta")}
+    return mcp.apart_from_meta(params, "name")
 
 
 @dataclass(slots=True, frozen=True)
