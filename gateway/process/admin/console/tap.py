@@ -23,6 +23,7 @@ from gateway.process.admin.console.records import (
     QuestionAsked,
     QuestionDropped,
 )
+from gateway.proxy.downstream.modern.envelope import NotificationFilter
 from gateway.telemetry.observer import action_of
 
 if TYPE_CHECKING:
@@ -69,7 +70,9 @@ class ConsoleTap:
         events = self.record.events
         if not events or not isinstance(run := events[-1], NotificationRun):
             self._add(run := NotificationRun(self._clock.now()))
-        key = (method[:LONGEST_NAME], _is_wanted(self.call, method, params))
+        call = self.call
+        is_wanted = call.session is not None or NotificationFilter(call).wants(method, params, call.server)
+        key = (method[:LONGEST_NAME], is_wanted)
         if key in run.counts or len(run.counts) < _MAX_NOTIFICATION_KINDS:
             run.counts[key] = run.counts.get(key, 0) + 1
 
@@ -173,15 +176,3 @@ class ConsoleTap:
             last.count += 1
         else:
             events.append(event)
-
-
-def _is_wanted(call: Call, method: str, params: Json) -> bool:
-    """A modern client is sent only what its request asked for."""
-    if call.session is not None:
-        return True
-    is_listen = call.method == mcp.LISTEN
-    if method == mcp.PROGRESS:
-        return not is_listen and mcp.progress_token(call.params) is not None
-    if method == mcp.LOG:
-        return not is_listen and call.log_level is not None and mcp.reaches_level(params.get("level"), call.log_level)
-    return is_listen or method not in mcp.CHANGE_NOTIFICATIONS

@@ -127,38 +127,46 @@ def check_listen_filter(params: Json, max_subscriptions: int) -> None:
         raise _invalid(f"resourceSubscriptions may hold {max_subscriptions} URIs (limits.max_subscriptions)")
 
 
-class OpenRequest:
+class NotificationFilter:
+    """Which notifications a modern client's request is sent."""
+
+    def __init__(self, call: Call) -> None:
+        self._token = mcp.progress_token(call.params)
+        self._log_level = call.log_level
+        self._is_listen = call.method == mcp.LISTEN
+
+    def wants(self, method: str, params: Json, server: Server | None) -> bool:
+        """A legacy `server` speaks to its whole session, so the client gets only what this request asked for."""
+        if self._is_listen:
+            return method not in (mcp.PROGRESS, mcp.LOG)
+        if method == mcp.PROGRESS:
+            return self._token is not None
+        if server is not None and server.era == "modern":
+            return True
+        if method == mcp.LOG:
+            return self._log_level is not None and mcp.reaches_level(params.get("level"), self._log_level)
+        return method not in mcp.CHANGE_NOTIFICATIONS
+
+
+class OpenRequest(NotificationFilter):
     """One request that waits for its response: a call's first, or a retry."""
 
     def __init__(
         self, reply: Reply, request_id: jsonrpc.RequestId, call: Call, cancellation: Json | None = None
     ) -> None:
+        super().__init__(call)
         self.reply = reply
         self.cancellation = cancellation
         self._request_id = request_id
         self._call = call
-        self._token = mcp.progress_token(call.params)
-        self._log_level = call.log_level
-        self._is_listen = call.method == mcp.LISTEN
 
     def notify(self, method: str, params: Json, server: Server | None = None) -> None:
-        """A legacy `server` speaks to its whole session, so the client gets only what this request asked for."""
-        is_for_this_request = server is not None and server.era == "modern" and not self._is_listen
+        if not self.wants(method, params, server):
+            return
         if method == mcp.PROGRESS:
-            if self._token is None or self._is_listen:
-                return
             params = params | {mcp.PROGRESS_TOKEN: self._token}
-        elif method == mcp.LOG and not is_for_this_request:
-            if (
-                self._log_level is None
-                or self._is_listen
-                or not mcp.reaches_level(params.get("level"), self._log_level)
-            ):
-                return
         elif self._is_listen:
             params = mcp.with_meta(params, mcp.META_SUBSCRIPTION, self._request_id)
-        elif method in mcp.CHANGE_NOTIFICATIONS and not is_for_this_request:
-            return
         self.reply.send(codec.dumps(jsonrpc.notification(method, params)))
 
     def finish(self, ending: Outcome | Fault) -> None:
