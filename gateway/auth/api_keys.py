@@ -1,4 +1,4 @@
-"""Named API keys."""
+"""Named API keys, and how a caller's id is built: `KIND:WHO`, then `/DIGEST` if it must be told from its namesakes."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,6 +13,19 @@ from gateway.core.exchange.call import Caller
 from gateway.core.log import log
 
 _SHORTEST = 16
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def variant_of(caller_id: str, *differences: object) -> str:
+    return f"{caller_id}/{digest(*differences)}"
+
+
+def principal_of(caller_id: str) -> str:
+    """What limits count by, so that changing a header brings no new allowance."""
+    return caller_id.partition("/")[0]
 
 
 def _fingerprint(key: str) -> bytes:

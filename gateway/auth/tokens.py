@@ -1,4 +1,4 @@
-"""Verifies bearer tokens that are JWTs."""
+"""Verifies bearer tokens that are JWTs, and reads their claims, which every issuer names in its own way."""
 
 import contextlib
 import math
@@ -6,18 +6,47 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from gateway.auth.api_keys import digest
 from gateway.auth.challenges import bearer_challenge, bearer_token
-from gateway.auth.claims import claim_at, scopes_in, values_of
-from gateway.auth.identity import digest
-from gateway.auth.jwks import KeySet
-from gateway.auth.signatures import SignedToken
+from gateway.auth.jwks import KeySet, SignedToken
 from gateway.config.auth import JwtSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Challenge, ExpiredToken
+from gateway.core.kept import drop_oldest
+
+_SPACE_SEPARATED = ("scope", "scp")
 
 MAX_REMEMBERED = 10_000
+
+
+def claim_at(claims: Mapping[str, Any], path: str) -> Any:
+    """A dot leads into an object, but names hold dots too, as in `kubernetes.io.namespace`."""
+    if path in claims:
+        return claims[path]
+    for name, inner in claims.items():
+        if isinstance(inner, dict) and path.startswith(f"{name}."):
+            found = claim_at(inner, path.removeprefix(f"{name}."))
+            if found is not None:
+                return found
+    return None
+
+
+def values_of(claims: Mapping[str, Any], path: str) -> list[str]:
+    """Only scopes are split at spaces: a member of "Former admins" must not count as one of "admins"."""
+    found = claim_at(claims, path)
+    if isinstance(found, str):
+        return found.split() if path in _SPACE_SEPARATED else [found]
+    return [item for item in found if isinstance(item, str)] if isinstance(found, list) else []
+
+
+def scopes_in(claims: Mapping[str, Any], settings: JwtSettings) -> frozenset[str]:
+    paths = settings.scope_claims or ["scope" if "scope" in claims else "scp"]
+    scopes = {scope for path in paths for scope in values_of(claims, path)}
+    for path, grants in settings.grants.items():
+        for value in values_of(claims, path):
+            scopes.update(grants.get(value, ()))
+    return frozenset(scopes)
 
 
 class TokenVerifier:

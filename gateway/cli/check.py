@@ -95,7 +95,7 @@ def _names_server(options: dict[str, Any]) -> bool:
 
 
 def _suggest(path: Path, result: "CheckResult") -> None:
-    from gateway.migration.check.suggestions import suggested_rules
+    from gateway.migration.check.inspection import suggested_rules
 
     try:
         path.write_text(suggested_rules(result), encoding="utf-8")

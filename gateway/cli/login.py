@@ -17,9 +17,8 @@ from gateway.cli._sign_in import upstream_to_sign_in_to
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Clock
 from gateway.migration.text import printable
-from gateway.proxy.upstream.oauth.account import ServerAccount
-from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
-from gateway.proxy.upstream.oauth.token_file import StoredSignIn
+from gateway.proxy.upstream.oauth.account import ServerAccount, StoredSignIn
+from gateway.proxy.upstream.oauth.endpoints import NoAuthorizationServer, default_endpoints
 
 _PASTE_ADVICE = (
     "If the browser is on another machine, it ends at an address on loopback that does not load. "

@@ -2,14 +2,19 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from gateway.core.clock import Clock, Timer
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock, Deadlines, Timer
 
 T = TypeVar("T", bound=Hashable)
+
+
+def drop_oldest(entries: MutableMapping[Any, Any], keep: int) -> None:
+    """The oldest is the one that was inserted first, unless its owner has moved it to the end."""
+    while len(entries) > keep:
+        del entries[next(iter(entries))]
 
 
 class Kept(Generic[T]):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator
 from typing import Generic, TypeVar
 
-from gateway.auth.identity import principal_of
+from gateway.auth.api_keys import principal_of
 from gateway.core.exchange.call import Call
 
 T = TypeVar("T", bound=Hashable)

@@ -1,8 +1,10 @@
-"""A small blocking client of any revision, for tests."""
+"""A small blocking client of any revision. Its event loop has a thread of its own, so it serves any kind of test."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import Any, Self, TypeVar
 
 from gateway.config.load import settings_from_values
 from gateway.core.exchange.call import Call, Client, ClientSession
@@ -11,10 +13,46 @@ from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json, dumps, loads
 from gateway.migration.driver import Answering, Driver, client_with
-from gateway.testing.background_loop import BackgroundLoop
+
+T = TypeVar("T")
 
 _CAPABILITIES: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
 _TIMEOUT_SECONDS = 300.0
+
+
+class BackgroundLoop:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="mcp-era-gateway", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C or a test's time-out
+
+    @contextlib.contextmanager
+    def entered(self, make: Callable[[], contextlib.AbstractAsyncContextManager[T]]) -> Iterator[T]:
+        """`make` is called inside the loop."""
+        stack = contextlib.AsyncExitStack()
+
+        async def enter() -> T:
+            return await stack.enter_async_context(make())
+
+        try:
+            yield self.run(enter())
+        finally:
+            self.run(stack.aclose())
 
 
 class RequestFailed(Exception):

@@ -8,9 +8,8 @@ import pytest
 
 if TYPE_CHECKING:
     from gateway import Gateway
-    from gateway.testing.background_loop import BackgroundLoop
     from gateway.testing.cases import RecordedCase
-    from gateway.testing.client import EraClient
+    from gateway.testing.client import BackgroundLoop, EraClient
 
 _REPLAYS = pytest.StashKey[dict[str, "dict[str, RecordedCase]"]]()
 
@@ -95,7 +94,7 @@ def era_compare(request: pytest.FixtureRequest, era_server: Any, _era_loop: "Bac
 
 @pytest.fixture(scope="session")
 def _era_loop() -> Iterator["BackgroundLoop"]:
-    from gateway.testing.background_loop import BackgroundLoop
+    from gateway.testing.client import BackgroundLoop
 
     with BackgroundLoop() as loop:
         yield loop

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.auth.issued_tokens import note_shared_token
+from gateway.auth.secret_sources import note_shared_token
 from gateway.config.changes import put_in_force
 from gateway.config.load import load_settings
 from gateway.config.record import RecordSettings

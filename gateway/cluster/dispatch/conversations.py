@@ -16,9 +16,9 @@ from gateway.cluster.store import failover
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.store.membership import Membership
 from gateway.config.sessions import SessionSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.conversation import Conversation
 from gateway.core.exchange.reply import Incoming, Reply
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.conversations import cookies

@@ -11,25 +11,201 @@
 
 import asyncio
 import contextlib
+import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
+from functools import partial
 
+from multidict import CIMultiDict
+
+from gateway.auth import scopes
 from gateway.cluster.dispatch.endpoint import Services, is_request, serve_held
 from gateway.cluster.dispatch.relay import RelayBroke
-from gateway.cluster.dispatch.session_message import Kind, SessionMessage, could_be_session
-from gateway.cluster.dispatch.session_records import ENDED, SessionRecords
+from gateway.cluster.dispatch.session_records import ENDED, SessionRecords, was_cancelled
 from gateway.cluster.dispatch.tasks import KeptTasks
-from gateway.cluster.dispatch.waiting_streams import WaitingStreams
 from gateway.cluster.store.base import StoreDown
+from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, UnknownOutcome
+from gateway.core.exchange.handover import stream_place
+from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.wire import headers, jsonrpc, mcp
 from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import Sealer
+from gateway.core.wire.tasks import replica_of_task
 from gateway.proxy.downstream.endpoint import is_modern
+from gateway.proxy.downstream.legacy.downstream import unknown_session
+from gateway.proxy.downstream.legacy.streams import OWN_STREAM
 from gateway.proxy.listeners.outbox import Outbox
 from gateway_rules import accepts_batches
 
+_SESSION_ID = re.compile(r"[\w-]{32,128}", re.ASCII)
+_SETTINGS = frozenset({mcp.SET_LEVEL, mcp.SUBSCRIBE, mcp.UNSUBSCRIBE})
+_LONGEST_REPLICA = 64
+
 _MAX_ATTEMPTS = 5
+
+
+class Kind(Enum):
+    CALL = auto()  # any other request or notification
+    SETTING = auto()  # changes what the session remembers
+    TASK = auto()  # a request about a task
+    BATCH = auto()
+    ANSWER = auto()
+    CANCELLATION = auto()
+    INITIALIZED = auto()
+    OWN_STREAM = auto()
+    CALL_STREAM = auto()  # resumes the stream of a call
+    DELETE = auto()
+
+
+def could_be_session(session_id: str | None) -> bool:
+    """An id that no gateway issues is not worth a look in the store."""
+    return session_id is not None and _SESSION_ID.fullmatch(session_id) is not None
+
+
+class SessionMessage:
+    """A message of a legacy session, with its kind and the replica that it refers to."""
+
+    def __init__(self, incoming: Incoming, sealer: Sealer) -> None:
+        assert incoming.session_id is not None and incoming.headers is not None
+        self.incoming = incoming
+        self.session_id = incoming.session_id
+        self.last_event = incoming.headers.get(headers.LAST_EVENT, "") if incoming.verb == "GET" else ""
+        self.params = jsonrpc.object_at(incoming.message, "params")
+        self.kind = _kind_of(incoming, self.last_event)
+        # The replica that issued the id of the question, event or task that it refers to.
+        self.issuer = self._issuer(sealer)
+        # The call's stream that it resumes, or that its question was asked on if that call can move.
+        self.stream = self._stream()
+        # Its cancellation came while it was still on the way.
+        self.is_cancelled = False
+
+    def _issuer(self, sealer: Sealer) -> str | None:
+        if self.kind is Kind.TASK:
+            return replica_of_task(sealer, self.params.get("taskId"))
+        issued = self.incoming.message.get("id") if self.kind is Kind.ANSWER else self.last_event
+        return issued.partition(".")[0][:_LONGEST_REPLICA] if isinstance(issued, str) and "." in issued else None
+
+    def _stream(self) -> str:
+        if self.kind is Kind.ANSWER and isinstance(asked := self.incoming.message.get("id"), str):
+            return asked.rpartition("/")[0]
+        return self.last_event.strip().rpartition("-")[0] if self.kind is Kind.CALL_STREAM else ""
+
+    @property
+    def needs_owner(self) -> bool:
+        """Whether it needs the session's owner even toward a modern server, where a plain call can run anywhere."""
+        return self.kind is not Kind.CALL or "task" in self.params
+
+    def cancels(self, other: "SessionMessage") -> bool:
+        if self.kind is not Kind.CANCELLATION or other.kind not in (Kind.CALL, Kind.SETTING, Kind.TASK):
+            return False
+        named, own = self.params.get("requestId"), jsonrpc.id_of(other.incoming.message)
+        return own is not None and type(named) is type(own) and named == own
+
+    def drop_last_event(self) -> None:
+        """The session's own stream can do without its missed events. A call's stream cannot."""
+        if self.kind is Kind.OWN_STREAM and self.last_event:
+            rest = CIMultiDict(self.incoming.headers or {})
+            del rest[headers.LAST_EVENT]
+            self.incoming, self.last_event = replace(self.incoming, headers=rest), ""
+
+
+def _kind_of(incoming: Incoming, last_event: str) -> Kind:
+    message = incoming.message
+    if incoming.verb == "DELETE":
+        return Kind.DELETE
+    if incoming.verb == "GET":
+        is_own = not last_event or last_event.rpartition(".")[2].startswith(f"{OWN_STREAM}-")
+        return Kind.OWN_STREAM if is_own else Kind.CALL_STREAM
+    if isinstance(message, list):
+        return Kind.BATCH
+    if (method := message.get("method")) is None:
+        return Kind.ANSWER
+    if "id" not in message:
+        return {mcp.CANCELLED: Kind.CANCELLATION, mcp.INITIALIZED: Kind.INITIALIZED}.get(method, Kind.CALL)
+    return Kind.SETTING if method in _SETTINGS else Kind.TASK if method in mcp.TASK_METHODS else Kind.CALL
+
+
+class WaitingStreams:
+    """The part of `SessionDispatcher` for calls toward a modern server, which can outlive their replica."""
+
+    def __init__(self, services: Services, records: SessionRecords) -> None:
+        self._services = services
+        self._records = records
+        self._local = services.route.endpoint
+
+    async def try_to_serve(self, message: SessionMessage, reply: Reply) -> bool:
+        """Returns False if no living replica is known to have the call. It may raise `RelayBroke`."""
+        if not message.stream:
+            return False
+        try:
+            return await self._serve(message, stream_place(message.session_id, message.stream), reply)
+        except RelayBroke:
+            raise
+        except UnknownOutcome as fault:
+            fault.status = 502  # neither message has a response, so only the status tells its client
+            raise
+
+    async def _serve(self, message: SessionMessage, place: str, reply: Reply) -> bool:
+        services = self._services
+        try:
+            revive, is_here = partial(self._revive, message), partial(self._is_here, message)
+            owner = await services.takeover.find(place, revive)
+            if owner is None or (owner == services.replica and not is_here()):
+                owner = await services.takeover.find_review_stream(place, revive, is_here) or owner
+        except StoreDown:
+            if not self._is_here(message):
+                raise
+            owner = services.replica
+        if owner not in (None, services.replica):
+            await services.forward(owner, message.incoming, reply)
+        elif not self._is_here(message):
+            if message.kind is Kind.ANSWER and place in services.takeover.own.let_go:
+                raise UnknownOutcome("the call had moved to a replica that is gone, so the answer was not delivered")
+            return False
+        elif message.kind is Kind.ANSWER:
+            return await self._answer_here(place, message, reply) or await self._serve(message, place, reply)
+        else:
+            self._local.handle(message.incoming, reply)
+        return True
+
+    def _is_here(self, message: SessionMessage) -> bool:
+        session = self._local.legacy.sessions.get(message.session_id)
+        return session is not None and session.has_stream(message.stream)
+
+    async def _answer_here(self, place: str, message: SessionMessage, reply: Reply) -> bool:
+        """Returns False if the call has left meanwhile, so that the answer must follow it."""
+        takeover = self._services.takeover
+        waiting = takeover.own.by_place.get(place)
+        async with takeover.answering(place):
+            held = await serve_held(self._local, message.incoming, reply)
+        if waiting is not None and waiting.has_left:
+            return False
+        held.release()
+        return True
+
+    async def _revive(
+        self, message: SessionMessage, described: Json
+    ) -> tuple[Call, Callable[[], "asyncio.Future[Outcome]"]]:
+        session_id, incoming = message.session_id, message.incoming
+        record: Json | None = await self._records.find(session_id, incoming.caller)
+        scopes.require(incoming.caller, described["needed_scopes"])
+        if record is not None and self._services.replica not in record["holders"]:
+            record = await self._records.join(session_id, record, as_owner=False)
+        if record is None or record == ENDED:
+            raise unknown_session()
+        if was_cancelled(record, described["id"]):
+            raise UnknownOutcome("the client cancelled the call, and the replica that held it is gone")
+        await self._records.open_here(session_id, record, incoming)
+        session = self._local.legacy.sessions.get(session_id)
+        if session is None or session.admit(incoming.caller) is None:
+            raise unknown_session()
+        call = session.call(described["method"], described["params"])
+        call.id = described["call_id"]
+        return call, partial(session.carry_on, call, described)
 
 
 class SessionDispatcher:

@@ -11,8 +11,8 @@ from gateway.cluster.store import failover
 from gateway.cluster.store.base import Store, StoreDown
 from gateway.cluster.store.records import open_record, seal_record
 from gateway.core.background import spawn
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.faults import Fault, as_fault
+from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire.codec import Json
 from gateway.core.wire.sealing import Sealer

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.faults import Fault
+from gateway.core.kept import drop_oldest
 
 # What tells a conversation from the others. "session" is a legacy client's own session. "offer" is the cookie
 # that an anonymous call's response will set, and "local" is the name of one of the local person's clients.

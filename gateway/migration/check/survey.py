@@ -16,8 +16,8 @@ from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.migration.driver import Driver, client_with
+from gateway.proxy.upstream.detection import Probe
 from gateway.proxy.upstream.modern.revisions import nearest
-from gateway.proxy.upstream.probe import Probe
 from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway.telemetry.redaction.secrets import ServerSecrets
 from gateway_rules import is_modern

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from gateway.auth.issued_tokens import all_shared_secrets
+from gateway.auth.secret_sources import all_shared_secrets
 from gateway.config.record import RecordSettings
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.migration.recording.conversation import RecordedCall

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.core.bounded import drop_oldest
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Place, any_index

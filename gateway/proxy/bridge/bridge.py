@@ -20,14 +20,11 @@ from gateway.core.exchange.ports import Connection, Upstream
 from gateway.core.exchange.question import Channel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.bridge.catalog import ToolCatalog
-from gateway.proxy.bridge.description import describe
+from gateway.proxy.bridge.catalog import ToolCatalog, without_illegal_tools
 from gateway.proxy.bridge.feed import Feed
-from gateway.proxy.bridge.parameter_headers import without_illegal_tools
 from gateway.proxy.bridge.relay import Relay, SessionRelay
-from gateway.proxy.bridge.server_tasks.adapter import TaskAdapter, refusal_across_eras
-from gateway.proxy.bridge.server_tasks.offer import offer_tasks, with_task_support
-from gateway.proxy.bridge.session_methods import SESSION_METHODS, serve_session_method
+from gateway.proxy.bridge.server_tasks.adapter import TaskAdapter, offer_tasks, refusal_across_eras, with_task_support
+from gateway.proxy.bridge.session_methods import SESSION_METHODS, describe, serve_session_method
 from gateway.proxy.bridge.silence import SilenceTimer, Watchdog
 from gateway.proxy.bridge.url_required import UrlRequired
 from gateway.proxy.bridge.wrong_era import with_fix_named, with_pin_named

@@ -1,16 +1,43 @@
-"""The requests that only change a legacy client's session. A modern server has none of them."""
+"""What a legacy client expects and a modern server lacks: its description, and the requests that change a session."""
 
 import contextlib
 
+from gateway import __version__
 from gateway.config.settings import RouteSettings
-from gateway.core.exchange.call import Call, ClientSession
+from gateway.core.exchange.call import Call, Client, ClientSession, Server
 from gateway.core.exchange.faults import ClientFault, Fault, LimitFault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection
 from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
+from gateway.core.wire.revisions import MODERN_REVISIONS
 from gateway.proxy.bridge.feed import Feed
+from gateway_rules import REVISIONS
+
+_UNNAMED = {"name": "mcp-era-gateway", "version": __version__}
+_LEGACY_MEMBERS = ("protocolVersion", "serverInfo")
+_MODERN_MEMBERS = ("supportedVersions", "resultType", "ttlMs", "cacheScope")
 
 SESSION_METHODS = frozenset({mcp.PING, mcp.SET_LEVEL, mcp.SUBSCRIBE, mcp.UNSUBSCRIBE})
+
+
+def describe(client: Client, server: Server, description: Json, capabilities: Json) -> Json:
+    """`capabilities` are already the ones that the client may be told."""
+    described = description | {"capabilities": capabilities}
+    if client.era == "modern":
+        offered = description.get("supportedVersions")
+        if server.era == "modern" and isinstance(offered, list) and client.revision in offered:
+            return described | {"supportedVersions": [revision for revision in offered if revision in REVISIONS]}
+        return _without(described, _LEGACY_MEMBERS) | {"supportedVersions": MODERN_REVISIONS}
+    if server.era == "modern":
+        info = jsonrpc.object_at(jsonrpc.object_at(description, "_meta"), mcp.META_SERVER_INFO)
+        described = _without(mcp.without_meta(described, mcp.META_SERVER_INFO), _MODERN_MEMBERS)
+        described["serverInfo"] = _UNNAMED | info
+    return described | {"protocolVersion": client.revision}
+
+
+def _without(value: Json, names: tuple[str, ...]) -> Json:
+    return {name: member for name, member in value.items() if name not in names}
 
 
 async def serve_session_method(call: Call, connection: Connection, feed: Feed, settings: RouteSettings) -> Outcome:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from weakref import WeakSet
 
-from gateway.auth.identity import digest
+from gateway.auth.api_keys import digest
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Timer
 from gateway.core.exchange.call import Call, ClientSession
@@ -14,7 +14,7 @@ from gateway.core.exchange.question import Channel
 from gateway.proxy.upstream.detection import DetectingUpstream
 from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.oauth.choice import allowing_for_sign_in
-from gateway.proxy.upstream.pooled import ALL_CALLERS, PooledSession
+from gateway.proxy.upstream.pool import ALL_CALLERS, PooledSession
 
 
 def server_id(settings: UpstreamSettings) -> str:

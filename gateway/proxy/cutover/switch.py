@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gateway.auth.identity import digest
+from gateway.auth.api_keys import digest
 from gateway.config.settings import RouteSettings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.background import spawn, spawn_into
@@ -19,8 +19,7 @@ from gateway.core.log import log
 from gateway.core.wire import mcp
 from gateway.proxy.bridge.bridge import Bridge
 from gateway.proxy.cutover.backend import Backend, BackendState, server_id
-from gateway.proxy.cutover.homes import Homes
-from gateway.proxy.cutover.server_tasks import TaskServers
+from gateway.proxy.cutover.homes import Homes, TaskServers
 from gateway.proxy.upstream.detection import DetectingUpstream
 from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.target import Target

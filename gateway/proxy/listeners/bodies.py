@@ -7,8 +7,7 @@ from aiohttp import HttpVersion11, StreamReader, web
 from aiohttp.http import HttpProcessingError
 
 from gateway.config.limits import LimitSettings
-from gateway.core.clock import Clock
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock, Deadlines
 from gateway.core.exchange.faults import LimitFault, invalid_request
 from gateway.core.wire import mcp
 from gateway.limits.descriptors import NO_CONNECTION_LEFT

@@ -1,5 +1,6 @@
 """The HTTP front: finds a request's route and transport, checks where it came from, and who sent it."""
 
+import asyncio
 import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
@@ -9,12 +10,12 @@ from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import HttpVersion10, web
 
-from gateway.auth.authenticator import Authenticator
-from gateway.auth.query import QueryAllowlist
+from gateway.auth.authenticator import Authenticator, QueryAllowlist
 from gateway.auth.resource import ENDPOINTS, WELL_KNOWN, Resource
 from gateway.auth.tls import listener_context
 from gateway.config.settings import Settings
-from gateway.core.clock import Clock
+from gateway.core.background import spawn_into
+from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Challenge, Fault, LimitFault, as_fault, invalid_request
 from gateway.core.wire import codec, jsonrpc
@@ -26,12 +27,36 @@ from gateway.proxy.listeners.messages import refusal
 from gateway.proxy.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.proxy.listeners.origins import OriginGuard
 from gateway.proxy.listeners.rate import FailedSignIns, RateLimited
-from gateway.proxy.listeners.replaced import ReplacedParts
-from gateway.proxy.listeners.server_pages.proxy import ServerPages, ServerPagesFront
+from gateway.proxy.listeners.server_pages import ServerPages, ServerPagesFront
 from gateway.proxy.listeners.site import Site
 from gateway.proxy.listeners.streamable import StreamableListener
 
+_GRACE_SECONDS = 300.0
+
 _AUTHORITY = re.compile(r"[\w.:\[\]-]{1,260}", re.ASCII)
+
+
+class Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+class ReplacedParts:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting: set[asyncio.Task[None]] = set()
+
+    def close_later(self, *parts: Closable) -> None:
+        for part in parts:
+            spawn_into(self._waiting, self._close(part))
+
+    async def _close(self, part: Closable) -> None:
+        await self._clock.wait(_GRACE_SECONDS, self._stopping)
+        await part.close()
+
+    async def close(self) -> None:
+        resolve(self._stopping)
+        await asyncio.gather(*self._waiting)
 
 
 class _Listener(Protocol):

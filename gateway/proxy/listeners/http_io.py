@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Deadlines
 from gateway.core.exchange.faults import Fault
 from gateway.core.wire import sse
 from gateway.proxy.listeners.messages import refusal

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from aiohttp import web
 
 from gateway.core.background import spawn
-from gateway.core.clock import Clock
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock, Deadlines
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import LimitFault, invalid_request
 from gateway.core.exchange.reply import Incoming, Reply, refuse

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gateway.auth.identity import principal_of
+from gateway.auth.api_keys import principal_of
 from gateway.config.limits import LimitSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import Challenge, ExpiredToken, Fault
 from gateway.core.exchange.reply import Endpoint, Incoming, Reply
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.proxy.listeners.outbox import Outbox
 

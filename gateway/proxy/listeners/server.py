@@ -1,10 +1,15 @@
-"""An HTTP server on one address."""
+"""An HTTP server on one address. It bounds its connections without shutting out the answers to calls under way."""
 
 import asyncio
+import contextlib
 import errno
+import logging
 import os
 import socket
 import ssl
+import struct
+import sys
+import time
 from collections.abc import Awaitable, Callable
 from typing import cast
 
@@ -12,14 +17,191 @@ from aiohttp import web
 
 from gateway.config.settings import HttpSettings
 from gateway.config.values import ConfigError, HostPort
-from gateway.proxy.listeners.connections import Acceptor, ClientConnection
+from gateway.core.background import spawn
+from gateway.limits.descriptors import descriptor_limits, next_descriptor
 from gateway.proxy.listeners.http_io import IS_IN_RESERVE, IS_LAST
+
+# Bearer tokens outgrow aiohttp's 8 KiB.
+_MAX_HEADER_BYTES = 64 * 1024
+# Each request whose body waits for memory holds twice this.
+_READ_BUFFER_BYTES = 64 * 1024
+_ACCEPTS_AT_ONCE = 64
+_PAUSE_SECONDS = 0.02
+# Connections beyond `http.max_connections`, which serve only work under way.
+_RESERVED_CONNECTIONS = 256
+# A connection that has been idle for less is probably about to send.
+_LEAST_IDLE_SECONDS = 1.0
+# `tcpi_last_data_recv` in Linux's `struct tcp_info`, in milliseconds.
+_SINCE_LAST_DATA = struct.Struct("52xI")
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+# aiohttp logs a malformed request with a traceback and its raw bytes, which may hold credentials.
+_quiet = logging.Logger("aiohttp.server", logging.CRITICAL)
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _BACKLOG = 4096
 _SHUTDOWN_SECONDS = 1.0
 _ADMIN_SETTINGS = HttpSettings(max_connections=64)
+
+
+class ClientConnection(web.RequestHandler):
+    """One accepted socket. If it `is_in_reserve`, it takes no new work and closes after one response."""
+
+    def __init__(self, acceptor: "Acceptor", accepted: socket.socket, *, is_in_reserve: bool) -> None:
+        super().__init__(
+            acceptor.server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=acceptor.settings.idle_timeout,
+            access_log=None,  # type: ignore[arg-type]
+            logger=_quiet,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+            read_bufsize=_READ_BUFFER_BYTES,
+        )
+        self.is_in_reserve = is_in_reserve
+        self._acceptor = acceptor
+        self._socket = accepted
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._acceptor.forget(self)
+        super().connection_lost(exc)
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        """aiohttp's own message quotes the line that it could not read, which may hold a token."""
+        cause = f"The request is not valid HTTP, or has a header of more than {_MAX_HEADER_BYTES // 1024} KiB.\n"
+        return super().handle_error(request, status, exc, cause if status == 400 else None)
+
+    def hang_up_if_done(self) -> bool:
+        """It also ends a TLS handshake that never finished."""
+        if self.transport is not None and self.transport.get_write_buffer_size():
+            return False
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        return True
+
+
+class Acceptor:
+    """The event loop's own server cannot pause, and resets every new connection once descriptors run out.
+
+    When room is short, this one closes the longest idle connections, then serves newcomers from the reserve, and then
+    leaves them in the kernel's queue. The admin port `is_privileged`: its few connections may use any descriptor.
+    """
+
+    def __init__(self, server: web.Server, settings: HttpSettings, *, is_privileged: bool) -> None:
+        self.server = server
+        self.settings = settings
+        self.is_accepting = False
+        self._is_privileged = is_privileged
+        self._listeners: list[socket.socket] = []
+        self._tls: ssl.SSLContext | None = None
+        self._open: set[ClientConnection] = set()
+        # Since when each has had no request, the longest first.
+        self._idle: dict[ClientConnection, float] = {}
+
+    def start(self, listeners: list[socket.socket], tls: ssl.SSLContext | None) -> None:
+        self._listeners, self._tls, self.is_accepting = listeners, tls, True
+        self._resume()
+
+    def _resume(self) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept_some, listener)
+
+    def _pause(self) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._resume)
+
+    def _accept_some(self, listener: socket.socket) -> None:
+        limits = descriptor_limits()
+        for _ in range(_ACCEPTS_AT_ONCE):
+            excess = len(self._open) - self.settings.max_connections
+            if self._is_privileged:
+                is_full = must_wait = excess >= 0
+            else:
+                number = next_descriptor(listener.fileno())
+                is_full = excess >= 0 or number >= limits.new_work
+                must_wait = excess >= _RESERVED_CONNECTIONS or number >= limits.clients
+            if (is_full and self._close_idle()) or must_wait:
+                self._pause()
+                return
+            if not self._accept(listener, is_in_reserve=is_full):
+                return
+
+    def _accept(self, listener: socket.socket, *, is_in_reserve: bool) -> bool:
+        try:
+            accepted = listener.accept()[0]
+        except OSError as error:
+            if error.errno in _OUT_OF_RESOURCES:
+                self._pause()
+            return False
+        if is_in_reserve and _was_idle_in_queue(accepted):
+            accepted.close()
+            return True
+        # The kernel drops a peer that takes no data. That needs no timer, and sees beneath the buffers of TLS.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            milliseconds = max(1, min(int(self.settings.write_timeout * 1000), 2**31 - 1))
+            with contextlib.suppress(OSError):  # the peer has already gone
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        self._open.add(connection := ClientConnection(self, accepted, is_in_reserve=is_in_reserve))
+        self.mark_idle(connection)
+        spawn(self._connect(connection, accepted))
+        return True
+
+    async def _connect(self, connection: ClientConnection, accepted: socket.socket) -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, ssl=self._tls)
+        except OSError:  # a failed TLS handshake is one
+            self.forget(connection)
+
+    def _close_idle(self) -> bool:
+        """Closes a batch, since the newcomer's call needs descriptors toward the server too."""
+        idle_before = time.monotonic() - _LEAST_IDLE_SECONDS
+        closed: list[ClientConnection] = []
+        for connection, since in self._idle.items():
+            if since > idle_before or len(closed) >= _ACCEPTS_AT_ONCE:
+                break
+            if connection.hang_up_if_done():
+                closed.append(connection)
+        for connection in closed:
+            del self._idle[connection]
+        return bool(closed)
+
+    def mark_busy(self, connection: ClientConnection) -> None:
+        self._idle.pop(connection, None)
+
+    def mark_idle(self, connection: ClientConnection) -> None:
+        if connection in self._open:
+            self._idle[connection] = time.monotonic()
+
+    def forget(self, connection: ClientConnection) -> None:
+        self._open.discard(connection)
+        self._idle.pop(connection, None)
+
+    def stop(self, *, takes_queued: bool) -> None:
+        """Closing resets the connections that the kernel has already accepted, unless they are taken first."""
+        listeners, self._listeners, self.is_accepting = self._listeners, [], False
+        for listener in listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+            while takes_queued and self._accept(listener, is_in_reserve=False):
+                pass
+            listener.close()
+
+
+def _was_idle_in_queue(accepted: socket.socket) -> bool:
+    """If each such connection got its second of grace anew, the answers behind them in the queue would wait long."""
+    if sys.platform != "linux":
+        return False
+    try:
+        accepted.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        info = accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SINCE_LAST_DATA.size)
+        return bool(_SINCE_LAST_DATA.unpack(info)[0] >= _LEAST_IDLE_SECONDS * 1000)
+    except OSError:  # the peer has already gone
+        return True
+    return False
 
 
 class HttpServer:

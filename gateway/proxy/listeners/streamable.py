@@ -5,8 +5,7 @@ from typing import cast
 
 from aiohttp import web
 
-from gateway.core.clock import Clock
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock, Deadlines
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import invalid_request
 from gateway.core.exchange.reply import Incoming, Verb

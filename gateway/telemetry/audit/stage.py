@@ -1,16 +1,210 @@
-"""The stage that feeds the audit log. It sits just inside the operator's rules, so it sees what they answer too."""
+"""The stage that feeds the audit log. It sits just inside the operator's rules, so it sees what they answer too.
+
+A lone gateway remembers the questions. Where state keys are set, the retry may go to another process, so they travel
+in the sealed `requestState` instead.
+"""
+
+import asyncio
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 from gateway.config.settings import Settings
+from gateway.core.background import spawn
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.call import Call, Client
+from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Outcome
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel
-from gateway.core.wire.sealing import Sealer
-from gateway.telemetry.audit.channel import AuditedChannel
-from gateway.telemetry.audit.relayed import RelayedDecisions
+from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, WatchedChannel, no_answer
+from gateway.core.exchange.relayed_rounds import MAX_ROUNDS, Rounds, requests_in
+from gateway.core.kept import drop_oldest
+from gateway.core.wire import codec, jsonrpc, sealing, tasks
+from gateway.core.wire.codec import Json
+from gateway.core.wire.sealing import BrokenSealError, Sealer
+from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
 from gateway.telemetry.audit.trail import AuditTrail
 from gateway.telemetry.redaction.secrets import Secrets
+
+_EARLIER_ANSWERS_KEPT = 100
+
+# The number is the version of what is sealed.
+_PURPOSE = "audited round 1"
+
+
+class AuditedChannel(WatchedChannel):
+    """One call's channel. Make it in the call's own task."""
+
+    def __init__(self, trail: AuditTrail, call: Call, channel: Channel) -> None:
+        self._trail = trail
+        self._call = call
+        super().__init__(channel)
+        # None once the call has ended. The channel of `initialize` goes on as its session's.
+        self._task = asyncio.current_task()
+        self._about: AuditedCall | None = None
+        # The questions that still need a line, each as the line will describe it.
+        self._undecided: dict[Question, Json] = {}
+        self._answers: list[Json] = []
+
+    def on_question(self, question: Question) -> None:
+        if question.method in AUDITED_METHODS:
+            self._about = self._about or AuditedCall.of(self._call)
+            if isinstance(question, ConfirmationQuestion):
+                asked = {
+                    "kind": "confirm",
+                    "message": question.confirmation.summary,
+                    "rule": question.confirmation.rule,
+                }
+            else:
+                asked = self._trail.describe(self._call, question.method, question.params, self._answers)
+            self._undecided[question] = asked
+            question.before_delivery(partial(self._record_answer, question, asked))
+            question.when_settled(partial(self._settled, question))
+
+    async def _record_answer(self, question: Question, asked: Json, answer: Outcome) -> None:
+        assert self._about is not None
+        if answer.decided_by.kind == "gateway" and question not in self._undecided:
+            return  # it only releases the server, after the question has had its last line
+        self._answers = [*self._answers[-_EARLIER_ANSWERS_KEPT:], answer.body]
+        task = self._task
+        try:
+            await self._trail.record_answer(self._call, self._about, asked, answer)
+        except NotDelivered as fault:
+            if self._call.session is not None and answer.decided_by.kind == "client":
+                question.refuse(fault.message, jsonrpc.INTERNAL_ERROR)  # a legacy client cannot answer twice
+            raise
+        if task is not None and (task.cancelling() or self._task is None):
+            # The server was not released with the call's other questions, because this answer was on its way.
+            self._record_no_answer(question)
+            spawn(question.answer(replace(no_answer(question.method, "The call ended."), decided_by=BY_GATEWAY)))
+            raise NotDelivered("call_ended", "The call ended before the answer could be delivered.", status=409)
+        self._undecided.pop(question, None)
+
+    def _settled(self, question: Question, answer: Outcome | None) -> None:
+        if answer is None:
+            self._record_no_answer(question)
+
+    def end(self) -> None:
+        for question in list(self._undecided):
+            self._record_no_answer(question)
+        self._task = None
+
+    def _record_no_answer(self, question: Question) -> None:
+        asked = self._undecided.pop(question, None)
+        # A call that was handed over is answered, and recorded, on another replica.
+        if asked is not None and self._about is not None and self._call.interruption != "handed_over":
+            self._trail.record_no_answer(self._call, self._about, asked, self._who_ended_the_wait())
+
+    def _who_ended_the_wait(self) -> Decider:
+        why = self._call.interruption
+        if why == "expired":
+            return BY_EXPIRY
+        if why not in (None, "cancelled"):
+            return Decider("gateway", why)
+        return BY_CLIENT if why or (self._task is not None and self._task.cancelling()) else Decider("server")
+
+
+@dataclass(slots=True)
+class _RelayedQuestions:
+    """The questions of a round, or the latest of a task."""
+
+    about: AuditedCall
+    # By the server's keys.
+    questions: dict[str, Json]
+
+
+class RelayedDecisions:
+    def __init__(self, trail: AuditTrail, clock: Clock, sealer: Sealer | None) -> None:
+        self._trail = trail
+        self._sealer = sealer
+        # A round stays after its retry, because a server that keeps no state takes the same retry again.
+        self._rounds = Rounds[tuple[Call, _RelayedQuestions]](clock, self._lost, matches_repeats=True)
+        self._tasks: dict[str, _RelayedQuestions] = {}
+
+    async def record_answers(self, call: Call) -> AuditedCall | None:
+        """Records the answers that a request brings. Returns the first call of their approval, if that is known."""
+        round_ = None
+        if call.method == tasks.UPDATE:
+            found, message = self._tasks.get(_task_key(call, call.params)), call.params
+        elif call.retry:
+            found, message = self._unseal(call, call.retry), call.retry
+            round_ = self._rounds.answered(call) if found is None else None
+            if round_ is not None:
+                _, found = round_.details
+        else:
+            return None
+        known = found or _RelayedQuestions(AuditedCall.of(call), {})
+        records = [
+            self._trail.record_answer(call, known.about, known.questions.get(name), Outcome(answer))
+            for name, answer in jsonrpc.object_at(message, "inputResponses").items()
+            # A server may act on an answer whose question this gateway never saw.
+            if isinstance(answer, dict) and (name in known.questions or "action" in answer)
+        ]
+        try:
+            await asyncio.gather(*records)
+        except NotDelivered:
+            if round_ is not None:
+                self._rounds.reopen(round_)
+            raise
+        return None if found is None else found.about
+
+    def note_questions(self, call: Call, params: Json, first: AuditedCall | None, result: Json, timeout: float) -> Json:
+        """Returns the result that the client is to get."""
+        if call.method == tasks.GET or tasks.is_creation(result):
+            self._note_task(call, first, result)
+        elif result.get("resultType") == "input_required" and (questions := self._questions_in(call, result)):
+            about = first or AuditedCall.of(call)
+            if self._sealer is not None:
+                sealed = codec.dumps([result.get("requestState"), astuple(about), questions])
+                return result | {"requestState": self._sealer.seal(_PURPOSE, sealed)}
+            self._rounds.open(call, params, result, (_outline_of(call), _RelayedQuestions(about, questions)), timeout)
+        return result
+
+    def _note_task(self, call: Call, first: AuditedCall | None, result: Json) -> None:
+        key = _task_key(call, call.params if call.method == tasks.GET else result)
+        known = self._tasks.pop(key, None) or _RelayedQuestions(first or AuditedCall.of(call), {})
+        if result.get("status") not in tasks.TERMINAL:
+            known.questions = self._questions_in(call, result) or known.questions
+            self._tasks[key] = known
+        drop_oldest(self._tasks, keep=MAX_ROUNDS)
+
+    def _questions_in(self, call: Call, result: Json) -> dict[str, Json]:
+        answers = jsonrpc.object_at(call.retry, "inputResponses")
+        return {
+            name: self._trail.describe(call, request["method"], jsonrpc.object_at(request, "params"), answers)
+            for name, request in requests_in(result).items()
+            if request["method"] in AUDITED_METHODS
+        }
+
+    def _unseal(self, call: Call, retry: Json) -> _RelayedQuestions | None:
+        """Leaves the server's own state in the call's retry."""
+        token = retry.get("requestState")
+        if self._sealer is None or not isinstance(token, str) or not sealing.looks_sealed(token):
+            return None
+        try:
+            state, about, questions = codec.loads(self._sealer.open(_PURPOSE, token))
+        except BrokenSealError:  # the server is another gateway, and the state is its own
+            return None
+        call.restore_server_state(state)
+        return _RelayedQuestions(AuditedCall(*about), questions)
+
+    def _lost(self, details: tuple[Call, _RelayedQuestions], has_expired: bool) -> None:
+        call, asked = details
+        for question in asked.questions.values() if has_expired else ():
+            self._trail.record_no_answer(call, asked.about, question, BY_EXPIRY)
+
+    def close(self) -> None:
+        self._rounds.close()
+
+
+def _task_key(call: Call, holder: Json) -> str:
+    """An unverified caller's id changes with its token, so only the task's id can find its questions."""
+    return codec.digest([call.route, call.caller.verified and call.caller.owner, holder.get("taskId")])
+
+
+def _outline_of(call: Call) -> Call:
+    """What a line needs of a call, without its arguments and credentials."""
+    client = Client(call.client.era, call.client.revision, {}, {"name": (call.client.info or {}).get("name")})
+    return Call(call.route, call.method, {}, replace(call.caller, headers={}, environment={}), client)
 
 
 class Audit:

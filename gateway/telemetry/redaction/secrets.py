@@ -17,13 +17,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from urllib.parse import parse_qsl, unquote
 
-from gateway.auth.issued_tokens import recent_secrets
+from gateway.auth.secret_sources import recent_secrets
 from gateway.config.child_environment import INHERITED
 from gateway.config.record import SECRET_KEYS
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.call import Caller
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import jsonrpc, mcp
 from gateway.telemetry.redaction.scrubber import SHOWN_NOWHERE, Scrubber, shown_url
 

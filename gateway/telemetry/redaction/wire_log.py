@@ -10,8 +10,7 @@ from gateway.core.exchange.reply import Endpoint, ForwardingReply, Incoming, Rep
 from gateway.core.log import log
 from gateway.core.wire import codec, headers, jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.telemetry.redaction.payloads import BoundedCopy
-from gateway.telemetry.redaction.scrubber import HIDDEN
+from gateway.telemetry.redaction.scrubber import HIDDEN, BoundedCopy
 from gateway.telemetry.redaction.secrets import (
     LONGEST_REMEMBERED,
     SHORTEST_ANSWER,

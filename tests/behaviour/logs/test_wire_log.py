@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from gateway.auth.issued_tokens import note_shared_token
+from gateway.auth.secret_sources import note_shared_token
 from gateway.core.wire import codec
 from tests.behaviour.bridging.helpers import (
     BOTH_ERAS,

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from gateway.core.wire.sealing import Sealer
-from gateway.proxy.downstream.modern.request_state import open_state
+from gateway.proxy.downstream.modern.parked_calls import open_state
 from tests.behaviour.bridging.helpers import ALICE, BOB, YES, refusal, served, stocked
 from tests.support.tools import ROOT
 

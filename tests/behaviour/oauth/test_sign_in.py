@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from gateway.config.upstream import UpstreamSettings
+from gateway.proxy.upstream.oauth.account import TokenFile
 from gateway.proxy.upstream.oauth.source import TokenUnavailable
-from gateway.proxy.upstream.oauth.token_file import TokenFile
 from tests.behaviour.auth.parts import LEGACY, YES, connect, each_client, each_server, tool_server
 from tests.support.processes import free_port
 from tests.support.scripted_clients import until

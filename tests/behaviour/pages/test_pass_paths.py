@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from gateway.config.values import ConfigError
-from gateway.proxy.listeners.server_pages.guards import is_plain_path
+from gateway.proxy.listeners.server_pages import is_plain_path
 from tests.behaviour.auth.certificates import Authority
 from tests.behaviour.auth.parts import ALICE, KEYS, routes_file
 from tests.support.scripted_clients import until

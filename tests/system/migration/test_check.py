@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from gateway.migration.check.findings import CHECKS
-from gateway.migration.check.suggestions import suggested_rules
+from gateway.migration.check.inspection import suggested_rules
 from gateway.proxy.stages.policy.loading import load_rules
 from tests.support.processes import free_port
 from tests.support.scripted_server import MODERN, RpcError, form, text

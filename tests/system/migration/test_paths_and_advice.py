@@ -8,8 +8,7 @@ import pytest
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.migration.addresses import address_of
-from gateway.migration.check.inspection import inspect_recording
-from gateway.migration.check.suggestions import suggested_rules
+from gateway.migration.check.inspection import inspect_recording, suggested_rules
 from gateway.migration.recording.reader import Recording
 from gateway.migration.reports.check import report
 from gateway.proxy.stages.policy.loading import load_rules

@@ -17,9 +17,8 @@ from gateway.core.exchange.question import Channel
 from gateway.core.exchange.relayed_rounds import Rounds, requests_in
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry, CallEnding, CallRecord
+from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry, CallEnding, CallRecord, Traffic
 from gateway.process.admin.console.tap import ConsoleTap
-from gateway.process.admin.console.traffic import Traffic
 from gateway.telemetry.observer import loggable_name
 from gateway.telemetry.redaction.secrets import Secrets
 

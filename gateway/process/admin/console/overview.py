@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 from gateway.config.settings import Settings
 from gateway.core.wire import mcp
 from gateway.process.admin.console.journal import Journal
-from gateway.process.admin.console.records import CallRecord
-from gateway.process.admin.console.traffic import ClientRow
+from gateway.process.admin.console.records import CallRecord, ClientRow
 from gateway.proxy.route import Route
 from gateway.telemetry.redaction.scrubber import shown_url
 from gateway_rules import is_modern

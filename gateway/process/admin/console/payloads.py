@@ -7,8 +7,7 @@ from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
-from gateway.telemetry.redaction.payloads import BoundedCopy
-from gateway.telemetry.redaction.scrubber import Scrubber
+from gateway.telemetry.redaction.scrubber import BoundedCopy, Scrubber
 from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, Secrets, values_in
 
 AFTER_ANSWER = "[not kept: it may repeat an answer]"

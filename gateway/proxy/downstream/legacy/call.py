@@ -1,21 +1,195 @@
 """A legacy client's call. It goes on when the client's connection drops, and ends when the client cancels it."""
 
 import asyncio
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from gateway.auth import scopes
-from gateway.core.exchange.call import Call
+from gateway.core.background import spawn
+from gateway.core.clock import Timer
+from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Challenge, Fault, UnknownOutcome
 from gateway.core.exchange.handover import WaitingPlace, stream_place
-from gateway.core.exchange.input_requests import answer_unconfirmed
-from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Question
-from gateway.core.wire import codec, jsonrpc
+from gateway.core.exchange.input_requests import AnswerTimeout, answer_unconfirmed
+from gateway.core.exchange.outcome import BY_EXPIRY, BY_GATEWAY, Outcome
+from gateway.core.exchange.question import Question, no_answer
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
+from gateway.core.wire.jsonrpc import RequestId
 from gateway.core.work import CallWork
 from gateway.proxy.downstream.context import RouteContext
-from gateway.proxy.downstream.legacy.questions import OpenQuestions
 from gateway.proxy.downstream.legacy.streams import Stream
+
+
+@dataclass(slots=True)
+class _OpenQuestion:
+    question: Question
+    request: bytes
+    call: Call | None
+    expiry: Timer
+    stream: Stream | None = None
+    sequence: int = 0
+
+
+class OpenQuestions:
+    """The questions that one session's client has been asked and has not answered."""
+
+    def __init__(self, context: RouteContext, prefix: str, any_stream: Callable[[], Stream | None]) -> None:
+        """`any_stream` gives a stream that the client is reading now, if there is one."""
+        numbers = itertools.count(1)
+        self.ids: Iterator[RequestId] = (f"{prefix}{number}" for number in numbers) if prefix else numbers
+        # Why this client can be asked nothing, if that is so.
+        self.refusal: str | None = None
+        self._clock = context.clock
+        self._limit = context.settings.limits.max_questions
+        self._answer_timeout = AnswerTimeout(context.clock, context.settings.timeouts.silence)
+        self._any_stream = any_stream
+        self._open: dict[RequestId, _OpenQuestion] = {}
+        self._of_call: dict[Call | None, dict[RequestId, _OpenQuestion]] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def need_this_process(self) -> bool:
+        return any(asked.call is None or not asked.call.handover.can_move for asked in self._open.values())
+
+    def ask(
+        self,
+        question: Question,
+        timeout: float,
+        call: Call | None = None,
+        stream: Stream | None = None,
+        on_expiry: Callable[[], bool] = lambda: False,
+        place: WaitingPlace | None = None,
+    ) -> None:
+        """`on_expiry` returns whether it ended a call, which then releases the server.
+
+        With a `place`, the call may move to another replica, or has come from one.
+        """
+        if self.refusal is not None:
+            question.refuse(self.refusal)
+            return
+        # The questions of several calls together come with no call. The upstream has limited them for each call.
+        if question.rules is None and len(self._of_call.get(call, ())) >= self._limit:
+            question.refuse(f"More than {self._limit} questions are open (limits.max_questions).")
+            return
+        if stream is not None and stream.is_json_only and self._any_stream() is None:
+            question.refuse("The client accepts only JSON and has no GET stream open, so it cannot be asked.")
+            return
+
+        def expire() -> None:
+            if on_expiry():
+                return
+            self._cancel(request_id, asked)
+            release = no_answer(question.method, "The client did not answer in time.")
+            spawn(question.answer(replace(release, decided_by=BY_EXPIRY)))
+
+        request_id, earlier = next(self.ids), None
+        if place is not None and call is not None and stream is not None:
+            request_id = f"{stream.name}/{request_id}"  # so that its answer leads any replica to the place
+            if (earlier := call.handover.earlier_label(question, place.name)) is not None:
+                request_id, timeout = earlier["id"], earlier["expires_at"] - self._clock.wall()
+        request = codec.dumps(jsonrpc.request(request_id, question.method, question.params))
+        self._open[request_id] = asked = _OpenQuestion(question, request, call, self._clock.call_later(timeout, expire))
+        self._of_call.setdefault(call, {})[request_id] = asked
+        question.when_settled(lambda answer: self._settled(request_id, asked, answer))
+        if earlier is not None and stream is not None:  # only a client that missed it gets it again
+            asked.stream, asked.sequence = stream, earlier["sequence"]
+            stream.pinned[asked.sequence] = request
+        else:
+            self._send(asked, stream if stream is not None and stream.is_reachable else self._any_stream())
+        if place is not None and call is not None and call.handover.wants_question(question):
+            label = {"id": request_id, "sequence": asked.sequence, "expires_at": self._clock.wall() + timeout}
+            call.handover.note_question(question, place, label)
+
+    def _send(self, asked: _OpenQuestion, stream: Stream | None) -> None:
+        if stream is not None and not stream.is_json_only:
+            asked.stream, asked.sequence = stream, stream.send(asked.request)
+            stream.pinned[asked.sequence] = asked.request
+
+    def send_waiting(self, stream: Stream) -> None:
+        """Sends the questions that had no stream to go on."""
+        for asked in list(self._open.values()):
+            if asked.stream is None:
+                self._send(asked, stream)
+
+    def move_to_new_fetch(self, fetch: Call, stream: Stream) -> None:
+        """A client whose `tasks/result` was cut off may send another instead of resuming it.
+
+        The first may still look open here, as when the replica that relayed it has died.
+        """
+        if stream.is_json_only:
+            return
+        for asked in list(self._open.values()):
+            if asked.call is None or asked.stream is None or asked.stream is stream:
+                continue
+            is_same = (asked.call.method, asked.call.params.get("taskId")) == (fetch.method, fetch.params.get("taskId"))
+            if is_same and scopes.holds(fetch.caller, scopes.needed_by(asked.call)):
+                asked.stream.pinned.pop(asked.sequence, None)
+                self._send(asked, stream)
+
+    def withdraw_all_of(self, call: Call) -> None:
+        """Tells the client now, while the call's stream is open. The upstream releases the server."""
+        for request_id, asked in list(self._of_call.get(call, {}).items()):
+            self._cancel(request_id, asked)
+
+    def forget_all_of(self, call: Call) -> None:
+        """The client is not told, because the questions stay open on another replica."""
+        for request_id, asked in list(self._of_call.get(call, {}).items()):
+            self._forget(request_id, asked)
+
+    def _settled(self, request_id: RequestId, asked: _OpenQuestion, answer: Outcome | None) -> None:
+        if answer is None:
+            self._cancel(request_id, asked)
+        else:
+            self._forget(request_id, asked)
+
+    def _forget(self, request_id: RequestId, asked: _OpenQuestion) -> bool:
+        asked.expiry.cancel()
+        if asked.stream is not None:
+            asked.stream.pinned.pop(asked.sequence, None)
+        if self._open.pop(request_id, None) is None:
+            return False
+        del self._of_call[asked.call][request_id]
+        if not self._of_call[asked.call]:
+            del self._of_call[asked.call]
+        return True
+
+    def _cancel(self, request_id: RequestId, asked: _OpenQuestion) -> None:
+        if self._forget(request_id, asked) and asked.stream is not None:
+            stream = asked.stream if asked.stream.is_reachable else self._any_stream()
+            if stream is not None:
+                stream.send(codec.dumps(jsonrpc.notification(mcp.CANCELLED, {"requestId": request_id})))
+
+    def _asked(self, answer: Json) -> _OpenQuestion | None:
+        request_id = jsonrpc.as_number(answer.get("id"))  # the ids that are text start with a prefix
+        return self._open.get(request_id) if jsonrpc.is_id(request_id) else None
+
+    def call_of(self, answer: Json) -> Call | None:
+        asked = self._asked(answer)
+        return None if asked is None else asked.call
+
+    async def answer(self, message: Json, caller: Caller) -> None:
+        """An answer to a question that is no longer open is ignored."""
+        if (asked := self._asked(message)) is None:
+            return
+        if asked.call is not None:
+            scopes.require(caller, scopes.needed_by(asked.call))
+            asked.call.caller = caller
+        try:
+            prepared = asked.question.prepare(Outcome.of_response(message))
+        except Fault as fault:
+            # This client cannot try again, so the server must hear that no answer is coming.
+            prepared = asked.question.prepare(
+                replace(Outcome.error(jsonrpc.INVALID_PARAMS, fault.message), decided_by=BY_GATEWAY)
+            )
+        await self._answer_timeout.send(prepared, asked.call)
+
+    def close(self) -> None:
+        for request_id, asked in list(self._open.items()):
+            self._forget(request_id, asked)
 
 
 def status_for(fault: Fault) -> int:

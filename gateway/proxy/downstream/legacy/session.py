@@ -14,8 +14,7 @@ from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import codec, headers, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.context import RouteContext, trace_headers
-from gateway.proxy.downstream.legacy.call import LegacyCall
-from gateway.proxy.downstream.legacy.questions import OpenQuestions
+from gateway.proxy.downstream.legacy.call import LegacyCall, OpenQuestions
 from gateway.proxy.downstream.legacy.streams import Stream, Streams
 
 _FIRST_WITH_PRIMING = "2025-11-25"

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
 from gateway.config.settings import RouteSettings
-from gateway.core.clock import Clock
-from gateway.core.deadlines import Deadlines
+from gateway.core.clock import Clock, Deadlines
 from gateway.core.exchange.reply import Reply
 from gateway.limits.memory import LARGE_BYTES, budget_for
 

@@ -30,8 +30,7 @@ from gateway.core.wire.codec import Json
 from gateway.core.work import CallWork
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.envelope import OpenRequest, completed
-from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls
-from gateway.proxy.downstream.modern.request_state import RequestState, expired
+from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls, RequestState, expired
 from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Delivery, Round, size_of
 
 

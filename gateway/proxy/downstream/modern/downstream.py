@@ -13,8 +13,7 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.call import ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest, check_listen_filter, open_envelope, open_notification
-from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls
-from gateway.proxy.downstream.modern.request_state import RequestState, expired, open_state
+from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls, RequestState, expired, open_state
 from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, answers_of
 
 

@@ -9,8 +9,8 @@ caller's connections are forgotten together, once they have been idle for as lon
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
+from gateway.core.kept import drop_oldest
 
 _MAX_CALLERS = 100_000
 _MAX_COOKIES = 256

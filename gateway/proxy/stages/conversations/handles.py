@@ -6,11 +6,11 @@ import re
 import secrets
 from typing import NamedTuple
 
-from gateway.auth.identity import digest
+from gateway.auth.api_keys import digest
 from gateway.config.sessions import SessionSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
 

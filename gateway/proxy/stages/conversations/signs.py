@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from multidict import CIMultiDict
 
+from gateway.auth.api_keys import digest, principal_of
 from gateway.auth.authenticator import Authenticator
-from gateway.auth.identity import digest, principal_of
 from gateway.config.sessions import CHAT_IDS, SessionSettings
 from gateway.core.exchange.call import LOCAL_CALLER, Caller, ClientSession
 from gateway.core.exchange.conversation import Conversation, Sign

@@ -16,9 +16,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
-from gateway.auth.identity import digest
+from gateway.auth.api_keys import digest
 from gateway.config.sessions import SessionSettings
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
@@ -26,6 +25,7 @@ from gateway.core.exchange.faults import Fault, method_not_found
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, NoChannel
+from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json

@@ -5,12 +5,12 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, pages
 from gateway.core.exchange.question import NoChannel
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway_rules import LATEST_LEGACY

@@ -1,4 +1,4 @@
-"""Reads a rule file, and reports every mistake in it with its line."""
+"""Reads a rule file, reports every mistake in it with its line, and adds the rules of a route's tool lists."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gateway.config.files import Document, Location, read_document, read_text
+from gateway.config.settings import RouteSettings
 from gateway.config.validation import describe_problem, location_of, resolve_path
 from gateway.config.values import ConfigError
 from gateway.proxy.stages.policy.apps import BUILT_IN_APPS, App
@@ -20,9 +21,30 @@ from gateway.proxy.stages.policy.format import (
     OperatorRule,
     RuleFile,
 )
-from gateway.proxy.stages.policy.ruleset import LoadedRule
+from gateway.proxy.stages.policy.ruleset import LoadedRule, Uri, compile_globs
 
 Mistake = tuple[Location, str]
+
+
+def _hiding(globs: list[str]) -> OperatorRule:
+    return OperatorRule(match=Match.model_construct(tool=globs), hide=True)
+
+
+class _HideUnlistedTools(LoadedRule):
+    def __init__(self, listed: list[str]) -> None:
+        super().__init__(_hiding(["*"]), "only_tools")
+        self._listed = compile_globs(listed) if listed else None
+
+    def actions_on(self, kind: str | None, name: str | Uri) -> dict[str, Any]:
+        is_listed = self._listed is not None and isinstance(name, str) and self._listed.match(name)
+        return {} if is_listed else super().actions_on(kind, name)
+
+
+def rules_of_tool_lists(route: RouteSettings) -> Iterator[LoadedRule]:
+    if route.hidden_tools:
+        yield LoadedRule(_hiding(route.hidden_tools), "hidden_tools")
+    if route.only_tools is not None:
+        yield _HideUnlistedTools(route.only_tools)
 
 
 def load_rules(

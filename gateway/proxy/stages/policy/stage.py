@@ -13,14 +13,13 @@ from gateway.core.exchange.question import Channel, Confirmation
 from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import admit, client_name, note, require_scopes
+from gateway.proxy.stages.policy.access import LISTS, admit, client_name, note, require_scopes, shape_result
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
 from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
 from gateway.proxy.stages.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
-from gateway.proxy.stages.policy.results import LISTS, shape_result
+from gateway.proxy.stages.policy.loading import rules_of_tool_lists
 from gateway.proxy.stages.policy.ruleset import IndexedRules, RouteRules, Verdict
-from gateway.proxy.stages.policy.tool_lists import rules_of_tool_lists
 
 # A question that was asked before a reload still names the App of that time.
 _MAX_RETIRED_APPS = 32

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gateway.auth import scopes
-from gateway.auth.identity import digest
+from gateway.auth.api_keys import digest
 from gateway.config.upstream import TimeoutSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock

@@ -14,7 +14,7 @@ from joserfc.errors import JoseError
 from yarl import URL
 
 from gateway.auth.documents import UnavailableError, discover_issuer, fetch_document, post
-from gateway.auth.signatures import SignedToken, usable_keys
+from gateway.auth.jwks import SignedToken, usable_keys
 from gateway.auth.tls import client_context
 from gateway.config.auth import ALGORITHMS
 from gateway.config.review import ReviewSignInSettings

@@ -20,8 +20,7 @@ from gateway.core.wire.sealing import Sealer
 from gateway.proxy.stages.tasks.held import HeldTask
 from gateway.proxy.stages.tasks.legacy_client import LegacyView
 from gateway.proxy.stages.tasks.ownership import Ledger, SealedIds
-from gateway.proxy.stages.tasks.promotion import Promotion
-from gateway.proxy.stages.tasks.registry import Registry
+from gateway.proxy.stages.tasks.registry import Promotion, Registry
 from gateway.proxy.stages.tasks.requests import Gates, TaskRequests, needs_ledger, needs_sealed_ids
 
 

@@ -10,7 +10,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.connection import LegacyConnection
 from gateway.proxy.upstream.legacy.session import LegacyRoute, LegacySession
-from gateway.proxy.upstream.pooled import Use
+from gateway.proxy.upstream.pool import Use
 from gateway.proxy.upstream.transports.streamable import StreamableLink
 
 # A server attaches a resumed stream only after its headers have gone out, and drops what it sends in between.

@@ -16,9 +16,8 @@ from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.ownership import CANCELLED_SECONDS, Profile
-from gateway.proxy.upstream.legacy.preparation import prepare
-from gateway.proxy.upstream.legacy.session import LegacySession
-from gateway.proxy.upstream.pooled import Use
+from gateway.proxy.upstream.legacy.session import LegacySession, prepare
+from gateway.proxy.upstream.pool import Use
 from gateway.proxy.upstream.target import CANCEL_SECONDS
 from gateway.proxy.upstream.transports.link import Sender
 from gateway.proxy.upstream.transports.streamable import StreamableLink

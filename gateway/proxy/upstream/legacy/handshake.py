@@ -16,8 +16,7 @@ from gateway.proxy.upstream.transports.http_reply import OldSseStream
 from gateway.proxy.upstream.transports.launcher import Launcher
 from gateway.proxy.upstream.transports.link import Link, LinkOwner
 from gateway.proxy.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
-from gateway.proxy.upstream.transports.process import Process
-from gateway.proxy.upstream.transports.stdio import StdioLink
+from gateway.proxy.upstream.transports.stdio import Process, StdioLink
 from gateway.proxy.upstream.transports.streamable import StreamableLink
 from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway.telemetry.redaction.secrets import ServerSecrets

@@ -13,8 +13,7 @@ from gateway.core.exchange.question import Candidates, Question, QuestionRules
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.legacy.ownership import NO_CALL, Member, Ownership, Profile
-from gateway.proxy.upstream.legacy.turns import ToolHabits, Turns, remember
+from gateway.proxy.upstream.legacy.ownership import NO_CALL, Member, Ownership, Profile, ToolHabits, Turns, remember
 from gateway.proxy.upstream.target import Target
 from gateway.proxy.upstream.transports.link import Link, Sender
 

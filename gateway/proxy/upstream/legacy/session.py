@@ -1,24 +1,28 @@
 """One session with a legacy server: how it opens, whose state it holds, and how it ends."""
 
+import asyncio
 import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from gateway.core.bounded import drop_oldest
+from gateway.core.background import spawn
+from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call, Caller, Server
 from gateway.core.exchange.conversation import LossCause, StateLoss
-from gateway.core.exchange.faults import Fault, Stale
+from gateway.core.exchange.faults import Fault, NotDelivered, Stale
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import Channel, Question
+from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.handshake import Dialer
+from gateway.proxy.upstream.legacy.ownership import ToolHabits
 from gateway.proxy.upstream.legacy.router import MessageRouter
-from gateway.proxy.upstream.legacy.subscriptions import Subscriptions
-from gateway.proxy.upstream.legacy.turns import ToolHabits
-from gateway.proxy.upstream.pooled import PooledSession
+from gateway.proxy.upstream.pool import PooledSession
 from gateway.proxy.upstream.target import Target
 from gateway.proxy.upstream.transports.link import Link
 from gateway.proxy.upstream.transports.stdio import StdioLink
@@ -26,6 +30,46 @@ from gateway.proxy.upstream.transports.streamable import StreamableLink
 from gateway_rules import LATEST_LEGACY
 
 _MAX_CONVERSATIONS = 10_000
+
+# Servers take in new roots with I/O of their own, and nothing tells when they are done.
+_ROOTS_SETTLE_SECONDS = 0.1
+
+Send = Callable[[str, Json], Awaitable[Outcome]]
+
+
+class Subscriptions:
+    def __init__(self, ask_server: Callable[[str, Json], Awaitable[Outcome]]) -> None:
+        self._ask_server = ask_server
+        self._wanted: Counter[str] = Counter()
+        self._held: set[str] = set()
+        # Keeps a late unsubscribe from undoing a new subscribe.
+        self._turn = asyncio.Lock()
+
+    async def add(self, uris: list[str]) -> list[str]:
+        """The URIs that the server accepted. Call `remove` with the same list, even if this raises."""
+        self._wanted.update(uris)
+        async with self._turn:
+            for uri in uris:
+                if uri not in self._held and not (await self._ask_server(mcp.SUBSCRIBE, {"uri": uri})).is_error:
+                    self._held.add(uri)
+        return [uri for uri in uris if uri in self._held]
+
+    def remove(self, uris: Iterable[str], *, tell_server: bool) -> None:
+        unwanted = []
+        for uri in uris:
+            self._wanted[uri] -= 1
+            if not self._wanted[uri]:
+                del self._wanted[uri]
+                unwanted.append(uri)
+        if unwanted and tell_server:
+            spawn(self._unsubscribe(unwanted))
+
+    async def _unsubscribe(self, uris: list[str]) -> None:
+        async with self._turn:
+            for uri in uris:
+                if uri in self._held and uri not in self._wanted:
+                    self._held.remove(uri)
+                    await self._ask_server(mcp.UNSUBSCRIBE, {"uri": uri})
 
 
 @dataclass(slots=True, frozen=True)
@@ -218,3 +262,49 @@ class LegacySession(PooledSession):
         self.router.withdraw_all()
         if self.link is not None:
             await self.link.close()
+
+
+async def prepare(session: LegacySession, call: Call, channel: Channel, send: Send) -> bool:
+    """Returns whether the client was asked anything, after which the call cannot move to a new session."""
+    await session.open_link.listen()
+    if session.client_session is not None:
+        return False
+    level, current = call.log_level, session.log_level
+    # The client's side filters by level, so the server only has to send enough.
+    is_needed = level is not None and (current is None or not mcp.reaches_level(level, current))
+    if is_needed and "logging" in session.server.capabilities:
+        await send(mcp.SET_LEVEL, {"level": level})
+        session.log_level = level
+    needs_roots = call.method in mcp.ASKING and "roots" in call.client.capabilities
+    if not needs_roots or not session.router.pending_roots:
+        return False
+    await _supply_roots(session, call, channel)
+    await send(mcp.PING, {})
+    await asyncio.sleep(_ROOTS_SETTLE_SECONDS)
+    return True
+
+
+async def _supply_roots(session: LegacySession, call: Call, channel: Channel) -> None:
+    """Calls that start together each ask, so that none runs before the server has roots. The first answer is sent."""
+    pending = session.router.pending_roots
+
+    async def deliver(message: Json, answer: Outcome) -> None:
+        if pending.pop(message["id"], None) is not None:
+            try:
+                await session.router.send_answer(message, call, answer)
+            except NotDelivered:
+                pending[message["id"]] = message
+                raise
+
+    questions, settled = [], []
+    for message in list(pending.values()):
+        questions.append(question := Question(mcp.LIST_ROOTS, message.get("params") or {}, partial(deliver, message)))
+        settled.append(done := asyncio.get_running_loop().create_future())
+        question.when_settled(partial(lambda future, _: resolve(future), done))
+        channel.ask(question)
+    try:
+        for done in settled:
+            await asyncio.wait([done, session.retired], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for question in questions:
+            question.withdraw()

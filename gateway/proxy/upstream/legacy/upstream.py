@@ -1,23 +1,23 @@
 """Finds each call its session on a legacy server."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.conversation import StateLoss
 from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection
 from gateway.core.exchange.question import Channel
 from gateway.core.log import log
-from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.adoption import adopt
 from gateway.proxy.upstream.legacy.connection import LegacyConnection
 from gateway.proxy.upstream.legacy.handshake import Dialer
+from gateway.proxy.upstream.legacy.ownership import ToolHabits
 from gateway.proxy.upstream.legacy.session import LegacyRoute, LegacySession
-from gateway.proxy.upstream.legacy.shared_connection import SharedSessionConnection
-from gateway.proxy.upstream.legacy.turns import ToolHabits
 from gateway.proxy.upstream.legacy.watch import Watch, Watchers
-from gateway.proxy.upstream.pooled import ALL_CALLERS, Use
+from gateway.proxy.upstream.pool import ALL_CALLERS, Use
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target, declared_capabilities
 from gateway.proxy.upstream.transports.launcher import ExitedAtStart
 from gateway_rules import LATEST_LEGACY
@@ -26,6 +26,43 @@ _COLLIDED = (
     "A second process of the server did not start, so the first, which was idle, makes way for it. "
     "If the server can run only once, set sessions.state: shared."
 )
+
+
+class SharedSessionConnection(LegacyConnection):
+    """The server cannot tell the clients apart, so their log levels, tasks and URL elicitations are kept apart here."""
+
+    async def request(self, method: str, params: Json, headers: Mapping[str, str] | None = None) -> Outcome:
+        if method in (tasks.GET, tasks.CANCEL, tasks.RESULT) and not self._owns(params):
+            return Outcome.error(jsonrpc.INVALID_PARAMS, "Task not found")
+        outcome = await super().request(method, params, headers)
+        if outcome.is_error:
+            return outcome
+        if method == tasks.LIST and isinstance(listed := outcome.body.get("tasks"), list):
+            own = [task for task in listed if isinstance(task, dict) and self._owns(task)]
+            return Outcome(outcome.body | {"tasks": own})
+        if "task" in params and isinstance(task_id := jsonrpc.object_at(outcome.body, "task").get("taskId"), str):
+            self._keep_until_client_leaves(("task", task_id))
+        return outcome
+
+    def take_name(self, kind: str, name: object) -> None:
+        super().take_name(kind, name)
+        if kind == "elicitation" and isinstance(name, str):  # it is usually completed after the call has ended
+            self._keep_until_client_leaves((kind, name))
+
+    def take_notification(self, method: str, params: Json) -> None:
+        level = self.call.log_level
+        if method != mcp.LOG or level is None or mcp.reaches_level(params.get("level"), level):
+            super().take_notification(method, params)
+
+    def _owns(self, task: Json) -> bool:
+        return self.session.router.named_clients.get(("task", str(task.get("taskId")))) is self.call.session
+
+    def _keep_until_client_leaves(self, name: tuple[str, str]) -> None:
+        client, owners = self.call.session, self.session.router.named_clients
+        assert client is not None
+        if not client.closed:
+            owners[name] = client
+            client.on_close.append(lambda: owners.pop(name, None))
 
 
 class LegacyUpstream:

@@ -11,7 +11,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.session import LegacySession
-from gateway.proxy.upstream.pooled import Use
+from gateway.proxy.upstream.pool import Use
 
 # A server that tells every session of a change would otherwise reach a stream once for each.
 _COALESCE_SECONDS = 0.02

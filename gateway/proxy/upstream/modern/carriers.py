@@ -13,15 +13,14 @@ from gateway.core.wire import headers as names
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.modern.revisions import ask_once_more, revisions_offered
-from gateway.proxy.upstream.pooled import ALL_CALLERS, PooledSession
+from gateway.proxy.upstream.pool import ALL_CALLERS, PooledSession
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader
 from gateway.proxy.upstream.transports.http_response import Response
 from gateway.proxy.upstream.transports.link import Receiver, Sender, extra_headers
-from gateway.proxy.upstream.transports.process import Process
-from gateway.proxy.upstream.transports.stdio import StdioLink
+from gateway.proxy.upstream.transports.stdio import Process, StdioLink
 from gateway_rules import LATEST
 
 PROBE_PARAMS = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}

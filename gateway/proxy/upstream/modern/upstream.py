@@ -13,10 +13,9 @@ from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import MODERN_REVISIONS
 from gateway.proxy.upstream.modern.carriers import Carrier, HttpCarrier, ModernChild
-from gateway.proxy.upstream.modern.progress import RisingProgress
 from gateway.proxy.upstream.modern.revisions import nearest, revisions_offered
-from gateway.proxy.upstream.modern.rounds import InputRounds
-from gateway.proxy.upstream.pooled import ALL_CALLERS, Use
+from gateway.proxy.upstream.modern.rounds import InputRounds, RisingProgress
+from gateway.proxy.upstream.pool import ALL_CALLERS, Use
 from gateway.proxy.upstream.target import Target, declared_capabilities
 
 # The errors after which a request is sent again.

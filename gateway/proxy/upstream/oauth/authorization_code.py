@@ -21,10 +21,15 @@ from yarl import URL
 from gateway import __version__
 from gateway.core.clock import Clock
 from gateway.core.log import log
-from gateway.proxy.upstream.oauth.discovery import Discovery, NoAuthorizationServer
-from gateway.proxy.upstream.oauth.endpoints import SECRET_METHODS, AuthorizationEndpoints, OAuthClient
+from gateway.proxy.upstream.oauth.account import StoredSignIn
+from gateway.proxy.upstream.oauth.endpoints import (
+    SECRET_METHODS,
+    AuthorizationEndpoints,
+    Discovery,
+    NoAuthorizationServer,
+    OAuthClient,
+)
 from gateway.proxy.upstream.oauth.source import TokenUnavailable, cure_for, quoted
-from gateway.proxy.upstream.oauth.token_file import StoredSignIn
 
 # Gets the sign-in page's URL in front of a person. Its second argument takes the query of an address that the
 # browser was sent back to, and returns whether that belongs to this sign-in. It is cancelled when the sign-in ends.

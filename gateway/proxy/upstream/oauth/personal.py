@@ -15,10 +15,9 @@ from gateway.core.exchange.faults import NotDelivered
 from gateway.core.exchange.ports import Connection, Upstream
 from gateway.core.exchange.question import Channel
 from gateway.core.log import log
-from gateway.proxy.upstream.oauth.account import ServerAccount
-from gateway.proxy.upstream.oauth.discovery import NoAuthorizationServer, default_endpoints
+from gateway.proxy.upstream.oauth.account import ServerAccount, StoredSignIn
+from gateway.proxy.upstream.oauth.endpoints import NoAuthorizationServer, default_endpoints
 from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable, refusal_in
-from gateway.proxy.upstream.oauth.token_file import StoredSignIn
 from gateway.proxy.upstream.transports.http_response import Response
 
 # The first attempt, and one each after a refresh, a sign-in and a sign-in for more scopes.

@@ -5,15 +5,21 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from gateway.auth.challenges import bearer_challenge
-from gateway.auth.issued_tokens import note_callers_token, note_shared_token
+from gateway.auth.secret_sources import note_callers_token, note_shared_token
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
-from gateway.core.bounded import drop_oldest
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Caller
+from gateway.core.kept import drop_oldest
 from gateway.core.log import log
-from gateway.proxy.upstream.oauth.discovery import default_resource, discover
-from gateway.proxy.upstream.oauth.endpoints import ID_JAG, AuthorizationEndpoints, OAuthClient, TokenEndpoint
+from gateway.proxy.upstream.oauth.endpoints import (
+    ID_JAG,
+    AuthorizationEndpoints,
+    OAuthClient,
+    TokenEndpoint,
+    default_resource,
+    discover,
+)
 from gateway.proxy.upstream.oauth.source import Attempt, TokenUnavailable, refusal_in
 from gateway.proxy.upstream.transports.http_response import Response
 

@@ -4,7 +4,7 @@ import time
 from http.cookiejar import parse_ns_headers  # type: ignore[attr-defined]
 from typing import Any
 
-from gateway.auth.issued_tokens import note_callers_token
+from gateway.auth.secret_sources import note_callers_token
 from gateway.core.exchange.call import Caller
 from gateway.proxy.upstream.transports.http_response import Response
 

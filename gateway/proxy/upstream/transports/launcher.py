@@ -21,7 +21,7 @@ from gateway.core.log import log
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 from gateway.limits.memory import budget_for
-from gateway.proxy.upstream.transports.process import Process
+from gateway.proxy.upstream.transports.stdio import Process
 from gateway.telemetry.redaction.secrets import ServerSecrets
 
 T = TypeVar("T")

@@ -1,6 +1,12 @@
-"""A link: the transport of one session with a server, whatever its kind."""
+"""A link: the transport of one session with a server, whatever its kind.
+
+The Python SDK 1.x names a resumable stream by its request's id alone, in one store for all sessions. Two sessions
+with the same id would be replayed each other's messages.
+"""
 
 import asyncio
+import itertools
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -10,12 +16,20 @@ from gateway.core.exchange.faults import Fault, Stale
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.core.wire.lines import TooLargeError
-from gateway.proxy.upstream.transports.request_ids import unique_id
+
+# Ordinary clients count from 0, and never get this far.
+_LOWEST = 2**40
+# A random start below 2^52 leaves every id exact as a JavaScript number, however long the process counts.
+_ids = itertools.count(_LOWEST + secrets.randbelow(2**52 - _LOWEST))
 
 Receiver = Callable[[Json], None]
 
 # Most servers never answer a cancelled request.
 _LATE_RESPONSE_SECONDS = 10.0
+
+
+def unique_id() -> int:
+    return next(_ids)
 
 
 class Sender(Protocol):

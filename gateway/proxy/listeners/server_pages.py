@@ -1,28 +1,109 @@
-"""Passes one request for a page to the server, and its response back."""
+"""Passes a request for one of a server's own pages to it, and keeps that request from reaching anything else there."""
 
 import asyncio
+import re
+import unicodedata
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import web
+from multidict import CIMultiDict, MultiMapping
 
+from gateway.auth.challenges import token_in
 from gateway.auth.secret_sources import OwnHeaders
 from gateway.auth.tls import client_context
+from gateway.config.auth import AuthSettings
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings, is_under
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, invalid_request
 from gateway.core.log import log
 from gateway.proxy.listeners.bodies import BodyReader
-from gateway.proxy.listeners.server_pages.guards import is_plain_path, may_be_mcp
-from gateway.proxy.listeners.server_pages.headers import request_headers, response_headers
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_response import Response
+
+_MAX_DECODINGS = 3
+# A separator, a control character, or a dot segment. Some servers end a segment at `;`, or trim spaces from it.
+_LEAVES_SEGMENT = re.compile(r"[/\\\x00-\x1f\x7f]|^\s*\.(\.|$|[\s;?#])")
+_JSON_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})|\\(/)")
+_MESSAGE = re.compile(r'"jsonrpc"\s*+:|"method"\s*+:\s*+"(initialize"|\w++/\w)')
+_MESSAGE_AS_FORM = re.compile(r"(^|&)\[?jsonrpc\]?=")
+_CHARSET = re.compile(r"charset\s*=\s*\"?([^\s;\"]*)", re.IGNORECASE)
+_READABLE_CHARSETS = frozenset({"utf-8", "utf8", "us-ascii", "iso-8859-1"})
+
+# What browsers and OAuth clients send. A server may trust any other header to come from the proxy before it.
+_FROM_CLIENT = re.compile(
+    r"accept(-language)?|content-type|origin|referer|user-agent|cache-control|range|if-[a-z-]+|last-event-id"
+    r"|access-control-request-[a-z]+|sec-fetch-[a-z]+|x-requested-with|x-[cx]srf-?token|authorization|dpop|cookie"
+)
+# These belong to one hop, or would let a page's script take over the gateway's own paths.
+_NOT_FROM_SERVER = re.compile(
+    r"connection|keep-alive|transfer-encoding|trailer|upgrade|proxy-.*|alt-svc|content-(length|encoding)"
+    r"|mcp-session-id|service-worker-allowed"
+)
+_OWN_COOKIE = re.compile(r"\s*(__Host-|__Secure-)?mcp-(era-gateway|review)-", re.IGNORECASE)
 
 T = TypeVar("T")
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+def is_plain_path(raw_path: str) -> bool:
+    """Whether the path stays where it appears to be, however a server or a proxy before it decodes it."""
+    return "//" not in raw_path and all(map(_is_plain_segment, raw_path.split("/")))
+
+
+def _is_plain_segment(segment: str) -> bool:
+    for _ in range(_MAX_DECODINGS):
+        if _LEAVES_SEGMENT.search(segment) or "%u" in segment.lower():
+            return False
+        try:
+            decoded = unicodedata.normalize("NFKC", unquote(segment, errors="strict"))
+        except UnicodeError:  # an overlong form may stand for a dot
+            return False
+        if decoded == segment:
+            return True
+        segment = decoded
+    return False
+
+
+def may_be_mcp(body: bytes, content_type: str) -> bool:
+    """Some servers take MCP at any path, where it would pass no rule.
+
+    The text is searched and not parsed, because servers' parsers accept more than the gateway's: UTF-16, names in
+    any case, and whatever follows the first value.
+    """
+    if not _READABLE_CHARSETS.issuperset(charset.lower() for charset in _CHARSET.findall(content_type)):
+        return True
+    text = body.replace(b"\0", b"").decode(errors="ignore")
+    unescaped = _JSON_ESCAPE.sub(lambda escape: escape[2] or chr(int(escape[1], 16)), text)
+    return bool(_MESSAGE.search(unescaped.casefold()) or _MESSAGE_AS_FORM.search(unquote(text)))
+
+
+def request_headers(given: MultiMapping[str], auth: AuthSettings) -> dict[str, str]:
+    """A client's credentials for the gateway stay behind, as they do with a call."""
+    listed = {name.lower() for name in auth.forward_headers}
+    crossing = {
+        name: ("; " if name == "cookie" else ", ").join(given.getall(name))
+        for name in map(str.lower, given)
+        if name in listed or _FROM_CLIENT.fullmatch(name)
+    }
+    if auth.mode != "forward" and any(map(token_in, given.getall("authorization", ()))):
+        del crossing["authorization"]
+    if auth.mode == "keys":
+        crossing.pop(auth.key_header.lower(), None)
+    cookies = [pair for pair in crossing.pop("cookie", "").split(";") if pair and not _OWN_COOKIE.match(pair)]
+    return crossing | ({"cookie": ";".join(cookies).strip()} if cookies else {})
+
+
+def response_headers(given: MultiMapping[str]) -> CIMultiDict[str]:
+    return CIMultiDict(
+        (name, value)
+        for name, value in given.items()
+        if not _NOT_FROM_SERVER.fullmatch(name.lower())
+        and not (name.lower() == "set-cookie" and _OWN_COOKIE.match(value))
+    )
 
 
 def _without_credentials(upstream: UpstreamSettings) -> UpstreamSettings:

@@ -1,0 +1,304 @@
+"""Follows a server's task, of either era, to an ordinary outcome, and cancels it if the call ends first."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from gateway.config.limits import LimitSettings
+from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
+from gateway.core.clock import Clock, back_off, resolve
+from gateway.core.exchange.call import Call, TaskObserver
+from gateway.core.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome
+from gateway.core.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
+from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Connection
+from gateway.core.exchange.question import Question
+from gateway.core.exchange.task_faults import cancelled
+from gateway.core.wire import jsonrpc, mcp, tasks
+from gateway.core.wire.codec import Json
+from gateway.proxy.bridge.relay import Relay
+from gateway.telemetry.redaction.scrubber import REDACTED
+from gateway.telemetry.redaction.secrets import ServerSecrets
+
+_USUAL_PAUSE_SECONDS = 1.0
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 60.0
+_CANCEL_SECONDS = 2.0
+# For a poll that reached the server and failed there.
+_ATTEMPTS = 3
+
+
+class Polling:
+    """The latest state of a server's task, and the requests that keep it current.
+
+    The tool has started, so no fault from here says that it was not delivered: that would invite a second run.
+    """
+
+    def __init__(self, call: Call, connection: Connection, relay: Relay, settings: RouteSettings, clock: Clock) -> None:
+        self.task_id = ""
+        self.state: Json = {}
+        self._call = call
+        self._connection = connection
+        self._relay = relay
+        self._timeouts = settings.timeouts
+        self._secrets = ServerSecrets(settings.upstream)
+        self._clock = clock
+        self._deadline = clock.now() + settings.timeouts.task_ttl
+        self._woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def status(self) -> object:
+        return self.state.get("status")
+
+    def begin(self, task: Json) -> None:
+        if not isinstance(task_id := task.get("taskId"), str):
+            self._connection.abandon()
+            raise UnknownOutcome("the server started a task and gave it no id")
+        self.task_id = task_id
+        self._call.server_asks_by = "task"
+        self.take(task)
+
+    def take(self, state: Json) -> None:
+        if self.status in tasks.TERMINAL and state.get("status") not in tasks.TERMINAL:
+            return  # a poll that a notification overtook
+        self.state, message = state, state.get("statusMessage")
+        if self._call.task_observer is not None and isinstance(message, str):
+            self._call.task_observer.server_reported(message, is_last=self.status in tasks.TERMINAL)
+
+    def wake(self) -> None:
+        resolve(self._woken)
+
+    async def pause(self, *others: "asyncio.Future[Any]") -> None:
+        """Waits as long as the server suggests, or until `wake` is called or one of the others is done."""
+        if self._clock.now() >= self._deadline:
+            ttl = self._timeouts.task_ttl
+            raise Fault("expired", f"The server's task was cancelled after {ttl:g} s (timeouts.task_ttl).")
+        hint = self.state.get("pollIntervalMs", self.state.get("pollInterval"))
+        milliseconds = hint if isinstance(hint, int | float) else _USUAL_PAUSE_SECONDS * 1000
+        seconds = max(_SHORTEST_PAUSE_SECONDS, min(milliseconds, _LONGEST_PAUSE_SECONDS * 1000) / 1000)
+        self._relay.allow_silence(seconds)
+        await asyncio.wait([self._woken, *others], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if self._woken.done():
+            self._woken = asyncio.get_running_loop().create_future()
+
+    async def refresh(self) -> None:
+        for attempt in range(_ATTEMPTS):
+            outcome = await self.request(tasks.GET)
+            if not outcome.is_error:
+                self.take(outcome.body)
+                return
+            if outcome.code == jsonrpc.INVALID_PARAMS:
+                break
+            await asyncio.sleep(back_off(attempt))
+        said = self._secrets.of(self._call.caller).text(outcome.body["message"], REDACTED)
+        raise UnknownOutcome(f"the server no longer reports on its task ({said[:300]})")
+
+    async def request(self, method: str, more: Json | None = None) -> Outcome:
+        """Tries again while the server is away. An answer is sent again only if it provably did not arrive."""
+        call, since, attempt, lost = self._call, self._clock.now(), 0, 0
+        while True:
+            try:
+                return await self._connection.request(method, {"taskId": self.task_id} | (more or {}))
+            except NotDelivered as fault:
+                timeout = self._timeouts.startup
+                if isinstance(fault, Challenge):  # the client's next request may bring a fresh token
+                    timeout = call.rules.park_timeout or self._timeouts.park
+                    call.caller = call.session.caller if call.session is not None else call.caller
+                if self._clock.now() - since >= timeout:
+                    raise UnknownOutcome(f"the server's task could not be followed ({fault.message})") from None
+            except Fault:
+                if method == tasks.UPDATE or (lost := lost + 1) >= _ATTEMPTS:
+                    raise
+            self._relay.allow_silence(pause := back_off(attempt))
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    async def leave(self) -> None:
+        """Cancels a task that still runs, while the call holds its connection."""
+        if not self.task_id or self.status in tasks.TERMINAL:
+            return
+        self._connection.abandon()
+        cancelling = spawn(self._connection.request(tasks.CANCEL, {"taskId": self.task_id}))
+        try:
+            await asyncio.wait([cancelling], timeout=_CANCEL_SECONDS)
+        finally:
+            cancelling.cancel()
+
+
+class LegacyServerTask:
+    """One task of a legacy server. Its id is taken out of everything that goes to the client."""
+
+    def __init__(self, connection: Connection, relay: Relay, polling: Polling, observer: TaskObserver | None) -> None:
+        self._connection = connection
+        self._relay = relay
+        self._polling = polling
+        self._observer = observer
+        self._fetch: asyncio.Task[Outcome] | None = None
+
+    async def run(self, create: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        self._relay.tap = self  # from the start, because some servers ask before they answer with the task
+        try:
+            outcome = await create()
+            if outcome.is_error or not isinstance(task := outcome.body.get("task"), dict):
+                return outcome
+            if self._observer is not None:
+                self._observer.server_started_task()
+            self._relay.applied("core-task-followed")
+            self._polling.begin(task)
+            outcome = await self._follow()
+            return outcome if outcome.is_error else Outcome(mcp.without_meta(outcome.body, tasks.META_RELATED))
+        except BaseException:
+            await self._polling.leave()
+            raise
+        finally:
+            self._relay.tap = None
+            if self._fetch is not None and self._fetch.cancel():
+                await asyncio.wait([self._fetch])
+
+    async def _follow(self) -> Outcome:
+        """`tasks/result` stays open beside the polls, because servers hold their questions back for it."""
+        polling = self._polling
+        while polling.status not in tasks.TERMINAL:
+            if self._fetch is None:
+                self._fetch = spawn(self._connection.request(tasks.RESULT, {"taskId": polling.task_id}))
+            await polling.pause(self._fetch)
+            if not self._fetch.done():
+                await polling.refresh()
+                continue
+            outcome = await self._fetched()
+            if outcome is not None and not outcome.is_error:
+                return outcome
+            # A stream may drop, and some servers answer with an error where they should wait.
+            try:
+                await polling.refresh()
+            except Fault:
+                if outcome is None or outcome.code == jsonrpc.INVALID_PARAMS:
+                    raise
+                return outcome  # the server forgot the task once it had handed out its error
+            if polling.status not in tasks.TERMINAL:
+                await polling.pause()
+        if polling.status == tasks.CANCELLED:
+            self._connection.abandon()  # its work may go on, and ask
+            raise cancelled("the server")
+        outcome = await self._fetched()
+        return outcome if outcome is not None and not outcome.is_error else await polling.request(tasks.RESULT)
+
+    async def _fetched(self) -> Outcome | None:
+        if self._fetch is None:
+            return None
+        await asyncio.wait([self._fetch])
+        fetch, self._fetch = self._fetch, None
+        try:
+            return fetch.result()
+        except Fault:
+            return None
+
+    def notification(self, method: str, params: Json) -> Json | None:
+        if method != tasks.CORE_STATUS:
+            return mcp.without_meta(params, tasks.META_RELATED)
+        if params.get("taskId") == self._polling.task_id:
+            self._polling.take(params)
+            if self._polling.status in tasks.TERMINAL:
+                self._polling.wake()
+        return None
+
+    def question(self, question: Question) -> None:
+        related = jsonrpc.object_at(question.params, "_meta").get(tasks.META_RELATED)
+        if related is None:
+            return
+        question.params = mcp.without_meta(question.params, tasks.META_RELATED)
+        question.server_task = related
+        if self._observer is not None:
+            self._observer.server_started_task()
+
+
+class ModernServerTask:
+    """One task of a modern server. Its input requests become questions, and `tasks/update` carries the answers."""
+
+    def __init__(self, relay: Relay, polling: Polling, inputs: InputRequests, limits: LimitSettings) -> None:
+        self._relay = relay
+        self._polling = polling
+        self._inputs = inputs
+        self._limits = limits
+        self._rounds = 0
+        # A server may list a key for a while after its answer, and never uses it for another request.
+        self._seen: set[str] = set()
+        self._open: dict[str, Question] = {}
+        self._answers: Json = {}
+        self._refusal: Fault | None = None
+
+    async def follow(self, created: Json) -> Outcome:
+        polling = self._polling
+        polling.begin(created)
+        try:
+            while True:
+                await polling.refresh()
+                if polling.status in tasks.TERMINAL:
+                    break
+                self._ask(jsonrpc.object_at(polling.state, "inputRequests"))
+                await polling.pause()
+                await self._send_answers()
+        except BaseException:
+            self._withdraw_all_but({})
+            await polling.leave()
+            raise
+        self._withdraw_all_but({})  # a decision at a URL ends the task with no answer
+        self._inputs.complete_all_but({})
+        return self._outcome()
+
+    def _ask(self, requests: Json) -> None:
+        if len(requests) > self._limits.max_questions:
+            raise too_many_questions(len(requests))
+        self._withdraw_all_but(requests)
+        if requests:
+            self._inputs.complete_all_but(requests)
+        questions: dict[str, Question] = {}
+        for key, request in requests.items():
+            if key in self._seen:
+                continue
+            self._seen.add(key)
+            if (consent := self._inputs.consent_to(request)) is not None:
+                self._answers[key] = consent
+            else:
+                questions[key] = self._inputs.question(request, partial(self._answered, key))
+        self._rounds += bool(questions)
+        if self._rounds > self._limits.max_rounds:
+            raise too_many_rounds(self._limits.max_rounds)
+        self._open |= questions
+        for question in questions.values():
+            self._relay.ask(question)
+
+    def _answered(self, key: str, answer: Outcome) -> None:
+        if (question := self._open.pop(key, None)) is None:
+            return
+        if answer.is_error:
+            self._refusal = refused(question.method, answer)
+        else:
+            self._answers[key] = answer.body
+        self._polling.wake()
+
+    def _withdraw_all_but(self, requests: Json) -> None:
+        for key in self._open.keys() - requests.keys():
+            self._open.pop(key).withdraw()
+            self._seen.discard(key)  # polls may be stale, so it can be listed again
+
+    async def _send_answers(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
+        answers, self._answers = self._answers, {}
+        if answers and (outcome := await self._polling.request(tasks.UPDATE, {"inputResponses": answers})).is_error:
+            await self._polling.refresh()
+            if self._polling.status not in tasks.TERMINAL:
+                code = outcome.code  # its message may quote the answer
+                raise Fault("answer_refused", f"The server refused the answer with {code}, so its task was cancelled.")
+
+    def _outcome(self) -> Outcome:
+        state = self._polling.state
+        if self._polling.status == tasks.CANCELLED:
+            raise cancelled("the server")
+        member = "result" if self._polling.status == tasks.COMPLETED else "error"
+        if not isinstance(state.get(member), dict):
+            raise UnknownOutcome(f"the server's task is {self._polling.status}, and has no {member}")
+        return Outcome.of_response({member: state[member]})
