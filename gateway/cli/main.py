@@ -1,6 +1,8 @@
 """The `mcp-era-gateway` command."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -21,7 +23,9 @@ COMMANDS = {
     "rules": "List the translation rules, and what each one loses.",
     "serve": "Serve clients of both eras over HTTP, at /mcp and /sse.",
     "stdio": "Serve a client of either era on standard input and output.",
+    "unwrap": "Take the gateway out of a host's file again.",
     "validate": "Check a configuration and a rule file.",
+    "wrap": "Put the gateway in front of the servers in a host's own file.",
 }
 
 
@@ -53,3 +57,7 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="mcp-era-gateway")
 def main() -> None:
     """Lets any MCP client talk to any MCP server, whatever revision each speaks."""
+    # A result must not be lost to the locale after its tool has run. Only a terminal keeps an encoding of its own.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        has_own = sys.stdout.isatty() and sys.stdout.encoding != "ascii"
+        sys.stdout.reconfigure(encoding=None if has_own else "utf-8", errors="backslashreplace")

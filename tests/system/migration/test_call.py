@@ -1,9 +1,12 @@
 """`call`, as a process."""
 
+import asyncio
 import json
 
 import pytest
 
+from tests.support.gateways import gateway_command
+from tests.support.processes import run
 from tests.support.scripted_server import MODERN, form, text
 from tests.system.migration.helpers import ELICIT, LEGACY, asking, cli, returning
 
@@ -79,6 +82,19 @@ async def test_an_answers_file_loads_as_other_files_do(rig, tmp_path):
     answers.write_text('[\n{"action": "accept"\n"when": "a"}]')
     done = await cli("call", "ask", "--answers", answers, "--upstream", server.url)
     assert "answers.json:3: expected ','" in done.stderr
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+async def test_a_result_outlives_an_ascii_locale(rig, form):
+    server = await rig.server()
+
+    @server.tool
+    async def greet(turn):
+        return text(f"Zoë {turn.arguments['name']}")
+
+    command = gateway_command("call", "greet", "--arg", "name=Éva", "--format", form, "--upstream", server.url)
+    done = await asyncio.to_thread(run, command, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert "Zoë Éva" in done.stdout
 
 
 async def test_arguments_take_their_types_from_the_schema(rig, tmp_path):
