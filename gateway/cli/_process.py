@@ -16,13 +16,14 @@ T = TypeVar("T")
 
 # Each parked call holds up to two sockets, and macOS refuses an unlimited request.
 _WANTED_DESCRIPTORS = 65536
-# Calls free their objects by reference counts, so the first is above what the calls in flight hold. The others are low,
-# so that the cycles of failed calls and closed sessions do not pile up in the older generations.
-_COLLECTOR_THRESHOLDS = (10_000, 1, 1)
-# Thousands of calls at once pass that threshold again and again, and each collection looks at them all in vain. So
-# after a collection, this one holds until the next tick.
-_THRESHOLDS_AFTER_COLLECTION = (500_000, 1, 1)
-_COLLECTOR_TICK_SECONDS = 1.0
+# Calls free their objects by reference counts, so the collector's first threshold stays above what the calls in flight
+# hold. Otherwise it would look at thousands of calls again and again, in vain.
+_LEAST_THRESHOLD = 10_000
+_OBJECTS_PER_TASK = 300
+_MOST_THRESHOLD = 1_000_000
+_RETUNE_SECONDS = 1.0
+# The others are low, so that the cycles of failed calls and closed sessions do not pile up in the older generations.
+_OLDER_THRESHOLDS = (1, 1)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -39,13 +40,19 @@ def tune_collector() -> None:
     """What start-up made lives for ever, so the collector need not look at it again."""
     gc.collect()
     gc.freeze()
-    gc.callbacks.append(lambda phase, info: gc.set_threshold(*_THRESHOLDS_AFTER_COLLECTION))
-    _allow_collection()
+    loop = asyncio.get_running_loop()
 
+    def follow_load() -> None:
+        threshold = _LEAST_THRESHOLD + _OBJECTS_PER_TASK * len(asyncio.all_tasks(loop))
+        gc.set_threshold(min(threshold, _MOST_THRESHOLD), *_OLDER_THRESHOLDS)
 
-def _allow_collection() -> None:
-    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
-    asyncio.get_running_loop().call_later(_COLLECTOR_TICK_SECONDS, _allow_collection)
+    def tick() -> None:
+        follow_load()
+        loop.call_later(_RETUNE_SECONDS, tick)
+
+    # A burst of calls shows at its first collection, and the tick lowers the threshold again afterwards.
+    gc.callbacks.append(lambda phase, info: follow_load() if phase == "stop" else None)
+    tick()
 
 
 def stop_signal() -> "asyncio.Future[None]":
