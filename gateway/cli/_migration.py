@@ -15,6 +15,7 @@ from gateway.cli._options import only_route, settings_from, target_options
 from gateway.cli._process import run, stop_signal
 from gateway.cli._sign_in import with_sign_in
 from gateway.config.settings import Settings
+from gateway.config.upstream import TimeoutSettings
 from gateway.config.values import ConfigError, Duration
 from gateway.core.exchange.faults import Challenge, Fault
 from gateway.core.wire.headers import is_token
@@ -59,7 +60,7 @@ def quiet_settings(options: dict[str, Any], *, route_is_recorded: bool = False) 
     settings = only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
     settings = with_sign_in(settings, (text.partition(":")[0].lower() for text in options.get("header", ())))
     [(name, route)] = settings.routes.items()
-    if route.upstream.url is None or "probe" in route.timeouts.model_fields_set:
+    if route.upstream.url is None or route.timeouts.probe != TimeoutSettings().probe:
         return settings
     # `serve` soon gives up on a slow `server/discover`. Here, the era that is tested must not depend on load.
     timeouts = route.timeouts.model_copy(update={"probe": _PROBE_SECONDS})

@@ -6,6 +6,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
+from gateway.cli import _migration
 from gateway.config.load import load_settings
 from tests.support.tools import ROOT
 
@@ -47,3 +48,11 @@ def test_a_written_default_changes_nothing(tmp_path, path):
     flags = {"upstream.url": "http://127.0.0.1:1/mcp"} | REQUIRED.get(".".join(path.split(".")[:2]), {})
 
     assert effects(load_settings(flags, {}, file_with(tmp_path, path))) == effects(load_settings(flags, {}))
+
+
+def test_the_commands_that_wait_longer_for_a_probe_still_do(tmp_path, monkeypatch):
+    monkeypatch.setattr(_migration, "configure_logs", lambda settings: None)
+    options = {"upstream": "http://127.0.0.1:1/mcp", "route": None}
+    written = _migration.quiet_settings(options | {"config": file_with(tmp_path, "timeouts.probe")})
+
+    assert effects(written) == effects(_migration.quiet_settings(options))
