@@ -72,6 +72,8 @@ async def test_parked_calls_and_legacy_sessions_outlast_the_change(rig, start_re
     assert (await waiting.end()).text == "a b"
     assert await asyncio.to_thread(leaving.wait) == 0
 
+    if make_server is legacy_server:  # the server's session went with the replica, and both releases say so
+        assert (await legacy.call("echo")).result["_meta"]["mcp-era-gateway/state"] == "lost"
     later = await legacy.open("tools/call", {"name": "approve", "arguments": {"label": "later"}})
     for answer in (A, B):
         await legacy.answer(await later.next(), answer)
@@ -79,7 +81,9 @@ async def test_parked_calls_and_legacy_sessions_outlast_the_change(rig, start_re
     if make_server is legacy_server:  # the replica that has gone left this outcome in the store
         assert (await modern.retry(again, {"second": B})).text == "a b"
     calls = [call.message["params"] for call in server.got("tools/call")]
-    runs = [params["arguments"]["label"] for params in calls if "requestState" not in params]
+    runs = [
+        params["arguments"]["label"] for params in calls if params["name"] == "approve" and "requestState" not in params
+    ]
     assert runs == ["modern", "legacy", "later"]
 
 
