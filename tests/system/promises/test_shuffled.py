@@ -33,7 +33,7 @@ async def step(moves, rng):
 
 
 # With one session for many calls, the moves suit only a server that can ask on a call's own stream.
-# tests/behaviour/conversations/test_simulation.py covers the questions that name no call.
+# tests/behaviour/conversations/test_shuffled_questions.py covers the questions that name no call.
 @pytest.mark.parametrize(("upstream", "state"), [*((name, "none") for name in UPSTREAMS), ("legacy-http", "auto")])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROMISE_SEEDS", "3"))))
 async def test_the_promises_hold_after_every_step(rig, upstream, state, seed):
