@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from click import style
 
 from gateway.migration.check.findings import SEVERITIES, Check, CheckResult, Finding
-from gateway.migration.check.state import StateAssessment
 from gateway.migration.reports.markup import now, render
 from gateway.migration.text import count, printable
 from gateway_rules import is_modern
@@ -29,7 +28,6 @@ def report(result: CheckResult, form: str) -> Iterator[str]:
         verdict=_verdict(result),
         facts={"Date": now()} | _facts(result),
         coverage=_coverage,
-        state_heading=_state_heading,
         clients=_clients(result),
     )
 
@@ -78,15 +76,15 @@ def _shortfall(result: CheckResult) -> list[str]:
 
 def _verdict_on_server(result: CheckResult) -> str:
     errors, warnings = result.count("error"), count(result.count("warning"), "warning")
+    if not errors and result.uncalled_tools:
+        unseen = count(len(result.uncalled_tools), "tool")
+        found = f"No error was found ({warnings})"
+        return f"{found}, but no call of {unseen} was seen, so a {result.target} client may still break."
     if not errors:
         caveat = " See above for what was not tested." if result.not_seen else ""
         return f"Nothing was found that breaks a {result.target} client ({warnings}).{caveat}"
     covered = f"{errors - result.uncovered} of the errors" if result.uncovered else "every error"
     return f"{count(errors, 'error')} and {warnings} for a {result.target} client. The gateway covers {covered}."
-
-
-def _state_heading(state: StateAssessment) -> str:
-    return "The server seems to keep session state" if state.signs else "No sign of session state was seen"
 
 
 def _clients(result: CheckResult) -> list[dict[str, object]]:
@@ -136,7 +134,7 @@ def _as_text(result: CheckResult) -> Iterator[str]:
         yield style(f"  {_coverage(check)}", fg="green" if check.covered else None)
         yield style(f"  {check.spec}", dim=True)
     if (state := result.state) is not None:
-        yield style(f"\n{_state_heading(state)}", bold=True)
+        yield style("\nThe server seems to keep session state", bold=True)
         yield from (printable(f"  {sign}") for sign in state.signs[:_MOST_SIGNS])
         if len(state.signs) > _MOST_SIGNS:
             yield f"  … and {count(len(state.signs) - _MOST_SIGNS, 'more sign')}"

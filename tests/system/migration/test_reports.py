@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import async_playwright
 
 from gateway.migration.reports.check import report
-from tests.support.scripted_server import text
+from tests.support.scripted_server import MODERN, text
 from tests.support.tools import require
 from tests.system.migration.helpers import LEGACY, asked, check, line, replay, returning, write
 
@@ -72,3 +72,10 @@ async def test_html_in_chromium(reports, tmp_path):
                 assert await page.locator("img, script, i").count() == 0
                 assert await page.evaluate("document.documentElement.scrollWidth") <= width
         await browser.close()
+
+
+async def test_check_does_not_say_that_nothing_breaks_while_a_tool_has_not_been_seen_called(rig):
+    server = await rig.server(MODERN)
+    server.tools["pay"] = None
+    shown = "".join(report(await check(server), "text"))
+    assert ("no call of 1 tool was seen" in shown, "Nothing was found" in shown) == (True, False)
