@@ -190,6 +190,7 @@ async def test_a_legacy_servers_calls_finish_while_new_ones_move_to_a_replica_th
     old = await client.open("tools/call", {"name": "approve"})
     draining = asyncio.create_task(a.drain())
     await until(lambda: not a._servers[0]._acceptor.is_accepting)
+    assert "state is gone" in (await client.call("echo")).text
     new = await client.open("tools/call", {"name": "approve"})
     for reply in (old, new):
         await client.answer(await reply.next(), FIRST["first"])

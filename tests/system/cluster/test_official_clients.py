@@ -46,7 +46,7 @@ async def test_questions_with_string_ids_are_answered_before_and_after_the_owner
     rig, replicas, name, make_server
 ):
     server = await make_server(rig)
-    gateways = await replicas.start(server, 3)
+    gateways = await replicas.start(server, 3, settings={"sessions.state": "none"})
     url = await round_robin(rig, gateways)
 
     @server.tool

@@ -170,7 +170,7 @@ async def test_a_call_is_taken_over_on_the_candidate_that_asked_after_a_rollback
 
 async def test_with_the_store_down_the_owner_goes_on_and_the_rest_recovers(rig, replicas):
     server = await legacy_server(rig)
-    gateways = await replicas.start(server)
+    gateways = await replicas.start(server, settings={"sessions.state": "none"})
     a, b = [rig.modern(url=gateway.url) for gateway in gateways]
     asked = await a.call("approve")
     for gateway in gateways:
@@ -203,5 +203,5 @@ async def test_nothing_in_the_store_is_readable(rig, replicas, replayable):
     await client.retry(await client.call("approve"), {"first": accept(first="secret")})
     await until(lambda: replicas.keys("outcome"))
     records = {key: value for key, (value, _) in replicas.store._values.items() if not key.startswith("replica:")}
-    assert sorted(key.partition(":")[0] for key in records) == ["call", "key-sample", "outcome"]
+    assert sorted(key.partition(":")[0] for key in records) == ["call", "conversation", "key-sample", "outcome"]
     assert all(value.startswith(b"meg1.") and b"secret" not in value for value in records.values())

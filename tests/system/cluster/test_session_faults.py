@@ -105,7 +105,7 @@ async def test_with_the_store_down_a_get_stream_ends_so_that_its_client_keeps_tr
 
 async def test_a_session_that_comes_back_to_a_former_owner_has_its_latest_subscriptions(rig, replicas):
     server = await legacy_server(rig)
-    a, b = await replicas.start(server)
+    a, b = await replicas.start(server, settings={"sessions.state": "none"})
     client = await rig.legacy(url=a.url)
     await replicas.cut_off(a)
     await at(client, b).request("resources/subscribe", {"uri": "a://b"})
@@ -169,7 +169,7 @@ async def test_a_batchs_answer_crosses_replicas_unless_the_batch_is_refused(rig,
 
 async def test_a_lookup_from_before_a_takeover_does_not_undo_it(rig, replicas):
     server = await legacy_server(rig)
-    a, b = await replicas.start(server)
+    a, b = await replicas.start(server, settings={"sessions.state": "none"})
     client = at(await rig.legacy(url=a.url), b)
     await replicas.cut_off(a)
     lookup = replicas.wires[b].hold("get", "session")

@@ -115,7 +115,7 @@ async def test_with_the_store_down_a_session_works_where_it_is_open(rig, replica
 
 async def test_a_request_that_a_dead_owner_never_took_runs_once_elsewhere(rig, replicas):
     server = await legacy_server(rig)
-    a, b = await replicas.start(server)
+    a, b = await replicas.start(server, settings={"sessions.state": "none"})
     client = await rig.legacy(url=a.url)
     replicas.wires[a].cut()
     calling = asyncio.create_task(at(client, b).call("echo"))
