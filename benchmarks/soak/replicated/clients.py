@@ -30,6 +30,10 @@ def _reason(response):
     return error and error.get("data", {}).get("reason", f"error {error.get('code')}")
 
 
+def _is_marked_lost(response):
+    return response.get("result", {}).get("_meta", {}).get(META_STATE) == "lost"
+
+
 def _details(response):
     """The object in a result of the gateway's own about a review."""
     content = response.get("result", {}).get("content", ())
@@ -74,7 +78,7 @@ class SoakClient:
         allowed = self._own_tags if "method" in message else (self._call.tag.encode(),)
         if any(tag not in allowed for tag in CALL_TAG.findall(data)):
             self._ledger.crossed(f"{self._call.tag} got {data[:300]}")
-        if _reason(message) == "state_lost" or message.get("result", {}).get("_meta", {}).get(META_STATE) == "lost":
+        if _reason(message) == "state_lost" or _is_marked_lost(message):
             self._ledger.told_of_loss(self.conversation)
         return message
 
@@ -82,7 +86,9 @@ class SoakClient:
         """The response. With `can_repeat`, the request is also sent again when its connection breaks."""
         while True:
             response = await self._send(method, params)
-            if (reason := _reason(response)) not in _NOT_RUN and not (can_repeat and reason == BROKE):
+            is_refused = _is_marked_lost(response) and response["result"].get("isError")
+            reason = "state_lost" if is_refused else _reason(response)
+            if reason not in _NOT_RUN and not (can_repeat and reason == BROKE):
                 return response
             self._ledger.events["Requests sent again"] += 1
             await asyncio.sleep(_PAUSE_SECONDS)
