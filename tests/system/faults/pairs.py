@@ -31,6 +31,12 @@ def reason(reply):
     return reply.error["data"]["reason"]
 
 
+async def echo_once_told(client):
+    """After a legacy server has lost its session, the client is told so first, and sends the call again."""
+    reply = await client.call("echo")
+    return await client.call("echo") if "state is gone" in reply.text else reply
+
+
 class Pair:
     """The server has the tools `echo`, `stall` and `approve`. Script it further, then `start`."""
 

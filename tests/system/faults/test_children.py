@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import text
-from tests.system.faults.pairs import STDIO_UPSTREAMS, across, forever, reason
+from tests.system.faults.pairs import STDIO_UPSTREAMS, across, echo_once_told, forever, reason
 
 
 def unreaped(pids):
@@ -53,7 +53,7 @@ async def test_the_calls_of_a_dead_child_fail_at_once_and_the_next_gets_a_new_on
     for reply, _ in calls:
         assert reason(await reply.end()) == "outcome_unknown"
         assert "exited with status 3" in reply.error["message"]
-    assert (await client.call("echo")).text == "hello"
+    assert (await echo_once_told(client)).text == "hello"
     assert pair.server.runs["stall"] == 3
 
 
@@ -68,7 +68,7 @@ async def test_a_child_that_keeps_dying_is_started_ever_later(pair, monkeypatch)
     monkeypatch.setattr(
         "gateway.proxy.upstream.transports.launcher.back_off", lambda attempt: attempts.append(attempt) or 0
     )
-    client = await pair.start({"sessions.spare": False})
+    client = await pair.start({"sessions.spare": False, "sessions.state": "none"})
     await client.call("echo")
     await until(lambda: len(unreaped(pair.server.pids)) == 1)
     for _ in range(5):

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN
-from tests.system.faults.pairs import HTTP_UPSTREAMS, STDIO_UPSTREAMS, across, forever, reason
+from tests.system.faults.pairs import HTTP_UPSTREAMS, STDIO_UPSTREAMS, across, echo_once_told, forever, reason
 
 ONCE = {"sessions.max_total": 1}
 ODD_REFUSALS = {
@@ -88,7 +88,7 @@ async def test_a_server_that_changes_its_era_is_probed_again(pair):
     for runs, revision in enumerate([first, "2025-11-25" if first == MODERN else MODERN, first], 1):
         server.revision = revision
         server.sessions.clear()
-        assert (await client.call("echo")).text == "hello"
+        assert (await echo_once_told(client)).text == "hello"
         assert server.runs["echo"] == runs
 
 

@@ -41,7 +41,8 @@ async def test_a_cookie_returns_only_on_the_session_that_got_it(pair):
 
     await pair.rig.serve(server.url.replace("127.0.0.1", "localhost"))  # cookie jars pass over bare addresses
     a, b = await pair.client("a"), await pair.client("b")
-    assert "Set-Cookie" not in (await a.call("sign_in")).headers
+    cookies = (await a.call("sign_in")).headers.getall("Set-Cookie", ())
+    assert [cookie for cookie in cookies if not cookie.startswith("mcp-era-gateway-conversation=")] == []
     for client in (b, a):
         await client.call("echo")
     cookies = [item.headers.get("Cookie") for item in server.got("tools/call")]

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import event, text
-from tests.system.faults.pairs import HTTP_UPSTREAMS, LEGACY_UPSTREAMS, across, forever, reason
+from tests.system.faults.pairs import HTTP_UPSTREAMS, LEGACY_UPSTREAMS, across, echo_once_told, forever, reason
 
 STREAM = {"Content-Type": "text/event-stream"}
 
@@ -100,7 +100,7 @@ async def test_a_server_that_acts_and_drops_the_connection_runs_once(pair, spoke
     await client.call("echo")  # a connection that is used again is the one that HTTP libraries retry on
     reply = await client.call("pay")
     assert (reply.status, reason(reply)) == (200, "outcome_unknown")
-    assert (await client.call("echo")).text == "hello"
+    assert (await echo_once_told(client)).text == "hello"
     assert pair.server.runs["pay"] == 1
 
 

@@ -116,7 +116,7 @@ async def test_six_megabytes_cross_both_ways(pair):
 @across()
 async def test_a_message_past_the_limit_is_refused_with_the_limit(pair):
     add_large_tool(pair.server)
-    client = await pair.start({"limits.max_message_bytes": 100_000})
+    client = await pair.start({"limits.max_message_bytes": 100_000, "sessions.state": "none"})
     refused = await client.call("large", {"size": 1, "padding": "x" * 100_001})
     assert (refused.status, "100000" in refused.error["message"], pair.server.runs["large"]) == (413, True, 0)
     for streamed in (False, True):

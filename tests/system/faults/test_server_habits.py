@@ -13,7 +13,7 @@ from tests.support.gateways import gateway_command
 from tests.support.processes import run
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import RpcError, event, text
-from tests.system.faults.pairs import HTTP_UPSTREAMS, across, forever, reason
+from tests.system.faults.pairs import HTTP_UPSTREAMS, across, echo_once_told, forever, reason
 from tests.system.faults.servers import frame_for
 
 
@@ -74,7 +74,7 @@ async def test_a_session_that_is_gone_with_410_is_opened_anew(pair):
         return web.Response(status=410) if request.headers.get("Mcp-Session-Id") in forgotten else None
 
     server.intercept = gone
-    assert ((await client.call("echo")).text, server.runs["echo"]) == ("hello", 2)
+    assert ((await echo_once_told(client)).text, server.runs["echo"]) == ("hello", 2)
 
 
 @across(["legacy-http"])
