@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -83,12 +84,11 @@ async def as_legacy_client(rig, url):
 )
 async def test_a_rolling_restart_behind_nginx_fails_nothing(rig, start_replica, start_nginx, connect, make_server):
     server = await make_server(rig)
-    replicas = [await asyncio.to_thread(start_replica, server.url) for _ in range(3)]
+    start = partial(start_replica, server.url, SESSION_STATE="none")  # or each restart would lose some state
+    replicas = [await asyncio.to_thread(start) for _ in range(3)]
     url = start_nginx([replica.port for replica in replicas])
     labels, results = itertools.count(), {}
-    restarts = asyncio.create_task(
-        restart_in_turn(replicas, results, lambda port: start_replica(server.url, port=port))
-    )
+    restarts = asyncio.create_task(restart_in_turn(replicas, results, lambda port: start(port=port)))
 
     async def work():
         approve = await connect(rig, url)
@@ -175,7 +175,7 @@ async def tap_answers(rig, port):
 
 async def test_the_store_goes_down_and_comes_back_empty(rig, start_replica, start_redis):
     server = await legacy_server(rig)
-    replicas = start_replica(server.url), start_replica(server.url)
+    replicas = [start_replica(server.url, SESSION_STATE="none") for _ in range(2)]
     a, b = [rig.modern(url=replica.url) for replica in replicas]
     session = await rig.legacy(url=replicas[0].url)
     asked = await a.call("approve")

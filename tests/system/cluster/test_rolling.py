@@ -67,7 +67,7 @@ async def test_nothing_fails_or_runs_twice_and_every_drain_ends_by_itself(rig, r
     labels, results = itertools.count(), {}
 
     async def add_replica():
-        gateways.extend(await replicas.start(server, 1))
+        gateways.extend(await replicas.start(server, 1, {"sessions.state": "none"}))
         replicas.wires[gateways[-1]].latency = lambda: rng.choice([0, 0, 0.001, 0.005])
 
     async def replace_all():

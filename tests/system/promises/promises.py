@@ -71,8 +71,8 @@ def unchanged(world):
             carriers.append(message["params"])
         elif result is not None and "requestState" in result:
             carriers += [request["params"] for request in result.get("inputRequests", {}).values()]
-        elif result is not None:
-            carriers.append(result)
+        elif result is not None and result.get("_meta", {}).get("mcp-era-gateway/state") != "lost":
+            carriers.append(result)  # the server's, unlike the gateway's own word of lost state
     for question in world.questions.values():
         carriers += [answer for answer in world.deliveries(question) if answer and answer["action"] == "accept"]
     for carrier in carriers:
