@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import email.utils
+import hashlib
 import json
+import ssl
 
 import aiohttp
 import jwt
@@ -14,6 +16,7 @@ from yarl import URL
 
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
+from tests.behaviour.auth.certificates import Authority
 from tests.behaviour.auth.issuer import private_key, public_jwk
 from tests.behaviour.auth.parts import tool_server
 from tests.behaviour.oauth.parts import CLIENT_ID, CONFIDENTIAL
@@ -232,6 +235,15 @@ async def test_a_private_key_signs_for_the_issuer_or_its_token_endpoint(rig, iss
     key = {"private_key": pem_of(algorithm), "private_key_id": "one"}
     await serve(rig, issuer, grant="client_credentials", client_id=CLIENT_ID, **key)
     assert (await hello(rig)).text == "hello"
+
+
+async def test_a_certificate_beside_the_key_is_named_by_its_thumbprint(rig, issuer, tmp_path):
+    certificate, key = (file.read_text() for file in Authority(tmp_path).issue("client").values())
+    issuer.is_the_client = lambda request, form: True
+    await serve(rig, issuer, grant="client_credentials", client_id=CLIENT_ID, private_key=certificate + key)
+    assert (await hello(rig)).text == "hello"
+    thumbprint = jwt.get_unverified_header(issuer.forms[0]["client_assertion"])["x5t#S256"]
+    assert base64.urlsafe_b64decode(thumbprint + "=") == hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate)).digest()
 
 
 async def test_a_missing_scope_is_not_hidden_by_the_other_eras_refusal(rig, issuer):
