@@ -3,6 +3,7 @@
 The host knows nothing of HTTP, OAuth or the modern era, so all that the suite checks there is the gateway's work.
 """
 
+import fcntl
 import itertools
 import json
 import os
@@ -76,7 +77,7 @@ class Host:
 def main(url, folder):
     is_modern = os.environ["MCP_CONFORMANCE_PROTOCOL_VERSION"] >= "2026"
     upstream = {"url": url, "era": "prefer-modern" if is_modern else "auto", "oauth": oauth_settings(url, folder)}
-    (config := folder / "config.json").write_text(json.dumps({"upstream": upstream}))
+    (config := folder / "config.json").write_text(json.dumps({"upstream": upstream, "timeouts": {"probe": 30}}))
     (browser := folder / "browser").write_text(f'#!/bin/sh\nexec "{sys.executable}" -c "{BROWSER}" "$1"\n')
     browser.chmod(0o700)
     command, pipe = [sys.executable, "-m", "gateway", "stdio", "--config", config], subprocess.PIPE
@@ -86,5 +87,8 @@ def main(url, folder):
         return Host(gateway).play()
 
 
-with tempfile.TemporaryDirectory() as temporary:
-    sys.exit(0 if main(sys.argv[1], Path(temporary)) else 1)
+locks, server_url = sys.argv[1:]
+# The suite starts all its scenarios at once. They take turns here, or the gateways would run into their time limits.
+with Path(locks, str(os.getpid() % 3)).open("w") as lock, tempfile.TemporaryDirectory() as temporary:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    sys.exit(0 if main(server_url, Path(temporary)) else 1)

@@ -49,8 +49,9 @@ def run_scenario(url, scenario, revision="2026-07-28"):
 
 def run_as_client(*selection):
     """Runs client scenarios, each with a gateway of its own."""
-    command = f"{sys.executable} {PEERS / 'conformance_host.py'}"
-    return _run("client", "--command", command, "--timeout", 200_000, *selection)
+    with tempfile.TemporaryDirectory() as locks:
+        command = f"{sys.executable} {PEERS / 'conformance_host.py'} {locks}"
+        return _run("client", "--command", command, "--timeout", 200_000, *selection)
 
 
 def required_scenarios(revision):
