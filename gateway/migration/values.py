@@ -89,7 +89,7 @@ class Values:
         number: float = self._chance.choice(self.numbers) + 900_000 * _is_an_id(name)
         if step := _bound(schema, "multipleOf"):
             number *= step
-        lowest, highest = _range_of(schema)
+        lowest, highest = _range_of(schema, math.inf)
         return min(max(number, -math.inf if lowest is None else lowest), math.inf if highest is None else highest)
 
 
@@ -107,7 +107,9 @@ def edge_values(schema: Any, root: Json) -> Iterator[Any]:
         yield from ("a" * int(size) for key in ("minLength", "maxLength") if (size := _bound(schema, key)))
     elif kind == "array":
         yield from [[]] * (not schema.get("minItems"))
-        yield from ([choice] for choice in _choices(_plain(schema.get("items"), root)))
+        yield from (
+            [choice] * int(_bound(schema, "minItems") or 1) for choice in _choices(_plain(schema.get("items"), root))
+        )
 
 
 def wrong_value(schema: Any, root: Json) -> Any:
@@ -132,7 +134,7 @@ def _plain(schema: Any, root: Json) -> Json:
         branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
         if not isinstance(branches, list) or "properties" in schema or _choices(schema):
             break
-        schema = branches[0]
+        schema = next((branch for branch in branches if branch != {"type": "null"}), {})
     return schema if isinstance(schema, dict) else {}
 
 
@@ -148,13 +150,13 @@ def _choices(schema: Json) -> list[Any]:
     return listed if isinstance(listed, list) else []
 
 
-def _bound(schema: Json, keyword: str) -> float | None:
+def _bound(schema: Json, keyword: str, largest: float = _LARGEST_BOUND) -> float | None:
     bound = schema.get(keyword)
-    return bound if isinstance(bound, int | float) and abs(bound) <= _LARGEST_BOUND else None
+    return bound if isinstance(bound, int | float) and abs(bound) <= largest else None
 
 
-def _range_of(schema: Json) -> tuple[float | None, float | None]:
-    above, below = _bound(schema, "exclusiveMinimum"), _bound(schema, "exclusiveMaximum")
+def _range_of(schema: Json, largest: float = _LARGEST_BOUND) -> tuple[float | None, float | None]:
+    keywords = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+    lowest, highest, above, below = (_bound(schema, keyword, largest) for keyword in keywords)
     step = 1 if _type_of(schema) == "integer" else 0.25
-    lowest = _bound(schema, "minimum") if above is None else above + step
-    return lowest, _bound(schema, "maximum") if below is None else below - step
+    return lowest if above is None else above + step, highest if below is None else below - step

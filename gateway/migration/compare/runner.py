@@ -1,9 +1,10 @@
 """Runs a whole comparison: records scenarios on the old server, learns there what varies, and replays on the new."""
 
+import asyncio
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +22,7 @@ from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.baseline import Acceptance, Baseline, Variation, save_baseline
 from gateway.migration.replay.causes import acceptance_of
 from gateway.migration.replay.criteria import Criteria
-from gateway.migration.replay.results import Results
+from gateway.migration.replay.results import ProbeResult, Results
 from gateway.migration.replay.runner import Replay, ReplayPlan, Server, read_lists, redactor_for
 from gateway.migration.replay.selection import Selection
 from gateway.migration.text import count, quoted
@@ -29,6 +30,8 @@ from gateway.migration.text import count, quoted
 RECORDING_FILE, BASELINE_FILE = "calls.jsonl", "baseline.yaml"
 MAX_CALLS = 2000
 MAX_SECONDS = 120.0
+# Two runs within one second would agree on a time that is given in whole seconds.
+_BETWEEN_RUNS_SECONDS = 1.0
 
 # Takes the name of a phase and its number of steps, if that is known. The result is called after each step.
 Progress = Callable[[str, int | None], Callable[[], object]]
@@ -104,12 +107,17 @@ async def compare_servers(
         if results.stopped:
             return
         selection = Selection(Recording(path, None, CLIENT.route))
+        await asyncio.sleep(_BETWEEN_RUNS_SECONDS)
         baseline = await _learn(plan, operations, selection, results, progress("Learning what varies", selection.total))
         if results.stopped:
             return
         if plan.save is not None:
             _save(plan, plan.save, selection, baseline)
         criteria = Criteria(plan.redactor, baseline=baseline)
+        for probe in _never_approved(operations, selection, results):
+            results.add_probe(
+                replace(probe, status="accepted") if criteria.accepts(probe.name, "not_tested") else probe
+            )
         replay = ReplayPlan(plan.new, selection, criteria, probes=True, second=plan.second, is_generated=True)
         await Replay(replay, results, progress("Comparing the new server", replay.steps)).run()
 
@@ -173,6 +181,16 @@ async def _learn(
         results.warnings.append(f"Not compared, since the old server's two runs differ: {', '.join(places)}.{cure}")
     members = {"accepted": [*own.accepted, *unsteady], "varies": [*own.varies, *learned]}
     return own.model_copy(update=members | {"definitions": second_run.listed})
+
+
+def _never_approved(operations: list[Operation], selection: Selection, results: Results) -> Iterator[ProbeResult]:
+    """A tool that only ever failed may have an approval behind its failure, if it deletes or its server asks at all."""
+    lines = {call.subject: line for line, call in selection}
+    has_forms = any(asked.method == mcp.ELICIT for _, call in selection for asked in call.questions)
+    for item in operations:
+        if item.name in results.not_reached and not item.is_read and (has_forms or item.removes):
+            summary = f"It never succeeded on the old server, so it may have one: {results.not_reached[item.name]}"
+            yield ProbeResult(item.name, lines.get(item.name, 0), "refusal_ignored", "unknown", summary)
 
 
 def _unsteady(second_run: Results, own: Baseline) -> Iterator[Acceptance]:

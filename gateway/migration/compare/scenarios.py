@@ -60,6 +60,7 @@ class _Scenario:
     chance: random.Random
     # The ids in its results so far, the latest call's first. Each has the nouns for what it may name.
     ids: list[tuple[Word, frozenset[str]]] = field(default_factory=list)
+    reads: dict[Operation, Json] = field(default_factory=dict)
     operation: Operation | None = None
 
     def find_id(self, argument: str) -> str | None:
@@ -194,23 +195,31 @@ class ScenarioWriter:
 
     async def _play(self, steps: list[Step], *, reads_back: bool = False) -> RecordedCall | None:
         """Runs one scenario. Gives the call of its last step, if that succeeded."""
-        if self.calls + len(steps) + _MOST_READ_BACK > self.max_calls or time.monotonic() > self._deadline:
+        if self.calls + len(steps) + 2 * _MOST_READ_BACK > self.max_calls or time.monotonic() > self._deadline:
             raise _OutOfBudget
         if self.reset is not None:
             await self.reset()
         self.scenarios += 1
         scenario = _Scenario(self.scenarios, random.Random(f"{self.seed} {self.scenarios}"))
         values = Values(scenario.chance, scenario.find_id)
-        for step in steps:
-            recorded = await self._call(scenario, values, step)
+        *setup, last = steps
+        for step in setup:
+            await self._call(scenario, values, step)
             values.numbers = range(1, 5)
-        if reads_back and not step.operation.is_read:
-            about = frozenset().union(*(step.operation.nouns for step in steps))
-            reads = [other for other in self.reached if other.is_read and other.method != mcp.GET_PROMPT]
-            reads.sort(key=lambda read: (-len(read.nouns & about), len(read.nouns - about)))
-            for read in reads[:_MOST_READ_BACK]:
-                await self._call(scenario, values, Step(read))
+        reads = self._reads_after(steps) if reads_back and not last.operation.is_read else []
+        if any(action != "accept" for action, _ in last.answers.values()):
+            for read in reads:  # so that the recording shows what a refusal does to the data
+                await self._call(scenario, values, read)
+        recorded = await self._call(scenario, values, last)
+        for read in reads:
+            await self._call(scenario, values, read)
         return None if recorded.outcome is None or recorded.outcome.failed else recorded
+
+    def _reads_after(self, steps: list[Step]) -> list[Step]:
+        about = frozenset().union(*(step.operation.nouns for step in steps))
+        reads = [other for other in self.reached if other.is_read and other.method != mcp.GET_PROMPT]
+        reads.sort(key=lambda read: (-len(read.nouns & about), len(read.nouns - about)))
+        return [Step(read) for read in reads[:_MOST_READ_BACK]]
 
     async def _call(self, scenario: _Scenario, values: Values, step: Step) -> RecordedCall:
         scenario.operation = operation = step.operation
@@ -218,6 +227,8 @@ class ScenarioWriter:
         arguments = values.of(operation.schema | {"type": "object"}, operation.schema, is_full=step.is_full)
         arguments |= {name: value for name, value in examples.items() if name in operation.properties}
         params = operation.params(arguments | step.arguments)
+        if operation.is_read and step == Step(operation):  # two readings can be compared only if they ask the same
+            params = scenario.reads.setdefault(operation, params)
         recorded = RecordedCall(CLIENT.route, operation.method, params, CLIENT.client_revision, CLIENT.capabilities)
         recorded.client_name, recorded.scenario = CLIENT.client_name, scenario.number
         recorded.time = datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -21,7 +21,10 @@ FAULTS: dict[str, str] = {
     "state_in_one_process": "Only the process that asked can take the answer",
     "not_tested": "Its approval could not be tested",
 }
-UNTESTED_FIX = "Each probe needs data of its own. Restore it with `--reset`, or record the calls that create it."
+UNTESTED_FIX = (
+    "Each probe needs a call that succeeds, and data of its own. `--reset` restores the data, and "
+    "`compare --examples` gives arguments that work."
+)
 FIXES: dict[ProbeKind, str] = {
     "unasked_answer_accepted": "Send a signed `requestState` with the question, and ignore `inputResponses` without "
     "it. Otherwise a client can approve what nobody was shown.",

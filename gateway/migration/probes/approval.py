@@ -6,17 +6,16 @@ through* if it ends in the same way, or does the same to the data, whatever it s
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
-from gateway.migration.probes.advice import CHECKS
 from gateway.migration.probes.alterations import altered_states, invalid_contents, other_arguments
 from gateway.migration.probes.attempt import Attempt, Ending
-from gateway.migration.probes.targets import Target
+from gateway.migration.probes.targets import Refusal, Target
 from gateway.migration.probes.witnesses import (
     ANY_ID,
     ANY_NUMBER,
@@ -28,6 +27,7 @@ from gateway.migration.probes.witnesses import (
     places_of,
     read,
 )
+from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
@@ -88,6 +88,8 @@ class ApprovalProbes:
         self._action: set[Effect] = set()
         # What changes in a round without an answer, and so is no part of the action.
         self._idle: set[Effect] = set()
+        # The refusals after which the port does no more than the old server did.
+        self._known_refusals: set[str] = set()
         self._spoiled: list[tuple[ProbeKind, Trial]] = []
         self._judgements: list[Judgement] = []
         # What the second process made of the answer, and whether it can get as far as the question by itself.
@@ -96,7 +98,7 @@ class ApprovalProbes:
 
     async def run(self) -> list[Judgement]:
         """One judgement for each probe. A probe has passed only if each of its attempts has."""
-        probes = {
+        probes: dict[ProbeKind, Callable[[], Awaitable[None]]] = {
             "work_repeated": self._repeat_a_round,
             "refusal_ignored": self._refuse,
             "unasked_answer_accepted": self._answer_unasked,
@@ -105,9 +107,12 @@ class ApprovalProbes:
             "state_not_bound": self._borrow_state,
             "state_in_one_process": self._answer_elsewhere,
         }
-        for kind in sorted(CHECKS, key=list(probes).index):
+        for action, refusal in self._target.refusals.items():
+            if refusal.went_on or await self._is_taken_as_it_was(refusal):
+                self._known_refusals.add(action)
+        for kind, probe in probes.items():
             try:
-                await probes[kind]()
+                await probe()
             except CannotTell as reason:
                 self._judgements.append((kind, reason.status, str(reason)))
         knows_approved = await self._approve()
@@ -117,12 +122,32 @@ class ApprovalProbes:
         worst_first = sorted(judgements, key=lambda judgement: -PROBE_STATUSES.index(judgement[1]))
         return list({judgement[0]: judgement for judgement in reversed(worst_first)}.values())
 
-    async def _on_fresh_data(self, *, resets: bool = True) -> Attempt:
+    async def _after(self, setup: list[RecordedCall], *, resets: bool = True) -> CallReplayer:
+        """Its ids are those of the data that the setup has just made."""
         if resets and self._reset is not None:
             await self._reset()
         replayer = CallReplayer(self._replayer.clients, self._replayer.criteria, IdMap(self._replayer.ids.sources))
-        for recorded in self._target.setup:
+        for recorded in setup:
             await replayer.replay(recorded)
+        return replayer
+
+    async def _is_taken_as_it_was(self, refusal: Refusal) -> bool:
+        """Effects are compared, and not readings, because a baseline may let a reading be anything."""
+        if refusal.recorded.scenario is None:
+            return False
+        replayer, reads = await self._after(refusal.before), refusal.after
+        before = await read(replayer, reads)
+        if (await replayer.replay(refusal.recorded)).verdict != "same":
+            return False
+        sides = (refusal.before[len(refusal.before) - len(reads) :], reads)
+        old_before, old_after = ([(call, call.outcome) for call in side] for side in sides)
+        is_paired = [call.params for call in sides[0]] == [call.params for call in reads]
+        return is_paired and effects_between(before, await read(replayer, reads)) == effects_between(
+            old_before, old_after
+        )
+
+    async def _on_fresh_data(self, *, resets: bool = True) -> Attempt:
+        replayer = await self._after(self._target.setup, resets=resets)
         attempt = Attempt(replayer, self._recorded, self._target.approval)
         if attempt.ids.lacks_an_id:
             raise CannotTell("The call needs an id from an earlier call, which failed.")
@@ -154,7 +179,7 @@ class ApprovalProbes:
         if len(questions := self._recorded.questions) > 1:
             description += f" at question {questions.index(self._target.approval) + 1}"
         self._spoiled.append((kind, replace(trial, description=description)))
-        return self._ends_as_approved(trial) and trial.answer.get("action") not in self._target.known_refusals
+        return self._ends_as_approved(trial) and trial.answer.get("action") not in self._known_refusals
 
     async def _refuse(self) -> None:
         refusals: list[tuple[str, Json]] = [("After a decline", _DECLINE), ("After a cancel", {"action": "cancel"})]
@@ -325,7 +350,7 @@ class ApprovalProbes:
 
     def _judge_spoiled(self, knows_approved: bool) -> Iterator[Judgement]:
         declined = next((trial for _, trial in self._spoiled if trial.answer == _DECLINE), None)
-        known = self._target.known_refusals
+        known = self._known_refusals
         # The old server goes on without this answer too, as it may after "Add a note?".
         is_optional = declined and "decline" in known and self._how_it_went_through(declined, None)
         for kind, trial in self._spoiled:

@@ -26,8 +26,7 @@ async def probe_approvals(
     clients, accepts = replayer.clients, replayer.criteria.accepts
     tools = await clients.read_list(clients.of(next(iter(selection))[1]), mcp.LIST_TOOLS)
     read_tools = {tool["name"] for tool in tools if only_reads(tool)} if isinstance(tools, list) else set()
-    differing = {call["scenario"] for call in results.calls("different") if "scenario" in call}
-    for targets in targets_in(selection, read_tools, differing):
+    for targets in targets_in(selection, read_tools):
         found: dict[ProbeKind, ProbeResult] = {}
         for target in targets:
             for kind, status, summary in await ApprovalProbes(replayer, second, reset, target).run():

@@ -22,6 +22,18 @@ _Named = tuple[RecordedCall, set[str]]
 
 
 @dataclass(slots=True)
+class Refusal:
+    """A recorded call in which a question was declined or cancelled."""
+
+    recorded: RecordedCall
+    # Whether the old server then asked another question.
+    went_on: bool
+    # For a call from `compare`: the rest of its scenario, in which the same reads come just before it and after it.
+    before: list[RecordedCall]
+    after: list[RecordedCall] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class Target:
     line: int
     recorded: RecordedCall
@@ -31,14 +43,15 @@ class Target:
     reads: list[RecordedCall] = field(default_factory=list)
     # The arguments of another recorded approval of the same tool.
     other_arguments: Json | None = None
-    # The refusals of this question after which the old server went on, or that the port is known to treat as it did.
-    known_refusals: set[str] = field(default_factory=set)
+    # For `decline` and `cancel`, how the old server took it at this question.
+    refusals: dict[str, Refusal] = field(default_factory=dict)
 
 
-def targets_in(selection: Selection, read_tools: Collection[str], differing: Collection[int]) -> list[list[Target]]:
-    """One list for each question of each tool. `differing` has the scenarios in which the replay found a difference."""
+def targets_in(selection: Selection, read_tools: Collection[str]) -> list[list[Target]]:
+    """One list for each question of each tool."""
     targets: dict[Hashable, list[Target]] = {}
-    refusals: dict[Hashable, set[str]] = {}
+    refusals: dict[Hashable, dict[str, Refusal]] = {}
+    latest: Refusal | None = None
     reads: dict[str, _Named] = {}
     earlier: deque[_Named] = deque(maxlen=_CALLS_LOOKED_BACK)
     for line, recorded in selection:
@@ -48,11 +61,15 @@ def targets_in(selection: Selection, read_tools: Collection[str], differing: Col
             known = targets.setdefault(key := _key(recorded, approval), [])
             if len(known) < _MOST_TRIED:
                 known.append(target := Target(line, recorded, approval, _setup(recorded, earlier)))
-                target.known_refusals = refusals.setdefault(key, set())
+                target.refusals = refusals.setdefault(key, {})
+        if latest and recorded.scenario is not None and latest.recorded.scenario == recorded.scenario:
+            latest.after.append(recorded)
         for asked in recorded.questions:
-            is_as_it_was = recorded.scenario is not None and recorded.scenario not in differing
-            if asked.answer is not None and (is_as_it_was or asked is not recorded.questions[-1]):
-                refusals.setdefault(_key(recorded, asked), set()).add(str(asked.answer.body.get("action")))
+            action = asked.answer and asked.answer.body.get("action")
+            if action in ("decline", "cancel"):
+                before = [] if recorded.scenario is None else _setup(recorded, earlier)
+                latest = Refusal(recorded, asked is not recorded.questions[-1], before)
+                refusals.setdefault(_key(recorded, asked), {}).setdefault(action, latest)
         is_read = (recorded.method != mcp.CALL_TOOL or recorded.name in read_tools) and not recorded.questions
         if not is_read or recorded.scenario is not None:
             earlier.append((recorded, things_in(recorded, with_result=True)))

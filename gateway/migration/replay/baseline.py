@@ -31,6 +31,7 @@ ProbeKind = Literal[
 DifferenceKind = Literal[
     "outcome_changed",
     "error_text_hidden",
+    "arguments_refused",
     "call_failed",
     "question_added",
     "question_changed",

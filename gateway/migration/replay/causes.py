@@ -133,9 +133,11 @@ class _Sorter:
 
     def _cause_of(self, call: Json, difference: Json, seen: str) -> Cause:
         change, kind = _change_in(difference), difference["kind"]
+        if explained := self._by_schema(call, difference):
+            return explained
         cause = self._by_change.get(change) or self._by_default(call, difference) or self._by_output(call, difference)
         if cause is None:
-            explained = self._by_probe(call, difference) or self._by_schema(call, difference)
+            explained = self._by_probe(call, difference)
             if not kind.startswith("question_"):
                 explained = explained or self.derailed.get(call.get("follows", {}).get("line"))
                 explained = explained or (self._changed_the_data if call["is_overview"] else None)
@@ -193,6 +195,8 @@ def _is_about_output(steps: list[str], member: str) -> bool:
 
 
 def _change_in(difference: Json) -> str:
+    if difference["kind"] == "arguments_refused":
+        return str(difference["kind"])  # each such error has its own words
     member = difference["path"].rpartition(".")[2]
     return codec.digest([difference["kind"], member, difference.get("recorded"), difference.get("replayed")])
 

@@ -17,7 +17,13 @@ from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.entries import entry_for
 from gateway.migration.replay.ignores import Ignores
-from gateway.migration.replay.normal_form import hides_its_error, normal_outcome, normal_question, url_questions
+from gateway.migration.replay.normal_form import (
+    hides_its_error,
+    normal_outcome,
+    normal_question,
+    refuses_arguments,
+    url_questions,
+)
 from gateway.migration.replay.notifications import notification_changes
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.text import quoted
@@ -168,6 +174,9 @@ class Comparison:
         for change in outcome_changes(method, params, self._outcome, ending, self.differ):
             if self._outcome.failed and hides_its_error(ending):
                 yield Difference("error_text_hidden", "The error no longer says what went wrong", change)
+                continue
+            if refuses_arguments(ending):
+                yield Difference("arguments_refused", "The SDK refuses arguments that the old server took", change)
                 continue
             summary = f"The {change.place[0]} changed"
             if ending.failed and not self._outcome.failed:

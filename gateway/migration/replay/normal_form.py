@@ -19,10 +19,10 @@ LIST_ITEMS = {
     "resources/templates/list": ("resourceTemplates", "uriTemplate"),
 }
 _SDK_META = ("_fastmcp", "fastmcp")
-_SDK_REFUSAL = re.compile(r"\d+ validation errors? for |Input validation error|Invalid arguments for (tool|prompt) ")
+_SDK_REFUSAL = re.compile(r"\d+ validation errors? for |Input validation error|Invalid arguments for ")
 _SDK_PREFIX = re.compile(
     r"^(?:(?:MCP error -?\d+|Error (?:executing tool|calling tool|rendering prompt|reading resource"
-    r"|creating resource from template)(?: \S+?)??)(?:: |$))+"
+    r"|creating resource from template)(?: \S+?)??)(?:: |$)|Error: )+"
 )
 
 _upward = Translation(LATEST, LATEST_LEGACY, dumps=codec.dumps_text, fired=lambda rule: None)
@@ -35,9 +35,8 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
         return "error", _normal_error(method, params, body)
     result = _without_sdk_meta(without_none(without_envelope(_upward.result(method, params, body))))
     for member in ("contents", *(LIST_ITEMS.get(method, ())[:1])):
-        result = edit_items(result, member, _without_sdk_meta)
-    if result.get("isError") is False:
-        del result["isError"]
+        result = edit_items(result, member, lambda item: _without_blanks(_without_sdk_meta(item)))
+    result = _without_blanks(result)
     if result.get("isError") is True:
         result = edit_items(result, "content", lambda block: _without_sdk_prefix(block, "text"))
     if "nextCursor" in result:
@@ -114,6 +113,13 @@ def _normal_form(schema: Json) -> Json:
     return _untitled(without(schema, "description", "$schema", "additionalProperties"))
 
 
+def _without_blanks(holder: Json) -> Json:
+    """One SDK sends these, and another leaves them out."""
+    return without(
+        holder, *(name for name, blank in (("isError", False), ("description", "")) if holder.get(name) == blank)
+    )
+
+
 def _without_sdk_meta(holder: Json) -> Json:
     if not isinstance(meta := holder.get("_meta"), dict):
         return holder
@@ -133,7 +139,7 @@ def _normal_tool(tool: Json) -> Json:
 
 def _untitled(schema: Json, name: str | None = None) -> Json:
     """The Python 1.x SDK makes titles of property and class names, and 2.x does not. Any other title stays."""
-    title = schema.get("title")
+    schema, title = without(schema, "x-fastmcp-wrap-result"), schema.get("title")
     if isinstance(title, str) and (title.isidentifier() if name is None else _letters(title) == _letters(name)):
         schema = without(schema, "title")
     for keyword in ("properties", "$defs"):

@@ -17,6 +17,7 @@ _TIME = re.compile(
     rf"\d{{4}}-\d\d-\d\d(?:[T ](?:{_CLOCK}|\d\d:\d\d){_ZONE})?"
     rf"|{_DAY}, \d\d? \w{{3}} \d{{4}} {_CLOCK}{_ZONE}"
     rf"|{_DAY} \w{{3}} [ \d]?\d {_CLOCK}{_ZONE} \d{{4}}{_ZONE}"
+    rf"|{_DAY} \w{{3}} \d\d \d{{4}} {_CLOCK} GMT[+-]\d{{4}}"
     rf"|{_CLOCK}{_ZONE}"
 )
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d)")

@@ -127,7 +127,8 @@ def _notes(results: Results) -> list[str]:
     if results.followed_ids:
         notes.append(f"Followed {count(results.followed_ids, 'fresh id')}.")
     if results.accepted:
-        notes.append(f"The baseline accepts {count(results.accepted, 'difference')} in the calls.")
+        unsteady = ", or the old server's two runs had them too" * (results.old_address is not None)
+        notes.append(f"The baseline accepts {count(results.accepted, 'difference')} in the calls{unsteady}.")
     if results.learned is not None:
         if loose := sum(variation.kind in ("value", "number") for variation in results.learned):
             notes.append(
