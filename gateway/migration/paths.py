@@ -1,5 +1,6 @@
 """Patterns for places in a recorded conversation, such as `result.content.*.text`."""
 
+import glob
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -28,6 +29,12 @@ class Paths:
 def spell(place: Place) -> str:
     """The pattern for exactly this place."""
     return ".".join(step.replace(".", r"\.") for step in place)
+
+
+def last_name(pattern: str) -> str | None:
+    """The name in which each matching place ends. None if the pattern ends in a wildcard."""
+    last = _parse(pattern)[-1]
+    return None if glob.has_magic(last) else last
 
 
 def any_index(place: Place) -> Place:

@@ -1,6 +1,7 @@
 """The baseline file: what varies by itself, which differences are accepted, and what the old server listed."""
 
 import io
+import itertools
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -15,7 +16,7 @@ from gateway.config.validation import describe_problem, location_of
 from gateway.config.values import ConfigError, Section
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
-from gateway.migration.paths import Paths, Place
+from gateway.migration.paths import Paths, Place, last_name
 
 VERSION = 1
 VariationKind = Literal["id", "time", "number", "order", "value"]
@@ -114,9 +115,26 @@ class Variation(BaselineEntry):
     def _paths(self) -> Paths:
         return Paths([self.path])
 
+    @cached_property
+    def last_name(self) -> str | None:
+        return last_name(self.path)
+
     def allows(self, place: Place, kind: VariationKind, after: str | None) -> bool:
         is_kind = self.kind == kind or (self.kind == "value" and kind != "order")
         return is_kind and self.after in (None, after) and self._paths.match(place)
+
+
+class VariationIndex:
+    """A baseline may have a variation for each value of a large result, so they are not searched one by one."""
+
+    def __init__(self, variations: Iterable[Variation]) -> None:
+        self._by_ending: dict[tuple[str | None, str | None], list[Variation]] = {}
+        for variation in variations:
+            self._by_ending.setdefault((variation.last_name, variation.after), []).append(variation)
+
+    def allows(self, place: Place, kind: VariationKind, after: str | None) -> bool:
+        endings = itertools.product([*place[-1:], None], {after, None})
+        return any(entry.allows(place, kind, after) for ending in endings for entry in self._by_ending.get(ending, ()))
 
 
 class Acceptance(BaselineEntry):
@@ -191,12 +209,13 @@ def save_baseline(path: Path, entries: Iterable[Variation | Acceptance], definit
         content = yaml.load(read_text(path) if path.exists() and path.stat().st_size else _NEW_FILE)
     except YAMLError:
         raise ConfigError(f"{path}: --learn can add only to plain YAML, without tabs or // comments") from None
+    present = {frozenset(line.items()) for heading in ("varies", "accepted") for line in content.get(heading) or ()}
     for entry in entries:
         heading = "varies" if isinstance(entry, Variation) else "accepted"
         members = entry.model_dump(by_alias=True, exclude_none=True)
         if not content.get(heading):
             content[heading] = []
-        if members not in content[heading]:
+        if frozenset(members.items()) not in present:
             content[heading].append(line := CommentedMap(members))
             line.fa.set_flow_style()
     if "definitions" not in content:

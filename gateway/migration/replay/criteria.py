@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from gateway.migration.paths import Place, spell
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.recording.redaction import Redactor
-from gateway.migration.replay.baseline import Acceptance, Baseline, Variation
+from gateway.migration.replay.baseline import Acceptance, Baseline, Variation, VariationIndex
 from gateway.migration.replay.diff import Differ, Noise
 from gateway.migration.replay.ids import CallIds
 from gateway.migration.replay.ignores import Ignores
@@ -42,10 +42,10 @@ class Criteria:
     def new_variations(self) -> Iterator[Variation]:
         """What was learned, and is not in the baseline yet."""
         for name, noises in sorted(self._learned.items()):
-            known = self.baseline.variations_of(name) if self.baseline else []
+            known = VariationIndex(self.baseline.variations_of(name) if self.baseline else [])
             for noise in sorted(noises, key=lambda noise: (noise.place, noise.kind, noise.after or "")):
                 is_implied = noise != (anything := Noise(noise.place, "value")) and anything in noises
-                if not is_implied and not any(entry.allows(noise.place, noise.kind, noise.after) for entry in known):
+                if not is_implied and not known.allows(noise.place, noise.kind, noise.after):
                     entry = {"call": name, "path": spell(noise.place), "as": noise.kind}
                     yield Variation.model_validate(entry | ({} if noise.after is None else {"after": noise.after}))
 

@@ -9,7 +9,7 @@ from typing import Any
 from gateway.core.wire import codec
 from gateway.migration.paths import Place, any_index
 from gateway.migration.recording.conversation import REDACTED
-from gateway.migration.replay.baseline import Variation, VariationKind
+from gateway.migration.replay.baseline import Variation, VariationIndex, VariationKind
 from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.pairing import pair_items
@@ -81,6 +81,10 @@ class Differ:
     is_trial: bool = False
     # When the recorded call was made. A date may have moved on since.
     recorded_at: datetime | None = None
+    _index: VariationIndex = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._index = VariationIndex(self.variations or ())
 
     def changes(self, recorded: Any, replayed: Any, place: Place) -> list[Change]:
         """Also follows the fresh ids."""
@@ -115,7 +119,7 @@ class Differ:
             return
         elif _type_of(recorded) is not _type_of(replayed):
             yield from self._of_another_type(recorded, replayed, place)
-        elif isinstance(recorded, dict | list) and self._is_listed(place, "value"):
+        elif isinstance(recorded, dict | list) and self._index.allows(place, "value", None):
             return
         elif isinstance(recorded, dict):
             renamed = {name if name in replayed else self.ids.key(name): name for name in recorded}
@@ -138,7 +142,7 @@ class Differ:
             yield FreshId(old, new.text, is_allowed=False)
 
     def _in_list(self, recorded: list[Any], replayed: list[Any], place: Place) -> Iterator[Event]:
-        if self._is_listed(place, "order"):
+        if self._index.allows(place, "order", None):
             yield from self._in_any_order(recorded, replayed, place)
             return
         in_order = [
@@ -211,10 +215,7 @@ class Differ:
         return "number" if is_number(recorded.text) and is_number(replayed) else "value"
 
     def _allows(self, place: Place, kind: VariationKind, after: str | None = None) -> bool:
-        return self.learned is not None or self._is_listed(place, kind, after)
-
-    def _is_listed(self, place: Place, kind: VariationKind, after: str | None = None) -> bool:
-        return any(variation.allows(place, kind, after) for variation in self.variations or ())
+        return self.learned is not None or self._index.allows(place, kind, after)
 
 
 def _is_opaque(text: str) -> bool:

@@ -28,6 +28,12 @@ def shuffled_rows(size, chance):
     assert [change.place[-1] for change in changes] == ["size"] * size
 
 
+def a_variation_for_each_value(size, chance):
+    old, new = ({f"key{number}": chance.random() for number in range(size)} for _ in range(2))
+    variations = [Variation.model_validate({"path": f"result.{key}", "as": "number"}) for key in old]
+    assert not Differ(variations=variations).changes(old, new, ("result",))
+
+
 def reworded_ids(size, chance):
     old, new = ([f"inv_{chance.getrandbits(48):012x}" for _ in range(size)] for _ in range(2))
     listed, sources = {"text": "Found " + ", ".join(old)}, IdSources()
@@ -38,7 +44,7 @@ def reworded_ids(size, chance):
     assert sources.found and not ids.followed  # nothing says which is which
 
 
-@pytest.mark.parametrize("work", [learn_a_table, shuffled_rows, reworded_ids])
+@pytest.mark.parametrize("work", [learn_a_table, shuffled_rows, a_variation_for_each_value, reworded_ids])
 def test_ten_times_the_input_is_at_most_twelve_times_the_work(work):
     calls = []
     for size in (40, 400):
