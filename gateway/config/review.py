@@ -19,6 +19,7 @@ from gateway.config.values import (
 )
 
 Access = Literal["browser", "webhook", "sign_in", "link"]
+WebhookFormat = Literal["standard", "slack", "mattermost", "google_chat", "discord", "teams"]
 
 
 def _issuer(url: str) -> str:
@@ -51,6 +52,7 @@ class ReviewSettings(Section):
     webhook: HttpUrl | None = Field(
         default=None, repr=False, description="Gets each review's link. `webhook` needs it, and `sign_in` may have it."
     )
+    webhook_format: WebhookFormat = Field(default="standard", description="The chat tool that the webhook belongs to.")
     webhook_secret: str | None = Field(
         default=None, min_length=16, repr=False, description="Signs the webhook's requests, as Standard Webhooks does."
     )

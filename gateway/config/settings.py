@@ -105,7 +105,8 @@ class AuditSettings(Section):
     log: bool | None = Field(
         default=None, description="Writes each decision to the log. The default is to do so if there is a file."
     )
-    required: bool = Field(default=False, description="An approval is delivered only after its line is on the disk.")
+    required: bool = Field(default=True, description="An approval is delivered only after its line is in the file.")
+    arguments: bool = Field(default=True, description="The file gets each call's arguments, without their secrets.")
     timeout: Duration = Field(default=10, description="How long a required line may take to reach the disk.")
     fields: Words = Field(default=[], description="The names of form fields whose values go into the file.")
 
@@ -115,8 +116,9 @@ class AuditSettings(Section):
 
     @model_validator(mode="after")
     def _has_a_file(self) -> Self:
-        if self.file is None and (self.required or self.fields):
-            raise ValueError(f"{'required' if self.required else 'fields'} needs a file: give --audit FILE")
+        is_demanded = self.required and "required" in self.model_fields_set
+        if self.file is None and (is_demanded or self.fields):
+            raise ValueError(f"{'required' if is_demanded else 'fields'} needs a file: give --audit FILE")
         return self
 
 

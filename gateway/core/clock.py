@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable
 from contextvars import Context
+from email.utils import parsedate_to_datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -24,6 +25,15 @@ class Clock:
     def wall(self) -> float:
         """Seconds since the epoch, for times that leave the process."""
         return time.time()
+
+    def seconds_until(self, retry_after: str) -> float:
+        """Reads a `Retry-After` header, which is a number of seconds or a date. Anything else means no wait."""
+        try:
+            if retry_after.replace(".", "", 1).isdecimal():
+                return float(retry_after)
+            return max(0.0, parsedate_to_datetime(retry_after).timestamp() - self.wall())
+        except (ValueError, OverflowError):
+            return 0.0
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
         """A timer may serve other calls than the one that sets it, so its log lines do not name that call."""

@@ -59,12 +59,12 @@ class Shared:
         self.replica = token_urlsafe(9)
         self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
         self.secrets = Secrets(settings)
-        self.policy = Policy(settings, self.clock)
         self.audit: Audit | None = None
         if is_serving and settings.audit.is_on:
             from gateway.telemetry.audit import stage  # a gateway without it never loads it
 
             self.audit = stage.Audit(settings, self.clock, self.sealer, self.secrets)
+        self.policy = Policy(settings, self.clock, self.audit.trail.record_rules if self.audit else None)
 
     def close(self) -> None:
         self.policy.close()
@@ -138,7 +138,8 @@ class Pipeline:
             conversations,
             # A recording is of the server, so it has none of the gateway's handles and notes.
             added.recording,
-            # The audit log sits between the rules and their confirmations, so that it sees those.
+            # The audit log sees what the rules refuse from outside them, and their confirmations from inside.
+            shared.audit.refusals_stage if shared.audit else None,
             shared.policy.stage,
             shared.audit.stage if shared.audit else None,
             shared.policy.confirming_stage,

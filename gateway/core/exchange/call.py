@@ -248,6 +248,8 @@ class Call:
     shown_name: str | None = None
     # The labels of the operator's rules that acted on the call.
     operator_rules: list[str] = field(default_factory=list)
+    # The label of a rule that turned the call away without asking anybody.
+    refused_by: str | None = None
     # The scopes that the call needed. Whoever continues it or fetches its outcome needs them too.
     needed_scopes: tuple[str, ...] = ()
 

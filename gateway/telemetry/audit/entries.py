@@ -1,8 +1,11 @@
-"""What a line of the audit log holds. The members are a stored format: add to them, but change none. No I/O."""
+"""What a line of the audit log holds. The members are a stored format: add to them, but change none. No I/O.
+
+Every line has all the members of a decision, so that a reader which knows only decisions can read any line.
+"""
 
 import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Self
 
@@ -12,13 +15,15 @@ from gateway.core.exchange.question import META_CANDIDATES
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.telemetry.observer import loggable_name
-from gateway.telemetry.redaction.scrubber import Scrubber, shown_url
+from gateway.telemetry.redaction.scrubber import BoundedCopy, Scrubber, shown_url
 
 VERSION = 1
 # Roots are not a decision.
 AUDITED_METHODS = (mcp.ELICIT, mcp.SAMPLE)
 _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 4000
+_LONGEST_ARGUMENTS = 1_000_000
+_CUT = "… [cut]"
 
 
 @dataclass(slots=True, frozen=True)
@@ -29,14 +34,23 @@ class AuditedCall:
     method: str
     name: str | None
     arguments_digest: str | None
+    # Without their secrets. They go only to the file.
+    arguments: object = None
 
     @classmethod
-    def of(cls, call: Call) -> Self:
+    def of(cls, call: Call, scrubber: Scrubber | None) -> Self:
+        """With no scrubber, the arguments are left out."""
         name = call.name and loggable_name(call.method, call.name)
-        digest = None
+        digest = shown = None
         if call.method in (mcp.CALL_TOOL, mcp.GET_PROMPT):
-            digest = "sha256:" + hashlib.sha256(codec.canonical(call.params.get("arguments") or {})).hexdigest()
-        return cls(call.id, call.method[:_LONGEST_NAME], name, digest)
+            arguments = codec.plain(call.params.get("arguments") or {})
+            digest = "sha256:" + hashlib.sha256(codec.canonical(arguments)).hexdigest()
+            shown = scrubber and BoundedCopy(scrubber, _LONGEST_ARGUMENTS, _CUT).of(arguments)
+        return cls(call.id, call.method[:_LONGEST_NAME], name, digest, shown)
+
+    def shortened(self) -> Self:
+        """For a call that is one of thousands in memory, or that anybody can repeat at will."""
+        return replace(self, arguments=BoundedCopy(Scrubber(names=()), _LONGEST_MESSAGE, _CUT).of(self.arguments))
 
 
 def describe_question(method: str, params: Json, scrubber: Scrubber) -> Json:
@@ -82,8 +96,18 @@ def entry_of(call: Call, about: AuditedCall, question: Json | None, action: str,
     }
 
 
-def line_of(entry: Json, wall_time: float, answer: Outcome | None, fields: Collection[str]) -> bytes:
+def entry_of_rules(rules: Json, earlier: Json) -> Json:
+    about_a_call = ("call_id", "route", "caller", "client", "method", "name", "arguments_digest", "question")
+    changed = [label for label in earlier | rules if earlier.get(label) != rules.get(label)]
+    entry = dict.fromkeys(about_a_call) | {"caller_verified": False, "action": "rules_changed"}
+    return entry | {"decided_by": {"kind": "operator"}, "changed": changed, "rules": rules}
+
+
+def listed_fields(answer: Outcome, fields: Collection[str]) -> Json | None:
+    content = jsonrpc.object_at(answer.body, "content")
+    return {name: content[name] for name in fields if name in content} or None
+
+
+def line_of(entry: Json, wall_time: float) -> bytes:
     time = datetime.fromtimestamp(wall_time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    content = {} if answer is None else jsonrpc.object_at(answer.body, "content")
-    listed = {name: content[name] for name in fields if name in content}
-    return codec.dumps({"version": VERSION, "time": time, **entry} | ({"fields": listed} if listed else {}))
+    return codec.dumps({"version": VERSION, "time": time, **entry})

@@ -5,7 +5,7 @@ in the sealed `requestState` instead.
 """
 
 import asyncio
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gateway.config.settings import Settings
@@ -13,7 +13,7 @@ from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Client
 from gateway.core.exchange.faults import NotDelivered
-from gateway.core.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Outcome
+from gateway.core.exchange.outcome import BY_CLIENT, BY_EXPIRY, BY_GATEWAY, Decider, Ending, Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, WatchedChannel, no_answer
 from gateway.core.exchange.relayed_rounds import MAX_ROUNDS, Rounds, requests_in
@@ -34,20 +34,21 @@ _PURPOSE = "audited round 1"
 class AuditedChannel(WatchedChannel):
     """One call's channel. Make it in the call's own task."""
 
-    def __init__(self, trail: AuditTrail, call: Call, channel: Channel) -> None:
+    def __init__(self, trail: AuditTrail, call: Call, channel: Channel, about: AuditedCall | None) -> None:
         self._trail = trail
         self._call = call
         super().__init__(channel)
         # None once the call has ended. The channel of `initialize` goes on as its session's.
         self._task = asyncio.current_task()
-        self._about: AuditedCall | None = None
+        # None until the call has had a question, in this round or an earlier one.
+        self._about = about
         # The questions that still need a line, each as the line will describe it.
         self._undecided: dict[Question, Json] = {}
         self._answers: list[Json] = []
 
     def on_question(self, question: Question) -> None:
         if question.method in AUDITED_METHODS:
-            self._about = self._about or AuditedCall.of(self._call)
+            self._about = self._about or self._trail.about(self._call)
             if isinstance(question, ConfirmationQuestion):
                 asked = {
                     "kind": "confirm",
@@ -83,10 +84,16 @@ class AuditedChannel(WatchedChannel):
         if answer is None:
             self._record_no_answer(question)
 
-    def end(self) -> None:
+    def end(self, end: Outcome | BaseException) -> None:
         for question in list(self._undecided):
             self._record_no_answer(question)
         self._task = None
+        ending = ending_of(end, self._call.interruption)
+        if self._about is None or ending.kind == "input_required" or ending.reason == "handed_over":
+            return
+        if self._call.rules.confirmation is not None and self._call.server is None and ending.kind != "unsent":
+            ending = Ending("unsent", "not_confirmed" if ending.kind == "tool_error" else ending.reason)
+        self._trail.record_ending(self._call, self._about, ending)
 
     def _record_no_answer(self, question: Question) -> None:
         asked = self._undecided.pop(question, None)
@@ -110,6 +117,8 @@ class _RelayedQuestions:
     about: AuditedCall
     # By the server's keys.
     questions: dict[str, Json]
+    # Of a task: the call had a question before the task began.
+    had_questions: bool = False
 
 
 class RelayedDecisions:
@@ -121,7 +130,7 @@ class RelayedDecisions:
         self._tasks: dict[str, _RelayedQuestions] = {}
 
     async def record_answers(self, call: Call) -> AuditedCall | None:
-        """Records the answers that a request brings. Returns the first call of their approval, if that is known."""
+        """Records the answers that a request brings. Returns the call that a retry continues, if it had a question."""
         round_ = None
         if call.method == tasks.UPDATE:
             found, message = self._tasks.get(_task_key(call, call.params)), call.params
@@ -132,12 +141,16 @@ class RelayedDecisions:
                 _, found = round_.details
         else:
             return None
-        known = found or _RelayedQuestions(AuditedCall.of(call), {})
+        about = self._trail.about(call)
+        if found is not None:
+            # A retry brings the arguments again, so only a task needs those that were kept.
+            about = found.about if call.method == tasks.UPDATE else replace(about, call_id=found.about.call_id)
+        questions = {} if found is None else found.questions
         records = [
-            self._trail.record_answer(call, known.about, known.questions.get(name), Outcome(answer))
+            self._trail.record_answer(call, about, questions.get(name), Outcome(answer))
             for name, answer in jsonrpc.object_at(message, "inputResponses").items()
             # A server may act on an answer whose question this gateway never saw.
-            if isinstance(answer, dict) and (name in known.questions or "action" in answer)
+            if isinstance(answer, dict) and (name in questions or "action" in answer)
         ]
         try:
             await asyncio.gather(*records)
@@ -145,26 +158,33 @@ class RelayedDecisions:
             if round_ is not None:
                 self._rounds.reopen(round_)
             raise
-        return None if found is None else found.about
+        return about if call.method != tasks.UPDATE and (found or records) else None
 
     def note_questions(self, call: Call, params: Json, first: AuditedCall | None, result: Json, timeout: float) -> Json:
         """Returns the result that the client is to get."""
         if call.method == tasks.GET or tasks.is_creation(result):
             self._note_task(call, first, result)
-        elif result.get("resultType") == "input_required" and (questions := self._questions_in(call, result)):
-            about = first or AuditedCall.of(call)
+        elif result.get("resultType") == "input_required":
+            questions = self._questions_in(call, result)
+            if not questions and first is None:
+                return result
+            about = (first or self._trail.about(call)).shortened()
             if self._sealer is not None:
-                sealed = codec.dumps([result.get("requestState"), astuple(about), questions])
+                named = [about.call_id, about.method, about.name, about.arguments_digest]
+                sealed = codec.dumps([result.get("requestState"), named, questions])
                 return result | {"requestState": self._sealer.seal(_PURPOSE, sealed)}
             self._rounds.open(call, params, result, (_outline_of(call), _RelayedQuestions(about, questions)), timeout)
         return result
 
     def _note_task(self, call: Call, first: AuditedCall | None, result: Json) -> None:
         key = _task_key(call, call.params if call.method == tasks.GET else result)
-        known = self._tasks.pop(key, None) or _RelayedQuestions(first or AuditedCall.of(call), {})
+        known = self._tasks.pop(key, None)
+        known = known or _RelayedQuestions((first or self._trail.about(call)).shortened(), {}, first is not None)
         if result.get("status") not in tasks.TERMINAL:
             known.questions = self._questions_in(call, result) or known.questions
             self._tasks[key] = known
+        elif known.questions or known.had_questions:
+            self._trail.record_ending(call, known.about, _ending_of_task(result))
         drop_oldest(self._tasks, keep=MAX_ROUNDS)
 
     def _questions_in(self, call: Call, result: Json) -> dict[str, Json]:
@@ -196,6 +216,12 @@ class RelayedDecisions:
         self._rounds.close()
 
 
+def _ending_of_task(task: Json) -> Ending:
+    if task["status"] == "cancelled":
+        return Ending("interrupted", "cancelled")
+    return ending_of(Outcome(jsonrpc.object_at(task, "result"), is_error=task["status"] == "failed"))
+
+
 def _task_key(call: Call, holder: Json) -> str:
     """An unverified caller's id changes with its token, so only the task's id can find its questions."""
     return codec.digest([call.route, call.caller.verified and call.caller.owner, holder.get("taskId")])
@@ -212,18 +238,30 @@ class Audit:
 
     def __init__(self, settings: Settings, clock: Clock, sealer: Sealer, secrets: Secrets) -> None:
         self._routes = settings.routes
-        self._trail = AuditTrail(settings.audit, clock, secrets)
-        self._relayed = RelayedDecisions(self._trail, clock, sealer if settings.state_keys else None)
+        self.trail = AuditTrail(settings.audit, clock, secrets)
+        self._relayed = RelayedDecisions(self.trail, clock, sealer if settings.state_keys else None)
+
+    def refusals_stage(self, inner: Handler) -> Handler:
+        async def audit_refusal(call: Call, channel: Channel) -> Outcome:
+            try:
+                return await inner(call, channel)
+            finally:
+                if call.refused_by is not None:
+                    self.trail.record_refusal(call)
+
+        return audit_refusal
 
     def stage(self, inner: Handler) -> Handler:
         async def audit(call: Call, channel: Channel) -> Outcome:
             params = call.params
             first = await self._relayed.record_answers(call)
-            audited = AuditedChannel(self._trail, call, channel)
+            audited = AuditedChannel(self.trail, call, channel, first)
             try:
                 outcome = await inner(call, audited)
-            finally:
-                audited.end()
+            except BaseException as error:
+                audited.end(error)
+                raise
+            audited.end(outcome)
             if outcome.is_error or not call.relays_rounds:
                 return outcome
             timeout = call.rules.park_timeout or self._routes[call.route].timeouts.park
@@ -233,4 +271,4 @@ class Audit:
 
     def close(self) -> None:
         self._relayed.close()
-        self._trail.close()
+        self.trail.close()

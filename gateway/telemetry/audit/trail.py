@@ -1,4 +1,4 @@
-"""Takes each decision to the file and the log, and holds an approval back until it is recorded, if that is required."""
+"""Takes each decision to the file and the log, and holds an approval back until it is recorded."""
 
 import asyncio
 import os
@@ -14,10 +14,18 @@ from gateway.config.values import ConfigError
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import NotDelivered
-from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.outcome import BY_GATEWAY, Decider, Ending, Outcome
 from gateway.core.log import log
-from gateway.core.wire.codec import Json
-from gateway.telemetry.audit.entries import AuditedCall, action_of_answer, describe_question, entry_of, line_of
+from gateway.core.wire.codec import Json, without_none
+from gateway.telemetry.audit.entries import (
+    AuditedCall,
+    action_of_answer,
+    describe_question,
+    entry_of,
+    entry_of_rules,
+    line_of,
+    listed_fields,
+)
 from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, Secrets, values_in
 
 MAX_WAITING_LINES = 10_000
@@ -104,6 +112,12 @@ class AuditTrail:
         self._settings = settings
         self._clock = clock
         self._file = None if settings.file is None else AuditFile(settings.file)
+        self._rules: Json = {}
+
+    def about(self, call: Call) -> AuditedCall:
+        has_arguments = self._file is not None and self._settings.arguments
+        scrubber = self._secrets.of(call.route, call.caller, only_certain=True) if has_arguments else None
+        return AuditedCall.of(call, scrubber)
 
     def describe(self, call: Call, method: str, params: Json, earlier_answers: object) -> Json:
         """A question may repeat an earlier answer or a credential, which are hidden."""
@@ -114,7 +128,8 @@ class AuditTrail:
     async def record_answer(self, call: Call, about: AuditedCall, question: Json | None, answer: Outcome) -> None:
         """Raises `NotDelivered` if the answer must not reach the server. It waits only where a record is required."""
         action = action_of_answer(answer)
-        written = self._write(entry_of(call, about, question, action, answer.decided_by), answer)
+        entry = entry_of(call, about, question, action, answer.decided_by)
+        written = self._decide(entry, arguments=about.arguments, fields=listed_fields(answer, self._settings.fields))
         if written is None or not self._settings.required or action not in _APPROVING:
             return
         on_disk = asyncio.wrap_future(written)
@@ -124,14 +139,31 @@ class AuditTrail:
             raise NotDelivered("audit_failed", f"{cause} Tell the gateway's operator, and answer again.", status=503)
 
     def record_no_answer(self, call: Call, about: AuditedCall, question: Json, decider: Decider) -> None:
-        self._write(entry_of(call, about, question, action_of_answer(None), decider), None)
+        self._decide(entry_of(call, about, question, action_of_answer(None), decider), arguments=about.arguments)
 
-    def _write(self, entry: Json, answer: Outcome | None) -> Future[None] | None:
+    def record_ending(self, call: Call, about: AuditedCall, ending: Ending) -> None:
+        """The server's words are left out, because they may repeat an answer in a form that no filter finds."""
+        decider = BY_GATEWAY if ending.kind in ("fault", "unsent", "interrupted") else Decider("server")
+        self._write(entry_of(call, about, None, "ended", decider), outcome=ending._asdict())
+
+    def record_refusal(self, call: Call) -> None:
+        about = self.about(call).shortened()
+        self._write(entry_of(call, about, None, "refused", Decider("rule", call.refused_by)), arguments=about.arguments)
+
+    def record_rules(self, rules: Json) -> None:
+        earlier, self._rules = self._rules, rules
+        if list(rules.items()) != list(earlier.items()):  # their order matters
+            self._write(self._secrets.own.texts(entry_of_rules(rules, earlier)))
+
+    def _decide(self, entry: Json, **only_in_file: object) -> Future[None] | None:
         if self._settings.log is not False:
             log.info("decision", **entry)
+        return self._write(entry, **only_in_file)
+
+    def _write(self, entry: Json, **more: object) -> Future[None] | None:
         if self._file is None:
             return None
-        written = self._file.append(line_of(entry, self._clock.wall(), answer, self._settings.fields))
+        written = self._file.append(line_of(entry | without_none(more), self._clock.wall()))
         written.add_done_callback(partial(_log_failure, entry["call_id"]))
         return written
 
@@ -140,6 +172,6 @@ class AuditTrail:
             self._file.close()
 
 
-def _log_failure(call_id: str, written: Future[None]) -> None:
+def _log_failure(call_id: str | None, written: Future[None]) -> None:
     if (error := written.exception()) is not None:
         log.error("audit_failed", call_id=call_id, error=str(error))

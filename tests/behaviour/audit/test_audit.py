@@ -11,6 +11,8 @@ from structlog.testing import capture_logs
 
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
+from gateway.config.watching import POLL_SECONDS
+from tests.behaviour.audit.helpers import decisions_in, lines_in
 from tests.behaviour.policy.helpers import (
     LEGACY,
     answers_in,
@@ -21,6 +23,7 @@ from tests.behaviour.policy.helpers import (
     rule_file,
     shop,
 )
+from tests.behaviour.reviews.helpers import Page, await_review, hitl
 from tests.support.clients import call, run_client
 from tests.support.deployments import KEY
 from tests.support.scripted_clients import META, accept, until
@@ -31,6 +34,7 @@ from tests.support.tools import ROOT
 pytestmark = pytest.mark.slow
 
 ADA = {"X-API-Key": KEYS["ada"]}
+CONFIRMED = {"action": "accept"}
 SURE = {"kind": "form", "message": "Sure?"}
 
 
@@ -44,8 +48,9 @@ class Audited:
         return await self.rig.serve(self.server, {"audit.file": str(self.path), **more, **(settings or {})})
 
     async def lines(self, count):
-        await until(lambda: self.path.exists() and self.path.read_text().count("\n") >= count)
-        lines = [json.loads(line) for line in self.path.read_text().splitlines()]
+        """Only those of decisions."""
+        await until(lambda: self.path.exists() and len(decisions_in(self.path)) >= count)
+        lines = decisions_in(self.path)
         assert len(lines) == count, lines
         return lines
 
@@ -53,6 +58,10 @@ class Audited:
         """Closes the gateway first, so that no line is still to come."""
         await self.rig.gateway.close()
         return await self.lines(count)
+
+    async def others(self, action):
+        await self.rig.gateway.close()
+        return [line for line in lines_in(self.path) if line["action"] == action]
 
     def break_disk(self):
         self.path.unlink()
@@ -106,6 +115,93 @@ async def test_lines_have_the_form_of_the_fixture(rig, audited):
     for line, old in zip(await audited.all_lines(5), expected, strict=True):
         assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", line["time"])
         assert (old | {"time": line["time"], "call_id": line["call_id"]}).items() <= line.items()
+
+
+async def test_lines_of_every_kind_have_the_form_of_their_fixture_and_all_the_first_members(rig, audited):
+    await audited.serve(LEGACY, BY_KEY, ["{id: secret, match: {tool: rollback}, hide: true}"])
+    client = await rig.legacy(headers=ADA)
+    await converse(client, "deploy", ["form"], accept(answer="yes"))
+    await client.call("rollback", {"service": "api"})
+    await rig.gateway.close()
+    first_members = lines_in(ROOT / "tests/fixtures/audit-v1.jsonl")[-1].keys()
+    for line, old in zip(
+        lines_in(audited.path), lines_in(ROOT / "tests/fixtures/audit-v1-outcomes.jsonl"), strict=True
+    ):
+        assert (old | {"time": line["time"], "call_id": line["call_id"]}).items() <= line.items()
+        assert line.keys() >= first_members
+
+
+@every_pairing
+@pytest.mark.parametrize("more", [{}, {"state_keys": KEY}], ids=["remembered", "sealed"])
+async def test_a_call_that_had_questions_gets_one_line_for_its_outcome(rig, audited, era, revision, more):
+    await audited.serve(revision, more)
+    client = await connect(rig, era)
+    await converse(client, "rollback", [])
+    with capture_logs() as logged:
+        await converse(client, "deploy", ["form", "form"], accept(answer="yes"))
+    [ended] = await audited.others("ended")
+    assert (ended["name"], ended["outcome"]) == ("deploy", {"kind": "ok", "reason": "ok"})
+    asked = [(line["call_id"], line["arguments"]) for line in await audited.lines(2)]
+    assert asked == [(ended["call_id"], {"ask": ["form", "form"]})] * 2
+    assert not any("arguments" in entry for entry in logged)
+
+
+async def test_the_outcome_tells_a_failure_from_a_call_that_never_ran(rig, audited):
+    await audited.serve(LEGACY, rules=["{confirm: true}"])
+
+    async def fail(turn):
+        return text("no") | {"isError": True}
+
+    audited.server.tools["deploy"] = fail
+    for answer in (CONFIRMED, {"action": "decline"}):
+        await converse(rig.modern(), "deploy", [], answer)
+    assert [line["outcome"]["reason"] for line in await audited.others("ended")] == ["tool_error", "not_confirmed"]
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+async def test_arguments_are_whole_and_without_secrets_or_left_out(rig, audited, is_kept):
+    await audited.serve(MODERN, {} if is_kept else {"audit.arguments": False})
+    client, script = rig.modern(), "select 1;\n" * 21_000 + "DROP TABLE t"
+    asked = await client.call("deploy", {"ask": ["form"], "script": script, "password": "hunter2"})
+    await client.retry(asked, {"answer": accept(answer="yes")})
+    [line] = await audited.all_lines(1)
+    assert line.get("arguments") == ({"ask": ["form"], "script": script, "password": "[hidden]"} if is_kept else None)
+
+
+@every_pairing
+@pytest.mark.parametrize("action", ["hide: true", "scopes: [admin]", "confirm: true", "rename: ship"])
+async def test_a_call_that_a_rule_refuses(rig, audited, era, revision, action):
+    await audited.serve(revision, BY_KEY, [f"{{id: guard, match: {{tool: deploy}}, {action}}}"])
+    client = await connect(rig, era, {}, ADA)
+    for tool in ("deploy", "rollback"):
+        await client.call(tool, {"service": "api"})
+    [line] = await audited.others("refused")
+    assert (line["caller"], line["name"], line["arguments"]) == ("ada", "deploy", {"service": "api"})
+    assert (line["decided_by"], audited.server.runs["deploy"]) == ({"kind": "rule", "name": "guard"}, 0)
+
+
+async def test_each_change_of_the_rules(rig, audited):
+    kept, guard = "{id: kept, decline: always}", "{id: guard, confirm: true}"
+    await audited.serve(LEGACY, {"hidden_tools": ["old"]}, [kept, guard])
+    for rules in ([kept, f"{guard}  # a comment"], [kept]):
+        rule_file(audited.folder, *rules)
+        for _ in range(2):
+            await rig.clock.advance(POLL_SECONDS)
+    at_start, later = await audited.others("rules_changed")
+    assert (at_start["changed"], later["changed"]) == (["kept", "guard", "routes.default"], ["guard"])
+    assert later["rules"] == {"kept": {"id": "kept", "decline": "always"}, "routes.default": {"hidden_tools": ["old"]}}
+
+
+@every_server
+async def test_a_reviews_approval_that_cannot_be_recorded_can_be_given_again(rig, audited, revision):
+    await audited.serve(revision, {"review.access": "link"})
+    client = rig.modern({})
+    case = hitl(await client.call("deploy", {"ask": ["form"]}))
+    audited.break_disk()
+    assert "could not be recorded" in (await (await Page.open(rig.http, case["review_url"])).press(field0="first")).text
+    audited.path.rmdir()
+    await (await Page.open(rig.http, case["review_url"])).press(field0="second")
+    assert answers_in(await await_review(client, case)) == [accept(answer="second")]
 
 
 @every_pairing
@@ -171,7 +267,7 @@ async def test_only_listed_fields_are_kept_and_an_echo_is_hidden(rig, audited, e
     assert not any("fields" in entry for entry in logged)
 
 
-async def test_a_confirmation_does_not_bring_all_arguments_in(rig, audited):
+async def test_a_confirmations_message_does_not_repeat_the_arguments(rig, audited):
     await audited.serve(MODERN, rules=["{id: all, confirm: true}", "{match: {tool: deploy}, rename: ship}"])
     await converse(rig.modern(), "ship", [], {"action": "accept"})
     (line,) = await audited.all_lines(1)
@@ -220,6 +316,8 @@ async def test_a_modern_servers_task(rig, audited):
         return task | {"resultType": "task", "status": "working"}
 
     async def get(turn):
+        if audited.server.got("tasks/update"):
+            return task | {"status": "completed", "result": text("no") | {"isError": True}}
         requests = {"go": {"method": "elicitation/create", "params": form()}}
         return task | {"status": "input_required", "inputRequests": requests}
 
@@ -232,14 +330,18 @@ async def test_a_modern_servers_task(rig, audited):
     named = {"taskId": (await client.call("deploy")).result["taskId"]}
     await client.request("tasks/get", named)
     assert (await client.request("tasks/update", named | {"inputResponses": {"go": accept(answer="yes")}})).result
+    await client.request("tasks/get", named)
     (line,) = await audited.all_lines(1)
     assert (line["name"], line["question"], line["action"]) == ("deploy", SURE, "accept")
+    assert [(ended["call_id"], ended["outcome"]["kind"]) for ended in await audited.others("ended")] == [
+        (line["call_id"], "tool_error")
+    ]
 
 
 @every_pairing
 @pytest.mark.parametrize("is_required", [False, True])
-async def test_a_broken_disk_stops_an_approval_only_if_a_record_is_required(rig, audited, era, revision, is_required):
-    await audited.serve(revision, {"audit.required": is_required})
+async def test_a_broken_disk_stops_an_approval_unless_no_record_is_required(rig, audited, era, revision, is_required):
+    await audited.serve(revision, {} if is_required else {"audit.required": False})
     audited.break_disk()
     client = await connect(rig, era)
     with capture_logs() as logged:
@@ -292,7 +394,7 @@ async def test_the_file_is_private_survives_rotation_and_mends_a_cut_line(rig, a
     await audited.serve()
     assert audited.path.stat().st_mode & 0o777 == 0o600
     await converse(rig.modern(), "deploy", ["form"], {"action": "decline"})
-    await audited.lines(1)
+    await until(lambda: len(lines_in(audited.path)) == 2)
     audited.path.rename(audited.folder / "audit.1")
     audited.path.write_text('{"version":1,"ti')
     await converse(rig.modern(), "deploy", ["form"], {"action": "cancel"})

@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
+from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.bridging.helpers import CANCELLED, ELICIT, LOG, YES, hanging, idle, said, served
 from tests.behaviour.policy.helpers import connect, rule_file
 from tests.behaviour.reviews.helpers import Page, Webhook
@@ -238,7 +239,7 @@ async def test_a_candidates_rule_sends_it_to_a_review_that_names_them_all_as_the
     assert 'Tool one of these calls: "hang", "deploy"' in page.text
     assert "staging" not in page.text
     await page.press(field0="yes")
-    line = json.loads(await until(file.read_text))
+    [line] = await until(lambda: decisions_in(file))
     assert [call["name"] for call in line["question"]["candidates"]["calls"]] == ["hang", "deploy"]
 
 

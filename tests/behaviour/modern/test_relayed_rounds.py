@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gateway.config.watching import POLL_SECONDS
+from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.console.helpers import page, rows
 from tests.behaviour.policy.helpers import rule_file
 from tests.support.deployments import KEY
@@ -62,7 +63,7 @@ async def test_a_token_is_refreshed_between_the_rounds(rig, tmp_path, state, mor
     assert await rows(rig, "waiting") == []
     await rig.clock.advance(601)
     await rig.gateway.close()
-    [line] = lines_in(audit)
+    [line] = decisions_in(audit)
     assert (line["action"], line["question"]["message"]) == ("accept", "Sure?")
     assert line["call_id"] == first.attributes["data-call"]
     [recorded] = lines_in(recording)
@@ -80,7 +81,7 @@ async def test_a_repeated_retry_does_not_answer_another_callers_equal_round(rig,
     assert len(await rows(rig, "waiting")) == 1
     await rig.clock.advance(601)
     await rig.gateway.close()
-    first, repeated, unanswered = lines_in(audit)
+    first, repeated, unanswered = decisions_in(audit)
     assert first["call_id"] == repeated["call_id"] != unanswered["call_id"]
     assert unanswered["action"] == "unanswered"
 

@@ -1,7 +1,6 @@
 """`confirm`: the gateway asks before it sends a call, and one approval is good for one run."""
 
 import asyncio
-import json
 
 import pytest
 from aiohttp import web
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from gateway.config.values import ConfigError
 from gateway.proxy.stages.policy.confirm_text import DEFAULT_TEMPLATE, fill
 from gateway.proxy.stages.policy.loading import load_rules
+from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.console.helpers import ladder
 from tests.behaviour.policy.helpers import (
     LEGACY,
@@ -213,7 +213,7 @@ async def test_a_client_without_forms_gets_a_review(rig, tmp_path, revision, act
     assert (result.text == "deploy", server.runs["deploy"]) == (action == "accept", int(action == "accept"))
     assert f"note Answered in the review: {action}" in await ladder(rig)
     await rig.gateway.close()
-    line = json.loads((tmp_path / "audit").read_text())
+    [line] = decisions_in(tmp_path / "audit")
     assert (line["action"], line["decided_by"]) == (action, {"kind": "approver", "via": "link"})
 
 

@@ -98,7 +98,7 @@ class Webhook:
     """Takes the gateway's requests, and answers them with `status`."""
 
     def __init__(self):
-        self.status, self.requests = 204, []
+        self.status, self.headers, self.requests = 204, {}, []
 
     async def start(self, rig):
         runner = web.ServerRunner(web.Server(self._serve, access_log=None), shutdown_timeout=0.01)
@@ -110,7 +110,7 @@ class Webhook:
 
     async def _serve(self, request):
         self.requests.append((request.headers, await request.read()))
-        return web.Response(status=self.status)
+        return web.Response(status=self.status, headers=self.headers)
 
     async def message(self, number=1):
         await until(lambda: len(self.requests) >= number)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gateway.cli._host_file import HostFile
+from tests.behaviour.audit.helpers import decisions_in
 from tests.support.clients import call, run_client
 from tests.support.tools import ROOT
 
@@ -33,7 +34,7 @@ def test_a_modern_only_command_serves_a_legacy_host_under_its_own_rules(cli, sta
     seen = run_client("py1", started(file, "acme/orders"), *steps, answers={"answer": "yes"})
 
     assert seen.texts == ["a: yes", "hello"]
-    assert json.loads((tmp_path / "audit.jsonl").read_text())["route"] == "acme-orders"
+    assert decisions_in(tmp_path / "audit.jsonl")[0]["route"] == "acme-orders"
 
 
 @pytest.mark.parametrize("name", ["claude-code.json", "codex.toml", "goose.yaml", "continue.yaml", "opencode.jsonc"])

@@ -1,12 +1,12 @@
 """Runs the commands of the first guides. The others are run in packaging/, deploy/ and migration/."""
 
 import asyncio
-import json
 import re
 import shlex
 
 import pytest
 
+from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.reviews.helpers import decide, fake_browser
 from tests.support.gateways import gateway_command
 from tests.support.peers import peer_program
@@ -52,4 +52,4 @@ async def test_approvals_for_hosts_without_forms(rig, start_gateway, tmp_path):
 
     done = await asyncio.to_thread(run_at, gateway, [word.replace("CASE_ID", case_id) for word in await_review])
     assert done.stdout.startswith(shown)
-    assert json.loads((tmp_path / "audit.jsonl").read_text())["action"] == "accept"
+    assert [line["action"] for line in decisions_in(tmp_path / "audit.jsonl")] == ["accept"]

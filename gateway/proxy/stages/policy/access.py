@@ -83,7 +83,9 @@ def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
     elif (name := rules.server_name(subject.kind, subject.name)) is None:
         require_scopes(call, rules.verdict(None))
         verdict = rules.verdict(subject.kind, subject.name)
-        note(call, verdict.rules["hide" if verdict.get("hide") else "rename"])
+        rule = verdict.rules["hide" if verdict.get("hide") else "rename"]
+        note(call, rule)
+        call.refused_by = rule.label
         return subject.not_found(call)
     else:
         verdict = rules.verdict(subject.kind, name, client)
@@ -124,6 +126,8 @@ def require_scopes(call: Call, verdict: Verdict) -> None:
     if verdict.scope_rules:
         for rule in verdict.scope_rules:
             note(call, rule)
+            if not scopes.holds(call.caller, rule.values["scopes"]):
+                call.refused_by = rule.label
         scopes.guard(call, verdict.scopes)
 
 

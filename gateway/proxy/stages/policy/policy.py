@@ -14,6 +14,7 @@ from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
 from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.log import log
+from gateway.core.wire.codec import Json
 
 if TYPE_CHECKING:
     from gateway.proxy.stages.policy.ruleset import LoadedRule
@@ -23,10 +24,12 @@ if TYPE_CHECKING:
 class Policy:
     """Loads and follows the rule file, and gives each route its stage. A wrong file raises `ConfigError`.
 
-    With a rule file, make it inside a running event loop.
+    With a rule file, make it inside a running event loop. `on_rules` is told the rules in force, by their labels, after
+    each load.
     """
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
+    def __init__(self, settings: Settings, clock: Clock, on_rules: Callable[[Json], None] | None = None) -> None:
+        self._on_rules = on_rules
         self._has_reviews = settings.review.access is not None
         self._settings = settings
         self._clock = clock
@@ -84,6 +87,8 @@ class Policy:
             if name not in self._routes or self._routes[name].settings is not route:
                 self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, has_reviews=self._has_reviews)
             self._routes[name].adopt(file)
+        if self._on_rules is not None:
+            self._on_rules(self._described())
         with_candidate = {name for name, route in routes.items() if route.candidate is not None}
         moving = [rule for rule in rules if rule.values.get("candidate") or rule.values.get("shadow")]
         if stranded := [rule.label for rule in moving if not rule.covers_any(with_candidate)]:
@@ -95,6 +100,13 @@ class Policy:
             log.warning("reviews_off", rules=wanting, error="These rules do nothing until --review is given.")
         if idle := [rule.label for rule in rules if not rule.covers_any(self._routes)]:
             log.warning("rules_match_no_route", rules=idle, routes=list(self._routes))
+
+    def _described(self) -> Json:
+        rules = {rule.label: rule.source.model_dump(mode="json", exclude_unset=True) for rule in self._rules}
+        for name, route in self._settings.routes.items():
+            if lists := route.model_dump(include={"hidden_tools", "only_tools"}, exclude_defaults=True):
+                rules[f"routes.{name}"] = lists
+        return rules
 
     def forget_route(self, route: str) -> None:
         self._routes.pop(route, None)

@@ -142,6 +142,7 @@ class RoutePolicy:
 
     async def confirm(self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler) -> Outcome:
         if not can_be_asked(call):
+            call.refused_by = confirmation.rule
             return cannot_ask(as_tool_error=self._keeps_tool_errors)
         # Nobody is asked on behalf of a caller whom the server would turn away.
         asked_under = self._rules

@@ -1,13 +1,11 @@
 """Finds a server's authorization server (RFC 9728 and 8414), and asks it for registration, tokens and revocation."""
 
 import base64
-import contextlib
 import math
 import secrets
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote_plus
 
@@ -258,7 +256,7 @@ class AuthorizationEndpoints:
             cause += f" at {shown_url(str(response.url))}"
         error, pause = _lasting_error(response.status, body.get("error")), 0.0
         if error is None:
-            pause = min(_wait_in(response.headers.get("Retry-After", ""), self._clock), _MAX_RETRY_AFTER_SECONDS)
+            pause = min(self._clock.seconds_until(response.headers.get("Retry-After", "")), _MAX_RETRY_AFTER_SECONDS)
             self._paused_until = self._clock.now() + pause
         return TokenUnavailable(cause + cure_for(error), error, pause)
 
@@ -282,13 +280,6 @@ def _ways(endpoint: TokenEndpoint, client: OAuthClient, has_secret: bool, has_ke
     if client.token_endpoint_auth_method or not has_secret:
         return [client.token_endpoint_auth_method or "none"]
     return [method for method in SECRET_METHODS if method in endpoint.methods] or list(SECRET_METHODS)
-
-
-def _wait_in(retry_after: str, clock: Clock) -> float:
-    """`Retry-After` is a number of seconds, or a date."""
-    with contextlib.suppress(ValueError, OverflowError):
-        return _seconds(retry_after) or max(0.0, parsedate_to_datetime(retry_after).timestamp() - clock.wall())
-    return 0.0
 
 
 def _lasting_error(status: int, code: object) -> str | None:
