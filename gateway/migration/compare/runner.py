@@ -67,14 +67,15 @@ class ComparePlan:
         self.save = folder
 
     async def operations(self) -> list[Operation]:
-        """What will be called. This itself calls nothing."""
-        async with self.old.clients() as clients:
-            try:
-                lists, failures = await read_lists(clients, CLIENT)
-            except NotDelivered as fault:
-                raise Fault(fault.reason, f"--old: {fault.message}") from None
-        if mcp.LIST_TOOLS in failures:
-            raise Fault("list_fails", f"--old: its tools could not be listed: {self.quote(failures[mcp.LIST_TOOLS])}")
+        """What will be called. This itself calls nothing, and shows that both servers answer before any tool runs."""
+        for flag, server in (("--new", self.new), ("--old", self.old)):
+            async with server.clients() as clients:
+                try:
+                    lists, failures = await read_lists(clients, CLIENT)
+                except NotDelivered as fault:
+                    raise Fault(fault.reason, f"{flag}: {fault.message}") from None
+            if mcp.LIST_TOOLS in failures:
+                raise Fault("list_fails", f"{flag}: tools/list failed: {self.quote(failures[mcp.LIST_TOOLS])}")
         operations = operations_in(lists)
         for glob in (*self.examples, *self.exclude):
             if not any(glob == item.name or fnmatchcase(item.name, glob) for item in operations):
@@ -189,8 +190,10 @@ def _never_approved(operations: list[Operation], selection: Selection, results: 
     has_forms = any(asked.method == mcp.ELICIT for _, call in selection for asked in call.questions)
     for item in operations:
         if item.name in results.not_reached and not item.is_read and (has_forms or item.removes):
-            summary = f"It never succeeded on the old server, so it may have one: {results.not_reached[item.name]}"
-            yield ProbeResult(item.name, lines.get(item.name, 0), "refusal_ignored", "unknown", summary)
+            summary = (
+                f"No call succeeded on the old server, so an approval may be unseen: {results.not_reached[item.name]}"
+            )
+            yield ProbeResult(item.name, lines.get(item.name, selection.total), "refusal_ignored", "unknown", summary)
 
 
 def _unsteady(second_run: Results, own: Baseline) -> Iterator[Acceptance]:

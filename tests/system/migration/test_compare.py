@@ -117,6 +117,7 @@ async def test_what_is_saved_replays_and_examples_reach_a_tool(rig, file, tmp_pa
     [
         (["--reset", "echo no database; exit 3"], "--reset exited with status 3. no database"),
         (["--exclude", "rmove"], "'rmove' is in --examples or --exclude"),
+        (["--new", "false"], "--new: "),
         (["--save", "FOLDER"], "which holds real calls"),
     ],
 )
