@@ -171,6 +171,9 @@ class TimeoutSettings(Section):
         description="A quiet call of a 2025-11-25 client can be resumed after this. A later 401 cannot be its status.",
     )
     hold: Duration = Field(default=50, description="How long a retry is held open while a person acts at a URL.")
+    hold_with_progress: Duration | None = Field(
+        default=None, description="A longer hold of `await_review`, for a client that asks for progress."
+    )
     question_window: DurationOrZero = Field(
         default=0.01, description="Questions that arrive this close together go out in one round."
     )

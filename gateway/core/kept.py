@@ -41,7 +41,7 @@ class Kept(Generic[T]):
         # Each has the size of its items, oldest first.
         self.awaited: OrderedDict[T, int] = OrderedDict()
         self.fetched: OrderedDict[T, int] = OrderedDict()
-        self._bytes = 0
+        self.size = 0
         self._clock = clock
         self._on_drop = on_drop
         self._on_expiry = on_expiry or on_drop
@@ -55,12 +55,12 @@ class Kept(Generic[T]):
         """An item that is kept already starts its time anew."""
         self.remove(item)
         (self.fetched if is_fetched else self.awaited)[item] = size
-        self._bytes += size
+        self.size += size
         if seconds is not None:
             self._timers[item] = self._clock.call_later(seconds, partial(self._expire, item))
         elif self._usual_expiry is not None:
             self._usual_expiry.start(item)
-        while len(self) > self.max_count or self._bytes > self.max_bytes:
+        while len(self) > self.max_count or self.size > self.max_bytes:
             if not self.fetched and len(self.awaited) <= 1:
                 break
             self.drop(next(iter(self.fetched or self.awaited)))
@@ -71,7 +71,7 @@ class Kept(Generic[T]):
 
     def remove(self, item: T) -> None:
         """Stops keeping the item, if it is kept, and tells nobody."""
-        self._bytes -= self.awaited.pop(item, 0) + self.fetched.pop(item, 0)
+        self.size -= self.awaited.pop(item, 0) + self.fetched.pop(item, 0)
         if (timer := self._timers.pop(item, None)) is not None:
             timer.cancel()
         elif self._usual_expiry is not None:

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 
 import msgspec
 
 from gateway.cluster.dispatch.relay import RelayBroke, ReplicaRelay
 from gateway.cluster.dispatch.session_records import ENDED, session_key, was_cancelled
 from gateway.cluster.store.membership import Membership
-from gateway.cluster.store.records import Records
+from gateway.cluster.store.records import MAX_KEPT_BYTES, Records
 from gateway.cluster.takeover.takeover import Takeover
 from gateway.core.background import spawn
 from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller
@@ -23,7 +23,7 @@ from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.stages.reviews.saved import call_of
-from gateway.proxy.stages.reviews.status import CaseHolder, CaseStatus
+from gateway.proxy.stages.reviews.status import CaseHolder, CaseState, CaseStatus
 
 # Stands where a relayed request names its route. No route can have this name.
 REVIEWS_ROUTE = "/reviews"
@@ -43,6 +43,7 @@ class SharedReviews:
         self._membership = membership
         self._relay = relay
         self._own: CaseHolder | None = None
+        self._ended = _EndedCases(records)
 
     def answering(self, case_id: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._takeover.answering(review_place(case_id))
@@ -51,7 +52,10 @@ class SharedReviews:
         self._own = own
 
     def holder(self, replica: str) -> CaseHolder:
-        return _CurrentHolder(lambda case_id: self._locate(case_id, replica))
+        return _CurrentHolder(lambda case_id: self._locate(case_id, replica), self._ended)
+
+    def keep_ended(self, status: CaseStatus, seconds: float) -> None:
+        self._records.in_background(self._ended.save(status, seconds))
 
     async def _locate(self, case_id: str, opener: str) -> CaseHolder:
         holder = opener
@@ -103,17 +107,52 @@ class SharedReviews:
             refuse(reply, None, as_fault(error))
 
 
+class _EndedCases:
+    """The ended cases in the store, for when their replica has gone.
+
+    That a caller has had its outcome is a record of its own, so that the order of the two writes does not matter.
+    """
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    async def save(self, status: CaseStatus, seconds: float) -> None:
+        assert status.ending is not None
+        name = codec.digest(status.facts.id)
+        with contextlib.suppress(Fault):  # its own replica still has it
+            if status.state is CaseState.COLLECTED:
+                await self._records.write(f"review-collected:{name}", {}, max(1, seconds))
+                return
+            status = replace(status, session_is_open=False)
+            if (size := len(codec.dumps(_as_json(status)))) <= MAX_KEPT_BYTES:
+                record = {"status": _as_json(status), "seconds": seconds}
+                await self._records.write_result(f"review-ended:{name}", record, size, seconds)
+
+    async def read(self, case_id: str, *, collects: bool = False) -> CaseStatus | None:
+        name = codec.digest(case_id)
+        if (record := await self._records.read(f"review-ended:{name}")) is None:
+            return None
+        status = msgspec.convert(codec.plain(record["status"]), CaseStatus)
+        if collects or await self._records.read(f"review-collected:{name}") is not None:
+            status.state = CaseState.COLLECTED
+        if collects:
+            await self.save(status, record["seconds"])
+        return status
+
+
 class _CurrentHolder:
     """Asks whichever replica has a case now. Asking again is safe, because a question takes one answer."""
 
-    def __init__(self, locate: Callable[[str], Awaitable[CaseHolder]]) -> None:
+    def __init__(self, locate: Callable[[str], Awaitable[CaseHolder]], ended: _EndedCases) -> None:
         self._locate = locate
+        self._ended = ended
 
     async def look(self, case_id: str) -> CaseStatus | None:
-        return await self._ask(case_id, lambda holder: holder.look(case_id))
+        return await self._ask(case_id, lambda holder: holder.look(case_id)) or await self._ended.read(case_id)
 
     async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
-        return await self._ask(case_id, lambda holder: holder.wait(case_id, caller, seconds))
+        status = await self._ask(case_id, lambda holder: holder.wait(case_id, caller, seconds))
+        return status or await self._ended.read(case_id, collects=True)
 
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
         if (status := await self._ask(case_id, lambda holder: holder.answer(case_id, number, answer))) is None:
@@ -141,7 +180,8 @@ class _RemoteHolder:
         return await self._ask({"do": "wait", "case_id": case_id, "seconds": seconds}, caller)
 
     async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
-        given = {"body": answer.body, "is_error": answer.is_error, "decided_by": asdict(answer.decided_by)}
+        decider = {"kind": answer.decided_by.kind, "name": answer.decided_by.name, "via": answer.decided_by.via}
+        given = {"body": answer.body, "is_error": answer.is_error, "decided_by": decider}
         return await self._ask({"do": "answer", "case_id": case_id, "number": number} | given)
 
     async def _ask(self, request: Json, caller: Caller = LOCAL_CALLER) -> CaseStatus | None:

@@ -21,6 +21,8 @@ class Decider:
     name: str | None = None
     # How an approver got to the review: `browser`, `webhook`, `sign_in`, `link` or `app`.
     via: str | None = None
+    # It was given for an earlier call, after the server had stopped waiting.
+    is_late: bool = False
 
 
 BY_CLIENT = Decider("client")

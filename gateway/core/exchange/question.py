@@ -16,6 +16,8 @@ from gateway.core.wire.codec import Json
 from gateway_rules import Untranslatable, answer_problem
 
 META_CANDIDATES = "mcp-era-gateway/candidates"
+# Marks the result of a call that should be sent again, because its question was answered too late.
+META_LATE = "mcp-era-gateway/late"
 
 
 class QuestionRules(NamedTuple):
@@ -110,7 +112,11 @@ class Question:
         self.names_held_task = False
         # Set if several calls may have asked it. These then apply in place of the rules of the call that carries it.
         self.rules: QuestionRules | None = None
+        # The server has withdrawn it, but a stage keeps it open so that a person can still answer.
+        self.is_late = False
         self._deliver = deliver
+        self._instead_of_withdrawal: Callable[[object], None] | None = None
+        self._instead_of_delivery: Callable[[Outcome], bool] | None = None
         self._state = QuestionState.OPEN
         self._offer_observers: list[Callable[[Json], object]] = []
         self._before_delivery: list[Callable[[Outcome], Awaitable[None]]] = []
@@ -147,6 +153,42 @@ class Question:
         """The observer gets the answer as the client gave it, or None if the question was withdrawn."""
         self._settle_observers.append(observer)
 
+    def outlive_withdrawal(
+        self, on_withdrawal: Callable[[object], None], deliver_late: Callable[[Outcome], Awaitable[None]]
+    ) -> None:
+        """For a stage. The first withdrawal settles the question only for those who saw it before this stage did.
+
+        Toward the client it stays open, and its answer then goes to `deliver_late` as it was given.
+        """
+        inner_observers, inner_work = len(self._settle_observers), len(self._before_delivery)
+
+        def lapse(reason: object) -> None:
+            self.is_late, self._instead_of_withdrawal, self._deliver = True, None, _deliver_nowhere
+            self._before_delivery[:inner_work] = [deliver_late]
+            observers = self._settle_observers[:inner_observers]
+            self._settle_observers[:inner_observers] = [_ignore] * inner_observers
+            for observer in observers:
+                observer(None)
+            on_withdrawal(reason)
+
+        self._instead_of_withdrawal = lapse
+
+    def take_back_if(self, is_unseen: Callable[[Outcome], bool], ask_elsewhere: Callable[[], None]) -> None:
+        """For a stage. An answer that no person gave settles the question only for those who get it from this stage."""
+        inner_observers = len(self._settle_observers)
+
+        def take_back(answer: Outcome) -> bool:
+            self._instead_of_delivery = None
+            if not is_unseen(answer):
+                return False
+            observers, self._settle_observers[inner_observers:] = self._settle_observers[inner_observers:], []
+            for observer in observers:
+                observer(answer)
+            ask_elsewhere()
+            return True
+
+        self._instead_of_delivery = take_back
+
     def prepare(self, answer: Outcome) -> "PreparedAnswer":
         """Checks and translates an answer, and sends nothing. Raises a `ClientFault` if the answer does not fit."""
         if answer.is_error:
@@ -165,6 +207,8 @@ class Question:
     async def send(self, answer: "PreparedAnswer") -> None:
         """Does nothing unless the question is open. Only `NotDelivered` opens it again."""
         if self._state is not QuestionState.OPEN:
+            return
+        if self._instead_of_delivery is not None and self._instead_of_delivery(answer.as_given):
             return
         self._state = QuestionState.SENDING
         try:
@@ -185,9 +229,11 @@ class Question:
     def refuse(self, why: str, code: int = jsonrpc.INVALID_REQUEST) -> None:
         spawn(self.answer(replace(Outcome.error(code, why), decided_by=BY_GATEWAY)))
 
-    def withdraw(self) -> None:
-        """The server no longer wants an answer."""
-        if self._state is QuestionState.OPEN:
+    def withdraw(self, reason: object = None) -> None:
+        """The server no longer wants an answer. `reason` is that of its cancellation."""
+        if self._state is QuestionState.OPEN and self._instead_of_withdrawal is not None:
+            self._instead_of_withdrawal(reason)
+        elif self._state is QuestionState.OPEN:
             self._settle(None)
 
     def _settle(self, answer: Outcome | None) -> None:
@@ -195,8 +241,17 @@ class Question:
         # Observers refer back to the question, and the cycle would keep its whole call in memory.
         observers, self._settle_observers = self._settle_observers, []
         self._offer_observers, self._before_delivery, self.translation = [], [], None
+        self._instead_of_withdrawal = self._instead_of_delivery = None
         for observer in observers:
             observer(answer)
+
+
+def _ignore(answer: Outcome | None) -> None:
+    """Keeps the place of an observer that has been told."""
+
+
+async def _deliver_nowhere(answer: Outcome) -> None:
+    """The server no longer waits."""
 
 
 @dataclass(slots=True, frozen=True)

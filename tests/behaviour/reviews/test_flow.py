@@ -395,6 +395,9 @@ async def test_cases_are_bounded_in_number_and_time(rig):
     await await_review(client, cases[1])
     cases.append(hitl(await client.call("deploy", {"ask": ["form"]})))
     await decide(rig, cases[2]["review_url"], field0="yes")
+    assert "results wait to be fetched" in (await client.call("deploy", {"ask": ["form"], "n": 9})).text
+    for case in cases[::2]:
+        assert answers(await await_review(client, case)) == [accept(answer="yes")]
     assert [(await Page.open(rig.http, case["review_url"])).status for case in cases] == [200, 404, 200]
     await rig.clock.advance(3600)
     assert "This review is unknown." in (await Page.open(rig.http, cases[0]["review_url"])).text

@@ -76,15 +76,15 @@ async def test_the_app_and_sampling_through_another_replica(rig, start_replicas)
     assert answers(done) == [accept(answer="yes"), sampled]
 
 
-async def test_a_stopped_replicas_review_is_unknown_and_approves_nothing(rig, start_replicas):
+async def test_a_stopped_replicas_review_says_so_and_approves_nothing(rig, start_replicas):
     server = await asking_server(rig)
     first, second = await start_replicas(server, 2, SETTINGS)
     case = hitl(await (client := await client_of(rig, url=first.url)).call("deploy", {"ask": ["form"]}))
     page = await Page.open(rig.http, case["review_url"])
     await first.close()
     client.url = second.url
-    assert (await page.press(field0="yes", at=at(second, case["review_url"]))).status == 404
-    assert details(await await_review(client, case))["reason"] == "review_unknown"
+    assert (await page.press(field0="yes", at=at(second, case["review_url"]))).status == 409
+    assert details(await await_review(client, case))["reason"] in ("shutdown", "outcome_unknown")
     assert [item.message["result"] for item in server.answers()] == [{"action": "cancel"}]
 
 

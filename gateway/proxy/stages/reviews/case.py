@@ -103,7 +103,11 @@ class Case:
         return len(self._open)
 
     def _first(self, *, for_person: bool) -> Asked | None:
-        return next((item.asked for item in self._open.values() if item.is_for_person == for_person), None)
+        for item in self._open.values():
+            if item.is_for_person == for_person:
+                item.asked.is_late = item.question.is_late
+                return item.asked
+        return None
 
     def _step(self, event: CaseEvent) -> None:
         before, self.state = self.state, TRANSITIONS.get((self.state, event), self.state)
@@ -168,7 +172,7 @@ class Case:
         if self.ending is not None or item.is_being_answered or not item.question.is_open:
             raise not_open()
         prepared, earlier = item.question.prepare(answer), self._decision
-        item.is_being_answered = True
+        item.is_being_answered, item.asked.is_late = True, item.question.is_late
         self.answers.append(answer.body)
         if item.is_for_person:
             self._decision = Decision(item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall())

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.auth.api_keys import digest
+from gateway.config.limits import LimitSettings
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import Fault, shutting_down
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.question import META_LATE
 from gateway.core.kept import Kept
 from gateway.core.log import log
-from gateway.core.wire import codec, mcp
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.limits import callers
 from gateway.proxy.stages.policy.access import client_name
@@ -44,18 +46,25 @@ def session_digest(call: Call) -> str | None:
     return None if call.session is None else digest(call.session.id)
 
 
-def call_key(call: Call, params: Json, settings: Settings) -> str | None:
-    """What two requests share if they are the same call of one conversation. None for a stranger with no sign."""
+def call_keys(call: Call, params: Json, settings: Settings) -> list[str]:
+    """Two requests that share one are the same call of one conversation. A stranger with no sign has none.
+
+    A forwarded token makes another caller when it is refreshed, and then only a session holds the two together.
+    """
     sign = settings.routes[call.route].sessions.chat_id(params) or call.caller.conversation_sign
-    whose = call.caller.owner or session_digest(call) or sign
-    asked = {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
-    return whose and digest(call.route, whose, sign, call.method, codec.digest(asked))
+    whose = [call.caller.owner or session_digest(call) or sign]
+    if call.caller.has_credential and not call.caller.verified:
+        whose.append(session_digest(call))
+    asked = codec.digest(
+        {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
+    )
+    return [digest(call.route, who, sign, call.method, asked) for who in whose if who]
 
 
 @dataclass(slots=True)
 class _Entry:
     case: Case
-    key: str | None
+    keys: list[str]
     on_change: Callable[[Case], None]
 
 
@@ -69,7 +78,11 @@ class Cases:
         self._of_route: dict[str, set[Case]] = {}
         self._by_key: dict[str, list[str]] = {}
         self._open: callers.ByCaller[str] = callers.ByCaller()
-        self._ended: Kept[str] = Kept(clock, self._forget)
+        # The outcome of a person's decision gives way to nothing until its caller has had it. Others are spare.
+        self._awaited: Kept[str] = Kept(clock, self._forget)
+        self._spare: Kept[str] = Kept(clock, self._forget)
+        # Set by the `stdio` command, whose process ends with its agent.
+        self.serves_one_agent = False
 
     @property
     def open_count(self) -> int:
@@ -131,11 +144,11 @@ class Cases:
         """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
         timeouts = self._settings.routes[call.route].timeouts
         case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
-        self._entries[facts.id] = entry = _Entry(case, call_key(call, params, self._settings), on_change)
+        self._entries[facts.id] = entry = _Entry(case, call_keys(call, params, self._settings), on_change)
         self._of_route.setdefault(facts.route, set()).add(case)
         self._open.add(facts.id, callers.holder_of(call))
-        if entry.key is not None:
-            self._by_key.setdefault(entry.key, []).append(facts.id)
+        for key in entry.keys:
+            self._by_key.setdefault(key, []).append(facts.id)
         return case
 
     def let_go(self, case: Case) -> None:
@@ -151,24 +164,33 @@ class Cases:
             cause = f"this caller has {review.max_open_per_caller} open reviews (review.max_open_per_caller)"
         elif self.open_count >= review.max_open:
             cause = f"the gateway has {review.max_open} open reviews (review.max_open)"
+        elif len(self._awaited) >= review.max_open:
+            cause = f"{review.max_open} results wait to be fetched (review.max_open)"
+        elif all(each.memory_bytes is None and self._awaited.size > each.max_kept_bytes for each in self._limits()):
+            cause = "the results that wait to be fetched are too large (limits.max_kept_bytes)"
         else:
             return
         raise Fault("review_limit", f"The call was cancelled without approval: {cause}. Try again later.")
+
+    def _limits(self) -> list[LimitSettings]:
+        return [route.limits for route in self._settings.routes.values()]
 
     def _changed(self, case: Case) -> None:
         case_id = case.facts.id
         if (entry := self._entries.get(case_id)) is None:
             return
         entry.on_change(case)
-        if case.state is CaseState.ENDED and case.ending is not None:
-            self._open.discard(case_id)
-            # A reload may have changed the limits.
-            self._ended.max_count = self._settings.review.max_open
-            self._ended.max_bytes = max(route.limits.kept_bytes for route in self._settings.routes.values())
-            size = len(codec.dumps([case.ending.body, case.facts.arguments]))
-            self._ended.add(case_id, size, seconds=self._settings.review.keep)
-        elif case.state is CaseState.COLLECTED:
-            self._ended.mark_fetched(case_id)
+        if case.ending is None:
+            return
+        status, seconds = case.status(), case.ending.at + self._settings.review.keep - self._clock.wall()
+        self._others.keep_ended(status, seconds)
+        self._open.discard(case_id)
+        self._awaited.remove(case_id)
+        # A reload may have changed the limits.
+        self._spare.max_count = self._settings.review.max_open
+        self._spare.max_bytes = max(limits.kept_bytes for limits in self._limits())
+        kept = self._awaited if case.state is CaseState.ENDED and status.decision is not None else self._spare
+        kept.add(case_id, len(codec.dumps([case.ending.body, case.facts.arguments])), seconds=seconds)
 
     def _forget(self, case_id: str) -> None:
         entry = self._entries.pop(case_id)
@@ -176,28 +198,34 @@ class Cases:
         self._of_route[route].remove(entry.case)
         if not self._of_route[route]:
             del self._of_route[route]
-        if entry.key is not None:
-            self._by_key[entry.key].remove(case_id)
-            if not self._by_key[entry.key]:
-                del self._by_key[entry.key]
+        for key in entry.keys:
+            self._by_key[key].remove(case_id)
+            if not self._by_key[key]:
+                del self._by_key[key]
 
     async def publish(self, case: Case) -> None:
-        if (entry := self._entries.get(case.facts.id)) is not None and entry.key is not None:
+        if (entry := self._entries.get(case.facts.id)) is not None:
             asked = case.status().for_person
             left = 0.0 if asked is None else asked.expires_at - self._clock.wall()
-            await self._others.publish(entry.key, case.facts.id, left + self._settings.review.keep)
+            for key in entry.keys:
+                await self._others.publish(key, case.facts.id, left + self._settings.review.keep)
 
     async def same_call(self, call: Call) -> CaseStatus | None:
         """The case that this request repeats, if its caller still awaits the outcome."""
-        if (key := call_key(call, call.params, self._settings)) is None:
-            return None
-        for case_id in self._by_key.get(key, ()):
-            if _can_join(status := self._entries[case_id].case.status(), call):
-                return status
-        if (elsewhere := await self._others.find(key)) is None:
-            return None
-        found = await self.holder_of(elsewhere).look(elsewhere)
-        return found if found is not None and _can_join(found, call) else None
+        for key in call_keys(call, call.params, self._settings):
+            for case_id in self._by_key.get(key, ()):
+                if _can_join(status := self._entries[case_id].case.status(), call):
+                    return status
+            if (elsewhere := await self._others.find(key)) is not None:
+                found = await self.holder_of(elsewhere).look(elsewhere)
+                if found is not None and _can_join(found, call):
+                    return found
+        return None
+
+    def is_left_behind(self, case_id: str) -> bool:
+        """Whether an earlier run of the `stdio` command opened the case, and so its agent has gone."""
+        match = CASE_ID.fullmatch(case_id)
+        return self.serves_one_agent and match is not None and match[1] != self._replica
 
     def holds(self, case_id: str) -> bool:
         return case_id in self._entries
@@ -230,8 +258,12 @@ class Cases:
 
     def close(self) -> None:
         for entry in list(self._entries.values()):
-            entry.case.interrupt(shutting_down(), "shutdown")
-        self._ended.close()
+            if self.serves_one_agent:
+                entry.case.interrupt(Fault("agent_gone", "The call was cancelled, because its agent has gone."))
+            else:
+                entry.case.interrupt(shutting_down(), "shutdown")
+        self._awaited.close()
+        self._spare.close()
 
 
 def _can_join(status: CaseStatus, call: Call) -> bool:
@@ -240,5 +272,7 @@ def _can_join(status: CaseStatus, call: Call) -> bool:
         return False
     if status.ending is None:
         return True
+    if META_LATE in jsonrpc.object_at(status.ending.body, "_meta"):
+        return False  # this is the call that the answer was kept for
     # A call that nobody approved may simply start again.
     return status.state is CaseState.ENDED and (status.ending.interruption is None or status.decision is not None)

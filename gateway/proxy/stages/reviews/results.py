@@ -46,10 +46,41 @@ def failure(call: Call, reason: str, sentence: str) -> Outcome:
     return _not_a_success(call, sentence, {"status": "failed", "reason": reason})
 
 
+def _poll_again(call: Call, case_id: str) -> str:
+    """Some hosts halt a model that repeats one call, so each poll has a number of its own."""
+    last = jsonrpc.object_at(call.params, "arguments").get("poll") if call.name == AWAIT_REVIEW else None
+    if isinstance(last, str) and last.isdecimal() and len(last) < 10:
+        last = int(last)
+    poll = int(last) + 1 if isinstance(last, int | float) else 1
+    return f'Call the tool {AWAIT_REVIEW} with case_id "{case_id}" and poll {poll} to wait for the result.'
+
+
+def unconfirmed(call: Call, case_id: str) -> Outcome:
+    """Nothing of the case is shown, because the server has not said whether it accepts the caller."""
+    sentence = f"The server could not be reached in time. Nothing has changed. {_poll_again(call, case_id)}"
+    return failure(call, "upstream_unreachable", sentence)
+
+
+def for_other_credentials(call: Call, status: CaseStatus) -> Outcome:
+    progress = "has not ended, and may still run" if status.ending is None else "has ended, and may have run"
+    sentence = (
+        "This review was opened with other credentials, so its result cannot be given to you. If your token was "
+        f"refreshed, do not send the call again: it {progress}. Tell the user to check. The gateway's operator can "
+        "avoid this by letting it verify tokens (auth.jwt)."
+    )
+    return failure(call, "wrong_caller", sentence)
+
+
+def where_to_answer(status: CaseStatus, settings: ReviewSettings, links: Links) -> str:
+    """For the user, whom a host may show progress and no pending result."""
+    places = {"browser": "in the page that opened in your browser", "webhook": "where the request was sent"}
+    return f"Waiting for a person to answer {places.get(str(settings.access), f'at {links.for_agent(status.facts)}')}"
+
+
 def pending(call: Call, status: CaseStatus, settings: ReviewSettings, links: Links) -> Outcome:
     facts, asked = status.facts, status.for_person
     if call.method in TOOL_METHODS:
-        next_step = f'Call the tool {AWAIT_REVIEW} with case_id "{facts.id}" to wait for the result.'
+        next_step = _poll_again(call, facts.id)
     else:
         next_step = "Send the same request again to get the result."
     if asked is None:
@@ -99,14 +130,17 @@ def prompt_of(asked: Asked) -> str:
     return message if len(message) <= _LONGEST_PROMPT else message[: _LONGEST_PROMPT - 1] + "…"
 
 
+def _has_fields(asked: Asked) -> bool:
+    return bool(jsonrpc.object_at(asked.params.get("requestedSchema"), "properties"))
+
+
 def hitl_object(status: CaseStatus, asked: Asked, links: Links) -> Json:
-    has_fields = bool(jsonrpc.object_at(asked.params.get("requestedSchema"), "properties"))
     return {
         "spec_version": "0.8",
         "case_id": status.facts.id,
         "review_url": links.for_agent(status.facts),
         "poll_url": links.poll(status.facts.id),
-        "type": "input" if has_fields else "confirmation",
+        "type": "input" if _has_fields(asked) else "confirmation",
         "prompt": prompt_of(asked),
         "default_action": "abort",
         "created_at": timestamp(status.facts.opened_at),
@@ -127,4 +161,8 @@ def poll_response(status: CaseStatus) -> Json:
     if decision is None or ending.interruption is not None:
         return common | {"status": "cancelled", "cancelled_at": timestamp(ending.at)}
     action = "confirm" if decision.action == "accept" else "cancel"
+    if _has_fields(decision.question):  # the only action of an `input` case is `submit`
+        if decision.action != "accept":
+            return common | {"status": "cancelled", "cancelled_at": timestamp(decision.at)}
+        action = "submit"
     return common | {"status": "completed", "completed_at": timestamp(decision.at), "result": {"action": action}}

@@ -70,6 +70,8 @@ class Asked:
     expires_at: float
     # A confirmation's message without its list of arguments, which the page and the App show by themselves.
     summary: str | None = field(default=None, repr=False)
+    # The server has stopped waiting. An answer is kept for when the call is sent again.
+    is_late: bool = False
 
 
 @dataclass(slots=True)
@@ -146,6 +148,9 @@ class OtherReplicas(Protocol):
 
     async def find(self, call_key: str) -> str | None: ...
 
+    def keep_ended(self, status: CaseStatus, seconds: float) -> None:
+        """Lets the outcome of an ended case outlive this replica."""
+
 
 class NoOtherReplicas:
     """For a gateway with no store. It is also the holder of every case that is not here."""
@@ -164,6 +169,9 @@ class NoOtherReplicas:
 
     async def find(self, call_key: str) -> str | None:
         return None
+
+    def keep_ended(self, status: CaseStatus, seconds: float) -> None:
+        """Nobody would read it."""
 
     async def look(self, case_id: str) -> CaseStatus | None:
         return None

@@ -1,5 +1,7 @@
 """The gateway's own tools: `await_review` for the model, and `answer_review` for the App."""
 
+import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 
 from gateway.auth import scopes
@@ -22,6 +24,9 @@ from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.status import Asked, CaseStatus
 
 _CASE_ID = {"type": "string", "description": "The case_id of a result whose status is human_input_required."}
+_POLL = {"type": "integer", "description": "The number that the latest such result gave."}
+_PROGRESS_SECONDS = 10
+_FIRST_WITH_PROGRESS_MESSAGE = "2025-03-26"
 _UNKNOWN = (
     "No review with this case_id is known for this caller. Check that it was copied exactly. If it was, the review is "
     "no longer kept (review.keep) or its gateway has stopped, and the call's outcome is unknown: check before you "
@@ -33,8 +38,9 @@ def tool_definitions(app: App | None) -> list[Json]:
     waiting: Json = {
         "name": AWAIT_REVIEW,
         "description": "Waits for a person to answer a call that returned human_input_required, and returns that "
-        "call's real result. If it returns human_input_required again, call it again. It approves nothing.",
-        "inputSchema": {"type": "object", "properties": {"case_id": _CASE_ID}, "required": ["case_id"]},
+        "call's real result. If it returns human_input_required again, call it again with the next poll. It "
+        "approves nothing.",
+        "inputSchema": {"type": "object", "properties": {"case_id": _CASE_ID, "poll": _POLL}, "required": ["case_id"]},
         "annotations": {"readOnlyHint": True, "openWorldHint": False},
     }
     if app is None:
@@ -69,16 +75,51 @@ class ReviewTools:
         arguments = jsonrpc.object_at(call.params, "arguments")
         if not isinstance(case_id := arguments.get("case_id"), str):
             return results.failure(call, "invalid_params", "Give case_id, as a string.")
-        status = await self._cases.holder_of(case_id := case_id.strip()).look(case_id)
-        if status is None or not _belongs_to(status, call):
-            return results.failure(call, "review_unknown", _UNKNOWN)
-        await self._check_caller(call, status)
+        case_id, hold = case_id.strip(), self._hold(call)
+        deadline = self._clock.now() + hold
+        # Finding the case and checking its caller may both need the server, which may be unreachable.
+        finding = asyncio.ensure_future(self._find(call, case_id))
+        try:
+            if not await self._clock.wait(hold, finding):
+                return results.unconfirmed(call, case_id)
+        finally:
+            finding.cancel()
+        if isinstance(status := finding.result(), Outcome):
+            return status
         if status.facts.method not in results.TOOL_METHODS:
             sentence = f"This review is not of a tool. Send the same {status.facts.method} request again."
             return results.failure(call, "invalid_params", sentence)
         if call.name == ANSWER_REVIEW:
             return await self._answer(call, status, arguments)
-        return await self._wait(call, channel, case_id, self._settings.routes[call.route].timeouts.hold)
+        reporting = asyncio.ensure_future(self._report_progress(call, channel, status))
+        try:
+            return await self._wait(call, channel, case_id, deadline - self._clock.now())
+        finally:
+            reporting.cancel()
+
+    def _hold(self, call: Call) -> float:
+        timeouts = self._settings.routes[call.route].timeouts
+        return timeouts.hold if _progress_token(call) is None else timeouts.hold_with_progress or timeouts.hold
+
+    async def _find(self, call: Call, case_id: str) -> CaseStatus | Outcome:
+        """The caller's case, or else what the caller is told."""
+        status = await self._cases.holder_of(case_id).look(case_id)
+        if status is not None and _belongs_to(status, call):
+            await self._check_caller(call, status)
+            return status
+        if status is not None and _may_have_new_token(status, call):
+            return results.for_other_credentials(call, status)
+        return results.failure(call, "review_unknown", _UNKNOWN)
+
+    async def _report_progress(self, call: Call, channel: Channel, status: CaseStatus) -> None:
+        if (token := _progress_token(call)) is None or status.for_person is None:
+            return
+        report = {mcp.PROGRESS_TOKEN: token}
+        if call.client.revision >= _FIRST_WITH_PROGRESS_MESSAGE:
+            report["message"] = results.where_to_answer(status, self._settings.review, self._links())
+        for count in itertools.count(1):
+            channel.notify(mcp.PROGRESS, report | {"progress": count})
+            await self._clock.sleep(_PROGRESS_SECONDS)
 
     async def join(self, status: CaseStatus, call: Call, channel: Channel) -> Outcome:
         """For the same call, sent again. Its caller may have missed the first reply, so it is not kept waiting."""
@@ -127,6 +168,15 @@ class ReviewTools:
                 said = ""
         result = {"content": [{"type": "text", "text": said or "The answer was passed on."}], "isError": bool(said)}
         return Outcome(with_view(result, status, problems))
+
+
+def _progress_token(call: Call) -> object:
+    return jsonrpc.object_at(call.params, "_meta").get(mcp.PROGRESS_TOKEN)
+
+
+def _may_have_new_token(status: CaseStatus, call: Call) -> bool:
+    """The gateway cannot tell a forwarded token that was refreshed from another caller's."""
+    return status.facts.route == call.route and call.caller.has_credential and not call.caller.verified
 
 
 def _belongs_to(status: CaseStatus, call: Call) -> bool:
