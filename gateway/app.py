@@ -91,11 +91,11 @@ class Gateway:
         self.reviews = self._open_reviews()
         self._traces = Traces(settings.tracing)
         self._recorder = Recorder(settings, self.clock, shared.secrets)
-        console = Console(settings, self.clock, shared.secrets)
+        self._console = Console(settings, self.clock, shared.secrets)
         self._shadows = Shadows(settings, self.clock, self.metrics)
         added = Additions(
             server_span=self._traces.server_stage,
-            console=console.stage,
+            console=self._console.stage,
             recording=self._recorder.stage,
             own_stages=stages,
             shadow=self._shadows.stage,
@@ -108,7 +108,7 @@ class Gateway:
         self._table = RouteTable(shared, self.cluster, self.metrics, make_route)
         self.routes = self._table.routes
         self.admin = AdminFront(self.metrics, self.routes, self.cluster)
-        self.admin.pages |= console.pages(self.routes, self._shadows.rows)
+        self._follow_console_settings()
         self.address: HostPort | None = None
         self.admin_address: HostPort | None = None
         self._front: HttpFront | None = None
@@ -158,7 +158,19 @@ class Gateway:
             route.warm()
             log.info("listening", route=route.name, url=self.url_of(route.name), version=__version__)
         if self._source is not None and self._source.path is not None:
-            self._reloader = Reloader(self._source, self.shared, self._table, self._shadows, self.metrics, self.address)
+            self._reloader = Reloader(
+                self._source,
+                self.shared,
+                self._table,
+                self._shadows,
+                self.metrics,
+                self.address,
+                self._follow_console_settings,
+            )
+
+    def _follow_console_settings(self) -> None:
+        self._console.follow_settings()
+        self.admin.console_pages = self._console.pages(self.routes, self._shadows.rows)
 
     def reload(self) -> None:
         """Reads the configuration file and the rules again, as on SIGHUP. A wrong file changes nothing."""

@@ -13,7 +13,7 @@ from gateway import __version__
 from gateway.auth.proxies import proxy_for
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
-from gateway.core.network_errors import describe_os_error
+from gateway.core.network_errors import describe_certificate_error, describe_os_error
 from gateway.core.wire import codec
 
 _MAX_BYTES = 2**20
@@ -140,7 +140,7 @@ async def _session_for(
 def cause_of(error: Exception) -> str:
     """aiohttp's own messages are not used, because some quote the URL with its secrets."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return f"its certificate was refused: {error.certificate_error}"
+        return describe_certificate_error(error.certificate_error)
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"the proxy answered HTTP {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):

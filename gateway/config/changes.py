@@ -5,14 +5,14 @@ in place. A setting that some part copies when it starts needs a restart, and so
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from gateway.config.auth import AuthSettings
 from gateway.config.limits import LimitSettings
-from gateway.config.settings import RouteSettings, Settings
+from gateway.config.settings import ConsoleSettings, RouteSettings, Settings
 from gateway.config.upstream import TimeoutSettings
 from gateway.config.values import ConfigError, Section
 
@@ -23,6 +23,7 @@ _Reloading = Mapping[str, Collection[str] | None]
 _OF_PROCESS: _Reloading = {
     **dict.fromkeys(("rules", "drain")),
     "http": ("allowed_hosts", "allowed_origins"),
+    "console": ConsoleSettings.model_fields,
 }
 _OF_ROUTE: _Reloading = {
     **dict.fromkeys(("prefix", "upstream", "candidate", "shadow", "auth", "hidden_tools", "only_tools")),
@@ -39,6 +40,24 @@ _OF_ROUTE: _Reloading = {
     ),
 }
 
+# A file that was cut short, or that lost a line, can be valid. So a setting that keeps somebody or something out ends
+# only when the file says so. Each comes with a way to say that.
+_GUARDS_OF_PROCESS = {
+    "rules": "name a rule file that holds `rules: []`",
+    "http.allowed_hosts": "write `[]` as its value",
+    "console.enabled": "write `true` as its value",
+    "console.token": "write console.enabled: false",
+}
+_GUARDS_OF_ROUTE = {
+    "auth.mode": "write auth.mode: forward. To revoke the last key, replace it",
+    "auth.jwt": "give auth.keys, or write auth.allow_unauthenticated: true",
+    "auth.jwt.required_scopes": "write `[]` as its value",
+    "hidden_tools": "write `[]` as its value",
+    "only_tools": "write `['*']` as its value",
+    "sessions.anonymous": "write `auto` as its value",
+    "sessions.conversation_header": "restart the gateway",
+}
+
 
 def own_copy(settings: Settings) -> Settings:
     """Routes share their default sections with each other and with other gateways, so each is copied by itself."""
@@ -48,11 +67,12 @@ def own_copy(settings: Settings) -> Settings:
 
 def without_restart(running: Settings, new: Settings, open_routes: Collection[str]) -> tuple[Settings, list[str]]:
     """Returns the settings that a reload would put in force, and the changed ones that it cannot."""
+    _refuse_lost_guards(running, new)
     waiting: list[str] = []
     routes = dict(new.routes)
     for name in (name for name in new.routes if name in open_routes):
         where = "" if len(new.routes) == 1 else f"routes.{name}."
-        _check_auth(name, running.routes[name], new.routes[name])
+        _check_issuer(name, running.routes[name], new.routes[name])
         route = _merged(running.routes[name], new.routes[name], _OF_ROUTE, where, waiting)
         try:  # old and new values may be wrong together
             routes[name] = RouteSettings.model_validate(vars(route))
@@ -62,13 +82,51 @@ def without_restart(running: Settings, new: Settings, open_routes: Collection[st
     return own_copy(merged.model_copy(update={"routes": routes})), waiting
 
 
-def _check_auth(name: str, running: RouteSettings, new: RouteSettings) -> None:
-    # A file that was cut short, or that lost its last key, is valid and would let everybody in.
-    if running.auth.mode != "forward" and new.auth.mode == "forward" and "mode" not in new.auth.model_fields_set:
-        raise ConfigError(
-            f"route {name}: the gateway would stop checking its clients. To revoke the last key, replace it. "
-            "To stop checking, write auth.mode: forward"
-        )
+def _refuse_lost_guards(running: Settings, new: Settings) -> None:
+    needless = () if new.console.enabled else ("console.token",)
+    problems = list(_lost_guards(running, new, _GUARDS_OF_PROCESS, needless))
+    old_names = renamed_routes(running, new)
+    for name, route in new.routes.items():
+        if (earlier := running.routes.get(old_names.get(name, name))) is not None:
+            needless = ("auth.jwt",) if route.auth.keys or route.auth.allow_unauthenticated else ()
+            problems += [f"route {name}: {lost}" for lost in _lost_guards(earlier, route, _GUARDS_OF_ROUTE, needless)]
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _lost_guards(running: Section, new: Section, guards: Mapping[str, str], needless: Collection[str]) -> Iterator[str]:
+    for path, remedy in guards.items():
+        *sections, name = path.split(".")
+        before: Any = running
+        after: Any = new
+        for section in sections:
+            before, after = getattr(before, section, None), getattr(after, section, None)
+        if before is None or after is None or path in needless:
+            continue
+        is_given = name in after.model_fields_set and getattr(after, name) is not None
+        if not is_given and getattr(before, name) != getattr(after, name):
+            yield f"{path} is in force, and the file no longer has it. If it is meant to go, {remedy}"
+
+
+def renamed_routes(running: Settings, new: Settings) -> dict[str, str]:
+    """The old name of each new route that has the server of a removed one."""
+    removed = {_text_of(route.upstream): name for name, route in running.routes.items() if name not in new.routes}
+    added = {name: _text_of(route.upstream) for name, route in new.routes.items() if name not in running.routes}
+    return {name: removed[server] for name, server in added.items() if server in removed}
+
+
+def changed_settings(before: Any, after: Any, path: str = "") -> Iterator[str]:
+    """Compares two dumps. It gives only paths, because values may be secret."""
+    if before == after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            yield from changed_settings(before.get(name), after.get(name), f"{path}.{name}" if path else name)
+    else:
+        yield path + (" (added)" if before is None else " (removed)" if after is None else "")
+
+
+def _check_issuer(name: str, running: RouteSettings, new: RouteSettings) -> None:
     if running.auth.jwt and new.auth.jwt and running.auth.jwt.issuer != new.auth.jwt.issuer:
         for oauth in (server.oauth for server in new.servers):
             if oauth is not None and oauth.grant == "token_exchange" and oauth.issuer is None:
@@ -91,7 +149,11 @@ def auth_after_removal(running: Mapping[str, RouteSettings], new: Settings) -> d
 
 
 def _heir_key(in_common: Section, route: RouteSettings) -> tuple[str, str]:
-    return json.dumps(in_common.model_dump(), sort_keys=True, default=str), route.auth.mode
+    return _text_of(in_common), route.auth.mode
+
+
+def _text_of(section: Section) -> str:
+    return json.dumps(section.model_dump(), sort_keys=True, default=str)
 
 
 def put_auth_in_force(running: RouteSettings, auth: AuthSettings) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.config.changes import put_in_force, without_restart
+from gateway.config.changes import changed_settings, put_in_force, without_restart
 from gateway.config.files import read_text
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError, HostPort
@@ -25,7 +25,7 @@ class _Reload:
 
 
 class Reloader:
-    """For a gateway that serves HTTP at `address`."""
+    """For a gateway that serves HTTP at `address`. It calls `on_applied` when new settings are in force."""
 
     def __init__(
         self,
@@ -35,12 +35,14 @@ class Reloader:
         shadows: Shadows,
         metrics: Metrics,
         address: HostPort,
+        on_applied: Callable[[], None],
     ) -> None:
         self._source = source
         self._shared = shared
         self._table = table
         self._shadows = shadows
         self._address = address
+        self._on_applied = on_applied
         self._applied, self._rejected = metrics.reloads.labels("applied"), metrics.reloads.labels("rejected")
         self._watcher = FileWatcher(shared.clock, self._prepare, self._apply, self._reject)
         self._watcher.read = source.first_read | shadows.first_read
@@ -63,16 +65,18 @@ class Reloader:
             self._shared.policy.prepare(new, before_reading),
             self._shadows.prepare(new, before_reading),
             self._table.prepare(new),
+            self._on_applied,
         ]
         return _Reload(new, needing_restart, steps)
 
     def _apply(self, reload: _Reload) -> None:
-        self._shared.secrets.before_reload()
+        changed = list(changed_settings(self._shared.settings.model_dump(), reload.settings.model_dump()))
+        self._shared.secrets.before_reload(reload.settings)
         put_in_force(self._shared.settings, reload.settings, self._table.routes)
         for step in reload.steps:
             step()
         self._applied.inc()
-        log.info("config_reloaded", file=str(self._source.path), routes=list(reload.settings.routes))
+        log.info("config_reloaded", file=str(self._source.path), routes=list(reload.settings.routes), changed=changed)
         if reload.needing_restart:
             log.warning("restart_needed", settings=reload.needing_restart, effect="these keep their old values")
 

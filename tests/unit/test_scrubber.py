@@ -77,8 +77,8 @@ def test_a_server_that_a_reload_replaces_keeps_its_secrets():
         return load_settings({"upstream.url": "http://127.0.0.1:1/mcp", "upstream.headers": {"X": value}}, {}, None)
 
     secrets = Secrets(running := settings_with("the-first"))
-    secrets.before_reload()
-    put_in_force(running, settings_with("the-second"), ["default"])
+    secrets.before_reload(new := settings_with("the-second"))
+    put_in_force(running, new, ["default"])
     assert secrets.of("default", LOCAL_CALLER).text("the-first the-second") == "[hidden] [hidden]"
 
 

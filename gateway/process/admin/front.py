@@ -41,14 +41,16 @@ class AdminFront:
         self.is_draining = False
         self.pages: dict[str, Page] = {"/healthz": self._health, "/readyz": self._ready, "/metrics": self._metrics}
         self.pages |= {"/drain": self._drain, "/drained": self._drained}
+        self.console_pages: dict[str, Page] = {}
         self._registry = metrics.registry
         self._routes = routes
         self._replicas = replicas
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        page = self.pages.get(request.path.removesuffix("/") or "/")
+        pages = self.pages | self.console_pages
+        page = pages.get(request.path.removesuffix("/") or "/")
         if page is None:
-            return web.Response(status=404, text=f"Not found. This port serves {', '.join(self.pages)}.\n")
+            return web.Response(status=404, text=f"Not found. This port serves {', '.join(pages)}.\n")
         return await page(request)
 
     async def _health(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -69,9 +69,10 @@ class Secrets:
         servers = self._servers_of(route)
         return self.own.also(value for server in servers for value in server.values(caller, only_certain=only_certain))
 
-    def before_reload(self) -> None:
+    def before_reload(self, new: Settings) -> None:
         """A server that a reload replaces still finishes its calls, so its secrets are kept."""
         self._servers = {route: self._servers_of(route) for route in self._routes}
+        self.own = self.own.also(filter(None, [new.console.token]))
 
     def _servers_of(self, route: str) -> list["ServerSecrets"]:
         known = self._servers.setdefault(route, [])

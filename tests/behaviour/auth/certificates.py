@@ -14,11 +14,13 @@ def _name(text):
 
 
 class Authority:
-    def __init__(self, folder, name="ca"):
+    def __init__(self, folder, name="ca", is_plain=False):
+        """A plain one has no key usage, like that of `openssl req -x509`."""
         self._folder, self._name = folder, name
         self._key = ec.generate_private_key(ec.SECP256R1())
         signing = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-        self.file = self._sign(name, self._key, x509.BasicConstraints(ca=True, path_length=None), signing)
+        usage = [] if is_plain else [signing]
+        self.file = self._sign(name, self._key, x509.BasicConstraints(ca=True, path_length=None), *usage)
 
     def issue(self, name, address="127.0.0.1", password=None):
         """Returns the settings that name the certificate and its key."""

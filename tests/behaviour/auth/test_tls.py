@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import re
 import ssl
+import sys
 import urllib.request
 
 import aiohttp
 import pytest
 from aiohttp import web
 
+from gateway.auth.documents import UnavailableError, fetch_document
 from gateway.config.values import ConfigError
 from tests.behaviour.auth.certificates import Authority
 from tests.behaviour.auth.parts import KEYS, tool_server
@@ -82,6 +85,23 @@ async def test_an_unknown_authority_or_a_wrong_name_is_refused(rig, authority, a
     reply = await rig.modern().call("hello")
     assert (reply.status, server.received) == (502, [])
     assert "certificate was refused" in reply.error["message"]
+
+
+async def test_a_plain_authority_that_python_refuses_is_explained(rig, tmp_path, monkeypatch):
+    def as_from_python_3_13(*arguments, make=ssl.create_default_context, **options):
+        context = make(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    if sys.version_info < (3, 13):
+        monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    plain = Authority(tmp_path, is_plain=True)
+    _, url = await secure_server(rig, plain, client_certificate=ssl.CERT_NONE)
+    await rig.serve(url, {"upstream.tls.ca_file": plain.file})
+    cure = "Python 3.13 .*-addext keyUsage=critical,keyCertSign"
+    assert re.search(cure, (await rig.modern().call("hello")).error["message"])
+    with pytest.raises(UnavailableError, match=cure):
+        await fetch_document(url, plain.trust())
 
 
 async def test_both_hops_in_a_real_process(rig, authority, start_gateway, tmp_path):

@@ -54,8 +54,8 @@ async def test_it_is_read_only(rig):
 
 
 async def test_off_loopback_it_is_off_without_a_token(rig):
-    console, inner = await off_loopback(rig, {}), object()
-    assert console.stage(inner) is inner
+    console = await off_loopback(rig, {})
+    assert console.stage(lambda call, channel: "untouched")("call", "channel") == "untouched"
     assert [await status(rig, path) for path in PATHS] == [404] * len(PATHS)
     assert "console.token" in await (await rig.http.get(url(rig))).text()
 
@@ -86,5 +86,5 @@ def test_a_short_token_is_refused_without_being_quoted():
 async def test_it_can_be_switched_off(rig):
     await asking_server(rig, settings={"console.enabled": False})
     assert await status(rig) == 404
-    inner = object()
-    assert Console(rig.gateway.settings, rig.clock, rig.gateway.shared.secrets).stage(inner) is inner
+    stage = Console(rig.gateway.settings, rig.clock, rig.gateway.shared.secrets).stage
+    assert stage(lambda call, channel: "untouched")("call", "channel") == "untouched"

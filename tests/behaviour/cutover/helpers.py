@@ -106,3 +106,7 @@ async def call_after_move(client, tool):
     """A conversation that has left a legacy server is first told of its state, and then sends the call again."""
     reply = await client.call(tool)
     return await client.call(tool) if was_told_of_loss(reply) else reply
+
+
+def rejections(logs):
+    return [line["problems"][0] for line in logs if line["event"] == "config_rejected"]

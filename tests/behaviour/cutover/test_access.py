@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from gateway.app import Gateway
-from tests.behaviour.cutover.helpers import Deployment, begin_deploy, call_after_move, named_server
+from tests.behaviour.cutover.helpers import Deployment, begin_deploy, call_after_move, named_server, rejections
 from tests.support.scripted_server import MODERN
 
 KEYS = {name: f"{name}-0123456789abcdef" for name in ("ann", "bob")}
@@ -16,10 +16,6 @@ CONFIRM = {"match": {"destructiveHint": True}, "confirm": True}
 
 def bearer(name):
     return {"Authorization": f"Bearer {KEYS[name]}"}
-
-
-def rejections(logs):
-    return [line["problems"][0] for line in logs if line["event"] == "config_rejected"]
 
 
 @pytest.mark.parametrize("auth", [None, {"keys": {}}], ids=["cut short", "last key revoked"])
@@ -42,7 +38,7 @@ async def test_an_emptied_file_changes_nothing_though_flags_name_the_server(rig,
             gateway.reload()
         assert (await rig.modern(url=gateway.url).call("where")).error
         assert "empty" in rejections(logs)[0]
-        config.write_text("{}")
+        config.write_text("hidden_tools: []")
         gateway.reload()
         assert (await rig.modern(url=gateway.url).call("where")).text == "old"
 

@@ -216,7 +216,7 @@ async def test_a_reload_can_bring_the_first_rules_and_take_them_away(rig, tmp_pa
     client = await rig.legacy()
     deployment.set_rules({"match": {"tool": "where"}, "hide": True})
     assert "Unknown tool" in (await client.call("where")).error["message"]
-    deployment.edit(rules=None, hidden_tools=["look"])
+    deployment.set_rules().edit(hidden_tools=["look"])
     assert (await client.call("where")).text == "old"
     assert "Unknown tool" in (await client.call("look")).error["message"]
 
@@ -302,7 +302,7 @@ async def test_sighup_replaces_a_child_and_never_stops_the_gateway(rig, tmp_path
     assert (await client.call("where")).text == first
     write("new")
     await hang_up("config_reloaded")
-    assert (await client.call("where")).text.startswith("new ")
+    assert (await call_after_move(client, "where")).text.startswith("new ")
     await until(lambda: not process_exists(int(first.split()[1])))
 
 

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import hmac
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,10 @@ from aiohttp import web
 from gateway.config.settings import Settings
 from gateway.config.values import is_loopback
 from gateway.core.clock import Clock
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import Channel
 from gateway.process.admin.console.journal import Journal
 from gateway.process.admin.front import Page, names_loopback
 from gateway.proxy.route import Route
@@ -77,14 +80,33 @@ def _digest(token: bytes) -> bytes:
 
 class Console:
     def __init__(self, settings: Settings, clock: Clock, secrets: Secrets) -> None:
-        is_local, token = is_loopback(settings.admin_listen.host), settings.console.token
-        is_on = settings.console.enabled and (is_local or token is not None)
         self._settings = settings
-        self._access = ConsoleAccess(is_local, token)
-        self._journal = Journal(settings, clock, secrets) if is_on else None
+        self._new_journal = partial(Journal, settings, clock, secrets)
+        self._journal: Journal | None = None
+        self._kept_texts: set[str] = set()
+        self.follow_settings()
+
+    def follow_settings(self) -> None:
+        """When payloads or error texts are switched off, the calls that were kept with them are forgotten."""
+        console, is_local = self._settings.console, is_loopback(self._settings.admin_listen.host)
+        self._access = ConsoleAccess(is_local, console.token)
+        earlier, self._kept_texts = (
+            self._kept_texts,
+            {name for name in ("payloads", "error_text") if getattr(console, name)},
+        )
+        if not console.enabled or not (is_local or console.token):
+            self._journal = None
+        elif self._journal is None or earlier - self._kept_texts:
+            self._journal = self._new_journal()
+        else:
+            self._journal.follow_settings()
 
     def stage(self, inner: Handler) -> Handler:
-        return inner if self._journal is None else self._journal.stage(inner)
+        # It is not a coroutine, so that a call gains no frame while the console is off.
+        def note(call: Call, channel: Channel) -> Awaitable[Outcome]:
+            return inner(call, channel) if self._journal is None else self._journal.run(call, channel, inner)
+
+        return note
 
     def pages(self, routes: Mapping[str, Route], shadows: "Callable[[], list[ShadowRow]]" = list) -> dict[str, Page]:
         if (journal := self._journal) is None:

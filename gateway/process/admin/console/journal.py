@@ -45,52 +45,52 @@ class Journal:
         self.relayed = Rounds[AwaitedRetry](clock, _stop_awaiting)
         self._routes = settings.routes
         # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
-        self._ended: dict[tuple[bool, bool], deque[CallRecord]] = {
-            (asked, failed): deque(maxlen=settings.console.max_calls)
-            for asked in (False, True)
-            for failed in (False, True)
-        }
+        self._ended = {(asked, failed): deque[CallRecord]() for asked in (False, True) for failed in (False, True)}
         self._numbers = itertools.count(1)
         self._payloads_of: Callable[[Call], CallPayloads] | None = None
-        if settings.console.payloads or settings.console.error_text:
+        self._settings = settings.console
+        self._secrets = secrets
+        self.follow_settings()
+
+    def follow_settings(self) -> None:
+        self.traffic.limit = self._settings.max_clients
+        self._ended = {kind: deque(kept, self._settings.max_calls) for kind, kept in self._ended.items()}
+        if self._settings.payloads or self._settings.error_text:
             from gateway.process.admin.console import payloads
 
-            self._payloads_of = partial(payloads.CallPayloads, secrets, settings.console)
+            self._payloads_of = partial(payloads.CallPayloads, self._secrets, self._settings)
 
-    def stage(self, inner: Handler) -> Handler:
-        async def note(call: Call, channel: Channel) -> Outcome:
-            if call.is_internal or call.is_notification:
-                return await inner(call, channel)
-            tap, params = self._begin(call, channel), call.params
-            if (earlier_round := self.relayed.answered(call)) is not None:
-                _link(earlier_round.details.record, tap.record)
-            ending = _INTERNAL_ERROR
-            try:
-                outcome = await inner(call, tap)
-                ending = _ending_of(outcome)
-                if ending.kind == "tool_error" and call.server is None:  # the words are the gateway's own
-                    ending = ending._replace(message=outcome.failure_text[:_LONGEST_MESSAGE], quotes_server=False)
-                if tap.payloads is not None:
-                    tap.record.ending_payload = tap.payloads.of_server(outcome.body)
-                    tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
-            except asyncio.CancelledError as error:
-                ending = CallEnding(*ending_of(error, call.interruption))
-                raise
-            except Fault as fault:
-                ending = _ending_of_fault(fault)
-                if tap.payloads is not None and ending.quotes_server:
-                    tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
-                if earlier_round is not None and ending.kind == "unsent":
-                    earlier_round.details.record.awaits_retry = True
-                    self.relayed.reopen(earlier_round)
-                raise
-            finally:
-                self._end(tap, ending)
-            if ending.kind == "input_required":
-                self._await_retry(tap, params, outcome.body, earlier_round.details if earlier_round else None)
-            return outcome
-
-        return note
+    async def run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
+        if call.is_internal or call.is_notification:
+            return await inner(call, channel)
+        tap, params = self._begin(call, channel), call.params
+        if (earlier_round := self.relayed.answered(call)) is not None:
+            _link(earlier_round.details.record, tap.record)
+        ending = _INTERNAL_ERROR
+        try:
+            outcome = await inner(call, tap)
+            ending = _ending_of(outcome)
+            if ending.kind == "tool_error" and call.server is None:  # the words are the gateway's own
+                ending = ending._replace(message=outcome.failure_text[:_LONGEST_MESSAGE], quotes_server=False)
+            if tap.payloads is not None:
+                tap.record.ending_payload = tap.payloads.of_server(outcome.body)
+                tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
+        except asyncio.CancelledError as error:
+            ending = CallEnding(*ending_of(error, call.interruption))
+            raise
+        except Fault as fault:
+            ending = _ending_of_fault(fault)
+            if tap.payloads is not None and ending.quotes_server:
+                tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
+            if earlier_round is not None and ending.kind == "unsent":
+                earlier_round.details.record.awaits_retry = True
+                self.relayed.reopen(earlier_round)
+            raise
+        finally:
+            self._end(tap, ending)
+        if ending.kind == "input_required":
+            self._await_retry(tap, params, outcome.body, earlier_round.details if earlier_round else None)
+        return outcome
 
     def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
         now, name = self.clock.now(), call.name

@@ -159,7 +159,7 @@ class ClientRow:
 
 class Traffic:
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._rows: dict[tuple[str, str | None, str | None, str], ClientRow] = {}
         self._others: dict[tuple[str, str], ClientRow] = {}
 
@@ -176,7 +176,7 @@ class Traffic:
             version = version[:LONGEST_NAME] if type(version) is str else None
         key = (route, name, version, client.revision)
         if (row := self._rows.get(key)) is None:
-            if len(self._rows) >= self._limit:
+            if len(self._rows) >= self.limit:
                 self._make_room()
             row = self._rows[key] = ClientRow(*key, now, now)
         row.calls += 1
@@ -185,7 +185,7 @@ class Traffic:
 
     def _make_room(self) -> None:
         """Drops a quarter at once, so that a client with a new name for each call does not cause a sort for each."""
-        for row in sorted(self._rows.values(), key=lambda row: row.last_seen)[: self._limit // 4 + 1]:
+        for row in sorted(self._rows.values(), key=lambda row: row.last_seen)[: self.limit // 4 + 1]:
             del self._rows[row.route, row.name, row.version, row.revision]
             empty = ClientRow(row.route, None, None, row.revision, row.first_seen, row.last_seen, is_others=True)
             others = self._others.setdefault((row.route, row.revision), empty)

@@ -17,7 +17,7 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from gateway.core.exchange.faults import NotDelivered, UnknownOutcome, refused_while_closing
-from gateway.core.network_errors import describe_os_error
+from gateway.core.network_errors import describe_certificate_error, describe_os_error
 from gateway.limits.descriptors import NO_CONNECTION_LEFT, descriptor_limits
 
 # A parked call's streams are silent for minutes. These probes notice a vanished server within a minute, and keep
@@ -125,7 +125,7 @@ class ServerConnector(aiohttp.BaseConnector):
         elif isinstance(error, aiohttp.ClientProxyConnectionError):
             cause, advice = describe_os_error(error.os_error), "Check that the proxy is running."
         elif isinstance(error, aiohttp.ClientConnectorCertificateError):
-            cause = f"its certificate was refused: {error.certificate_error}"
+            cause, advice = describe_certificate_error(error.certificate_error), "See upstream.tls.ca_file."
         elif isinstance(error, aiohttp.ClientConnectorError):
             cause = describe_os_error(error.os_error)
         elif isinstance(error, TimeoutError):
