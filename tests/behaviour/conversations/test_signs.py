@@ -282,3 +282,11 @@ async def test_the_same_call_in_two_chats_gets_two_reviews(rig):
     replies = [await rig.modern({}).call("deploy", {"ask": ["form"]}, meta=chat) for chat in chats]
     first, second, again = (hitl(reply)["review_url"] for reply in replies)
     assert first == again != second
+
+
+async def test_a_client_that_listens_before_it_has_a_cookie_stays_on_the_session_that_it_hears(rig):
+    await served(rig)
+    await listening(client := rig.modern(), toolsListChanged=True)
+    for reply in (await client.request("tools/list"), await client.call("where")):
+        assert "Set-Cookie" not in reply.headers
+    assert reply.text == "s1"

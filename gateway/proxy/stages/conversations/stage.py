@@ -12,6 +12,7 @@ A session can be lost. The upstream notes that in `LostStates`, and then refuses
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
@@ -89,6 +90,8 @@ class ConversationStage:
         self._cookies_seen: dict[str, None] = {}
         # For a connection or a caller, the chat or handle of its latest tool call.
         self._latest: dict[str, Conversation] = {}
+        # For each conversation, how many listen streams are open with no cookie.
+        self._listening: Counter[str] = Counter()
         self._has_warned = False
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
@@ -103,6 +106,8 @@ class ConversationStage:
         await self._check_cookie(call)
         if call.method == mcp.CALL_TOOL:
             return await self._call_tool(call, channel)
+        if call.method == mcp.LISTEN and call.conversation is not None and call.caller.conversation_sign is None:
+            return await self._listen(call, channel, call.conversation.key)
         outcome = await self._look(call, channel)
         if outcome.is_error or not self._servers.keeps_sessions:
             return outcome
@@ -131,6 +136,15 @@ class ConversationStage:
             return call.caller.conversation_sign != "connection"
         is_needed = self._lacks_sign(call) and not signs.sends_chat_ids(self._settings, call.client.info)
         return self._settings.offers_handles and is_needed
+
+    async def _listen(self, call: Call, channel: Channel, key: str) -> Outcome:
+        self._listening[key] += 1
+        try:
+            return await self._run(call, channel)
+        finally:
+            self._listening[key] -= 1
+            if not self._listening[key]:
+                del self._listening[key]
 
     async def _look(self, call: Call, channel: Channel) -> Outcome:
         """A request that is no tool call has no chat id or handle. It sees what the latest tool call has left."""
@@ -242,6 +256,8 @@ class ConversationStage:
         is_useful = settings.offers_handles or (is_discovery and settings.tells_clients_apart)
         if call.caller.conversation_sign is not None or not is_useful:
             return ""
+        if not is_discovery and conversation is not None and conversation.key in self._listening:
+            return ""  # a cookie would take the client's calls away from the session on which it listens
         leaves_state = call.method == mcp.CALL_TOOL and not self._handles.is_read_only(call.name)
         cookie = cookies.new_cookie(self._replica, expects_state=leaves_state)
         call.set_cookie = cookies.set_cookie_header(cookie)
