@@ -3,18 +3,49 @@
 No span holds arguments, answers, state or an error's text, which may quote any of them.
 """
 
-from collections.abc import Awaitable
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Mapping
+from typing import TypeGuard
+from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+from opentelemetry.trace import (
+    Link,
+    Span,
+    SpanContext,
+    SpanKind,
+    StatusCode,
+    get_current_span,
+    set_span_in_context,
+)
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway import __version__
+from gateway.config.settings import TracingSettings
+from gateway.config.values import ConfigError
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Question, WatchedChannel
-from gateway.core.wire import mcp
-from gateway.telemetry import trace_context
+from gateway.core.log import log
+from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire.codec import Json
 from gateway.telemetry.observer import loggable_name
+
+_NAME = "mcp-era-gateway"
+_FLUSH_SECONDS = 3
+
+_PARENT_KEYS = ("traceparent", "tracestate")
+# Common servers refuse a request with a header line over 8 KB.
+_LONGEST_HEADER = 8000
+_w3c = TraceContextTextMapPropagator()
 
 _LONGEST_TEXT = 200
 _NAME_ATTRIBUTES = {
@@ -24,11 +55,86 @@ _NAME_ATTRIBUTES = {
 }
 
 
+class _SdkLogs(logging.Handler):
+    """Keeps the SDK's complaints in the gateway's log format."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # This logger quotes a client's malformed `tracestate`, which is the client's own business.
+        if record.name != "opentelemetry.trace.span":
+            log.warning("tracing_problem", error=record.getMessage())
+
+
+_SDK_LOGS = _SdkLogs(logging.WARNING)
+
+
+def _provider_for(settings: TracingSettings) -> TracerProvider:
+    """It sends spans to an OTLP/HTTP collector, from a thread of the SDK's own."""
+    sdk_logger = logging.getLogger("opentelemetry")
+    sdk_logger.addHandler(_SDK_LOGS)
+    sdk_logger.propagate = False
+    own = Resource.create({"service.name": _NAME, "service.version": __version__})
+    try:
+        provider = TracerProvider(
+            sampler=None if settings.sample_ratio is None else ParentBasedTraceIdRatio(settings.sample_ratio),
+            resource=own.merge(OTELResourceDetector().detect()),
+            shutdown_on_exit=False,
+        )
+        exporter = OTLPSpanExporter(settings.endpoint and _traces_url(settings.endpoint))
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    except ValueError as error:
+        names = ", ".join(sorted(name for name in os.environ if name.startswith("OTEL_")))
+        raise ConfigError(f"traces cannot start: {error} (check {names})") from None
+    return provider
+
+
+def _traces_url(endpoint: str) -> str:
+    parts = urlsplit(endpoint)
+    return endpoint if parts.path.strip("/") else parts._replace(path="/v1/traces").geturl()
+
+
+def _parent_and_links(call: Call) -> tuple[Context, list[Link]]:
+    """`_meta` names the parent, because one HTTP request may carry several calls. Headers that differ are linked."""
+    in_meta, in_headers = _extract(jsonrpc.object_at(call.params, "_meta")), _extract(call.trace_headers or {})
+    own, transport = _span_of(in_meta), _span_of(in_headers)
+    if not own.is_valid:
+        return in_headers, []
+    differs = transport.is_valid and (transport.trace_id, transport.span_id) != (own.trace_id, own.span_id)
+    return in_meta, [Link(transport)] if differs else []
+
+
+def _outgoing(call: Call, span: Span) -> tuple[Json, dict[str, str]]:
+    """The parameters and the HTTP headers that make `span` the server's parent. Baggage crosses as it came."""
+    carrier: dict[str, str] = {}
+    _w3c.inject(carrier, set_span_in_context(span, Context()))
+    meta = call.params.get("_meta", {})
+    if not isinstance(meta, dict):  # the server is the judge of that
+        return call.params, carrier
+    baggage = meta.get("baggage", (call.trace_headers or {}).get("baggage"))
+    if _fits_a_header(baggage):
+        carrier["baggage"] = baggage
+    others = {name: value for name, value in meta.items() if name not in _PARENT_KEYS}
+    headers = {name: value for name, value in carrier.items() if _fits_a_header(value)}
+    return {**call.params, "_meta": others | carrier}, headers
+
+
+def _extract(carrier: Mapping[str, object]) -> Context:
+    return _w3c.extract({key: carrier[key] for key in _PARENT_KEYS if _fits_a_header(carrier.get(key))}, Context())
+
+
+def _span_of(context: Context) -> SpanContext:
+    return get_current_span(context).get_span_context()
+
+
+def _fits_a_header(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and len(value) <= _LONGEST_HEADER and value.isascii() and value.isprintable()
+
+
 class Spans:
     """The two stages that make a call's spans."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, settings: TracingSettings) -> None:
+        self._provider = _provider_for(settings)
+        self._tracer = self._provider.get_tracer(_NAME, __version__)
         # Each running call's SERVER span. A context variable would not do: a call's rounds run in several tasks.
         self._parents: dict[Call, Context] = {}
 
@@ -36,9 +142,9 @@ class Spans:
         async def serve(call: Call, channel: Channel) -> Outcome:
             if call.is_internal or call.is_notification:
                 return await inner(call, channel)
-            origin, (name, attributes) = trace_context.incoming(call), _describe(call)
+            (parent, links), (name, attributes) = _parent_and_links(call), _describe(call)
             attributes["mcp.protocol.version"] = _text(call.client.revision)
-            span = self._tracer.start_span(name, origin.parent, SpanKind.SERVER, attributes, origin.links)
+            span = self._tracer.start_span(name, parent, SpanKind.SERVER, attributes, links)
             self._parents[call] = set_span_in_context(span, Context())
             try:
                 return await _record_outcome(span, call, inner(call, _SpanChannel(span, channel)))
@@ -55,7 +161,7 @@ class Spans:
             name, attributes = _describe(call)
             span = self._tracer.start_span(name, parent, SpanKind.CLIENT, attributes)
             params, headers = call.params, call.outgoing_headers
-            call.params, added = trace_context.outgoing(call, span)
+            call.params, added = _outgoing(call, span)
             call.outgoing_headers = {**(headers or {}), **added}
             try:
                 return await _record_outcome(span, call, inner(call, channel))
@@ -66,6 +172,12 @@ class Spans:
                 span.end()
 
         return send
+
+    def close(self) -> None:
+        """Sends the last spans. The SDK would wait 30 s for a collector that is down."""
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(_FLUSH_SECONDS)
 
 
 class _SpanChannel(WatchedChannel):

@@ -11,12 +11,10 @@ from gateway.core.log import log
 
 if TYPE_CHECKING:
     from gateway.telemetry.spans import Spans
-    from gateway.telemetry.trace_export import Export
 
 
 class Traces:
     def __init__(self, settings: TracingSettings) -> None:
-        self._export: Export | None = None
         self._spans: Spans | None = None
         if not _is_wanted(settings, os.environ):
             return
@@ -30,14 +28,13 @@ class Traces:
 
     def _start(self, settings: TracingSettings) -> None:
         try:
-            from gateway.telemetry import spans, trace_export
+            from gateway.telemetry import spans
         except ImportError:
             raise ConfigError(
                 "an OTLP endpoint is set, but traces need the `otel` extra. Install the gateway again with it "
                 '(in a clone: pip install ".[otel]"), or set OTEL_SDK_DISABLED=true.'
             ) from None
-        self._export = trace_export.Export(settings)
-        self._spans = spans.Spans(self._export.tracer)
+        self._spans = spans.Spans(settings)
 
     def server_stage(self, inner: Handler) -> Handler:
         return self._spans.server_stage(inner) if self._spans else inner
@@ -46,8 +43,8 @@ class Traces:
         return self._spans.client_stage(inner) if self._spans else inner
 
     def close(self) -> None:
-        if self._export is not None:
-            self._export.close()
+        if self._spans is not None:
+            self._spans.close()
 
 
 def _is_wanted(settings: TracingSettings, environment: Mapping[str, str]) -> bool:

@@ -60,7 +60,7 @@ def name_of(pid):
 
 
 def test_it_holds_the_extras_and_no_build_files(image):
-    run(image.command("/opt/gateway/bin/python", "-c", "import redis, gateway.telemetry.trace_export"))
+    run(image.command("/opt/gateway/bin/python", "-c", "import redis, gateway.telemetry.spans"))
     assert not (image.root / "source").exists()
     assert not (image.root / "opt/pip").exists()
 

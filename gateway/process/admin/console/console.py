@@ -40,29 +40,6 @@ _HEADERS = {
 }
 
 
-class ConsoleAccess:
-    def __init__(self, is_local: bool, token: str | None) -> None:
-        self._is_local = is_local
-        self._digest = None if token is None else _digest(token.encode(errors="surrogateescape"))
-
-    def refusal(self, request: web.BaseRequest) -> web.Response | None:
-        # A web page can point its own name at 127.0.0.1, but cannot change the Host that its browser sends.
-        if self._is_local and not names_loopback(request):
-            return web.Response(status=403, text="The console answers only to localhost or a loopback address.\n")
-        if self._digest is None:
-            if any(name in request.headers for name in _PROXIED):
-                return web.Response(status=403, text="Behind a proxy, the console needs console.token.\n")
-        elif not hmac.compare_digest(_digest(_presented(request.headers.get("Authorization", ""))), self._digest):
-            return web.Response(
-                status=401,
-                text="Give console.token as the password, with any user name, or as a bearer token.\n",
-                headers={"WWW-Authenticate": 'Basic realm="mcp-era-gateway console", charset="UTF-8"'},
-            )
-        if request.method not in ("GET", "HEAD"):
-            return web.Response(status=405, text="The console is read-only.\n", headers={"Allow": "GET, HEAD"})
-        return None
-
-
 def _presented(authorization: str) -> bytes:
     scheme, _, value = authorization.partition(" ")
     if scheme.lower() == "bearer":
@@ -73,9 +50,10 @@ def _presented(authorization: str) -> bytes:
         return b""
 
 
-def _digest(token: bytes) -> bytes:
-    """So that a comparison does not tell the token's length either."""
-    return hashlib.sha256(token).digest()
+def _is_token(presented: bytes, token: str) -> bool:
+    """It compares digests, so that its time does not tell the token's length either."""
+    expected = token.encode(errors="surrogateescape")
+    return hmac.compare_digest(hashlib.sha256(presented).digest(), hashlib.sha256(expected).digest())
 
 
 class Console:
@@ -89,11 +67,8 @@ class Console:
     def follow_settings(self) -> None:
         """When payloads or error texts are switched off, the calls that were kept with them are forgotten."""
         console, is_local = self._settings.console, is_loopback(self._settings.admin_listen.host)
-        self._access = ConsoleAccess(is_local, console.token)
-        earlier, self._kept_texts = (
-            self._kept_texts,
-            {name for name in ("payloads", "error_text") if getattr(console, name)},
-        )
+        earlier = self._kept_texts
+        self._kept_texts = {name for name in ("payloads", "error_text") if getattr(console, name)}
         if not console.enabled or not (is_local or console.token):
             self._journal = None
         elif self._journal is None or earlier - self._kept_texts:
@@ -130,10 +105,27 @@ class Console:
     async def _serve(
         self, view: Callable[[web.BaseRequest], web.Response], request: web.BaseRequest
     ) -> web.StreamResponse:
-        if (response := self._access.refusal(request)) is None:
+        if (response := self._refusal(request)) is None:
             response = view(request)
         response.headers.update(_HEADERS)
         return response
+
+    def _refusal(self, request: web.BaseRequest) -> web.Response | None:
+        # A web page can point its own name at 127.0.0.1, but cannot change the Host that its browser sends.
+        if is_loopback(self._settings.admin_listen.host) and not names_loopback(request):
+            return web.Response(status=403, text="The console answers only to localhost or a loopback address.\n")
+        if (token := self._settings.console.token) is None:
+            if any(name in request.headers for name in _PROXIED):
+                return web.Response(status=403, text="Behind a proxy, the console needs console.token.\n")
+        elif not _is_token(_presented(request.headers.get("Authorization", "")), token):
+            return web.Response(
+                status=401,
+                text="Give console.token as the password, with any user name, or as a bearer token.\n",
+                headers={"WWW-Authenticate": 'Basic realm="mcp-era-gateway console", charset="UTF-8"'},
+            )
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, text="The console is read-only.\n", headers={"Allow": "GET, HEAD"})
+        return None
 
 
 async def _needs_token(request: web.BaseRequest) -> web.StreamResponse:

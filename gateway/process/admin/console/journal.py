@@ -3,9 +3,6 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
@@ -18,12 +15,9 @@ from gateway.core.exchange.relayed_rounds import Rounds, requests_in
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry, CallEnding, CallRecord, Traffic
-from gateway.process.admin.console.tap import ConsoleTap
+from gateway.process.admin.console.tap import CallPayloads, ConsoleTap
 from gateway.telemetry.observer import loggable_name
 from gateway.telemetry.redaction.secrets import Secrets
-
-if TYPE_CHECKING:
-    from gateway.process.admin.console.payloads import CallPayloads
 
 _LONGEST_MESSAGE = 400
 _MAX_LINKED_ROUNDS = 100
@@ -47,7 +41,6 @@ class Journal:
         # There is a queue for each pair of "asked" and "failed", so that a flood of one kind pushes out no other.
         self._ended = {(asked, failed): deque[CallRecord]() for asked in (False, True) for failed in (False, True)}
         self._numbers = itertools.count(1)
-        self._payloads_of: Callable[[Call], CallPayloads] | None = None
         self._settings = settings.console
         self._secrets = secrets
         self.follow_settings()
@@ -55,10 +48,6 @@ class Journal:
     def follow_settings(self) -> None:
         self.traffic.limit = self._settings.max_clients
         self._ended = {kind: deque(kept, self._settings.max_calls) for kind, kept in self._ended.items()}
-        if self._settings.payloads or self._settings.error_text:
-            from gateway.process.admin.console import payloads
-
-            self._payloads_of = partial(payloads.CallPayloads, self._secrets, self._settings)
 
     async def run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
         if call.is_internal or call.is_notification:
@@ -94,7 +83,8 @@ class Journal:
 
     def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
         now, name = self.clock.now(), call.name
-        payloads = None if self._payloads_of is None else self._payloads_of(call)
+        keeps_text = self._settings.payloads or self._settings.error_text
+        payloads = CallPayloads(self._secrets, self._settings, call) if keeps_text else None
         record = CallRecord(
             id=call.id,
             number=next(self._numbers),

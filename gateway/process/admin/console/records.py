@@ -1,4 +1,4 @@
-"""What the console remembers of calls and clients. It holds no payload but text that `PayloadFilter` has cleared."""
+"""What the console remembers of calls and clients. It holds no payload but text that `CallPayloads` has cleared."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
