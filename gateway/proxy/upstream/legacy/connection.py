@@ -117,6 +117,7 @@ class LegacyConnection:
         except Fault as fault:
             self._is_lost |= fault.reason == "outcome_unknown"
             raise
+        session.note_result(call)
         self._router.creating_tasks.discard(self)
         goes_on = self._learn_names(outcome)
         if acts and call.log_level is not None and session.client_session is None:

@@ -110,6 +110,8 @@ class LegacySession(PooledSession):
         self._handshake = handshake
         # How many calls each conversation has run here. These are the ones to tell if the session is lost.
         self._conversations: Counter[str] = Counter()
+        # Some tools keep state in their process though they claim to be read-only, so after a crash these are told too.
+        self._readers: dict[str, None] = {}
         self._loss: StateLoss | None = None
         self._has_served_conversation = False
         # For a chat or a handle, the key under which its client listens for changes.
@@ -210,6 +212,12 @@ class LegacySession(PooledSession):
                 if self._loss is not None:
                     self.target.lost_states.remove(key, self._loss)
 
+    def note_result(self, call: Call) -> None:
+        is_own_process = self.target.settings.upstream.command is not None
+        if is_own_process and call.method == mcp.CALL_TOOL and call.conversation is not None and self._keeps_state:
+            self._readers[call.conversation.key] = None
+            drop_oldest(self._readers, keep=_MAX_CONVERSATIONS)
+
     @property
     def _keeps_state(self) -> bool:
         return self.target.settings.sessions.state != "none" and self.open_link.has_session
@@ -221,6 +229,7 @@ class LegacySession(PooledSession):
     def give_to(self, key: str) -> None:
         """Its conversation goes on under another key, because the client has returned a cookie."""
         self._conversations = Counter({key: self._conversations.total()} if self._conversations else {})
+        self._readers = {key: None} if self._readers else {}
         self.is_on_offer, self._has_served_conversation = False, True
 
     def on_retired(self, cause: LossCause | None) -> None:
@@ -232,7 +241,7 @@ class LegacySession(PooledSession):
         if cause == "replaced" and self._loss is not None:
             return  # its conversations were told when they moved, and it stayed open for its tasks
         self._loss = StateLoss(cause)
-        for key in self._conversations:
+        for key in (*self._conversations, *(self._readers if cause == "server" else ())):
             self.target.lost_states.add(key, self._loss)
 
     def let_conversation_go(self, key: str) -> None:
