@@ -8,6 +8,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 NODE_PEERS := tests/peers/node
+NPM_PEERS := hosts compiled
 CHART := helm/mcp-era-gateway
 DIST := dist
 PACKAGE_VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' gateway/__init__.py)
@@ -63,7 +64,7 @@ dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools i
 peers: .peers/mcp1/.installed .peers/cao/.installed .peers/agents/.installed .peers/fastmcp/.installed ## Install the SDKs and servers that the tests talk to
 peers: .peers/word/.installed .peers/sqlite/.installed .peers/installers/.installed .peers/oidc/.installed
 ifneq ($(shell PATH="$(PATH)"; command -v npm),)
-peers: $(NODE_PEERS)/node_modules/.installed
+peers: $(NODE_PEERS)/node_modules/.installed $(NPM_PEERS:%=.peers/%/.installed)
 endif
 
 $(BIN)/python:
@@ -84,6 +85,10 @@ $(NODE_PEERS)/node_modules/.installed: $(NODE_PEERS)/package.json $(NODE_PEERS)/
 	cd $(NODE_PEERS) && npm ci
 	@touch $@
 
+$(NPM_PEERS:%=.peers/%/.installed): .peers/%/.installed: tests/peers/%/package.json tests/peers/%/package-lock.json
+	mkdir -p $(@D) && cp $^ $(<D)/.npmrc $(@D) && cd $(@D) && npm ci
+	@touch $@
+
 # Existing pins stay where they still fit. To move them: make pins PIN_ARGS=--upgrade
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make pins" $(PIN_ARGS)
 EXTRAS := --extra redis --extra otel
@@ -93,6 +98,6 @@ pins: ## Rewrite the pinned dependencies (needs uv and npm)
 	$(COMPILE) pyproject.toml $(EXTRAS) --constraint requirements/dev.txt --no-annotate --output-file requirements/extras.txt
 	$(COMPILE) pyproject.toml --constraint requirements/dev.txt --no-annotate --output-file requirements/runtime.txt
 	for peer in requirements/*.in; do $(COMPILE) $$peer --output-file $${peer%.in}.txt || exit; done
-	cd $(NODE_PEERS) && npm install --package-lock-only
+	for peer in node $(NPM_PEERS); do (cd tests/peers/$$peer && npm install --package-lock-only) || exit; done
 
 -include benchmarks/*.mk

@@ -40,6 +40,14 @@ def node_program(name, *args, node=20):
     return node_script(f"node_modules/.bin/{name}", *args, node=node)
 
 
+def npm_program(environment, name):
+    """The command of a program in one of the npm folders under .peers: "hosts" or "compiled"."""
+    folder = ROOT / ".peers" / environment
+    if not (folder / ".installed").exists():
+        pytest.skip(f"the {environment} peers are missing: install npm, then run make peers")
+    return [require_node(22), str(folder / "node_modules" / ".bin" / name)]
+
+
 def server_command(era, *options):
     """One of the project's own servers: "legacy" (mcp 1.x), "modern" (mcp 2.x, one era) or "dual" (mcp 2.x, both).
 

@@ -21,6 +21,7 @@ PACKAGES = {
     "mmdebstrap": "Debian's mmdebstrap",
     "etcd": "conda-forge's etcd",
     "helm": "conda-forge's kubernetes-helm",
+    "ip": "Debian's iproute2",
     "kube-apiserver": "conda-forge's kubernetes-server",
     "kubectl": "conda-forge's kubernetes-client",
     "micromamba": "micromamba",
