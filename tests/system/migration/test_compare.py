@@ -15,7 +15,7 @@ from tests.support.peers import peer_program
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.scripted_server import MODERN, RpcError, form, text
 from tests.support.tools import ROOT
-from tests.system.migration.helpers import ELICIT, LEGACY, Replayed, cli, line, settings_for, write
+from tests.system.migration.helpers import ELICIT, LEGACY, Replayed, cli, line, replay, returning, settings_for, write
 
 NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
@@ -200,3 +200,20 @@ async def test_what_an_sdk_adds_is_no_difference(old, new):
     result = await compared(*commands, flags={"upstream.env": {"FASTMCP_CHECK_FOR_UPDATES": "off"}})
     assert (result.status, result.json["not_reached"], result.json["warnings"]) == (0, {}, []), result.reports["text"]
     assert sum(probe["status"] == "passed" for probe in result.json["probes"]) == 6  # its data is in one process
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kinds"),
+    [
+        ("Error calling tool 'get': No such note", "Error executing tool get: No such note", []),
+        ("Error: No such note", "MCP error -32603: No such note", []),
+        ("1 validation error for call[get]", "Input validation error: Invalid arguments for tool get", []),
+        ("Error executing tool get: No such note", "Error executing tool get", ["error_text_hidden"]),
+        ("Error executing tool get: No such note", "Error executing tool get: No access", ["outcome_changed"]),
+    ],
+)
+async def test_an_error_is_compared_without_the_words_of_its_sdk(rig, path, old, new, kinds):
+    server = await rig.server()
+    server.tools["get"] = returning(text(new, isError=True))
+    replayed = await replay(write(path, line("get", text(old, isError=True))), server)
+    assert [cause["kind"] for cause in replayed.json["causes"]] == kinds
