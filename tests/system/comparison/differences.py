@@ -4,6 +4,7 @@ Each function takes the transcripts of the direct run and of the run through the
 """
 
 import copy
+import json
 import re
 
 SERVER_INFO = "io.modelcontextprotocol/serverInfo"
@@ -45,13 +46,24 @@ def changes(direct, through):
     direct["notifications"] = [message for message in direct["notifications"] if message["method"] not in CHANGES]
 
 
-FOR_LEGACY_CLIENTS = {"revision": revision}
+def repair(direct, through):
+    if direct["outcomes"][0].get("error", {}).get("code") == "INVALID_RESULT":
+        assert _results(through)[0]["tools"]
+        del direct["outcomes"][0], through["outcomes"][0]
+
+
+WITHIN_AN_ERA = {"revision": revision, "repair": repair}
 ACROSS_ERAS = {"envelope": envelope, "execution": execution, "not found": not_found, "changes": changes}
+
+
+def without_times(value):
+    """Nushell puts the time into each result."""
+    return json.loads(re.sub(r"\d{4}-\d\d-\d\dT[\d:.]+\+00:00", "TIME", json.dumps(value)))
 
 
 def without_client_details(transcript):
     """A copy without what the SDKs add themselves: their progress tokens, and TypeScript 1.x's prefix to an error."""
-    transcript = copy.deepcopy(vars(transcript))
+    transcript = without_times(vars(transcript))
     for message in transcript["notifications"]:
         message.pop("jsonrpc", None)
         message.get("params", {}).pop("progressToken", None)

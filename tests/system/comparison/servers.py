@@ -1,9 +1,19 @@
 """Published servers, and the operations that are run on each. Every list of steps undoes what it stores."""
 
+import json
+import sys
 from dataclasses import dataclass, field
 
 from tests.support.clients import call, request
-from tests.support.peers import everything_command, filesystem_command, memory_command, node_program, peer_program
+from tests.support.peers import (
+    PEERS,
+    everything_command,
+    filesystem_command,
+    memory_command,
+    node_program,
+    npm_program,
+    peer_program,
+)
 from tests.support.processes import free_port
 
 TEXT = 'Zürich "東京" \U0001f600\n\ttab'
@@ -20,6 +30,10 @@ class PublishedServer:
     port: int | None = None
     speaks_modern: bool = False
     answers: dict = field(default_factory=dict)
+    # What the error says, for a client that works only through the gateway.
+    direct_failure: str = "Connection closed"
+    # The command and the port of a service that the server needs.
+    service: tuple[list[str], int] | None = None
 
     @property
     def address(self):
@@ -139,6 +153,42 @@ def motherduck(folder):
     return PublishedServer(command, steps, "9007199254740993", port, speaks_modern=True)
 
 
+def kubernetes(folder):
+    port, where = free_port(), {"apiVersion": "v1", "kind": "ConfigMap", "namespace": "shop", "name": "note"}
+    note = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "note", "namespace": "shop"}}
+    steps = [
+        request("prompts/list"),
+        request("resources/read", uri="file:///nothing"),
+        call("namespaces_list"),
+        call("resources_create_or_update", resource=json.dumps(note | {"data": {"text": TEXT}}, ensure_ascii=False)),
+        call("resources_get", **where),
+        call("resources_delete", **where),
+        call("resources_get", **where),
+    ]
+    settings = {
+        "clusters": [{"name": "mock", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+        "users": [{"name": "mock", "user": {}}],
+        "contexts": [{"name": "mock", "context": {"cluster": "mock", "user": "mock"}}],
+        "current-context": "mock",
+    }
+    (kubeconfig := folder / "kubeconfig").write_text(json.dumps(settings))
+    options = ["--kubeconfig", str(kubeconfig), "--cluster-provider", "kubeconfig", "--list-output", "yaml"]
+    command = ["env", "-i", f"HOME={folder}", *npm_program("compiled", "kubernetes-mcp-server"), *options]
+    api = [sys.executable, str(PEERS / "kubernetes_api.py"), str(port)]
+    return PublishedServer(command, steps, "text: ", speaks_modern=True, service=(api, port))
+
+
+def nushell(folder):
+    steps = [
+        call("evaluate", input=f"let city = {{name: '{TEXT}', size: 9007199254740992}}"),
+        call("evaluate", input="$city | update size { $in + 1 }"),
+        call("evaluate", input="$nothing"),
+        call("command_help", name="str length"),
+    ]
+    command = ["env", "-i", f"HOME={folder}", *npm_program("compiled", "nu"), "--no-config-file", "--mcp"]
+    return PublishedServer(command, steps, "9007199254740993", speaks_modern=True, direct_failure="ttlMs")
+
+
 SERVERS = {
     "server-everything": everything,
     "server-filesystem": filesystem,
@@ -147,4 +197,6 @@ SERVERS = {
     "mcp-server-sqlite": sqlite,
     "office-word-mcp-server": word,
     "mcp-server-motherduck": motherduck,
+    "kubernetes-mcp-server": kubernetes,
+    "nushell": nushell,
 }

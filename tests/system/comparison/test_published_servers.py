@@ -12,7 +12,13 @@ from tests.support.gateways import Gateway
 from tests.support.peers import PEERS, peer_program
 from tests.support.processes import Process, environment
 from tests.support.tools import ROOT
-from tests.system.comparison.differences import ACROSS_ERAS, FOR_LEGACY_CLIENTS, explain, without_client_details
+from tests.system.comparison.differences import (
+    ACROSS_ERAS,
+    WITHIN_AN_ERA,
+    explain,
+    without_client_details,
+    without_times,
+)
 from tests.system.comparison.servers import SERVERS
 
 FRAMEWORKS = ("openai-agents", "pydantic-ai")
@@ -37,6 +43,9 @@ def served(request, tmp_path_factory):
     folder, logs = tmp_path_factory.mktemp("server").resolve(), tmp_path_factory.mktemp("logs")
     server, started = SERVERS[request.param](folder), []
     try:
+        if server.service:
+            started.append(Process(server.service[0], logs / "service.log"))
+            started[-1].wait_listening(server.service[1])
         if server.port:
             started.append(Process(server.command, logs / "server.log", cwd=folder))
             started[-1].wait_listening(server.port)
@@ -60,13 +69,18 @@ def transcript(client, server, address):
 
 @pytest.mark.parametrize("client", [*LEGACY_CLIENTS, *MODERN_CLIENTS])
 def test_an_official_client(served, client):
+    if documented(served.name, client) == "gateway only":
+        with pytest.raises(AssertionError, match=served.server.direct_failure):
+            served.direct(client)
+        assert served.server.proof in json.dumps(transcript(client, served.server, served.url).outcomes)
+        return
     # A modern client cannot reach a legacy server directly, so the legacy client of its language stands in.
     crosses_eras = client in MODERN_CLIENTS and not served.server.speaks_modern
     direct = without_client_details(served.direct(client.replace("2", "1") if crosses_eras else client))
     through = without_client_details(transcript(client, served.server, served.url))
 
     assert served.server.proof in json.dumps(direct)
-    needed = explain(direct, through, ACROSS_ERAS if crosses_eras else FOR_LEGACY_CLIENTS)
+    needed = explain(direct, through, ACROSS_ERAS if crosses_eras else WITHIN_AN_ERA)
     assert (", ".join(needed) or "same") == documented(served.name, client)
 
 
@@ -91,13 +105,13 @@ def test_what_an_agents_model_is_shown(served, framework, run_agent):
     calls = [step["params"] for step in served.server.steps if step["method"] == "tools/call"]
     calls = [call for call in calls if call["name"] not in ASKING_TOOLS]
     direct, through = (
-        run_agent(framework=framework, address=address, headers=own_caller(framework), calls=calls)
+        without_times(run_agent(framework=framework, address=address, headers=own_caller(framework), calls=calls))
         for address in (served.server.address, served.url)
     )
 
     assert len(through["results"]) == len(calls), through
     if documented(served.name, framework) == "gateway only":
-        assert "Connection closed" in direct["failed"]
+        assert served.server.direct_failure in direct["failed"]
         assert served.server.proof in json.dumps(through)
     else:
         assert (through, documented(served.name, framework)) == (direct, "same")
