@@ -14,7 +14,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.wire import codec
 from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.cutover.switch import Switch
-from gateway.proxy.downstream.modern.rounds import CallSharing
+from gateway.proxy.downstream.modern.parked_calls import CallSharing
 from gateway.proxy.stages.conversations.stage import ConversationStage, always_stopped
 from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.tasks.held import HeldTask

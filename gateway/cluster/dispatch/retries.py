@@ -18,8 +18,14 @@ from gateway.core.wire import jsonrpc, mcp, sealing
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.modern.call import CallState, ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest, open_envelope
-from gateway.proxy.downstream.modern.parked_calls import RequestState, expired, open_state
-from gateway.proxy.downstream.modern.rounds import CallRounds, Round, answers_of
+from gateway.proxy.downstream.modern.parked_calls import (
+    CallRounds,
+    RequestState,
+    Round,
+    answers_of,
+    expired,
+    open_state,
+)
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5

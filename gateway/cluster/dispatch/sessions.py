@@ -2,7 +2,7 @@
 
 | Message                                    | Goes to                                                          |
 |--------------------------------------------|------------------------------------------------------------------|
-| an answer or stream of a movable call      | where waiting_streams.py finds that call, or takes it over       |
+| an answer or stream of a movable call      | where `WaitingStreams` finds that call, or takes it over         |
 | another answer or stream, or task request  | the *issuer* of the id that it names, while that one lives       |
 | a cancellation, DELETE                     | every *holder*: each replica that may be running a call          |
 | a plain call toward a modern server        | this replica, which becomes a holder                             |

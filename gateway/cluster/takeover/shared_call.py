@@ -21,7 +21,7 @@ from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Round
+from gateway.proxy.downstream.modern.parked_calls import CallRounds, CallSharing, Round
 
 _DIVERGED = "the replica that held the call is gone, and the tool did not ask the same questions when it was run again"
 # Beyond this a call is not replayed, because the answers travel in its requestState.

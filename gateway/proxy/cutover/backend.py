@@ -13,8 +13,8 @@ from gateway.core.exchange.ports import Handler, Upstream
 from gateway.core.exchange.question import Channel
 from gateway.proxy.upstream.detection import DetectingUpstream
 from gateway.proxy.upstream.legacy.session import LegacySession
-from gateway.proxy.upstream.oauth.choice import allowing_for_sign_in
 from gateway.proxy.upstream.pool import ALL_CALLERS, PooledSession
+from gateway.proxy.upstream.target import allowing_for_sign_in
 
 
 def server_id(settings: UpstreamSettings) -> str:

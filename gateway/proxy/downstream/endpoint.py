@@ -11,7 +11,7 @@ from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.downstream import LegacyDownstream
 from gateway.proxy.downstream.modern.call import CallState
 from gateway.proxy.downstream.modern.downstream import ModernDownstream
-from gateway.proxy.downstream.modern.rounds import CallSharing
+from gateway.proxy.downstream.modern.parked_calls import CallSharing
 
 
 class DualEndpoint:

@@ -15,9 +15,10 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Client
 from gateway.core.exchange.conversation import LostStates
 from gateway.core.exchange.faults import NotDelivered
+from gateway.core.exchange.ports import Upstream
 from gateway.core.wire import codec
 from gateway.limits.memory import budget_for
-from gateway.proxy.upstream.oauth.choice import token_source_for
+from gateway.proxy.upstream.oauth.source import TokenSource
 from gateway.proxy.upstream.pool import Pool
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.launcher import Launcher
@@ -31,6 +32,27 @@ T = TypeVar("T")
 GATEWAY_INFO = {"name": "mcp-era-gateway", "version": __version__}
 # How long a cancelled call may take to tell its server.
 CANCEL_SECONDS = 3.0
+
+
+def token_source_for(settings: RouteSettings, clock: Clock) -> TokenSource | None:
+    grant = settings.upstream.oauth_grant
+    if grant == "authorization_code":
+        from gateway.proxy.upstream.oauth.personal import PersonalTokens
+
+        return PersonalTokens(settings.upstream, clock)
+    if grant != "none":
+        from gateway.proxy.upstream.oauth.unattended import UnattendedTokens
+
+        return UnattendedTokens(settings, clock)
+    return None
+
+
+def allowing_for_sign_in(upstream: Upstream, tokens: TokenSource | None) -> Upstream:
+    if tokens is None:
+        return upstream
+    from gateway.proxy.upstream.oauth.personal import PersonalTokens, UpstreamWithSignIn
+
+    return UpstreamWithSignIn(upstream, tokens) if isinstance(tokens, PersonalTokens) else upstream
 
 
 def declared_capabilities(client: Client, revision: str) -> codec.Json:

@@ -16,8 +16,7 @@ from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.call import DEADLINES, TRANSITIONS, CallMachine, CallState, ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest
-from gateway.proxy.downstream.modern.parked_calls import ParkedCalls
-from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing
+from gateway.proxy.downstream.modern.parked_calls import CallRounds, CallSharing, ParkedCalls
 from gateway.proxy.listeners.outbox import Outbox
 from tests.support.clock import ManualClock
 

@@ -13,7 +13,7 @@ from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question
 from gateway.core.wire.sealing import Sealer, new_key
-from gateway.proxy.stages.tasks import modern_client
+from gateway.proxy.stages.tasks.held import serve_modern_client
 from gateway.proxy.stages.tasks.registry import Registry
 from tests.support.clock import ManualClock
 from tests.support.scripted_server import MODERN, form
@@ -45,7 +45,7 @@ async def play(chance, settings):
     async def answer():
         with contextlib.suppress(NotDelivered):
             some = {key: {"action": "accept"} for key in keys if chance.random() < 0.6}
-            await modern_client.serve(task, request("tasks/update", inputResponses=some), timeout)
+            await serve_modern_client(task, request("tasks/update", inputResponses=some), timeout)
 
     for event in chance.choices(list(EVENTS), list(EVENTS.values()), k=25):
         if event == "ask":
@@ -60,7 +60,7 @@ async def play(chance, settings):
         elif event == "finish" and not work.done():
             work.set_result(Outcome({"content": []}))
         elif event == "cancel":
-            await modern_client.serve(task, request("tasks/cancel"), timeout)
+            await serve_modern_client(task, request("tasks/cancel"), timeout)
         await asyncio.sleep(0)
 
         details = task.details()

@@ -2,7 +2,7 @@
 
 from gateway.core.exchange.call import Call, Caller, Client
 from gateway.core.wire.sealing import Sealer
-from gateway.proxy.stages.tasks.ownership import SealedIds
+from gateway.proxy.stages.tasks.registry import SealedIds
 from tests.behaviour.tasks.servers import WITH_TASKS, legacy_tasks, modern_tasks, poll
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text

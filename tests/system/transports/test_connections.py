@@ -11,8 +11,7 @@ import pytest
 from gateway.core.exchange.call import LOCAL_CALLER
 from gateway.core.exchange.faults import NotDelivered, UnknownOutcome
 from gateway.proxy.upstream.transports import http_connector
-from gateway.proxy.upstream.transports.http_errors import HttpError
-from gateway.proxy.upstream.transports.http_response import StreamCut
+from gateway.proxy.upstream.transports.http_response import HttpError, StreamCut
 from tests.support.scripted_clients import until
 from tests.system.transports.raw import CHUNKED, CLOSE, fetch, post, resolve_names_to, sized, turns
 

@@ -8,8 +8,7 @@ import pytest
 
 from gateway.core.exchange.faults import Fault, UnknownOutcome
 from gateway.proxy.upstream.transports import http_client
-from gateway.proxy.upstream.transports.http_errors import HttpError
-from gateway.proxy.upstream.transports.http_response import StreamCut
+from gateway.proxy.upstream.transports.http_response import HttpError, StreamCut
 from tests.support.scripted_clients import until
 from tests.system.transports.raw import CHUNKED, CLOSE, OK, fetch, post, sized, turns
 

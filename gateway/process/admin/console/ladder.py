@@ -16,7 +16,7 @@ from gateway.process.admin.console.records import (
     QuestionAsked,
     QuestionDropped,
 )
-from gateway.proxy.bridge.session_methods import SESSION_METHODS
+from gateway.proxy.bridge.feed import SESSION_METHODS
 from gateway_rules import Rule, is_modern
 
 Path = Literal["from-client", "to-client", "to-server", "from-server", "note"]

@@ -30,8 +30,17 @@ from gateway.core.wire.codec import Json
 from gateway.core.work import CallWork
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.envelope import OpenRequest, completed
-from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls, RequestState, expired
-from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, Delivery, Round, size_of
+from gateway.proxy.downstream.modern.parked_calls import (
+    CallRounds,
+    CallSharing,
+    Delivery,
+    FinishedCall,
+    ParkedCalls,
+    RequestState,
+    Round,
+    expired,
+    size_of,
+)
 
 
 class CallState(Enum):

@@ -13,8 +13,16 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.modern.call import ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest, check_listen_filter, open_envelope, open_notification
-from gateway.proxy.downstream.modern.parked_calls import FinishedCall, ParkedCalls, RequestState, expired, open_state
-from gateway.proxy.downstream.modern.rounds import CallRounds, CallSharing, answers_of
+from gateway.proxy.downstream.modern.parked_calls import (
+    CallRounds,
+    CallSharing,
+    FinishedCall,
+    ParkedCalls,
+    RequestState,
+    answers_of,
+    expired,
+    open_state,
+)
 
 
 class ModernDownstream:

@@ -211,7 +211,7 @@ class LegacyConnection:
         return self._link.request(message, self.call, self.receive, headers)
 
     def _resume_point(self, request_id: int) -> Json | None:
-        """Part of a stored format, which `adoption` reads."""
+        """Part of a stored format, which `_AdoptedSession` and its connection read."""
         link = self._link
         if not isinstance(link, StreamableLink) or not link.has_session:
             return None

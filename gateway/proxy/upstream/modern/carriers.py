@@ -16,9 +16,8 @@ from gateway.proxy.upstream.modern.revisions import ask_once_more, revisions_off
 from gateway.proxy.upstream.pool import ALL_CALLERS, PooledSession
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.http_client import HttpClient
-from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader
-from gateway.proxy.upstream.transports.http_response import Response
+from gateway.proxy.upstream.transports.http_response import HttpError, Response
 from gateway.proxy.upstream.transports.link import Receiver, Sender, extra_headers
 from gateway.proxy.upstream.transports.stdio import Process, StdioLink
 from gateway_rules import LATEST

@@ -8,7 +8,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urljoin
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -24,6 +24,7 @@ from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire import headers as names
 from gateway.limits.memory import budget_for
 from gateway.proxy.upstream.oauth.source import TokenSource
+from gateway.proxy.upstream.transports.cookies import joined_cookies
 from gateway.proxy.upstream.transports.http_connector import (
     ReusedConnectionClosed,
     ServerConnector,
@@ -31,15 +32,15 @@ from gateway.proxy.upstream.transports.http_connector import (
     UnixServerConnector,
     sends_new_work,
 )
-from gateway.proxy.upstream.transports.http_errors import HttpError, challenge_in, reason_in
-from gateway.proxy.upstream.transports.http_request import merged_headers, path_of
-from gateway.proxy.upstream.transports.http_response import Response
+from gateway.proxy.upstream.transports.http_response import HttpError, Response, challenge_in, reason_in
 from gateway.proxy.upstream.transports.link import too_large, with_own_id
 from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber, shown_url
 from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, ServerSecrets, answers_in, parts_of_header
 
 if TYPE_CHECKING:
     from gateway.telemetry.redaction.wire_log import WireLog
+
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 _MAX_REDIRECTS = 3
 _MAX_HEADER_BYTES = 64 * 1024
@@ -56,6 +57,24 @@ _DEFAULT_IDLE_SECONDS = {"http": 4.0, "https": 50.0}
 _MAY_CARRY_OUTCOME = (400, 404)
 # Control characters, and bytes that were not UTF-8, which aiohttp would leave out without a word.
 _ILLEGAL_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+
+
+def path_of(address: str) -> str:
+    """Escapes only what a request line cannot hold. yarl would also turn `%3A` into `:`, which breaks signed URLs."""
+    parts = urlsplit(address)
+    path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    return quote(path, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+
+
+def merged_headers(given: dict[str, str], protocol: Mapping[str, str]) -> dict[str, str]:
+    """`given` has the caller's and the operator's headers, in lower case. They give way to the protocol's."""
+    cookie = given.get("cookie")
+    for name in (*map(str.lower, protocol), *_FRAMING_HEADERS):
+        given.pop(name, None)
+    given.update(protocol)
+    if cookie and "cookie" in protocol:  # a load balancer's cookie must not displace the one that signs in
+        given["cookie"] = joined_cookies(cookie, protocol["cookie"])
+    return given
 
 
 class HttpClient:

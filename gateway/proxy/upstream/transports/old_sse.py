@@ -11,9 +11,8 @@ from gateway.core.wire.codec import Json
 from gateway.core.wire.lines import TooLargeError
 from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_client import HttpClient
-from gateway.proxy.upstream.transports.http_errors import HttpError
 from gateway.proxy.upstream.transports.http_reply import is_stream
-from gateway.proxy.upstream.transports.http_response import Response
+from gateway.proxy.upstream.transports.http_response import HttpError, Response
 from gateway.proxy.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
 from gateway.telemetry.redaction.scrubber import shown_url
 
