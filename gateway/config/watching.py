@@ -41,6 +41,7 @@ class FileWatcher(Generic[T]):
     ) -> None:
         # The files as they were when they were last read.
         self.read: Stamps = {}
+        self.is_rejected = False
         self._clock = clock
         self._load = load
         self._adopt = adopt
@@ -73,7 +74,9 @@ class FileWatcher(Generic[T]):
             loaded = self.load()
             if self._stamps() == self.read:
                 self._adopt(loaded)
+                self.is_rejected = False
         except ConfigError as error:
+            self.is_rejected = True
             self._reject(error)
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from gateway.cluster.replicas import Replicas
 from gateway.config.auth import AuthSettings
 from gateway.config.changes import auth_after_removal, put_auth_in_force
 from gateway.config.settings import RouteSettings, Settings
+from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.core.background import spawn, spawn_into
 from gateway.core.exchange.call import Caller
@@ -44,6 +45,9 @@ class RouteTable:
     def open_front(self) -> HttpFront:
         for name, route in self.routes.items():
             self._sites[name] = self._site(route, self._authenticator(self._shared.settings, name))
+            for server in route.settings.servers:
+                if missing := _missing_program(name, server):
+                    log.warning("program_missing", route=name, error=missing)
         self.front = HttpFront(self._shared.settings, self._sites.values(), self._shared.clock)
         return self.front
 
@@ -67,8 +71,10 @@ class RouteTable:
             if running is None or running.servers != route.servers:
                 for server in route.servers:
                     check_target(route.for_server(server), self._shared.clock)
-                    if server.command and (running is None or server not in running.servers):
-                        _check_program(name, server.command[0], server.env.get("PATH"))
+                    is_new = running is None or server not in running.servers
+                    missing = _missing_program(name, server) if is_new else None
+                    if missing:  # a mistyped command must not replace a server that works
+                        raise ConfigError(missing)
             # An unchanged one keeps the issuer's keys, so a reload needs no issuer.
             if running is None or _identifying(running) != _identifying(route):
                 authenticators[name] = self._authenticator(new, name)
@@ -146,10 +152,10 @@ class RouteTable:
         await asyncio.gather(*self._closing, *(route.close() for route in self.routes.values()))
 
 
-def _check_program(route: str, program: str, path: str | None) -> None:
-    """A mistyped command must not replace a server that works."""
-    if shutil.which(program, path=path) is None:
-        raise ConfigError(f"route {route}: cannot find the program {program!r}, or it is not executable")
+def _missing_program(route: str, server: UpstreamSettings) -> str | None:
+    if server.command is None or shutil.which(server.command[0], path=server.env.get("PATH")):
+        return None
+    return f"route {route}: cannot find the program {server.command[0]!r}, or it is not executable"
 
 
 def _identifying(route: RouteSettings) -> object:

@@ -70,6 +70,11 @@ class Metrics:
         self.candidate_calls = counter("candidate_calls", "Calls that ended on the route's candidate.", "outcome")
         self.shadows = counter("shadow_calls", "Calls that were copied to the candidate, by comparison.", "result")
         self.reloads = Counter("mcp_gateway_reloads", "Reloads of the configuration.", ("result",), registry=registry)
+        self.file_rejected = Gauge(
+            "mcp_gateway_reload_rejected", "1 while a file's last change is not in force.", ("file",), registry=registry
+        )
+        self.upstream_up = gauge("upstream_up", "1 while the route's server takes connections, or its program starts.")
+        self.tool_failures = counter("tool_failures", "Tool calls that failed.", "tool", "outcome")
         self.lossy_rewrites = counter("lossy_rewrites", "Translations that lost something, by rule.", "rule")
         self.calls_in_flight = gauge("calls_in_flight", "Calls that are running or parked, and listen streams.")
         self.parked_calls = gauge("parked_calls", "Calls that are held open upstream while a modern client answers.")

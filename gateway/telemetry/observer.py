@@ -20,6 +20,9 @@ from gateway_rules import Rule
 
 _LONGEST_NAME = 200
 _MAX_ACTIONS = 20
+_NO_FAILURE = ("ok", "input_required", "cancelled")
+# A client can make names up, so only a few labels go to tools that the server has not been seen to list.
+_MAX_TOOL_LABELS, _MAX_UNLISTED_LABELS, _MAX_LISTED_TOOLS = 100, 20, 10_000
 
 
 class Observer:
@@ -34,6 +37,8 @@ class Observer:
         self.open_questions: dict[Question, Call] = {}
         self._series: dict[tuple[str, ...], tuple[Counter, Histogram]] = {}
         self._question_series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
+        self._listed_tools: set[str] = set()
+        self._tool_labels: set[str] = set()
         metrics.calls_in_flight.labels(route).set_function(lambda: self.in_flight)
 
     @property
@@ -52,6 +57,8 @@ class Observer:
                 with logging_about(call):
                     outcome = await inner(call, watched)
                 label = ending_of(outcome).reason
+                if call.method == mcp.LIST_TOOLS and len(self._listed_tools) < _MAX_LISTED_TOOLS:
+                    self._listed_tools.update(mcp.named_entries(outcome.body.get("tools"), "name"))
                 return outcome
             except asyncio.CancelledError as error:
                 label = ending_of(error, call.interruption).reason
@@ -81,6 +88,8 @@ class Observer:
         series[0].inc()
         if method != mcp.LISTEN:
             series[1].observe(seconds)
+        if label not in _NO_FAILURE and method == mcp.CALL_TOOL:
+            self.metrics.tool_failures.labels(self.route, self._tool_label(name or ""), label).inc()
         if (loss := call.state_loss) is not None:
             self.metrics.state_lost.labels(self.route, loss.cause).inc()
             log.warning("state_lost", route=self.route, cause=loss.cause, error=loss.message, about=call)
@@ -106,6 +115,12 @@ class Observer:
             # What a client said in refusing a question is an answer of a kind.
             detail = {} if fault.reason == "question_refused" else {"error": fault.message}
             (log.info if isinstance(fault, ClientFault) else log.warning)("call", about=call, **line, **detail)
+
+    def _tool_label(self, name: str) -> str:
+        most = _MAX_TOOL_LABELS if name in self._listed_tools else _MAX_UNLISTED_LABELS
+        if len(self._tool_labels) < most and 0 < len(name) <= _LONGEST_NAME and name.isprintable():
+            self._tool_labels.add(name)
+        return name if name in self._tool_labels else "_OTHER"
 
     def settled(self, question: Question, asked_at: float, answer: Outcome | None) -> None:
         self.open_questions.pop(question, None)

@@ -137,3 +137,9 @@ def is_new_work(message: object) -> bool:
 def is_extension_notification(method: str) -> bool:
     """The protocol's own notifications from a client belong to one hop, and its requests need an id."""
     return method not in KNOWN_METHODS and method not in SKILL_METHODS and method not in _CLIENT_NOTIFICATIONS
+
+
+def named_entries(entries: object, key: str) -> dict[str, Json]:
+    """The well-formed entries of a list, by their names."""
+    listed = entries if isinstance(entries, list) else ()
+    return {entry[key]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get(key), str)}

@@ -43,6 +43,7 @@ class AdminFront:
         self.pages |= {"/drain": self._drain, "/drained": self._drained}
         self.console_pages: dict[str, Page] = {}
         self._registry = metrics.registry
+        self._upstream_up = metrics.upstream_up
         self._routes = routes
         self._replicas = replicas
 
@@ -87,4 +88,9 @@ class AdminFront:
         return web.Response(text="drained\n")
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
+        routes = [] if self.is_draining else list(self._routes.values())
+        verdicts = await asyncio.gather(*(route.is_ready(backs_off=True) for route in routes))
+        for route, is_up in zip(routes, verdicts, strict=True):
+            if route.name in self._routes:  # a reload may have removed it meanwhile
+                self._upstream_up.labels(route.name).set(is_up)
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -18,6 +18,7 @@ from gateway.core.background import spawn_into
 from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Challenge, Fault, LimitFault, as_fault, invalid_request
+from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc
 from gateway.limits.descriptors import NO_CONNECTION_LEFT
 from gateway.proxy.listeners import cors
@@ -161,6 +162,7 @@ class HttpFront:
         origin = headers.get("Origin")
         shared = cors.response_headers(origin) if origin is not None and self._guard.lists_origin(origin) else None
         response: web.StreamResponse
+        is_sign_in_limit = False
         try:
             self._guard.check(headers.get("Host", ""), origin)
             if page is None:
@@ -172,11 +174,16 @@ class HttpFront:
                 response = await self._serve_without_caller(request, page, origin)
         except Exception as error:
             fault = as_fault(error)
+            is_sign_in_limit = fault.reason == "sign_in_limit"
             if page is not None:
                 page.site.on_refusal(fault)
             response = fault_response(fault)
         if response.status >= 401 and page is not None:
             self._name_metadata(request, response, page)
+            if response.status in (401, 403) or is_sign_in_limit:
+                # Anyone can write the header, so it stands beside the connection's address.
+                source = {"address": request.remote, "forwarded_for": headers.get("X-Forwarded-For", "")[-200:] or None}
+                log.info("access_refused", route=page.site.name, status=response.status, **source)
         if "Set-Cookie" in response.headers and (self.tls or headers.get("X-Forwarded-Proto") == "https"):
             response.headers["Set-Cookie"] += "; Secure"
         if shared is not None and not response.prepared:

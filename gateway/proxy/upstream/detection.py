@@ -37,7 +37,7 @@ _PING_AFTER_SECONDS = 0.25
 
 # How often a legacy HTTP server is asked whether it has learnt the modern era, while calls would prefer that.
 RECHECK_SECONDS = 60.0
-_START_RETRY_SECONDS = 10.0
+_START_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 10.0, 3600.0
 # A readiness check waits this long for the first answer of a child. Kubernetes allows it a second.
 _READY_WAIT_SECONDS = 0.5
 _MAX_SERVER_VERSIONS = 100
@@ -174,6 +174,7 @@ class DetectingUpstream:
         self._probe_met_silence = False
         self._warming: asyncio.Task[Fault | None] | None = None
         self._warmed_at = -math.inf
+        self._retry_pause = _START_RETRY_SECONDS
         self._connecting = 0
         self._first_detection: asyncio.Future[None] | None = None
         self._starts = self._child_has_answered = False
@@ -398,12 +399,17 @@ class DetectingUpstream:
             self._decide("modern", "legacy")
         return None
 
-    async def is_ready(self) -> bool:
+    async def is_ready(self, *, backs_off: bool = False) -> bool:
+        """If it `backs_off`, a program that keeps failing is launched ever more rarely."""
         if self.target.http is not None:
             return await self.target.http.is_reachable()
         clock = self.target.clock
+        if self._starts:
+            self._retry_pause = _START_RETRY_SECONDS
+        pause = self._retry_pause if backs_off else _START_RETRY_SECONDS
         is_starting = self._connecting or (self._warming is not None and not self._warming.done())
-        if not self._starts and not is_starting and clock.now() - self._warmed_at > _START_RETRY_SECONDS:
+        if not self._starts and not is_starting and clock.now() - self._warmed_at > pause:
+            self._retry_pause = min(2 * self._retry_pause, _LONGEST_RETRY_SECONDS)
             self._warmed_at, self._warming = clock.now(), spawn(self._warm())
             await asyncio.wait([self._warming], timeout=_READY_WAIT_SECONDS)
         return self._starts

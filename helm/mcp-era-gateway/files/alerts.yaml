@@ -24,6 +24,24 @@ groups:
           summary: "{{ $labels.instance }} cannot reach its store."
           description: Plain calls go on, but answers that land on another replica fail.
 
+      - alert: McpGatewayUpstreamDown
+        expr: min by (namespace, job, route) (mcp_gateway_upstream_up{job=~".*mcp-era-gateway.*"}) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The server of route {{ $labels.route }} is down."
+          description: A replica cannot connect to it, or cannot start its program. `validate --live` names the cause.
+
+      - alert: McpGatewayReloadRejected
+        expr: max by (namespace, job, file) (mcp_gateway_reload_rejected{job=~".*mcp-era-gateway.*"}) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The last change to the {{ $labels.file }} file was rejected, and is not in force."
+          description: See `config_rejected` or `rules_rejected` in the log. Correct the file before a replica restarts with it.
+
       - alert: McpGatewayUpstreamFailing
         expr: |
           sum by (namespace, job, route) (rate(mcp_gateway_calls_total{job=~".*mcp-era-gateway.*",

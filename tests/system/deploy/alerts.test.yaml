@@ -1,5 +1,5 @@
 # Unit tests for `promtool test rules`. Each alert fires in one case, and stays quiet in the first.
-rule_files: [../../helm/mcp-era-gateway/files/alerts.yaml]
+rule_files: [../../../helm/mcp-era-gateway/files/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
@@ -9,6 +9,8 @@ tests:
       - {series: 'up{job="mcp-era-gateway"}', values: 1x20 0x2 1x40}
       - {series: 'up{job="other"}', values: 0x60}
       - {series: 'mcp_gateway_store_up{job="mcp-era-gateway"}', values: 1x60}
+      - {series: 'mcp_gateway_upstream_up{job="mcp-era-gateway", route="a"}', values: 1x19 0x3 1x40}
+      - {series: 'mcp_gateway_reload_rejected{job="mcp-era-gateway", file="config"}', values: 0x19 1x3 0x40}
       - {series: 'process_open_fds{job="mcp-era-gateway"}', values: 700x60}
       - {series: 'process_max_fds{job="mcp-era-gateway"}', values: 1000x60}
       - series: mcp_gateway_calls_total{job="mcp-era-gateway", outcome="ok", client_era="legacy", server_era="legacy"}
@@ -38,6 +40,21 @@ tests:
           - {labels: '{alertname="McpGatewayDown", instance="a"}', value: 1}
           - {labels: '{alertname="McpGatewayStoreDown", instance="b"}', value: 1}
           - {labels: '{alertname="McpGatewayFileDescriptors", instance="c"}', value: 1}
+
+  - name: a server that is down and a file that stays rejected, with no traffic
+    interval: 1m
+    input_series:
+      - {series: 'mcp_gateway_upstream_up{job="mcp-era-gateway", instance="a", route="cut-off"}', values: 0x60}
+      - {series: 'mcp_gateway_upstream_up{job="mcp-era-gateway", instance="b", route="cut-off"}', values: 1x60}
+      - {series: 'mcp_gateway_upstream_up{job="mcp-era-gateway", instance="a", route="fine"}', values: 1x60}
+      - {series: 'mcp_gateway_reload_rejected{job="mcp-era-gateway", instance="a", file="rules"}', values: 1x60}
+      - {series: 'mcp_gateway_reload_rejected{job="mcp-era-gateway", instance="a", file="config"}', values: 0x60}
+    promql_expr_test:
+      - expr: count by (alertname, route, file) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="McpGatewayUpstreamDown", route="cut-off"}', value: 1}
+          - {labels: '{alertname="McpGatewayReloadRejected", file="rules"}', value: 1}
 
   - name: routes in lasting trouble
     interval: 1m

@@ -58,6 +58,7 @@ async def traffic(rig):
         await modern.retry(asked, state="made up")
         assert (await modern.retry(asked, {"answer": accept(answer="yes")})).text == "done"
         await legacy.request("tools/list")
+        await legacy.call("no-such-tool")
         await modern.post(b"{")
 
     return send

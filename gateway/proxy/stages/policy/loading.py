@@ -48,12 +48,17 @@ def rules_of_tool_lists(route: RouteSettings) -> Iterator[LoadedRule]:
 
 
 def load_rules(
-    path: Path, *, routes: Collection[str] | None = None, before_reading: Callable[[Path], object] = lambda path: None
+    path: Path,
+    *,
+    routes: Collection[str] | None = None,
+    before_reading: Callable[[Path], object] = lambda path: None,
+    replaces_rules: bool = False,
 ) -> list[LoadedRule]:
     """With `routes`, a rule that matches none of them is a mistake."""
     before_reading(path)
     document = read_document(path)
-    if not document.data:
+    # A file that was cut short after `rules:` must not end the rules that are in force.
+    if not document.data or (replaces_rules and document.data.get("rules", []) is None):
         raise ConfigError(f"{path}:1: the file is empty; for no rules, write `rules: []`")
     mistakes: list[Mistake] = []
     loaded: list[LoadedRule] = []

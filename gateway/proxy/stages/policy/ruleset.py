@@ -18,6 +18,7 @@ _SIMPLE_EXPRESSION = re.compile(r"\{[\w,]+\}")
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*:)?(//[^/?#]*)?([^?#]*)(\?[^#]*)?(#.*)?", re.S)
 _BLANKS = "".join(map(chr, range(0x21)))
 
+_RESTRICTING = ("hide", "confirm", "scopes", "decline", "review")
 _REMEMBERED_VERDICTS = 8192
 _LONGEST_REMEMBERED_NAME = 256
 
@@ -120,6 +121,7 @@ class LoadedRule:
             self.values["app"] = app
         if rule.roots is not None:
             self.values["roots"] = [root.model_dump(exclude_none=True) for root in rule.roots]
+        self.is_guard = any(self.values.get(action) not in (None, False, "never") for action in _RESTRICTING)
         self._routes = compile_globs(match.route or ["*"])
         self._clients = compile_globs(match.client) if match.client else None
         self._names = compile_globs(self.globs)
