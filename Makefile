@@ -5,6 +5,8 @@ PYTHON ?= python3
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 
 VENV := .venv
+# The file in requirements/ that `make dev` installs: dev or lowest. Give another VENV with it.
+PINS := dev
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 NODE_PEERS := tests/peers/node
@@ -59,7 +61,7 @@ same-version:
 	  && grep -qxF 'version: $(VERSION)' $(CHART)/Chart.yaml && grep -qxF 'appVersion: "$(VERSION)"' $(CHART)/Chart.yaml \
 	  || { echo 'The versions in gateway/__init__.py and $(CHART)/Chart.yaml must all be $(VERSION).' >&2; exit 1; }
 
-dev: $(VENV)/.dev ## Install the gateway, its extras and the development tools in .venv
+dev: $(VENV)/.$(PINS) ## Install the gateway, its extras and the development tools in .venv
 
 peers: .peers/mcp1/.installed .peers/cao/.installed .peers/agents/.installed .peers/fastmcp/.installed ## Install the SDKs and servers that the tests talk to
 peers: .peers/word/.installed .peers/sqlite/.installed .peers/installers/.installed .peers/oidc/.installed
@@ -71,7 +73,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.runtime $(VENV)/.dev: $(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/python
+$(VENV)/.runtime $(VENV)/.dev $(VENV)/.lowest: $(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --requirement $< --editable .
 	@touch $@
 
@@ -91,12 +93,16 @@ $(NPM_PEERS:%=.peers/%/.installed): .peers/%/.installed: tests/peers/%/package.j
 
 # Existing pins stay where they still fit. To move them: make pins PIN_ARGS=--upgrade
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make pins" $(PIN_ARGS)
+# The lowest versions do not fit every Python, so they are pinned for 3.11 alone.
+COMPILE_HERE := $(filter-out --universal,$(COMPILE))
 EXTRAS := --extra redis --extra otel
 
 pins: ## Rewrite the pinned dependencies (needs uv and npm)
 	$(COMPILE) pyproject.toml $(EXTRAS) --group dev --output-file requirements/dev.txt
 	$(COMPILE) pyproject.toml $(EXTRAS) --constraint requirements/dev.txt --no-annotate --output-file requirements/extras.txt
 	$(COMPILE) pyproject.toml --constraint requirements/dev.txt --no-annotate --output-file requirements/runtime.txt
+	$(COMPILE_HERE) pyproject.toml $(EXTRAS) --resolution lowest-direct --no-deps --no-header --no-annotate \
+	  | $(COMPILE_HERE) pyproject.toml $(EXTRAS) --group dev --constraint - --no-annotate --output-file requirements/lowest.txt
 	for peer in requirements/*.in; do $(COMPILE) $$peer --output-file $${peer%.in}.txt || exit; done
 	for peer in node $(NPM_PEERS); do (cd tests/peers/$$peer && npm install --package-lock-only) || exit; done
 

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.support.peers import NODE_PEERS
 from tests.support.tools import ROOT
@@ -17,6 +18,7 @@ DECLARED = {
     "runtime": RUNTIME,
     "extras": [*RUNTIME, *EXTRAS],
     "dev": [*RUNTIME, *EXTRAS, *PYPROJECT["dependency-groups"]["dev"]],
+    "lowest": [*RUNTIME, *EXTRAS, *PYPROJECT["dependency-groups"]["dev"]],
 }
 
 
@@ -33,6 +35,13 @@ def test_each_declared_dependency_is_pinned_within_its_range(name):
         versions = [version for package, version in pinned if package == canonicalize_name(wanted.name)]
         assert versions, f"{wanted} is not in requirements/{name}.txt: run make pins"
         assert all(version in wanted.specifier for version in versions), f"{wanted} is pinned at {versions}"
+
+
+def test_each_lower_bound_is_a_version_that_ci_runs():
+    lowest = {(package, Version(version)) for package, version in pins("lowest")}
+    for wanted in map(Requirement, [*RUNTIME, *EXTRAS]):
+        [bound] = [Version(each.version) for each in wanted.specifier if each.operator == ">="]
+        assert (canonicalize_name(wanted.name), bound) in lowest, f"{wanted}: raise the bound, or run make pins"
 
 
 def test_the_tests_run_on_the_versions_that_users_get():
