@@ -150,6 +150,7 @@ class Passing:
             checked_upstream="authorization" in crossing,
             scopes=caller.scopes,
             name=caller.name,
+            identity=caller.identity,
         )
 
     async def close(self) -> None:

@@ -18,6 +18,7 @@ from gateway.core.kept import drop_oldest
 _SPACE_SEPARATED = ("scope", "scp")
 
 MAX_REMEMBERED = 10_000
+_IDENTITY_CLAIMS = ("sub", "oid", "uid", "email", "upn", "preferred_username")
 
 
 def claim_at(claims: Mapping[str, Any], path: str) -> Any:
@@ -38,6 +39,10 @@ def values_of(claims: Mapping[str, Any], path: str) -> list[str]:
     if isinstance(found, str):
         return found.split() if path in _SPACE_SEPARATED else [found]
     return [item for item in found if isinstance(item, str)] if isinstance(found, list) else []
+
+
+def identity_in(claims: Mapping[str, Any]) -> dict[str, str]:
+    return {name: claims[name] for name in _IDENTITY_CLAIMS if isinstance(claims.get(name), str) and claims[name]}
 
 
 def scopes_in(claims: Mapping[str, Any], settings: JwtSettings) -> frozenset[str]:
@@ -100,7 +105,7 @@ class TokenVerifier:
             cause = f"The token needs the scopes {self._needed}."
             raise bearer_challenge(403, cause, error="insufficient_scope", scope=self._needed)
         caller_id = f"jwt:{digest(settings.issuer, subject)}"
-        return Caller(caller_id, verified=True, scopes=scopes, name=subject), good_until
+        return Caller(caller_id, verified=True, scopes=scopes, name=subject, identity=identity_in(claims)), good_until
 
     def _check_times(self, claims: Mapping[str, Any]) -> float:
         now, leeway = self._clock.wall(), self._settings.leeway

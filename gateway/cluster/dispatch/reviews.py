@@ -23,11 +23,16 @@ from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.stages.reviews.saved import call_of
-from gateway.proxy.stages.reviews.status import CaseHolder, CaseState, CaseStatus
+from gateway.proxy.stages.reviews.status import CaseHolder, CaseState, CaseStatus, OwnCases
 
 # Stands where a relayed request names its route. No route can have this name.
 REVIEWS_ROUTE = "/reviews"
 VERSION = 1
+# One record names each replica at which reviews have waited, with their ids and the time when the last one expires.
+# A living replica is asked for its list. The ids are for the reviews of one that has gone.
+_INDEX = "waiting-reviews"
+_INDEX_SECONDS = 30 * 86_400
+_INDEXED_PER_SECOND = 2000
 
 
 class _RequestCancelled(Exception):
@@ -42,14 +47,62 @@ class SharedReviews:
         self._records = records
         self._membership = membership
         self._relay = relay
-        self._own: CaseHolder | None = None
+        self._own: OwnCases | None = None
+        self._index_is_stale = False
+        self._indexing = asyncio.Lock()
+        membership.on_reconnect.append(self.note_waiting)
         self._ended = _EndedCases(records)
 
     def answering(self, case_id: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._takeover.answering(review_place(case_id))
 
-    def offer(self, own: CaseHolder) -> None:
+    def offer(self, own: OwnCases) -> None:
         self._own = own
+
+    def note_waiting(self) -> None:
+        if not self._index_is_stale:
+            self._index_is_stale = True
+            spawn(self._write_index())
+
+    async def _write_index(self) -> None:
+        async with self._indexing:
+            self._index_is_stale = False
+            waiting = [] if self._own is None else self._own.waiting()
+            expiries = {status.facts.id: status.for_person.expires_at for status in waiting if status.for_person}
+            if expiries:
+                entry = {"ids": list(expiries), "until": max(expiries.values())}
+                await self._change_index(self._membership.replica, entry)
+                await asyncio.sleep(len(expiries) / _INDEXED_PER_SECOND)  # a burst of reviews shares a few writes
+
+    async def _change_index(self, replica: str, entry: Json) -> None:
+        def change(record: Json | None) -> Json:
+            entries = (record or {"replicas": {}})["replicas"] | {replica: entry}
+            now = self._takeover.own.claims.clock.wall()
+            return {"replicas": {name: each for name, each in entries.items() if each["until"] > now}}
+
+        await self._records.update(_INDEX, change, _INDEX_SECONDS)
+
+    async def waiting(self) -> tuple[list[CaseStatus], bool]:
+        try:
+            entries = (await self._records.read(_INDEX) or {"replicas": {}})["replicas"]
+        except Fault:
+            return [], True
+        entries.pop(self._membership.replica, None)
+        found = await asyncio.gather(*(self._waiting_at(name, entry["ids"]) for name, entry in entries.items()))
+        return [status for statuses in found for status in statuses or ()], None in found
+
+    async def _waiting_at(self, replica: str, case_ids: list[str]) -> list[CaseStatus] | None:
+        """None if it cannot be known. A look at a case whose replica has gone takes it over, if it can move."""
+        with contextlib.suppress(Fault):
+            response = await _RemoteHolder(replica, self._membership, self._relay).request({"do": "list"})
+            if response is not None:
+                return msgspec.convert(response["waiting"], list[CaseStatus])
+            found = [await self.holder(replica).look(case_id) for case_id in case_ids]
+            waiting = [status.in_brief() for status in found if status and status.unanswered]
+            if not waiting:
+                await self._change_index(replica, {"ids": [], "until": 0})
+            return waiting
+        return None
 
     def holder(self, replica: str) -> CaseHolder:
         return _CurrentHolder(lambda case_id: self._locate(case_id, replica), self._ended)
@@ -94,6 +147,8 @@ class SharedReviews:
         try:
             if self._own is None or request["version"] > VERSION:
                 raise Fault("wrong_route", "The replica that holds this review is an older gateway. Try again.")
+            if request["do"] == "list":
+                return reply.finish(codec.dumps({"waiting": [_as_json(status) for status in self._own.waiting()]}))
             await self._takeover.refuse_if_left(review_place(request["case_id"]))
             if request["do"] == "wait":
                 status = await self._own.wait(request["case_id"], caller, request["seconds"])
@@ -185,16 +240,21 @@ class _RemoteHolder:
         return await self._ask({"do": "answer", "case_id": case_id, "number": number} | given)
 
     async def _ask(self, request: Json, caller: Caller = LOCAL_CALLER) -> CaseStatus | None:
+        status = (await self.request(request, caller) or {}).get("status")
+        return None if status is None else msgspec.convert(status, CaseStatus)
+
+    async def request(self, request: Json, caller: Caller = LOCAL_CALLER) -> Json | None:
+        """None if the replica has gone."""
         if await self._membership.status_of(self._replica) == "dead":
             return None
         reply = Outbox(0)
         incoming = Incoming("POST", request | {"version": VERSION}, caller)
         await self._relay.forward(self._replica, REVIEWS_ROUTE, incoming, reply)
-        response = codec.loads(reply.body or b"")
+        response: Json = codec.loads(reply.body or b"")
         if (error := response.get("error")) is not None:
             kind = ClientFault if reply.status == 400 else Fault
             raise kind(error["data"].get("reason", "internal_error"), error["message"])
-        return None if response["status"] is None else msgspec.convert(response["status"], CaseStatus)
+        return response
 
 
 def _as_json(value: object) -> object:

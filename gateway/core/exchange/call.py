@@ -42,6 +42,8 @@ class Caller:
     conversation_sign: str | None = field(default=None, repr=False)
     # The part of the request's query string that crosses to the server, encoded.
     query: str = field(default="", repr=False)
+    # The claims of a verified token that say who the person is, by which a review knows its caller among approvers.
+    identity: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def has_credential(self) -> bool:

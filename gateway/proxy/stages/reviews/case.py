@@ -15,6 +15,7 @@ from gateway.core.exchange.faults import Fault, NotDelivered, as_fault
 from gateway.core.exchange.input_requests import AnswerTimeout, answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import ConfirmationQuestion, Question
+from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.core.work import CallWork
 from gateway.proxy.stages.reviews.status import Asked, CaseEnding, CaseFacts, CaseState, CaseStatus, Decision
@@ -91,12 +92,15 @@ class Case:
         # The number of the latest question that the caller has been told of.
         self._told = last_number
         self._following_up = 0
+        self._last_asked = 0
         self._longest_hold = float("inf")
 
     def status(self) -> CaseStatus:
         is_open = self._session is not None and not self._session.closed
         person, client = self._first(for_person=True), self._first(for_person=False)
-        return CaseStatus(self.facts, self.state, is_open, person, client, self._decision, self.ending)
+        return CaseStatus(
+            self.facts, self.state, is_open, person, client, self._decision, self.ending, last_asked=self._last_asked
+        )
 
     @property
     def open_questions(self) -> int:
@@ -136,6 +140,7 @@ class Case:
         if not for_person:
             self._wake()
             return asked
+        self._last_asked = asked.number
         if self._following_up:
             self.shown = self._told = asked.number
         self._step(CaseEvent.QUESTION)
@@ -175,7 +180,9 @@ class Case:
         item.is_being_answered, item.asked.is_late = True, item.question.is_late
         self.answers.append(answer.body)
         if item.is_for_person:
-            self._decision = Decision(item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall())
+            self._decision = Decision(
+                item.asked, answer.body["action"], answer.decided_by.name, self._clock.wall(), codec.digest(answer.body)
+            )
         try:
             await self._sender.send(prepared, self.call)
         except NotDelivered:  # the question is open again

@@ -127,6 +127,7 @@ class Cases:
             opened_at=self._clock.wall(),
             page_key=KEY_PREFIX + secrets.token_urlsafe(24),
             app_key=KEY_PREFIX + secrets.token_urlsafe(24) if has_app else None,
+            caller_identity=call.caller.identity,
         )
         # The case's id is left out: for an anonymous caller, it is the right to fetch the result.
         log.info("review_opened", about=call, route=call.route, access=self._settings.review.access)
@@ -180,6 +181,8 @@ class Cases:
         if (entry := self._entries.get(case_id)) is None:
             return
         entry.on_change(case)
+        if case.state is CaseState.ASKING:
+            self._others.note_waiting()
         if case.ending is None:
             return
         status, seconds = case.status(), case.ending.at + self._settings.review.keep - self._clock.wall()
@@ -226,6 +229,16 @@ class Cases:
         """Whether an earlier run of the `stdio` command opened the case, and so its agent has gone."""
         match = CASE_ID.fullmatch(case_id)
         return self.serves_one_agent and match is not None and match[1] != self._replica
+
+    def waiting(self) -> list[CaseStatus]:
+        statuses = (entry.case.status() for entry in self._entries.values())
+        return [status.in_brief() for status in statuses if status.unanswered is not None]
+
+    async def all_waiting(self) -> tuple[list[CaseStatus], bool]:
+        """Those of every replica, the oldest first, and whether some may be missing."""
+        elsewhere, is_partial = await self._others.waiting()
+        by_id = {status.facts.id: status for status in (*elsewhere, *self.waiting())}
+        return sorted(by_id.values(), key=lambda status: status.facts.opened_at), is_partial
 
     def holds(self, case_id: str) -> bool:
         return case_id in self._entries

@@ -40,7 +40,9 @@ def _describe_session(session: ClientSession, offer: TaskOffer) -> Json:
 
 
 def facts_of(described: Json) -> CaseFacts:
-    known = {member.name: described["case"][member.name] for member in fields(CaseFacts)}
+    known = {
+        member.name: described["case"][member.name] for member in fields(CaseFacts) if member.name in described["case"]
+    }
     known["arguments"] = arguments_of(known["method"], described["params"])
     return CaseFacts(**known)
 

@@ -11,6 +11,8 @@ from gateway.core.exchange.question import candidates_in_words
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
 
+_LONGEST_IN_LIST = 160
+
 
 class CaseState(StrEnum):
     # A question waits for a person, until the park timeout.
@@ -44,11 +46,17 @@ class CaseFacts:
     # The page's secret, and the App's if the case has one.
     page_key: str = field(repr=False)
     app_key: str | None = field(repr=False)
+    # `Caller.identity`.
+    caller_identity: dict[str, str] = field(default_factory=dict, repr=False)
 
     def as_shown_with(self, asked: "Asked | None") -> "CaseFacts":
         """A question that the call only carries must not be shown under the call's own name and arguments."""
         candidates = None if asked is None else candidates_in_words(asked.params)
         return self if candidates is None else replace(self, name=candidates, arguments=None)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_IN_LIST else f"{text[:_LONGEST_IN_LIST]}…"
 
 
 def name_of(method: str, params: Json) -> str:
@@ -80,6 +88,8 @@ class Decision:
     action: str
     approver: str | None
     at: float
+    # Tells a repeat of this answer from another.
+    answer_digest: str | None = None
 
 
 def web_address(asked: Asked) -> str | None:
@@ -108,6 +118,23 @@ class CaseStatus:
     for_client: Asked | None
     decision: Decision | None
     ending: CaseEnding | None
+    # The number of the latest question for a person, open or not.
+    last_asked: int = 0
+
+    @property
+    def unanswered(self) -> Asked | None:
+        """The question for a person, unless its answer is on the way to the server."""
+        asked, decision = self.for_person, self.decision
+        return None if asked and decision and decision.question.number == asked.number else asked
+
+    def in_brief(self) -> "CaseStatus":
+        """As much as a list of reviews shows."""
+        facts, asked = self.shown_facts, self.for_person
+        if asked is not None:
+            text = asked.summary or str(asked.params.get("message", ""))
+            asked = replace(asked, params={}, summary=_shortened(text))
+        facts = replace(facts, name=_shortened(facts.name), arguments=None)
+        return CaseStatus(facts, self.state, self.session_is_open, asked, None, None, None)
 
     @property
     def shown_facts(self) -> CaseFacts:
@@ -133,12 +160,23 @@ class CaseHolder(Protocol):
         """Raises a `Fault` if the question is not open, or if the answer did not reach the server."""
 
 
+class OwnCases(CaseHolder, Protocol):
+    def waiting(self) -> list[CaseStatus]:
+        """The cases of this process that wait for a person, in brief."""
+
+
 class OtherReplicas(Protocol):
     def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
         """Wraps the giving of an answer, and ends once no other replica could find its question still open."""
 
-    def offer(self, own: CaseHolder) -> None:
+    def offer(self, own: OwnCases) -> None:
         """Serves the other replicas' requests about the cases of this process."""
+
+    def note_waiting(self) -> None:
+        """Lets the other replicas find a case that has begun to wait here."""
+
+    async def waiting(self) -> tuple[list[CaseStatus], bool]:
+        """The cases that wait elsewhere, in brief, and whether some may be missing."""
 
     def holder(self, replica: str) -> CaseHolder:
         """The way to the cases that this replica opened, wherever they are now."""
@@ -158,8 +196,14 @@ class NoOtherReplicas:
     def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    def offer(self, own: CaseHolder) -> None:
+    def offer(self, own: OwnCases) -> None:
         """Nobody would ask."""
+
+    def note_waiting(self) -> None:
+        """Nobody would look."""
+
+    async def waiting(self) -> tuple[list[CaseStatus], bool]:
+        return [], False
 
     def holder(self, replica: str) -> CaseHolder:
         return self
