@@ -13,12 +13,13 @@ from gateway.auth.challenges import bearer_token, token_in
 from gateway.auth.resource import ENDPOINTS
 from gateway.auth.secret_sources import own_header_names
 from gateway.config.settings import RouteSettings, Settings
-from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import LOCAL_CALLER, Caller
+from gateway.core.exchange.faults import invalid_request
 from gateway.core.log import log
 
+_REMEDY = "Set auth.mode to jwt or keys, or give --allow-unauthenticated if open access is meant."
 _MAX_LOGGED_NAMES = 64
 # Any other name may be a key that was pasted with no name of its own.
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.\[\]-]{0,23}")
@@ -103,8 +104,9 @@ class _Passage:
 class Forwarding:
     """The gateway checks nothing, and a digest of the credentials is the caller."""
 
-    def __init__(self, settings: Settings, route: str, passage: _Passage) -> None:
+    def __init__(self, settings: Settings, route: str, passage: _Passage, *, is_only_local: bool) -> None:
         self._passage = passage
+        self._is_only_local = is_only_local
         self._identifying = sorted({*passage.listed, *passage.variables})
         self._anonymous = settings.routes[route].sessions.anonymous
         self._is_local = is_loopback(settings.listen.host) and settings.public_url is None
@@ -115,6 +117,9 @@ class Forwarding:
         return Caller(f"digest:{digest(identity)}", crossing, environment, checked_upstream=bool(crossing))
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
+        if self._is_only_local and (_was_proxied(headers) or not _names_loopback(headers.get("Host", "localhost"))):
+            cause = f"This request came through a proxy, and nothing checks clients on this route. {_REMEDY}"
+            raise invalid_request(cause, status=403, reason="proxy_refused")
         if identity := [(name, headers[name]) for name in self._identifying if name in headers]:
             return self._recent_caller(*identity)
         if self._anonymous == "shared" or (self._anonymous == "auto" and self._is_local and not _was_proxied(headers)):
@@ -128,6 +133,15 @@ class Forwarding:
 def _was_proxied(headers: Mapping[str, str]) -> bool:
     names = "\n" + "\n".join(headers).lower()
     return "\nforwarded" in names or "\nx-forwarded-" in names or "Via" in headers or "X-Real-IP" in headers
+
+
+@lru_cache(maxsize=64)
+def _names_loopback(host: str) -> bool:
+    """A proxy that adds no header of its own may still pass on the name that its client used."""
+    try:
+        return is_loopback((urlsplit(f"//{host}").hostname or "").removesuffix("."))
+    except ValueError:
+        return False
 
 
 class Passing:
@@ -184,10 +198,10 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
 
         verifier = TokenVerifier(auth.jwt, auth.jwt.audience or _own_audiences(settings, route), clock)
     else:
-        if not is_loopback(settings.listen.host) and not auth.allow_unauthenticated:
-            for server in own.servers:
-                _refuse_unchecked(settings, route, server, _Passage(own.for_server(server)))
-        return Forwarding(settings, route, passage)
+        risk = None if auth.allow_unauthenticated else why_unchecked(own)
+        if risk is not None:
+            _refuse_exposure(settings, route, risk)
+        return Forwarding(settings, route, passage, is_only_local=bool(risk))
     if passage.crossing or passage.variables:
         verifier = Passing(verifier, passage)
     return KeepingToken(verifier) if exchanges_tokens else verifier
@@ -205,18 +219,20 @@ def _own_audiences(settings: Settings, route: str) -> list[str]:
     return [f"{base}{quote(settings.prefix_of(route))}{endpoint}" for base in bases for endpoint in ENDPOINTS]
 
 
-def _refuse_unchecked(settings: Settings, route: str, upstream: UpstreamSettings, passage: _Passage) -> None:
-    replaced = own_header_names(upstream)
-    has_credentials = bool(replaced or (upstream.tls and upstream.tls.cert_file))
-    if upstream.command:
-        risk = f"nothing checks credentials for a stdio server, so anyone who reaches {settings.listen} could use "
-        risk += repr(upstream.command[0])
-    elif not replaced.isdisjoint(passage.listed) or (has_credentials and not passage.crossing):
-        risk = f"route {route}: the server gets the gateway's own credentials in place of the client's, so anyone "
-        risk += f"who reaches {settings.listen} could use them"
-    else:
-        return
-    raise ConfigError(
-        f"{risk}. Set auth.mode to jwt or keys, listen on loopback, or waive authentication with "
-        "--allow-unauthenticated."
-    )
+def why_unchecked(route: RouteSettings) -> str | None:
+    """For a route on which the gateway checks nobody: why its server cannot either. None if it can."""
+    for server in route.servers:
+        replaced, passage = own_header_names(server), _Passage(route.for_server(server))
+        has_credentials = bool(replaced or (server.tls and server.tls.cert_file))
+        if server.command:
+            return "nothing checks credentials for a stdio server"
+        if not replaced.isdisjoint(passage.listed) or (has_credentials and not passage.crossing):
+            return "the server gets the gateway's own credentials in place of the client's"
+    return None
+
+
+def _refuse_exposure(settings: Settings, route: str, risk: str) -> None:
+    has_public_url = settings.public_url and not is_loopback(urlsplit(settings.public_url).hostname or "")
+    if has_public_url or not is_loopback(settings.listen.host):
+        place = "the public URL" if has_public_url else settings.listen
+        raise ConfigError(f"route {route}: {risk}, so anyone who reaches {place} could use it. {_REMEDY}")

@@ -31,7 +31,7 @@ _HOOK_SECONDS = 2.0
     "--allow-unauthenticated",
     is_flag=True,
     default=None,
-    help="Off loopback, serves a server that checks no client, such as a stdio one, to anyone.",
+    help="Off loopback or through a proxy, serves a server that checks no client, such as a stdio one.",
 )
 def serve(**options: Any) -> None:
     """Serve clients of both eras over HTTP, at /mcp and /sse."""

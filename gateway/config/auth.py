@@ -193,7 +193,7 @@ class AuthSettings(Section):
     scopes_supported: Scopes = Field(default=[], description="The scopes that the protected-resource metadata lists.")
     allow_unauthenticated: bool = Field(
         default=False,
-        description="Lets a listener other than loopback serve a route where nothing checks the client: "
+        description="Lets clients beyond this machine, or behind a proxy, use a route where nothing checks them: "
         "a stdio server, or one that gets the gateway's own credentials.",
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from gateway.auth.authenticator import why_unchecked
 from gateway.config.settings import RouteSettings, Settings
 from gateway.config.values import ConfigError
 from gateway.core.exchange.call import Call, Caller
@@ -109,7 +110,7 @@ def _let_in(route: RouteSettings) -> str:
     if route.auth.jwt is not None:
         scopes = " ".join(route.auth.jwt.required_scopes)
         return f"tokens of {route.auth.jwt.issuer}" + (scopes and f" with {scopes}")
-    return "anyone" if route.upstream.command else "those whom the server accepts"
+    return "anyone" if why_unchecked(route) else "those whom the server accepts"
 
 
 def _tool_access(tool: Json, rules: RouteRules, route: RouteSettings) -> Json:

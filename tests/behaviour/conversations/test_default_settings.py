@@ -116,8 +116,13 @@ async def test_sixteen_short_lived_clients_that_only_read_leave_a_live_ones_stat
     assert server.written == ["sandbox"]
 
 
-async def test_anonymous_users_behind_a_plain_nginx_are_apart(rig, tmp_path):
-    server, url = await serve(rig)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"upstream.headers": {"Authorization": "Bearer own"}, "auth.allow_unauthenticated": True}],
+    ids=["the server may check", "open access is meant"],
+)
+async def test_anonymous_users_behind_a_plain_nginx_are_apart(rig, tmp_path, settings):
+    server, url = await serve(rig, settings)
     port = free_port()
     (config := tmp_path / "nginx.conf").write_text(
         NGINX.format(folder=tmp_path, port=port, gateway=url[: -len("/mcp")])

@@ -20,6 +20,7 @@ from tests.support.tools import require
 pytestmark = pytest.mark.slow
 
 PAGE, BLANK = "the page", "about:blank"
+OPEN_TO_ANYONE = ["--public-url", "https://mcp.example", "--allow-unauthenticated"]
 KEY = {"Authorization": "Bearer one-key"}
 
 
@@ -70,7 +71,7 @@ async def test_the_browser_directly(playwright, page):
     assert await browse(lambda: mcp.Client(parameters), page) == EXPECTED
 
 
-@pytest.mark.parametrize("flags", [[], ["--public-url", "https://mcp.example"]], ids=["one key", "no credentials"])
+@pytest.mark.parametrize("flags", [[], OPEN_TO_ANYONE], ids=["one key", "no credentials"])
 async def test_the_browser_through_the_gateway_from_the_python_client(start_gateway, playwright, page, flags):
     gateway = start_gateway(*flags, "--", *playwright)
 
@@ -83,7 +84,7 @@ async def test_the_browser_through_the_gateway_from_the_python_client(start_gate
     assert gateway.metric("mcp_gateway_calls_total", client_era="legacy") == 0
 
 
-@pytest.mark.parametrize("flags", [[], ["--public-url", "https://mcp.example"]], ids=["one key", "no credentials"])
+@pytest.mark.parametrize("flags", [[], OPEN_TO_ANYONE], ids=["one key", "no credentials"])
 async def test_the_browser_with_handles_from_the_typescript_client(start_gateway, playwright, page, flags):
     gateway = start_gateway(*flags, "--session-state", "handles", "--", *playwright)
 
