@@ -46,6 +46,18 @@ def changes(direct, through):
     direct["notifications"] = [message for message in direct["notifications"] if message["method"] not in CHANGES]
 
 
+def handles(direct, through):
+    tools = _results(through)[0]["tools"]
+    if opener := [tool for tool in tools if tool["name"] == "open_session"]:
+        tools.remove(opener[0])
+        for schema, own in zip((tool["inputSchema"] for tool in tools), _results(direct)[0]["tools"], strict=True):
+            del schema["properties"]["session_id"]
+            schema["required"].remove("session_id")
+            for name in ("properties", "required"):
+                if not schema[name] and name not in own["inputSchema"]:
+                    del schema[name]
+
+
 def repair(direct, through):
     if direct["outcomes"][0].get("error", {}).get("code") == "INVALID_RESULT":
         assert _results(through)[0]["tools"]
@@ -53,7 +65,13 @@ def repair(direct, through):
 
 
 WITHIN_AN_ERA = {"revision": revision, "repair": repair}
-ACROSS_ERAS = {"envelope": envelope, "execution": execution, "not found": not_found, "changes": changes}
+ACROSS_ERAS = {
+    "envelope": envelope,
+    "execution": execution,
+    "not found": not_found,
+    "changes": changes,
+    "handles": handles,
+}
 
 
 def without_times(value):
