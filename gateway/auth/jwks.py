@@ -26,7 +26,7 @@ from gateway.auth.tls import client_context
 from gateway.config.auth import JwtSettings
 from gateway.config.upstream import UpstreamTlsSettings
 from gateway.config.values import ConfigError
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import NotDelivered
 from gateway.core.log import log
@@ -222,6 +222,4 @@ class KeySet:
         return NotDelivered("jwks_unavailable", f"{cause} Try again shortly.", status=503, headers=headers)
 
     async def close(self) -> None:
-        if (fetching := self._fetching) is not None:
-            fetching.cancel()
-            await asyncio.wait([fetching])
+        await cancel_and_wait(self._fetching)

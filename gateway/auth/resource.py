@@ -10,7 +10,7 @@ from gateway.auth.documents import NoDocumentError, UnavailableError, fetch_docu
 from gateway.auth.secret_sources import own_header_names
 from gateway.auth.tls import client_context
 from gateway.config.settings import Settings
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import NotDelivered, invalid_request
 from gateway.core.wire.codec import Json
@@ -127,6 +127,4 @@ class _ServerMetadata:
         return {}
 
     async def close(self) -> None:
-        if (fetching := self._fetching) is not None:
-            fetching.cancel()
-            await asyncio.wait([fetching])
+        await cancel_and_wait(self._fetching)

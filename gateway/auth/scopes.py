@@ -25,7 +25,3 @@ def guard(call: Call, scopes: Sequence[str]) -> None:
     if scopes:
         require(call.caller, scopes)
         call.needed_scopes = tuple(dict.fromkeys((*call.needed_scopes, *scopes)))
-
-
-def needed_by(call: Call) -> tuple[str, ...]:
-    return call.needed_scopes

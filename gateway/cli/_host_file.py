@@ -1,6 +1,5 @@
 """What `wrap` and `unwrap` share: finding a host's file, showing a change to it, and saving that safely."""
 
-import contextlib
 import copy
 import hashlib
 import json
@@ -8,7 +7,6 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from gateway.config.editing import Edit, EditableFile, value_at, with_edits
-from gateway.config.files import Location, as_text, is_toml, read_bytes
+from gateway.config.files import Location, as_text, is_toml, private_draft, read_bytes
 from gateway.config.host_files import COMMAND_NAMES, TYPE_NAMES, URL_NAMES, Entry, servers_in
 from gateway.config.values import ConfigError
 from gateway.config.wrapped import VARIABLE_PREFIX, CannotWrapError, launcher_of
@@ -195,7 +193,7 @@ class HostFile(EditableFile):
         backup = self._backup_folder() / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self._path.name}"
         for folder in reversed(backup.parents[:3]):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _draft(target, raw) as draft, _draft(backup, self._raw) as copied:
+        with private_draft(target, raw) as draft, private_draft(backup, self._raw) as copied:
             status = target.stat()
             os.chown(draft, status.st_uid, status.st_gid)
             shutil.copymode(target, draft)
@@ -204,17 +202,3 @@ class HostFile(EditableFile):
             copied.replace(backup)
             draft.replace(target)
         return backup
-
-
-@contextlib.contextmanager
-def _draft(beside: Path, content: bytes) -> Iterator[Path]:
-    """A private file that is whole on the disk, and is deleted unless it has been moved."""
-    descriptor, name = tempfile.mkstemp(dir=beside.parent, prefix=f".{beside.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)

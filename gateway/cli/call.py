@@ -78,11 +78,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _texts(result: Json) -> Iterator[str]:
-    blocks = (
-        [block for block in content if isinstance(block, dict)]
-        if type(content := result.get("content")) is list
-        else []
-    )
+    content = result.get("content")
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
     for block in blocks:
         inner = jsonrpc.object_at(block, "resource") or block
         if isinstance(inner.get("text"), str):

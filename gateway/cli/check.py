@@ -6,7 +6,7 @@ import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -21,12 +21,12 @@ from gateway.cli._migration import (
 )
 from gateway.config.settings import DEFAULT_ROUTE
 from gateway.config.values import ConfigError
+from gateway.migration.check.findings import CheckResult
+from gateway.migration.check.inspection import inspect, inspect_recording, suggested_rules
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
+from gateway.migration.reports.check import report
 from gateway_rules import LATEST, REVISIONS
-
-if TYPE_CHECKING:
-    from gateway.migration.check.findings import CheckResult
 
 _FILE = click.Path(path_type=Path)
 _SERVER_VARIABLES = ("MCP_GATEWAY_CONFIG", "MCP_GATEWAY_UPSTREAM")
@@ -51,7 +51,6 @@ def check(**options: Any) -> None:
 
     With --recording, the server may be left out. Exits 1 if something would break without the gateway.
     """
-    from gateway.migration.reports.check import report
 
     with report_writer(options["output"], options["recording"], options["config"]) as write:
         result = _inspect(options)
@@ -61,8 +60,7 @@ def check(**options: Any) -> None:
     sys.exit(result.exit_status)
 
 
-def _inspect(options: dict[str, Any]) -> "CheckResult":
-    from gateway.migration.check.inspection import inspect, inspect_recording
+def _inspect(options: dict[str, Any]) -> CheckResult:
 
     path, rule_file = options["recording"], options["suggest_rules"]
     if options["fail_on_legacy"] and path is None:
@@ -77,7 +75,7 @@ def _inspect(options: dict[str, Any]) -> "CheckResult":
         raise ConfigError(f"--suggest-rules {rule_file}: the file exists, and is not overwritten")
     recording = path and Recording(path, options["route"], route, skip_damaged=options["skip_damaged"])
 
-    async def work() -> "CheckResult":
+    async def work() -> CheckResult:
         if settings is None:
             return inspect_recording(recording, options["target"])
         async with Driver(settings, headers) as driver:
@@ -94,8 +92,7 @@ def _names_server(options: dict[str, Any]) -> bool:
     return in_environment or any(options[flag] for flag in ("upstream", "command", "config"))
 
 
-def _suggest(path: Path, result: "CheckResult") -> None:
-    from gateway.migration.check.inspection import suggested_rules
+def _suggest(path: Path, result: CheckResult) -> None:
 
     try:
         path.write_text(suggested_rules(result), encoding="utf-8")

@@ -4,6 +4,11 @@ import json
 from collections.abc import Sequence
 
 import click
+from rich import box
+from rich.console import Console
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
 
 from gateway_rules import REVISIONS, RULES, Rule, rules_between
 from gateway_rules.report import as_json, as_markdown, by_step
@@ -38,12 +43,6 @@ def rules(output_format: str, client: str | None, server: str | None) -> None:
 
 
 def _print_tables(listed: Sequence[Rule]) -> None:
-    # Imported here so that the other commands start without it.
-    from rich import box
-    from rich.console import Console
-    from rich.style import Style
-    from rich.table import Table
-    from rich.text import Text
 
     console = Console()
     for heading, group in by_step(listed):

@@ -11,7 +11,7 @@ from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher, Servi
 from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.dispatch.retries import RetryDispatcher
 from gateway.cluster.dispatch.sessions import SessionDispatcher
-from gateway.cluster.dispatch.tasks import KeptTasks, TaskDispatcher, keep_task
+from gateway.cluster.dispatch.tasks import TaskDispatcher, keep_task
 from gateway.cluster.replicas import Replicas
 from gateway.cluster.store.base import Store, StoreDown
 from gateway.cluster.store.membership import Membership
@@ -84,30 +84,23 @@ class Cluster(Replicas):
         metrics.store_up.set_function(lambda: store.is_up)
 
     def add_links(self, route: str, added: Additions) -> Additions:
+        settings = self._shared.settings.routes[route]
         return replace(
             added,
-            share_call=self._share_call(route),
-            new_id_prefix=self._new_id_prefix,
+            share_call=partial(SharedCall, self.takeover.own, settings.timeouts),
+            new_id_prefix=lambda: f"{self.membership.replica}.{next(self._session_numbers)}.",
             on_task_end=partial(keep_task, self.records, self.membership),
-            has_stopped=partial(has_stopped, self.membership, self._shared.settings.routes[route].sessions),
+            has_stopped=partial(has_stopped, self.membership, settings.sessions),
             takeover=self.takeover.stage,
         )
-
-    def _share_call(self, route: str) -> partial[SharedCall]:
-        timeouts = self._shared.settings.routes[route].timeouts
-        return partial(SharedCall, self.takeover.own, timeouts)
-
-    def _new_id_prefix(self) -> str:
-        return f"{self.membership.replica}.{next(self._session_numbers)}."
 
     def join(self, route: Route, site: Site) -> Site:
         services = Services(route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics)
         self.takeover.own.routes[route.name] = route
-        kept_tasks = KeptTasks(services)
-        retries = RetryDispatcher(services, self._share_call(route.name))
-        sessions = SessionDispatcher(services, kept_tasks)
+        retries = RetryDispatcher(services)
+        sessions = SessionDispatcher(services)
         # The first that recognises a message takes it. Each new kind of owner adds a dispatcher here.
-        dispatchers: list[Dispatcher] = [sessions, retries, TaskDispatcher(services, kept_tasks)]
+        dispatchers: list[Dispatcher] = [sessions, retries, TaskDispatcher(services)]
         dispatchers += [HandleDispatcher(services), ConversationDispatcher(services)]
         endpoint = ClusterEndpoint(route, dispatchers)
         self._joined[route.name] = joined = _JoinedRoute(services, retries, sessions, endpoint)

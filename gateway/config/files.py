@@ -1,9 +1,12 @@
-"""Reads a YAML, JSON or TOML file, and remembers the line of each value."""
+"""Reads a YAML, JSON or TOML file and remembers the line of each value. It also drafts the files that commands save."""
 
+import contextlib
 import json
+import os
 import re
+import tempfile
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,3 +89,17 @@ def as_text(path: Path, raw: bytes) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+
+
+@contextlib.contextmanager
+def private_draft(beside: Path, content: bytes) -> Iterator[Path]:
+    """A private file that is whole on the disk, and is deleted unless it has been moved."""
+    descriptor, name = tempfile.mkstemp(dir=beside.parent, prefix=f".{beside.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -26,10 +26,16 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-def spawn_into(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> None:
+def spawn_into(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """The task is in `tasks` until it ends, so that their owner can count, cancel or await them."""
     tasks.add(task := spawn(work))
     task.add_done_callback(tasks.discard)
+    return task
+
+
+async def cancel_and_wait(task: "asyncio.Future[Any] | None") -> None:
+    if task is not None and task.cancel():
+        await asyncio.wait([task])
 
 
 def _finished(task: asyncio.Task[Any]) -> None:

@@ -52,14 +52,10 @@ class HandleDispatcher:
     def _holder(self, incoming: Incoming) -> str | None:
         if modern_method(incoming) != mcp.CALL_TOOL:
             return None
-        params, tool, argument = (
-            incoming.message.get("params"),
-            self._settings.handle_tool,
-            self._settings.handle_argument,
-        )
+        params, argument = jsonrpc.object_at(incoming.message, "params"), self._settings.handle_argument
         arguments = jsonrpc.object_at(params, "arguments")
         holder = replica_of_handle(arguments.get(PREFIX + argument, arguments.get(argument)))
-        opens_session = isinstance(params, dict) and params.get("name") == tool
+        opens_session = params.get("name") == self._settings.handle_tool
         return self._services.replica if opens_session and holder is None else holder
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:

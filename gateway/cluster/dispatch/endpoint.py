@@ -13,9 +13,9 @@ from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import Records
 from gateway.cluster.takeover.claims import Claims
 from gateway.cluster.takeover.takeover import Takeover
-from gateway.core.background import spawn
+from gateway.core.background import spawn, spawn_into
 from gateway.core.exchange.faults import Challenge, ClientFault, as_fault
-from gateway.core.exchange.reply import Endpoint, Incoming, Reply, refuse
+from gateway.core.exchange.reply import Endpoint, Headers, Incoming, Reply, refuse
 from gateway.core.wire import jsonrpc
 from gateway.proxy.downstream.endpoint import is_modern
 from gateway.proxy.route import Route
@@ -79,8 +79,7 @@ class ClusterEndpoint:
         if (dispatcher := next((each for each in dispatchers if each.recognises(incoming)), None)) is None:
             self._route.endpoint.handle(incoming, reply)
             return
-        self.dispatching.add(task := spawn(self._dispatch(dispatcher, incoming, reply)))
-        task.add_done_callback(self.dispatching.discard)
+        task = spawn_into(self.dispatching, self._dispatch(dispatcher, incoming, reply))
         # An answer, a cancellation or a DELETE counts even if its client does not wait for the receipt.
         if incoming.verb == "GET" or is_request(incoming.message):
             reply.on_hang_up = task.cancel
@@ -131,25 +130,23 @@ class StreamPosts:
             refuse(reply, None, fault)
 
 
-class HeldReply:
+class HeldReply(Reply):
     """Keeps a response back until `release`, so that the store can first hear what changed. Events pass at once."""
 
     def __init__(self, reply: Reply) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.headers: Mapping[str, str] | None = None
         self.release: Callable[[], None] = lambda: None
-        self.start_stream = reply.start_stream
-        self.send = reply.send
         self._reply = reply
 
+    def start_stream(self) -> None:
+        self._reply.start_stream()
+
+    def send(self, data: bytes, event_id: str | None = None) -> None:
+        self._reply.send(data, event_id)
+
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         if not self.finished.done():
             self.headers, self.release = headers, lambda: self._reply.finish(data, status, headers, event_id)

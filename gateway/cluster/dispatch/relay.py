@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,7 +18,7 @@ from gateway.cluster.store.records import open_record, seal_record
 from gateway.core.background import spawn, spawn_into
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Fault, UnknownOutcome, as_fault
-from gateway.core.exchange.reply import Incoming, Reply
+from gateway.core.exchange.reply import Headers, Incoming, Reply
 from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire.codec import Json
@@ -204,14 +204,12 @@ class _Forwarded:
             self.ended.set_result(ending)
 
 
-class _RemoteReply:
+class _RemoteReply(Reply):
     """The `Reply` of a request that another replica forwarded. It sends each message back as a frame."""
 
     def __init__(
         self, mailbox: Mailbox, peer: str, number: int, served: "dict[int, _RemoteReply]", *, is_stream: bool
     ) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
         self.is_stream = is_stream
         self._mailbox = mailbox
         self._peer = peer
@@ -239,11 +237,7 @@ class _RemoteReply:
         self._emit("event", data, event_id=event_id)
 
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         self._emit("finish", data, status=status, headers=dict(headers or {}), event_id=event_id)
         self._served.pop(self._number, None)
@@ -367,8 +361,7 @@ class ReplicaRelay:
             for number, forwarded in peer.forwarded.items():
                 if forwarded.is_stream and not forwarded.ended.done():
                     self._mailbox.send(name, {"is": "hang_up", "id": number})
-                    forwarded.reply.start_stream()
-                    forwarded.reply.finish(None)
+                    forwarded.reply.end_without_response()
                     forwarded.end("finished")
 
     async def close(self, seconds: float) -> None:
@@ -399,14 +392,12 @@ def _pass_on(frame: Json, forwarded: _Forwarded) -> None:
 
 
 def _pack(incoming: Incoming) -> Json:
-    headers = incoming.headers
+    relayed = [[*pair] for pair in (incoming.headers or {}).items() if pair[0].lower().startswith(_RELAYED_HEADERS)]
     return {
         "verb": incoming.verb,
         "message": incoming.message,
         "caller": incoming.caller.as_json(),
-        "headers": None
-        if headers is None
-        else [[*h] for h in headers.items() if h[0].lower().startswith(_RELAYED_HEADERS)],
+        "headers": None if incoming.headers is None else relayed,
         "session_id": incoming.session_id,
         "hops": incoming.hops + 1,
     }

@@ -1,8 +1,6 @@
 """Takes a modern client's retry to its call: here, on the replica that owns it, or by taking over from a dead one."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from gateway.cluster.dispatch.endpoint import Services, modern_method
 from gateway.cluster.dispatch.relay import RelayBroke
@@ -34,8 +32,7 @@ _MAX_ATTEMPTS = 5
 class RetryDispatcher:
     """Finds the owner of a retry's call. Relaying it again is safe, because a round takes answers only once."""
 
-    def __init__(self, services: Services, share_call: Callable[[Call, list[list[Any]]], SharedCall]) -> None:
-        self._share_call = share_call
+    def __init__(self, services: Services) -> None:
         self._services = services
         self._context = services.route.context
         self._local = services.route.endpoint
@@ -124,9 +121,7 @@ class RetryDispatcher:
         retry.stop_relaying_rounds()
         rounds = CallRounds()
         rounds.waits_at_url = True
-        ModernCall(
-            self._context, self._calls, retry, request, self._context.handler, rounds, self._share_call(retry, [])
-        )
+        self._local.modern.start(retry, request, self._context.handler, rounds)
 
     async def _take_over(self, record: Json, state: RequestState, retry: Call, request: OpenRequest) -> bool:
         """Returns False if another retry was quicker. Every check that can refuse the retry comes before the claim."""
@@ -146,9 +141,8 @@ class RetryDispatcher:
         rounds.inherit(round_, record["keys"], waits_at_url=waits_at_url)
         retry.stop_relaying_rounds()
         retry.placement.server = state.server
-        retry.inherited = Inherited(request=record["resume"])
-        handler, shared = partial(earlier.run, self._context.handler), self._share_call(retry, earlier.answers)
-        ModernCall(self._context, self._calls, retry, request, handler, rounds, shared)
+        retry.inherited = Inherited(request=record["resume"], answers=earlier.answers)
+        self._local.modern.start(retry, request, partial(earlier.run, self._context.handler), rounds)
         return True
 
     def _recover(self) -> None:

@@ -24,7 +24,7 @@ from gateway.auth import scopes
 from gateway.cluster.dispatch.endpoint import Services, is_request, serve_held
 from gateway.cluster.dispatch.relay import RelayBroke
 from gateway.cluster.dispatch.session_records import ENDED, SessionRecords, was_cancelled
-from gateway.cluster.dispatch.tasks import KeptTasks
+from gateway.cluster.dispatch.tasks import serve_kept_task
 from gateway.cluster.store.base import StoreDown
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, UnknownOutcome
@@ -211,10 +211,9 @@ class WaitingStreams:
 class SessionDispatcher:
     """Finds the replica for each message of a legacy client's session."""
 
-    def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
+    def __init__(self, services: Services) -> None:
         self.records = SessionRecords(services)
         self._waiting = WaitingStreams(services, self.records)
-        self._kept_tasks = kept_tasks
         self._services = services
         self._local = services.route.endpoint
         self._open = self._local.legacy.sessions
@@ -249,7 +248,7 @@ class SessionDispatcher:
             can_reopen = message.kind is Kind.CALL_STREAM and isinstance(fault, RelayBroke)
             if message.kind is not Kind.OWN_STREAM and not can_reopen:
                 raise
-            _end_without_response(reply)
+            reply.end_without_response()
         finally:
             waiting.remove(message)
             if not waiting:
@@ -328,7 +327,7 @@ class SessionDispatcher:
     async def _forward(self, replica: str, message: SessionMessage, reply: Reply) -> bool:
         """Returns False if that replica provably never saw it."""
         if message.is_cancelled:
-            _end_without_response(reply)
+            reply.end_without_response()
             return True
         try:
             await self._services.forward(replica, message.incoming, reply, is_stream=message.kind is Kind.OWN_STREAM)
@@ -358,9 +357,9 @@ class SessionDispatcher:
 
     async def _serve_here(self, message: SessionMessage, reply: Reply) -> None:
         if message.is_cancelled:
-            _end_without_response(reply)
+            reply.end_without_response()
         elif message.kind is Kind.TASK and message.issuer not in (None, self._services.replica):
-            await self._kept_tasks.serve_legacy(message.incoming, reply)
+            await serve_kept_task(self._services, message.incoming, reply)
         elif message.kind in (Kind.SETTING, Kind.BATCH):
             held = await serve_held(self._local, message.incoming, reply)
             with contextlib.suppress(Fault):  # it is saved when the store is back
@@ -413,8 +412,3 @@ class SessionDispatcher:
 
 def _is_initialize(incoming: Incoming) -> bool:
     return is_request(incoming.message) and incoming.message["method"] == mcp.INITIALIZE
-
-
-def _end_without_response(reply: Reply) -> None:
-    reply.start_stream()
-    reply.finish(None)

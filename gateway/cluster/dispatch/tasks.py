@@ -10,6 +10,7 @@ from gateway.cluster.dispatch.endpoint import Services, modern_method
 from gateway.cluster.dispatch.relay import RelayBroke
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import MAX_KEPT_BYTES, Records
+from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import ClientFault, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.reply import Incoming, Reply
@@ -56,57 +57,38 @@ def keep_task(records: Records, membership: Membership, task: HeldTask) -> None:
     task.on_forget.append(forget)
 
 
-class KeptTasks:
-    """Answers requests about a task from what `keep_task` stored."""
+async def _find_kept(services: Services, task_id: object, whose: str, caller: Caller) -> Json:
+    if (kept := await services.records.read(_key(services.route.name, task_id, whose))) is None:
+        raise UnknownOutcome("the replica that held the task is gone, and left no result for this caller")
+    scopes.require(caller, kept.get("scopes", ()))
+    return kept
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._context = services.route.context
 
-    async def _find(self, task_id: object, whose: str) -> Json:
-        if (kept := await self._services.records.read(_key(self._context.route, task_id, whose))) is None:
-            raise UnknownOutcome("the replica that held the task is gone, and left no result for this caller")
-        return kept
-
-    async def serve_modern(self, incoming: Incoming, reply: Reply) -> None:
-        call = open_envelope(self._context.route, incoming)
-        require_extension(call)
-        kept = await self._find(call.params.get("taskId"), call.caller.owner)
-        scopes.require(call.caller, kept.get("scopes", ()))
-        if call.caller.checked_upstream:
-            await self._context.check_caller(call)
-        result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
-        OpenRequest(reply, incoming.message["id"], call).finish(Outcome(result))
-
-    async def serve_legacy(self, incoming: Incoming, reply: Reply) -> None:
-        """The session must be open here."""
-        message, sessions = incoming.message, self._services.route.endpoint.legacy.sessions
-        session = sessions.get(incoming.session_id or "")
-        task_id = jsonrpc.object_at(message, "params").get("taskId")
-        if session is None or (caller := session.admit(incoming.caller)) is None:
-            raise unknown_task()
-        kept = await self._find(task_id, session.state.id)
-        scopes.require(caller, kept.get("scopes", ()))
-        if caller.checked_upstream:
-            await self._context.check_caller(session.call(mcp.DISCOVER, {}))
-        if message["method"] == tasks.GET:
-            outcome = Outcome(kept["task"])
-        elif message["method"] != tasks.RESULT:
-            fault = ClientFault("task_ended", f"The task is already {kept['task']['status']}.")
-            outcome = Outcome(fault.as_error(), is_error=True)
-        elif kept["is_error"]:
-            outcome = Outcome(kept["body"], is_error=True)
-        else:
-            outcome = Outcome(mcp.with_meta(kept["body"], tasks.META_RELATED, {"taskId": task_id}))
-        reply.finish(codec.dumps(outcome.as_response(message["id"])))
+async def serve_kept_task(services: Services, incoming: Incoming, reply: Reply) -> None:
+    """Answers a legacy client's request from what `keep_task` stored. Its session must be open here."""
+    message, session = incoming.message, services.route.endpoint.legacy.sessions.get(incoming.session_id or "")
+    task_id = jsonrpc.object_at(message, "params").get("taskId")
+    if session is None or (caller := session.admit(incoming.caller)) is None:
+        raise unknown_task()
+    kept = await _find_kept(services, task_id, session.state.id, caller)
+    if caller.checked_upstream:
+        await services.route.context.check_caller(session.call(mcp.DISCOVER, {}))
+    if message["method"] == tasks.GET:
+        outcome = Outcome(kept["task"])
+    elif message["method"] != tasks.RESULT:
+        outcome = Outcome.of(ClientFault("task_ended", f"The task is already {kept['task']['status']}."))
+    elif kept["is_error"]:
+        outcome = Outcome(kept["body"], is_error=True)
+    else:
+        outcome = Outcome(mcp.with_meta(kept["body"], tasks.META_RELATED, {"taskId": task_id}))
+    reply.finish(codec.dumps(outcome.as_response(message["id"])))
 
 
 class TaskDispatcher:
     """A task's id names its replica. If that one is gone, the store may still have the result."""
 
-    def __init__(self, services: Services, kept_tasks: KeptTasks) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._kept_tasks = kept_tasks
 
     def recognises(self, incoming: Incoming) -> bool:
         return self._holder(incoming) not in (None, self._services.replica)
@@ -132,4 +114,13 @@ class TaskDispatcher:
         if method == mcp.LISTEN:
             self._services.route.endpoint.handle(incoming, reply)
         else:
-            await self._kept_tasks.serve_modern(incoming, reply)
+            await self._serve_kept(incoming, reply)
+
+    async def _serve_kept(self, incoming: Incoming, reply: Reply) -> None:
+        call = open_envelope(self._services.route.name, incoming)
+        require_extension(call)
+        kept = await _find_kept(self._services, call.params.get("taskId"), call.caller.owner, call.caller)
+        if call.caller.checked_upstream:
+            await self._services.route.context.check_caller(call)
+        result = (kept["task"] if call.method == tasks.GET else {}) | {"resultType": "complete"}
+        OpenRequest(reply, incoming.message["id"], call).finish(Outcome(result))

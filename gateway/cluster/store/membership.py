@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from gateway.cluster.store.base import Store, StoreDown
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 
 ReplicaStatus = Literal["alive", "draining", "dead"]
 _RETRY_SECONDS = 0.25
@@ -95,8 +95,7 @@ class Membership:
     async def leave(self) -> None:
         self._has_left = True
         if self._renewing is not None:
-            self._renewing.cancel()
-            await asyncio.wait([self._renewing])
+            await cancel_and_wait(self._renewing)
             with contextlib.suppress(StoreDown):
                 async with self._lock:
                     await self._store.delete(f"replica:{self.replica}")

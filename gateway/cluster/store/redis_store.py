@@ -27,7 +27,7 @@ from redis.backoff import NoBackoff
 from gateway.cluster.store.base import Primary, StoreDown
 from gateway.config.settings import StoreSettings
 from gateway.config.values import ConfigError
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.log import log
 
 _Address = tuple[str, int]
@@ -333,7 +333,5 @@ class RedisStore:
         return await self._once(_RETRACT, queue, item)
 
     async def close(self) -> None:
-        if self._following is not None:
-            self._following.cancel()
-            await asyncio.wait([self._following])
+        await cancel_and_wait(self._following)
         await self._client.close()

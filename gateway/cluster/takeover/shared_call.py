@@ -6,7 +6,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from gateway.cluster.store.records import MAX_KEPT_BYTES
@@ -112,15 +112,9 @@ def outcome_key(state_id: str, round_number: int) -> str:
 class SharedCall(CallSharing):
     """The `CallSharing` of a gateway with a store."""
 
-    def __init__(
-        self,
-        own: OwnCalls,
-        timeouts: TimeoutSettings,
-        call: Call,
-        answers: Sequence[list[Any]] = (),
-    ) -> None:
+    def __init__(self, own: OwnCalls, timeouts: TimeoutSettings, call: Call) -> None:
         # For a replayable call: the digest of each question that was answered, with its answer.
-        self._answers = list(answers)
+        self._answers = list(call.inherited.answers)
         # The round that another replica could take over, until this one has claimed it.
         self.open_round: SavedRound | None = None
         self._has_left = False
@@ -203,7 +197,7 @@ class SharedCall(CallSharing):
     ) -> None:
         if is_late and not await self.claim():
             return
-        outcome = Outcome(reply.as_error(), is_error=True) if isinstance(reply, Fault) else reply
+        outcome = Outcome.of(reply)
         kept = {"keys": round_.keys, "given": round_.given, "body": outcome.body, "is_error": outcome.is_error}
         ttl = self._record_ttl if is_late else self._timeouts.repeat
         await self._records.write_result(outcome_key(state_id, round_.number), kept, size, ttl)

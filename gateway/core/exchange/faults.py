@@ -15,21 +15,24 @@ class Fault(Exception):
     `status` is for modern clients. Legacy clients get errors with HTTP 200, apart from a `Challenge`.
     """
 
+    code = jsonrpc.INTERNAL_ERROR
+    status = 200
+
     def __init__(
         self,
         reason: str,
         message: str,
         *,
-        code: int = jsonrpc.INTERNAL_ERROR,
-        status: int = 200,
+        code: int | None = None,
+        status: int | None = None,
         data: Json | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.reason = reason
         self.message = message
-        self.code = code
-        self.status = status
+        self.code = self.code if code is None else code
+        self.status = status or self.status
         self.data = data
         self.headers = headers
         self.call_id: str | None = None
@@ -49,16 +52,8 @@ class Fault(Exception):
 class ClientFault(Fault):
     """The client's request is wrong, and nothing was sent to the server."""
 
-    def __init__(
-        self,
-        reason: str,
-        message: str,
-        *,
-        code: int = jsonrpc.INVALID_PARAMS,
-        status: int = 400,
-        data: Json | None = None,
-    ) -> None:
-        super().__init__(reason, message, code=code, status=status, data=data)
+    code = jsonrpc.INVALID_PARAMS
+    status = 400
 
 
 class StateFault(ClientFault):
@@ -94,10 +89,7 @@ class LimitFault(Fault):
 class NotDelivered(Fault):
     """The server provably did not act on the message."""
 
-    def __init__(
-        self, reason: str, message: str, *, status: int = 502, headers: Mapping[str, str] | None = None
-    ) -> None:
-        super().__init__(reason, message, status=status, headers=headers)
+    status = 502
 
 
 class Challenge(NotDelivered):

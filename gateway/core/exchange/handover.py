@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gateway.core.exchange.question import Question
 from gateway.core.wire.codec import Json
@@ -14,6 +15,8 @@ class Inherited:
 
     # How to pick up the request that is open on a legacy server.
     request: Json | None = None
+    # For a replayable call: the digest of each question that was answered there, with its answer.
+    answers: Sequence[list[Any]] = ()
     # What the call's `WaitingPlace` described.
     place: Json | None = None
     # The modern server's `input_required` result from which the call goes on.

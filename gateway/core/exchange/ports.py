@@ -1,6 +1,6 @@
 """The seams between the layers, and the requests that the gateway makes through them for itself."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Protocol
 
 from gateway.core.exchange.call import Call, Server
@@ -81,3 +81,12 @@ async def pages(request: Callable[[Json], Awaitable[Outcome]], most: int = MAX_P
 
 def _entries_of(page: Outcome) -> list[object]:
     return [member for member in page.body.values() if isinstance(member, list)]
+
+
+def tell_all_changed(channel: Channel, honoured: Json, uris: Iterable[object]) -> None:
+    """For a listen stream that was away or has moved. `honoured` is the filter that it was acknowledged with."""
+    for flag, (_, method) in mcp.LIST_CHANGES.items():
+        if honoured.get(flag):
+            channel.notify(method, {})
+    for uri in uris:
+        channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})

@@ -1,5 +1,6 @@
 """What passes between a listener and a downstream: a client's request in, encoded messages out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -11,6 +12,7 @@ from gateway.core.exchange.faults import Fault
 from gateway.core.wire import codec, jsonrpc
 
 Verb = Literal["POST", "GET", "DELETE"]
+Headers = Mapping[str, str]
 
 
 @dataclass(slots=True)
@@ -29,57 +31,31 @@ class Incoming:
     cancellation: dict[str, Any] | None = None
 
 
-class Reply(Protocol):
+class Reply(ABC):
     """The way back for one `Incoming`. No method blocks, and all do nothing once the client has gone."""
 
     # Called if the client goes away before `finish`.
-    on_hang_up: Callable[[], object] | None
+    on_hang_up: Callable[[], object] | None = None
     # Called just before the first event of a stream. It may `send`.
-    on_stream: Callable[[], object] | None
+    on_stream: Callable[[], object] | None = None
 
+    @abstractmethod
     def start_stream(self) -> None:
         """Stops holding the response's status back."""
 
+    @abstractmethod
     def send(self, data: bytes, event_id: str | None = None) -> None: ...
 
+    @abstractmethod
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         """Status and headers count only if the stream has not started."""
 
-
-class ForwardingReply:
-    """A `Reply` in front of another. It passes everything on, so a subclass overrides only what it watches."""
-
-    def __init__(self, inner: Reply) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
-        self._inner = inner
-        inner.on_hang_up = self._hung_up
-        inner.on_stream = lambda: self.on_stream and self.on_stream()
-
-    def _hung_up(self) -> None:
-        if self.on_hang_up is not None:
-            self.on_hang_up()
-
-    def start_stream(self) -> None:
-        self._inner.start_stream()
-
-    def send(self, data: bytes, event_id: str | None = None) -> None:
-        self._inner.send(data, event_id)
-
-    def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
-    ) -> None:
-        self._inner.finish(data, status, headers, event_id)
+    def end_without_response(self) -> None:
+        """The client sees a stream that ended, which it may open or resume again."""
+        self.start_stream()
+        self.finish(None)
 
 
 class Endpoint(Protocol):

@@ -10,6 +10,7 @@ from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault, for_harmless_request, header_mismatch
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection, pages
+from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire import headers, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
@@ -66,8 +67,7 @@ class ToolCatalog:
         if owner in self._of_caller:
             self._of_caller.move_to_end(owner)
             return self._of_caller[owner]
-        if len(self._of_caller) >= _MAX_CALLERS:
-            self._of_caller.popitem(last=False)
+        drop_oldest(self._of_caller, keep=_MAX_CALLERS - 1)
         return self._of_caller.setdefault(owner, _Tools())
 
     def learn(self, call: Call, page: Json) -> None:

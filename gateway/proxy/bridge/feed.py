@@ -11,8 +11,8 @@ from gateway.core.clock import Clock, back_off
 from gateway.core.exchange.call import Call, Client, ClientSession, Server
 from gateway.core.exchange.faults import ClientFault, Fault, LimitFault, NotDelivered, Stale
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.ports import Connection, Upstream
-from gateway.core.exchange.question import Channel, Question
+from gateway.core.exchange.ports import Connection, Upstream, tell_all_changed
+from gateway.core.exchange.question import Channel, WatchedChannel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.revisions import MODERN_REVISIONS
@@ -29,12 +29,12 @@ _MODERN_MEMBERS = ("supportedVersions", "resultType", "ttlMs", "cacheScope")
 SESSION_METHODS = frozenset({mcp.PING, mcp.SET_LEVEL, mcp.SUBSCRIBE, mcp.UNSUBSCRIBE})
 
 
-class _ListenChannel:
+class _ListenChannel(WatchedChannel):
     """The channel of one listen stream. It keeps the server's acknowledgement, and passes the rest on."""
 
     def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
         self.honoured: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-        self._channel = channel
 
     def notify(self, method: str, params: Json) -> None:
         if method != mcp.ACKNOWLEDGED:
@@ -42,11 +42,8 @@ class _ListenChannel:
         elif not self.honoured.done():
             self.honoured.set_result(jsonrpc.object_at(params, "notifications"))
 
-    def ask(self, question: Question) -> None:
-        self._channel.ask(question)
 
-
-class Feed:
+class Feed(WatchedChannel):
     """Passes a server's change notifications to one legacy client, through a listen stream that it keeps open.
 
     It is also the session's channel, so that it sees every change of the tool list.
@@ -62,12 +59,12 @@ class Feed:
         on_tools_changed: Callable[[], None],
     ) -> None:
         assert opening.session is not None
+        super().__init__(channel)
         # What the client was told that the server can do.
         self.capabilities: Json = {}
         self._upstream = upstream
         self._opening = opening
         self._session = opening.session
-        self._channel = channel
         self._clock = clock
         self._timeout = timeout
         self._on_tools_changed = on_tools_changed
@@ -83,13 +80,9 @@ class Feed:
         assert isinstance(session.feed, Feed)  # the bridge put it there during `initialize`
         return session.feed
 
-    def notify(self, method: str, params: Json) -> None:
+    def on_notification(self, method: str, params: Json) -> None:
         if method == mcp.TOOLS_CHANGED:
             self._on_tools_changed()
-        self._channel.notify(method, params)
-
-    def ask(self, question: Question) -> None:
-        self._channel.ask(question)
 
     async def start(self) -> None:
         if self._listening is not None:
@@ -181,12 +174,7 @@ class Feed:
                 honoured = await self.open()
                 if self._listening is None or not self._listening.done():
                     break
-        # Anything may have changed while nothing was listening.
-        for flag, (_, method) in mcp.LIST_CHANGES.items():
-            if honoured.get(flag):
-                self.notify(method, {})
-        for uri in sorted(self._session.subscriptions):
-            self.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
+        tell_all_changed(self, honoured, sorted(self._session.subscriptions))
 
     def listen_again(self) -> None:
         """For a session that has moved to another server. As after any drop, its client hears of changes."""

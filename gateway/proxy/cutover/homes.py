@@ -8,7 +8,8 @@ from functools import partial
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Channel, NoChannel, Question
+from gateway.core.exchange.ports import tell_all_changed
+from gateway.core.exchange.question import Channel, NoChannel, WatchedChannel
 from gateway.core.kept import drop_oldest
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
@@ -20,12 +21,12 @@ _MAX_TASKS = 10_000
 _MAX_CONVERSATIONS = 100_000
 
 
-class MovableListen:
+class MovableListen(WatchedChannel):
     """It is also the stream's channel, so that the client gets one acknowledgement only."""
 
     def __init__(self, backend: Backend, channel: Channel) -> None:
+        super().__init__(channel)
         self.backend = backend
-        self._channel = channel
         self._is_acknowledged = self._is_moving = False
         self._task = asyncio.current_task()
 
@@ -51,16 +52,9 @@ class MovableListen:
             self._is_acknowledged |= method == mcp.ACKNOWLEDGED
             self._channel.notify(method, params)
             return
-        # Anything may be different on the new server.
         honoured = jsonrpc.object_at(params, "notifications")
-        for flag, (_, changed) in mcp.LIST_CHANGES.items():
-            if honoured.get(flag):
-                self._channel.notify(changed, {})
-        for uri in uris if isinstance(uris := honoured.get(mcp.RESOURCE_SUBSCRIPTIONS), list) else ():
-            self._channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
-
-    def ask(self, question: Question) -> None:
-        self._channel.ask(question)
+        uris = honoured.get(mcp.RESOURCE_SUBSCRIPTIONS)
+        tell_all_changed(self._channel, honoured, uris if isinstance(uris, list) else ())
 
 
 class TaskServers:

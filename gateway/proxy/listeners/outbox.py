@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Callable, Mapping
 
 from gateway.core.clock import resolve
+from gateway.core.exchange.reply import Headers, Reply
 
 
-class Outbox:
+class Outbox(Reply):
     """A `Reply` that queues its messages until the listener takes them and writes them."""
 
     def __init__(self, limit: int) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
         # Called when the reader falls too far behind. The listener must then drop it.
         self.on_overflow: Callable[[], object] | None = None
         self.is_stream = False
@@ -46,11 +45,7 @@ class Outbox:
             self.on_overflow()
 
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         if self.is_finished:
             return

@@ -7,7 +7,7 @@ from typing import Any
 from gateway.core.clock import resolve
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Fault, LimitFault
-from gateway.core.exchange.reply import Endpoint, Incoming, refuse
+from gateway.core.exchange.reply import Endpoint, Headers, Incoming, Reply, refuse
 from gateway.core.wire import headers, jsonrpc, mcp
 from gateway.proxy.listeners.messages import refusal
 from gateway.proxy.listeners.outbox import Outbox
@@ -15,12 +15,10 @@ from gateway.proxy.listeners.outbox import Outbox
 MAX_QUEUED = 1_000
 
 
-class SharedStreamReply:
+class SharedStreamReply(Reply):
     """The reply to one message, written into the shared stream."""
 
     def __init__(self, outbox: Outbox, message: Any, on_finish: Callable[["SharedStreamReply"], None]) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
         self.message = message
         self.status = 202
         self.headers: Mapping[str, str] | None = None
@@ -42,11 +40,7 @@ class SharedStreamReply:
             self._outbox.send(data)
 
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         on_finish, self._on_finish = self._on_finish, None
         if on_finish is None:

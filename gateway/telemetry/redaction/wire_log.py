@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gateway.core.exchange.call import LOCAL_CALLER, Caller
-from gateway.core.exchange.reply import Endpoint, ForwardingReply, Incoming, Reply
+from gateway.core.exchange.reply import Endpoint, Headers, Incoming, Reply
 from gateway.core.log import log
 from gateway.core.wire import codec, headers, jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -133,32 +133,34 @@ class _LoggedEndpoint:
         self._inner.handle(incoming, _LoggedReply(reply, self._wire_log, number))
 
 
-class _LoggedReply(ForwardingReply):
+class _LoggedReply(Reply):
     def __init__(self, inner: Reply, wire_log: WireLog, number: int) -> None:
-        super().__init__(inner)
+        self._inner = inner
         self._wire_log = wire_log
         self._number = number
         self._is_open = True
+        inner.on_hang_up = self._hung_up
+        inner.on_stream = lambda: self.on_stream and self.on_stream()
 
     def _hung_up(self) -> None:
         self._is_open = False
-        super()._hung_up()
+        if self.on_hang_up is not None:
+            self.on_hang_up()
+
+    def start_stream(self) -> None:
+        self._inner.start_stream()
 
     def send(self, data: bytes, event_id: str | None = None) -> None:
-        super().send(data, event_id)
+        self._inner.send(data, event_id)
         if self._is_open:
             self._wire_log.to_client(data, request=self._number)
 
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         was_open, self._is_open = self._is_open, False
         self._wire_log.note_secrets((headers or {}).items())
         if was_open and data is not None:
             self._wire_log.to_client(data, request=self._number, **({} if status == 200 else {"status": status}))
-        super().finish(data, status, headers, event_id)
+        self._inner.finish(data, status, headers, event_id)
         self.on_hang_up = self.on_stream = None

@@ -126,7 +126,7 @@ class OpenQuestions:
             if asked.call is None or asked.stream is None or asked.stream is stream:
                 continue
             is_same = (asked.call.method, asked.call.params.get("taskId")) == (fetch.method, fetch.params.get("taskId"))
-            if is_same and scopes.holds(fetch.caller, scopes.needed_by(asked.call)):
+            if is_same and scopes.holds(fetch.caller, asked.call.needed_scopes):
                 asked.stream.pinned.pop(asked.sequence, None)
                 self._send(asked, stream)
 
@@ -176,7 +176,7 @@ class OpenQuestions:
         if (asked := self._asked(message)) is None:
             return
         if asked.call is not None:
-            scopes.require(caller, scopes.needed_by(asked.call))
+            scopes.require(caller, asked.call.needed_scopes)
             asked.call.caller = caller
         try:
             prepared = asked.question.prepare(Outcome.of_response(message))
@@ -260,7 +260,7 @@ class LegacyCall:
         """Part of a stored format, which `ServedSession.carry_on` reads."""
         call = self.call
         request = {"id": self.request_id, "method": call.method, "params": self._params}
-        facts = {"call_id": call.id, "needed_scopes": list(scopes.needed_by(call))}
+        facts = {"call_id": call.id, "needed_scopes": list(call.needed_scopes)}
         return request | facts | {"stream": self.stream.name, "sequence": self.stream.sequence}
 
     def _let_go(self) -> None:

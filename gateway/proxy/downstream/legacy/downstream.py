@@ -2,14 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from gateway.core.background import spawn
 from gateway.core.exchange.call import Client
 from gateway.core.exchange.faults import ClientFault, Fault, LimitFault, as_fault, invalid_request, shutting_down
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.reply import Incoming, Reply, refuse
+from gateway.core.exchange.reply import Headers, Incoming, Reply, refuse
 from gateway.core.wire import codec, headers, jsonrpc, mcp
 from gateway.core.wire.revisions import LEGACY_REVISIONS
 from gateway.limits.callers import ByCaller
@@ -56,10 +56,8 @@ class Batch:
             self._reply.finish(None, 202)
 
 
-class _Member:
+class _Member(Reply):
     def __init__(self, batch: Batch, reply: Reply) -> None:
-        self.on_hang_up: Callable[[], object] | None = None
-        self.on_stream: Callable[[], object] | None = None
         self.response: bytes | None = None
         self.is_finished = False
         self._batch = batch
@@ -72,11 +70,7 @@ class _Member:
         self._reply.send(data)
 
     def finish(
-        self,
-        data: bytes | None,
-        status: int = 200,
-        headers: Mapping[str, str] | None = None,
-        event_id: str | None = None,
+        self, data: bytes | None, status: int = 200, headers: Headers | None = None, event_id: str | None = None
     ) -> None:
         if not self.is_finished:
             self.is_finished, self.response = True, data

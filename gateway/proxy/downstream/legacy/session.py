@@ -186,8 +186,7 @@ class ServedSession:
             reply.finish(None, 404)
             return
         if not stream.name:  # its call was cancelled meanwhile
-            reply.start_stream()
-            reply.finish(None)
+            reply.end_without_response()
             return
         stream.attach(reply, after)
         if stream.reply is reply:

@@ -177,8 +177,7 @@ class Stream:
         reply, self.reply = self.reply, None
         if reply is not None:
             reply.on_stream = None
-            reply.start_stream()
-            reply.finish(None)
+            reply.end_without_response()
 
     def detach(self) -> None:
         """Ends the response that carries it. The client may come back."""

@@ -6,6 +6,7 @@ from gateway.core.background import spawn
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import StateFault, as_fault, foreign_state, invalid_request, shutting_down
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import NoChannel
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.wire import mcp, sealing
@@ -49,9 +50,12 @@ class ModernDownstream:
             check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
         if call.retry and (state := self._own_state(call, call.retry)) is not None:
             self._resume(state, call, request)
-        else:  # the call starts itself, and `self.calls` holds it from then on
-            context = self._context
-            ModernCall(context, self.calls, call, request, context.handler, CallRounds(), self._share_call(call))
+        else:
+            self.start(call, request, self._context.handler, CallRounds())
+
+    def start(self, call: Call, request: OpenRequest, handler: Handler, rounds: CallRounds) -> None:
+        """`self.calls` holds the call from now on."""
+        ModernCall(self._context, self.calls, call, request, handler, rounds, self._share_call(call))
 
     def _own_state(self, call: Call, retry: Json) -> RequestState | None:
         """Returns a parked call's state. For any other retry, it leaves in `call.retry` what the server may be sent."""

@@ -214,7 +214,7 @@ class RequestState(NamedTuple):
     @classmethod
     def of(cls, call: Call, params: Json, expires: float) -> Self:
         """Binds a state to the call's route, caller and method, and to the parameters as the client sent them."""
-        needed = list(scopes.needed_by(call)) or None
+        needed = list(call.needed_scopes) or None
         bound = call.route, call.caller.owner, call.method, digest_of(params), round(expires, 3)
         return cls(*bound, needed_scopes=needed, server=call.placement.server)
 

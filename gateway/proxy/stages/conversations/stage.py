@@ -24,7 +24,7 @@ from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import Fault, method_not_found
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.ports import Handler, pages
 from gateway.core.exchange.question import Channel, NoChannel
 from gateway.core.kept import drop_oldest
 from gateway.core.log import log
@@ -36,7 +36,6 @@ from gateway.proxy.stages.conversations.handles import PREFIX, Handles, replica_
 
 META_STATE = "mcp-era-gateway/state"
 _MAX_REMEMBERED = 100_000
-_MAX_PAGES = 1000
 # A refusal is held for this long, so that calls which were sent beside it arrive in time to be refused too.
 _GATHER_SECONDS = 0.05
 # Under `sessions.state: shared`, all callers who cannot be told apart.
@@ -352,13 +351,13 @@ class ConversationStage:
         return self._handles.is_read_only(call.name)
 
     async def _read_list(self, call: Call) -> None:
-        params: Json = {}
-        for _ in range(_MAX_PAGES):
+        async def read_page(params: Json) -> Outcome:
             page = await self._pass_on(listing := call.aside(mcp.LIST_TOOLS, params), NoChannel())
             call.server = call.server or listing.server
-            if page.is_error or page.body.get("nextCursor") in (None, params.get("cursor")):
-                return
-            params = {"cursor": page.body["nextCursor"]}
+            return page
+
+        async for _ in pages(read_page):
+            pass  # `_pass_on` has learnt from it
 
     def _refusal(self, call: Call, cause: str, for_operator: str = "") -> Outcome:
         text = f"{cause} This call was not run. {self._handles.advice(call.name)} {for_operator}"

@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from gateway.auth import scopes
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Call, ClientSession
@@ -44,7 +43,7 @@ class HeldTask:
         self.id = task_id
         self.call = call
         self.owner = call.caller.owner
-        self.scopes = scopes.needed_by(call)
+        self.scopes = call.needed_scopes
         self.ttl = ttl
         self.status = tasks.WORKING
         self.questions: dict[str, Question] = {}

@@ -37,7 +37,7 @@ class SealedIds:
     def seal(self, call: Call, outcome: Outcome) -> Outcome:
         if outcome.is_error or not tasks.is_creation(outcome.body) or "taskId" not in outcome.body:
             return outcome
-        needed = {"scopes": list(scopes.needed_by(call))} if scopes.needed_by(call) else {}
+        needed = {"scopes": list(call.needed_scopes)} if call.needed_scopes else {}
         plain = codec.dumps({"v": _VERSION, "task": outcome.body["taskId"]} | needed)
         return Outcome(outcome.body | {"taskId": self._sealer.seal(_purpose(call), plain)})
 
@@ -109,7 +109,7 @@ class Ledger:
         life = (
             min(ttl, _LONGEST_TTL_MILLISECONDS) / 1000 if isinstance(ttl, int) and ttl > 0 else self._timeouts.task_ttl
         )
-        self._entries[call.caller.id, task_id] = _ServerTask(scopes.needed_by(call), self._clock.now() + life)
+        self._entries[call.caller.id, task_id] = _ServerTask(call.needed_scopes, self._clock.now() + life)
         self._by_caller.add((call.caller.id, task_id), call.caller.id)
 
     def _find(self, call: Call, task: object) -> _ServerTask | None:
@@ -144,11 +144,11 @@ class Promotion(WatchedChannel):
     """
 
     def __init__(self, call: Call, channel: Channel, clock: Clock, hold: Callable[[], HeldTask]) -> None:
+        super().__init__(channel)
         self.task: HeldTask | None = None
         # Resolves to the task as it was created.
         self.created: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._call = call
-        super().__init__(channel)
         self._clock = clock
         self._hold: Callable[[], HeldTask] | None = hold
         self._timer: Timer | None = None

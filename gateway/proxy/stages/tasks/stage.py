@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from gateway.auth import scopes
-from gateway.config.limits import LimitSettings
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
@@ -18,7 +17,7 @@ from gateway.core.exchange.faults import ClientFault, Fault, LimitFault
 from gateway.core.exchange.input_requests import AnswerTimeout
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, check_caller
-from gateway.core.exchange.question import Channel, NoChannel, Question
+from gateway.core.exchange.question import Channel, NoChannel, WatchedChannel
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.sealing import Sealer
@@ -28,21 +27,19 @@ from gateway.proxy.stages.tasks.registry import Ledger, Promotion, Registry, Sea
 Serving = Callable[[], Awaitable[Outcome]]
 
 
-class TaskListen:
+class TaskListen(WatchedChannel):
     """One `subscriptions/listen` request that names tasks.
 
     `of_server` maps each id that the server is asked about to the one that the client knows.
     """
 
     def __init__(self, channel: Channel, held: list[HeldTask], of_server: dict[str, str]) -> None:
-        self._channel = channel
+        super().__init__(channel)
         self._held = held
         self._of_server = of_server
         self._is_acknowledged = self._server_honours = False
 
-    async def run(
-        self, inner: Handler, call: Call, counted: Callable[[Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
-    ) -> Outcome:
+    async def run(self, inner: Handler, call: Call, counted: Callable[[Serving], Awaitable[Outcome]]) -> Outcome:
         """`counted` runs the part of the stream that needs no server as a call in flight."""
         rest = {name: value for name, value in call.params["notifications"].items() if name != tasks.LISTEN_FILTER}
         if self._of_server:
@@ -72,9 +69,6 @@ class TaskListen:
             self._channel.notify(method, params)
         elif isinstance(task_id := params.get("taskId"), str) and task_id in self._of_server:
             self._channel.notify(method, params | {"taskId": self._of_server[task_id]})
-
-    def ask(self, question: Question) -> None:
-        self._channel.ask(question)
 
     def _acknowledge(self, params: Json) -> None:
         if self._is_acknowledged:
@@ -119,132 +113,6 @@ class Gates:
         return self.run(call, fail)
 
 
-class TaskRequests:
-    """Serves `tasks/*` and listens for held tasks, and forwards them for a server's own tasks."""
-
-    def __init__(
-        self,
-        inner: Handler,
-        gates: Gates,
-        limits: LimitSettings,
-        registry: Registry,
-        sealed_ids: SealedIds,
-        ledger: Ledger,
-        answer_timeout: Callable[[], AnswerTimeout],
-    ) -> None:
-        self._inner = inner
-        self._gates = gates
-        self._limits = limits
-        self._registry = registry
-        self._sealed_ids = sealed_ids
-        self._ledger = ledger
-        self._answer_timeout = answer_timeout
-
-    async def serve(self, call: Call, channel: Channel) -> Outcome:
-        task_id, session = call.params.get("taskId"), call.session
-        if call.is_notification:  # a lax server would act on it, whoever's the task is
-            return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
-        if call.method == tasks.LIST:
-            if session is not None and not _has_legacy_server(session) and call.task_offer.to_client:
-                return await self._gates.run(call, partial(self._list_held, call, session))
-        elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
-            return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
-        if needs_sealed_ids(call):
-            return await self._forward_sealed(call, channel)
-        if needs_ledger(call):
-            return await self._forward_by_ledger(call, channel)
-        return await self._inner(call, channel)
-
-    async def _list_held(self, call: Call, session: ClientSession) -> Outcome:
-        call.server = session.server
-        await self._check_caller(call, call)
-        held = [task for task in self._registry.of_session(session) if scopes.holds(call.caller, task.scopes)]
-        return Outcome(page_of(held, call.params.get("cursor")))
-
-    async def _serve_held(self, call: Call, channel: Channel, task_id: str) -> Outcome:
-        task_faults.require_extension(call)
-        task = self._registry.find(call, task_id)
-        call.server = task.call.server
-        scopes.guard(call, task.scopes)
-        await self._check_caller(call, task.call)
-        task.call.caller = call.caller
-        if call.session is None:
-            return await serve_modern_client(task, call, self._answer_timeout())
-        return await LegacyView.of(task).serve(call, channel)
-
-    async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:
-        known = call.params.get("taskId")
-        try:
-            task_faults.require_extension(call)
-            if (own := self._sealed_ids.open(call, known)) is None:
-                raise task_faults.unknown_task()
-        except Fault as fault:
-            return await self._gates.refuse(call, fault)
-        call.params = _without_lookalikes(call.params, "taskId") | {"taskId": own}
-        outcome = await self._inner(call, channel)
-        if outcome.is_error or "taskId" not in outcome.body:
-            return outcome
-        return Outcome(outcome.body | {"taskId": known})
-
-    async def _forward_by_ledger(self, call: Call, channel: Channel) -> Outcome:
-        if call.method == tasks.LIST:
-            outcome = await self._inner(call, channel)
-            return outcome if outcome.is_error else Outcome(self._ledger.own_part(call, outcome.body))
-        try:
-            self._ledger.check(call)
-        except Fault as fault:
-            return await self._gates.refuse(call, fault)
-        call.params = _without_lookalikes(call.params, "taskId")
-        outcome = await self._inner(call, channel)
-        self._ledger.answered(call, outcome)
-        return outcome
-
-    def listen(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
-        wanted = jsonrpc.object_at(call.params, "notifications")
-        if needs_sealed_ids(call):
-            wanted = _without_lookalikes(wanted, tasks.LISTEN_FILTER)
-            call.params = _without_lookalikes(call.params, "notifications") | {"notifications": wanted}
-        return self._listen(call, channel) if wanted.get(tasks.LISTEN_FILTER) else self._inner(call, channel)
-
-    async def _listen(self, call: Call, channel: Channel) -> Outcome:
-        ids = call.params["notifications"][tasks.LISTEN_FILTER]
-        try:
-            held, of_server = self._sort(call, ids)
-            if held:
-                await self._check_caller(call, held[0].call)
-        except Fault as fault:
-            return await self._gates.refuse(call, fault)
-        if not needs_sealed_ids(call) and len(of_server) == len(set(ids)):
-            return await self._inner(call, channel)
-        for task in held:
-            task.call.caller = call.caller
-        return await TaskListen(channel, held, of_server).run(self._inner, call, partial(self._gates.run, call))
-
-    def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
-        """Splits the ids into the caller's held tasks and the server's own. Other callers' tasks are left out."""
-        task_faults.require_extension(call)
-        limit = self._limits.max_subscriptions
-        if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):
-            cause = f"taskIds must be a list of at most {limit} task ids (limits.max_subscriptions)."
-            raise ClientFault("invalid_params", cause)
-        held: list[HeldTask] = []
-        of_server: dict[str, str] = {}
-        for task_id in dict.fromkeys(ids):
-            if self._registry.is_gateway_id(task_id):
-                with contextlib.suppress(ClientFault):
-                    held.append(self._registry.find(call, task_id))
-            elif (own := self._sealed_ids.open(call, task_id) if needs_sealed_ids(call) else task_id) is not None:
-                of_server[own] = task_id
-        for task in held:
-            scopes.guard(call, task.scopes)
-        return held, of_server
-
-    async def _check_caller(self, call: Call, origin: Call) -> None:
-        """Raises unless the server still accepts the credentials of `call`."""
-        if call.caller.checked_upstream:  # as the call that became the task, so that it needs no new upstream session
-            await check_caller(call, self._inner, origin)
-
-
 def _has_legacy_server(session: ClientSession) -> bool:
     return session.server is not None and session.server.era == "legacy"
 
@@ -278,9 +146,8 @@ class Tasks:
         """`gates` are the inner stages that a request must pass even if it ends here."""
         # Told once when a held task reaches a final state, at shutdown too.
         self._on_end = on_end
-        self._limits = settings.limits
+        self._settings = settings
         self._clock = clock
-        self._answer_timeout = lambda: AnswerTimeout(clock, settings.timeouts.silence)
         self._registry = Registry(settings, clock, sealer, replica)
         self._sealed_ids = SealedIds(sealer)
         self._ledger = Ledger(settings, clock)
@@ -296,45 +163,38 @@ class Tasks:
         return self._registry.unfinished
 
     def stage(self, inner: Handler) -> Handler:
-        requests = TaskRequests(
-            inner, self._gates, self._limits, self._registry, self._sealed_ids, self._ledger, self._answer_timeout
-        )
+        self._inner = inner
+        return self._route
 
-        # Not a coroutine, so that an ordinary call gains no frame.
-        def route(call: Call, channel: Channel) -> Awaitable[Outcome]:
-            method = call.method
-            if method == mcp.CALL_TOOL:
-                if _may_become_a_task(call) and not call.is_notification:
-                    return self._start(inner, call, channel)
-            elif method in mcp.TASK_METHODS:
-                return requests.serve(call, channel)
-            elif method == mcp.LISTEN and call.session is None:
-                return requests.listen(call, channel)
-            return inner(call, channel)
+    def _route(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        """Not a coroutine, so that an ordinary call gains no frame."""
+        if call.method == mcp.CALL_TOOL:
+            if _may_become_a_task(call) and not call.is_notification:
+                return self._call_by_ledger(call, channel) if needs_ledger(call) else self._start(call, channel)
+        elif call.method in mcp.TASK_METHODS:
+            return self._serve(call, channel)
+        elif call.method == mcp.LISTEN and call.session is None:
+            return self._listen(call, channel)
+        return self._inner(call, channel)
 
-        return route
+    def _start(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        may_get_task = call.client.era == "modern" or call.task_offer.to_client
+        return self._call_tool(call, channel) if may_get_task else self._inner(call, channel)
 
-    def _start(self, inner: Handler, call: Call, channel: Channel) -> Awaitable[Outcome]:
-        if needs_ledger(call):
-            return self._call_by_ledger(inner, call, channel)
-        if call.client.era == "modern" or call.task_offer.to_client:
-            return self._call_tool(inner, call, channel)
-        return inner(call, channel)
-
-    async def _call_by_ledger(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
+    async def _call_by_ledger(self, call: Call, channel: Channel) -> Outcome:
         try:
             self._ledger.make_room(call)
         except LimitFault as fault:
             return await self._gates.refuse(call, fault)
-        outcome = await (self._call_tool(inner, call, channel) if call.task_offer.to_client else inner(call, channel))
+        outcome = await self._start(call, channel)
         if call.server is not None and call.server.era == "legacy":
             self._ledger.enter(call, outcome)
         return outcome
 
-    async def _call_tool(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
+    async def _call_tool(self, call: Call, channel: Channel) -> Outcome:
         async def run() -> Outcome:
             try:
-                return await inner(call, promotion)
+                return await self._inner(call, promotion)
             finally:
                 promotion.close()
 
@@ -367,6 +227,112 @@ class Tasks:
     def _changed(self, task: HeldTask) -> None:
         if task.is_over and self._on_end is not None:
             self._on_end(task)
+
+    # Requests about tasks. They are served here for a held task, and bound to their caller for a server's own.
+
+    async def _serve(self, call: Call, channel: Channel) -> Outcome:
+        task_id, session = call.params.get("taskId"), call.session
+        if call.is_notification:  # a lax server would act on it, whoever's the task is
+            return Outcome({}) if call.caller.hidden_from_server else await self._inner(call, channel)
+        if call.method == tasks.LIST:
+            if session is not None and not _has_legacy_server(session) and call.task_offer.to_client:
+                return await self._gates.run(call, partial(self._list_held, call, session))
+        elif isinstance(task_id, str) and self._registry.is_gateway_id(task_id):
+            return await self._gates.run(call, partial(self._serve_held, call, channel, task_id))
+        if needs_sealed_ids(call):
+            return await self._forward_sealed(call, channel)
+        if needs_ledger(call):
+            return await self._forward_by_ledger(call, channel)
+        return await self._inner(call, channel)
+
+    async def _list_held(self, call: Call, session: ClientSession) -> Outcome:
+        call.server = session.server
+        await self._check_caller(call, call)
+        held = [task for task in self._registry.of_session(session) if scopes.holds(call.caller, task.scopes)]
+        return Outcome(page_of(held, call.params.get("cursor")))
+
+    async def _serve_held(self, call: Call, channel: Channel, task_id: str) -> Outcome:
+        task_faults.require_extension(call)
+        task = self._registry.find(call, task_id)
+        call.server = task.call.server
+        scopes.guard(call, task.scopes)
+        await self._check_caller(call, task.call)
+        task.call.caller = call.caller
+        if call.session is None:
+            return await serve_modern_client(task, call, AnswerTimeout(self._clock, self._settings.timeouts.silence))
+        return await LegacyView.of(task).serve(call, channel)
+
+    async def _forward_sealed(self, call: Call, channel: Channel) -> Outcome:
+        known = call.params.get("taskId")
+        try:
+            task_faults.require_extension(call)
+            if (own := self._sealed_ids.open(call, known)) is None:
+                raise task_faults.unknown_task()
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId") | {"taskId": own}
+        outcome = await self._inner(call, channel)
+        if outcome.is_error or "taskId" not in outcome.body:
+            return outcome
+        return Outcome(outcome.body | {"taskId": known})
+
+    async def _forward_by_ledger(self, call: Call, channel: Channel) -> Outcome:
+        if call.method == tasks.LIST:
+            outcome = await self._inner(call, channel)
+            return outcome if outcome.is_error else Outcome(self._ledger.own_part(call, outcome.body))
+        try:
+            self._ledger.check(call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        call.params = _without_lookalikes(call.params, "taskId")
+        outcome = await self._inner(call, channel)
+        self._ledger.answered(call, outcome)
+        return outcome
+
+    def _listen(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        wanted = jsonrpc.object_at(call.params, "notifications")
+        if needs_sealed_ids(call):
+            wanted = _without_lookalikes(wanted, tasks.LISTEN_FILTER)
+            call.params = _without_lookalikes(call.params, "notifications") | {"notifications": wanted}
+        return self._listen_to_tasks(call, channel) if wanted.get(tasks.LISTEN_FILTER) else self._inner(call, channel)
+
+    async def _listen_to_tasks(self, call: Call, channel: Channel) -> Outcome:
+        ids = call.params["notifications"][tasks.LISTEN_FILTER]
+        try:
+            held, of_server = self._sort(call, ids)
+            if held:
+                await self._check_caller(call, held[0].call)
+        except Fault as fault:
+            return await self._gates.refuse(call, fault)
+        if not needs_sealed_ids(call) and len(of_server) == len(set(ids)):
+            return await self._inner(call, channel)
+        for task in held:
+            task.call.caller = call.caller
+        return await TaskListen(channel, held, of_server).run(self._inner, call, partial(self._gates.run, call))
+
+    def _sort(self, call: Call, ids: object) -> tuple[list[HeldTask], dict[str, str]]:
+        """Splits the ids into the caller's held tasks and the server's own. Other callers' tasks are left out."""
+        task_faults.require_extension(call)
+        limit = self._settings.limits.max_subscriptions
+        if not isinstance(ids, list) or len(ids) > limit or not all(isinstance(task_id, str) for task_id in ids):
+            cause = f"taskIds must be a list of at most {limit} task ids (limits.max_subscriptions)."
+            raise ClientFault("invalid_params", cause)
+        held: list[HeldTask] = []
+        of_server: dict[str, str] = {}
+        for task_id in dict.fromkeys(ids):
+            if self._registry.is_gateway_id(task_id):
+                with contextlib.suppress(ClientFault):
+                    held.append(self._registry.find(call, task_id))
+            elif (own := self._sealed_ids.open(call, task_id) if needs_sealed_ids(call) else task_id) is not None:
+                of_server[own] = task_id
+        for task in held:
+            scopes.guard(call, task.scopes)
+        return held, of_server
+
+    async def _check_caller(self, call: Call, origin: Call) -> None:
+        """Raises unless the server still accepts the credentials of `call`."""
+        if call.caller.checked_upstream:  # as the call that became the task, so that it needs no new upstream session
+            await check_caller(call, self._inner, origin)
 
     def close(self) -> None:
         self._registry.close()

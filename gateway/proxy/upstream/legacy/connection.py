@@ -33,7 +33,7 @@ _LONGEST_NAME = 200
 
 
 class LegacyConnection:
-    """The `Connection` that the bridge gets for a legacy server, and the `Recipient` that the session's router sees."""
+    """The `Connection` that the bridge gets for a legacy server, to which the session's router gives messages."""
 
     mirrors_parameters = False
 

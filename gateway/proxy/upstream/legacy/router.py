@@ -1,62 +1,36 @@
 """Takes each request and notification that a legacy server sends on a session to the call that it belongs to."""
 
+from __future__ import annotations
+
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from gateway.core.background import spawn
-from gateway.core.exchange.call import Call, ClientSession
-from gateway.core.exchange.faults import Fault, Stale, UnknownOutcome
+from gateway.core.exchange.call import ClientSession
+from gateway.core.exchange.faults import Stale, UnknownOutcome
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Candidates, Question, QuestionRules
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.legacy.ownership import NO_CALL, Member, Ownership, Profile, ToolHabits, Turns, remember
+from gateway.proxy.upstream.legacy.ownership import NO_CALL, Ownership, Profile, ToolHabits, Turns, remember
 from gateway.proxy.upstream.target import Target
-from gateway.proxy.upstream.transports.link import Link, Sender
+from gateway.proxy.upstream.transports.link import Sender
 
-
-class Recipient(Member, Protocol):
-    """A call that is using the session."""
-
-    call: Call
-    # Its request has been sent, and is of a kind that can be asked something.
-    can_be_asked: bool
-
-    def take_question(self, message: Json, candidates: Candidates | None = None) -> None: ...
-
-    def take_notification(self, method: str, params: Json) -> None: ...
-
-    def fail(self, fault: Fault) -> None: ...
-
-
-class RoutedSession(Sender, Protocol):
-    """What the router needs of its session."""
-
-    # Set if the session is one legacy client's own.
-    client_session: ClientSession | None
-    label: str
-    is_for_all_callers: bool
-    has_served_several_callers: bool
-
-    @property
-    def open_link(self) -> Link: ...
-
-    @property
-    def declares_roots(self) -> bool: ...
-
-    def publish(self, method: str, params: Json) -> None: ...
+if TYPE_CHECKING:
+    from gateway.proxy.upstream.legacy.connection import LegacyConnection
+    from gateway.proxy.upstream.legacy.session import LegacySession
 
 
 class MessageRouter:
     """A message goes to the call on whose stream it came, else to the call that it names, else to `ownership`."""
 
-    def __init__(self, session: RoutedSession, target: Target, habits: ToolHabits) -> None:
-        self.recipients: dict[Recipient, None] = {}
+    def __init__(self, session: LegacySession, target: Target, habits: ToolHabits) -> None:
+        self.recipients: dict[LegacyConnection, None] = {}
         # By ("progress", token), ("task", id) or ("elicitation", id).
-        self.named: dict[tuple[str, object], Recipient] = {}
+        self.named: dict[tuple[str, object], LegacyConnection] = {}
         # Under `sessions.state: shared`, the legacy client whose call a task or a URL elicitation has outlived.
         self.named_clients: dict[tuple[str, object], ClientSession] = {}
         # The `roots/list` requests that no call could carry yet. Each new call offers to.
@@ -66,10 +40,10 @@ class MessageRouter:
         # Nothing that names no call is given to one. Calls that are unknown here may be running on the session.
         self.trusts_candidates = True
         # The calls that have asked the server for a task, whose id is not yet known.
-        self.creating_tasks: set[Recipient] = set()
+        self.creating_tasks: set[LegacyConnection] = set()
         # How many questions have gone to a call that may not have asked them.
         self.questions_carried = 0
-        self.ownership: Ownership[Recipient] = Ownership(target.clock, habits, self._give, self._refuse_loose)
+        self.ownership: Ownership[LegacyConnection] = Ownership(target.clock, habits, self._give, self._refuse_loose)
         self.turns = Turns(habits, target.pacing_clock, target.settings.sessions.turn_wait)
         self._session = session
         self._route = target.route
@@ -77,7 +51,7 @@ class MessageRouter:
         self._max_questions = target.settings.limits.max_questions
         self._questions: dict[object, Question] = {}
 
-    def receive(self, message: Json, stream: Recipient | None = None) -> None:
+    def receive(self, message: Json, stream: LegacyConnection | None = None) -> None:
         """`stream` is the call on whose own stream the message came."""
         method, params = message["method"], message.get("params") or {}
         if "id" in message:
@@ -87,7 +61,7 @@ class MessageRouter:
         else:
             self._receive_notification(method, params, stream)
 
-    def _receive_notification(self, method: str, params: Json, stream: Recipient | None) -> None:
+    def _receive_notification(self, method: str, params: Json, stream: LegacyConnection | None) -> None:
         client = self._session.client_session
         if method == mcp.PROGRESS:
             token = params.get(mcp.PROGRESS_TOKEN)
@@ -113,7 +87,7 @@ class MessageRouter:
         elif (client := client or self._client_of(name)) is not None:
             client.feed.notify(method, params)
 
-    def _receive_request(self, message: Json, stream: Recipient | None) -> None:
+    def _receive_request(self, message: Json, stream: LegacyConnection | None) -> None:
         held, task = self.ownership.held, _task_named_in(message.get("params") or {})
         is_known = self._key(message["id"], stream) in self._questions or message["id"] in self.pending_roots
         if is_known or message["id"] in held:
@@ -167,7 +141,7 @@ class MessageRouter:
         else:
             self._refuse(message, "The client did not declare the capability for roots/list.")
 
-    def _give(self, recipient: Recipient, message: Json, candidates: Candidates | None) -> None:
+    def _give(self, recipient: LegacyConnection, message: Json, candidates: Candidates | None) -> None:
         if candidates is None and message["method"] != mcp.LIST_ROOTS:
             remember(self._habits.asked, recipient.profile.tool)
         self.questions_carried += candidates is not None
@@ -183,7 +157,7 @@ class MessageRouter:
         log.warning("question_refused", route=self._route, upstream_session=session, method=method, error=cause)
         self._refuse(message, cause)
 
-    def name_task(self, task_id: str, recipient: Recipient) -> None:
+    def name_task(self, task_id: str, recipient: LegacyConnection) -> None:
         """Some servers ask in a task's name before they have answered with the task."""
         self.named["task", task_id] = recipient
         for request_id, held in list(self.ownership.held.items()):
@@ -192,7 +166,7 @@ class MessageRouter:
                 recipient.take_question(held.message)
 
     def open_question(
-        self, message: Json, recipient: Recipient | None, deliver: Callable[[Outcome], Awaitable[None]]
+        self, message: Json, recipient: LegacyConnection | None, deliver: Callable[[Outcome], Awaitable[None]]
     ) -> Question:
         question = Question(message["method"], message.get("params") or {}, deliver)
         return self._track(question, self._key(message["id"], recipient))
@@ -219,7 +193,7 @@ class MessageRouter:
         for question in list(self._questions.values()):
             question.withdraw()
 
-    def _withdraw(self, request_id: object, stream: Recipient | None) -> None:
+    def _withdraw(self, request_id: object, stream: LegacyConnection | None) -> None:
         if not jsonrpc.is_id(request_id):
             return
         if self.pending_roots.pop(request_id, None) is not None:
@@ -228,17 +202,17 @@ class MessageRouter:
         if (question := self._questions.get(self._key(request_id, stream))) is not None:
             question.withdraw()
 
-    def _key(self, request_id: jsonrpc.RequestId, recipient: Recipient | None) -> object:
+    def _key(self, request_id: jsonrpc.RequestId, recipient: LegacyConnection | None) -> object:
         """A server without sessions counts its questions anew for each request."""
         return request_id if self._session.open_link.has_session else (request_id, recipient)
 
-    def _called(self, name: tuple[str, object] | None) -> Recipient | None:
+    def _called(self, name: tuple[str, object] | None) -> LegacyConnection | None:
         return self.named.get(name) if name is not None and jsonrpc.is_id(name[1]) else None
 
     def _client_of(self, name: tuple[str, object] | None) -> ClientSession | None:
         return self.named_clients.get((name[0], str(name[1]))) if name is not None else None
 
-    def _reader_of(self, method: str, params: Json) -> Recipient | None:
+    def _reader_of(self, method: str, params: Json) -> LegacyConnection | None:
         """The call that a loose notification goes to. Unlike a question, it may come from a call that has ended."""
         session, groups = self._session, {profile.group for profile in self.ownership.profiles}
         is_private = len(groups) == 1 and not session.has_served_several_callers

@@ -7,6 +7,7 @@ from gateway.core.clock import back_off
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Challenge, Fault, HandshakeRefused
 from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.ports import tell_all_changed
 from gateway.core.exchange.question import Channel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -90,6 +91,7 @@ class Watch:
                 await self._move()
             except HandshakeRefused:
                 return Outcome({})  # the server has changed its era, and a new listen will find out to which
+            tell_all_changed(self._channel, honoured, self._uris)
 
     async def _settle_in(self, uris: list[str]) -> list[str]:
         session = self._session
@@ -112,11 +114,6 @@ class Watch:
             except Fault as fault:
                 if isinstance(fault, Challenge | HandshakeRefused) or attempt == _MAX_REOPEN_ATTEMPTS - 1:
                     raise
-        # Anything may have changed while no session was listening.
-        for method in self._methods:
-            self._channel.notify(method, {})
-        for uri in self._uris:
-            self._channel.notify(mcp.RESOURCE_UPDATED, {"uri": uri})
 
     def offer(self, source: LegacySession, method: str, params: Json) -> None:
         uri = params.get("uri") if method == mcp.RESOURCE_UPDATED else None

@@ -7,8 +7,8 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
 from gateway.auth.secret_sources import note_shared_token
+from gateway.config.files import private_draft
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Clock
 from gateway.core.log import log
@@ -98,16 +99,11 @@ class TokenFile:
 
     def write(self, stored: StoredSignIn) -> None:
         """Call it under `lock("change")`. A reader sees the old file or the new one, never a part."""
-        with self._explaining_errors():
-            descriptor, draft = tempfile.mkstemp(dir=self.path.parent, suffix=".draft")  # its mode is 0600
-            try:
-                with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                    file.write(stored.model_dump_json(indent=2) + "\n")
-                    file.flush()
-                    os.fsync(descriptor)
-                Path(draft).replace(self.path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+        with (
+            self._explaining_errors(),
+            private_draft(self.path, f"{stored.model_dump_json(indent=2)}\n".encode()) as draft,
+        ):
+            draft.replace(self.path)
 
     def delete(self) -> None:
         with self._explaining_errors():
@@ -199,11 +195,8 @@ class ServerAccount:
                     self.file.write(stored.model_copy(update={"access_token": None, "refresh_token": None}))
                 log.info("sign_in_ended", error=fault.message)
                 return None
-            tokens = {
-                "access_token": issued.access_token,
-                "refresh_token": issued.refresh_token or stored.refresh_token,
-            }
-            self.file.write(stored := stored.model_copy(update=tokens | {"renew_at": issued.renew_at}))
+            renewed = replace(issued, refresh_token=issued.refresh_token or stored.refresh_token)
+            self.file.write(stored := stored.model_copy(update=asdict(renewed)))
             log.debug("token_obtained", grant="refresh_token", resource=stored.resource)
             return self._noted(stored)
 
@@ -257,17 +250,13 @@ class ServerAccount:
         # earlier client is kept only if it was just seen to work: its token did, or its refresh got a proper refusal.
         # A client that the person gave to `login` is always kept, because nothing could replace it.
         is_given = earlier is not None and not earlier.client.is_self_registered
-        is_known = is_given or (earlier is not None and (refusal.status == 403 or earlier.access_token is None))
+        has_ended = earlier is not None and earlier.access_token is None
+        is_known = is_given or has_ended or refusal.status == 403
         try:
             stored = await flow.run(scopes, earlier.client if earlier and is_known else None, show)
         except TokenUnavailable:
             async with self.file.lock("change", _LOCK_SECONDS):
-                if (
-                    earlier is not None
-                    and not is_given
-                    and earlier.access_token is None
-                    and self.file.read() == earlier
-                ):
+                if has_ended and not is_given and self.file.read() == earlier:
                     self.file.delete()  # the next attempt registers anew
             raise
         async with self.file.lock("change", _LOCK_SECONDS):

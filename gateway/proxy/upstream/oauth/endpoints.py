@@ -165,7 +165,7 @@ class AuthorizationEndpoints:
         """A challenge names the server's metadata and scopes. A server that gives none yields an empty one."""
         headers = self._upstream.headers | {"Accept": "application/json, text/event-stream"}
         response, _ = await self._post(self.server_url, headers, json=jsonrpc.request(1, mcp.PING, {}))
-        return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", [])) or TokenRefusal(401)
+        return TokenRefusal.of(response) or TokenRefusal(401)
 
     async def register(self, address: str, metadata: Json) -> Json:
         response, body = await self._post(URL(address), {}, json=metadata)
@@ -417,13 +417,9 @@ async def _first_usable(endpoints: AuthorizationEndpoints, issuers: list[str]) -
             absent = TokenUnavailable(f"its authorization server{quoted(issuer)} publishes no metadata. {_NAME_ISSUER}")
             problems.append(absent if issuers else NoAuthorizationServer())
         except OtherIssuerError as error:
-            problems.append(
-                TokenUnavailable(
-                    f"the metadata of its authorization server{quoted(issuer)} names another issuer"
-                    f"{quoted(error.name)}. If you trust that they are the same, give the first as "
-                    "upstream.oauth.issuer and the second as upstream.oauth.issuer_alias"
-                )
-            )
+            cause = f"the metadata of its authorization server{quoted(issuer)} names another issuer{quoted(error.name)}"
+            advice = "give the first as upstream.oauth.issuer and the second as upstream.oauth.issuer_alias"
+            problems.append(TokenUnavailable(f"{cause}. If you trust that they are the same, {advice}"))
         except UnavailableError as error:
             problems.append(
                 TokenUnavailable(f"cannot use the metadata of its issuer{quoted(issuer)}: {with_cure(error)}")

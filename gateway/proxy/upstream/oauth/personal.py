@@ -8,7 +8,7 @@ from functools import partial
 
 from gateway.auth.browser import open_in_browser
 from gateway.config.upstream import UpstreamSettings
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import NotDelivered
@@ -17,7 +17,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.account import ServerAccount, StoredSignIn
 from gateway.proxy.upstream.oauth.endpoints import NoAuthorizationServer, default_endpoints
-from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable, refusal_in
+from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable
 from gateway.proxy.upstream.transports.http_response import Response
 
 # The first attempt, and one each after a refresh, a sign-in and a sign-in for more scopes.
@@ -61,7 +61,7 @@ class PersonalTokens:
         for _ in range(_MAX_ATTEMPTS):
             token = self._token
             response = await attempt(token)
-            if (refusal := refusal_in(response)) is None:
+            if (refusal := TokenRefusal.of(response)) is None:
                 self._sign_in_is_unproven &= token != self._token
                 return response
             try:
@@ -179,8 +179,7 @@ class PersonalTokens:
             self._interruptions.discard(interruption)
 
     async def close(self) -> None:
-        if self._signing_in is not None and self._signing_in.cancel():
-            await asyncio.wait([self._signing_in])
+        await cancel_and_wait(self._signing_in)
         if self._refreshing is not None:
             await asyncio.wait([self._refreshing], timeout=_REFRESH_GRACE_SECONDS)
             self._refreshing.cancel()

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import aiohttp
+
 from gateway.auth.challenges import bearer_parameters
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import NotDelivered
@@ -54,9 +56,11 @@ class TokenRefusal:
     description: str | None = None
 
     @classmethod
-    def of(cls, status: int, challenges: list[str]) -> "TokenRefusal | None":
-        parameters = bearer_parameters(", ".join(challenges))
-        if status != 401 and (status != 403 or parameters.get("error") != "insufficient_scope"):
+    def of(cls, response: Response | aiohttp.ClientResponse) -> "TokenRefusal | None":
+        if (status := response.status) not in (401, 403):
+            return None
+        parameters = bearer_parameters(", ".join(response.headers.getall("WWW-Authenticate", [])))
+        if status == 403 and parameters.get("error") != "insufficient_scope":
             return None
         scopes = frozenset(parameters.get("scope", "").split())
         return cls(status, scopes, parameters.get("resource_metadata"), parameters.get("error_description"))
@@ -75,12 +79,6 @@ class TokenRefusal:
                 "set upstream.oauth.resource or upstream.oauth.audience."
             )
         return NotDelivered("upstream_credentials", cause + advice)
-
-
-def refusal_in(response: Response) -> TokenRefusal | None:
-    if response.status not in (401, 403):
-        return None
-    return TokenRefusal.of(response.status, response.headers.getall("WWW-Authenticate", []))
 
 
 def quoted(text: object, *secrets: str) -> str:

@@ -20,7 +20,7 @@ from gateway.proxy.upstream.oauth.endpoints import (
     default_resource,
     discover,
 )
-from gateway.proxy.upstream.oauth.source import Attempt, TokenUnavailable, refusal_in
+from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable
 from gateway.proxy.upstream.transports.http_response import Response
 
 _MAX_TOKENS = 10_000
@@ -87,7 +87,7 @@ class UnattendedTokens:
         is_new = token is not held
         for attempts_left in reversed(range(_MAX_ATTEMPTS)):
             response = await attempt(token.value)
-            if (refusal := refusal_in(response)) is None:
+            if (refusal := TokenRefusal.of(response)) is None:
                 return response
             response.release()
             assert self._plan is not None

@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from gateway.config.child_environment import INHERITED
 from gateway.config.settings import RouteSettings
-from gateway.core.background import spawn
+from gateway.core.background import spawn, spawn_into
 from gateway.core.clock import Clock, back_off
 from gateway.core.exchange.call import Caller
-from gateway.core.exchange.faults import Fault, HandshakeRefused, LimitFault, NotDelivered
+from gateway.core.exchange.faults import Fault, HandshakeRefused, LimitFault, NotDelivered, refused_while_closing
 from gateway.core.log import log
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
@@ -177,10 +177,7 @@ class Launcher:
             raise LimitFault("session_cap", f"The server runs only once ({setting}), and it is in use.")
 
     def _launch(self, environment: Mapping[str, str]) -> "asyncio.Task[Process]":
-        task = spawn(self._exec(environment))
-        self._starting.add(task)
-        task.add_done_callback(self._starting.discard)
-        return task
+        return spawn_into(self._starting, self._exec(environment))
 
     async def _claim(self, launch: "asyncio.Task[Process]") -> Process:
         try:
@@ -194,7 +191,7 @@ class Launcher:
 
     async def _exec(self, environment: Mapping[str, str]) -> Process:
         if self._closed:
-            raise NotDelivered("shutting_down", "The gateway is shutting down.", status=503)
+            raise refused_while_closing()
         limits, scrubber = self._settings.limits, self._secrets.of(Caller("", environment=environment))
         try:
             _, process = await asyncio.get_running_loop().subprocess_exec(
