@@ -1,7 +1,7 @@
 """Secrets from files and the environment, and the latest that were read or issued. No error or log line quotes one."""
 
 import os
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -21,41 +21,40 @@ _VERSIONS_KEPT = 8
 # A caller may have many sessions, each with cookies of its own.
 _COOKIES_KEPT = 32
 
-# By a credential's file or variable, or by the server's URL for the tokens that all callers share.
-_shared: dict[object, deque[str]] = {}
-_of_caller: OrderedDict[tuple[str, str], deque[str]] = OrderedDict()
-
 # How soon a changed file is noticed. Files are looked at when they are needed, so an idle gateway does nothing.
 REREAD_SECONDS = 2.0
 
 
-def note_credential(source: CredentialSettings, secret: str) -> None:
-    _note(_shared.setdefault(source.file or source.env, deque(maxlen=_VERSIONS_KEPT)), secret)
+class SeenSecrets:
+    """The secrets that the settings do not hold: the latest that one gateway read from a file, or was issued."""
 
+    def __init__(self) -> None:
+        # By a credential's file or variable, or by the server's URL for the tokens that all callers share.
+        self._shared: defaultdict[object, deque[str]] = defaultdict(lambda: deque(maxlen=_VERSIONS_KEPT))
+        self._of_caller: OrderedDict[tuple[str, str], deque[str]] = OrderedDict()
 
-def note_shared_token(server: str, token: str) -> None:
-    _note(_shared.setdefault(_key_of(server), deque(maxlen=_VERSIONS_KEPT)), token)
+    def note_credential(self, source: CredentialSettings, secret: str) -> None:
+        _note(self._shared[source.file or source.env], secret)
 
+    def note_shared_token(self, server: str, token: str) -> None:
+        _note(self._shared[_key_of(server)], token)
 
-def note_callers_token(caller: Caller, token: str, *, is_cookie: bool = False) -> None:
-    key, kept = ((caller.id, "cookie"), _COOKIES_KEPT) if is_cookie else ((caller.id, "token"), _VERSIONS_KEPT)
-    _note(_of_caller.setdefault(key, deque(maxlen=kept)), token)
-    _of_caller.move_to_end(key)
-    drop_oldest(_of_caller, keep=_MAX_CALLERS)
+    def note_callers_token(self, caller: Caller, token: str, *, is_cookie: bool = False) -> None:
+        key, kept = ((caller.id, "cookie"), _COOKIES_KEPT) if is_cookie else ((caller.id, "token"), _VERSIONS_KEPT)
+        _note(self._of_caller.setdefault(key, deque(maxlen=kept)), token)
+        self._of_caller.move_to_end(key)
+        drop_oldest(self._of_caller, keep=_MAX_CALLERS)
 
+    def of(self, upstream: UpstreamSettings, caller: Caller) -> Iterator[str]:
+        """Those that this server may repeat in this caller's calls."""
+        sources = [source.file or source.env for source in upstream.credentials.values()]
+        for key in (*sources, upstream.url and _key_of(upstream.url)):
+            yield from self._shared.get(key, ())
+        for kind in ("token", "cookie"):
+            yield from self._of_caller.get((caller.id, kind), ())
 
-def recent_secrets(upstream: UpstreamSettings, caller: Caller) -> Iterator[str]:
-    """Those that this server may repeat in this caller's calls."""
-    sources = [source.file or source.env for source in upstream.credentials.values()]
-    for key in (*sources, upstream.url and _key_of(upstream.url)):
-        yield from _shared.get(key, ())
-    for kind in ("token", "cookie"):
-        yield from _of_caller.get((caller.id, kind), ())
-
-
-def all_shared_secrets() -> list[str]:
-    """For a command, whose servers are all there are."""
-    return [secret for versions in _shared.values() for secret in versions]
+    def all_shared(self) -> list[str]:
+        return [secret for versions in self._shared.values() for secret in versions]
 
 
 def _key_of(server: str) -> URL:
@@ -80,20 +79,20 @@ def read_secret(setting: str, file: Path | None, variable: str | None) -> str:
         raise ConfigError(f"{setting}: {file} is not UTF-8 text") from None
 
 
-def _credential(name: str, source: CredentialSettings, *, for_header: bool) -> str:
+def _credential(name: str, source: CredentialSettings, seen: SeenSecrets, *, for_header: bool) -> str:
     setting = f"upstream.credentials.{name}"
     secret = read_secret(setting, source.file, source.env)
     if not secret:
         raise ConfigError(f"{setting}: {source.file or source.env} is empty")
-    note_credential(source, secret)
+    seen.note_credential(source, secret)
     value = f"{source.scheme.strip()} {secret}" if source.scheme else secret
     if for_header and not (value.isascii() and value.isprintable()):
         raise ConfigError(f"{setting}: {source.file or source.env} must hold one line of ASCII, to fit in a header")
     return value
 
 
-def child_credentials(upstream: UpstreamSettings) -> dict[str, str]:
-    return {name: _credential(name, source, for_header=False) for name, source in upstream.credentials.items()}
+def child_credentials(upstream: UpstreamSettings, seen: SeenSecrets) -> dict[str, str]:
+    return {name: _credential(name, source, seen, for_header=False) for name, source in upstream.credentials.items()}
 
 
 def own_header_names(upstream: UpstreamSettings) -> set[str]:
@@ -108,7 +107,8 @@ def own_header_names(upstream: UpstreamSettings) -> set[str]:
 class OwnHeaders:
     """The gateway's own headers for a server, by lower-case name."""
 
-    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
+    def __init__(self, upstream: UpstreamSettings, clock: Clock, seen: SeenSecrets) -> None:
+        self.seen = seen
         self._upstream = upstream
         self._clock = clock
         self._has_files = any(source.file for source in upstream.credentials.values())
@@ -117,7 +117,8 @@ class OwnHeaders:
         self._problem: str | None = None
 
     def _read(self) -> dict[str, str]:
-        secrets = {name: _credential(name, s, for_header=True) for name, s in self._upstream.credentials.items()}
+        sources = self._upstream.credentials.items()
+        secrets = {name: _credential(name, source, self.seen, for_header=True) for name, source in sources}
         return {name.lower(): value for name, value in (*self._upstream.headers.items(), *secrets.items())}
 
     def current(self) -> Mapping[str, str]:

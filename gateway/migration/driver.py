@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self
 
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import Settings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
@@ -76,11 +77,15 @@ class Driver:
     """Sends calls straight into the pipeline of a gateway with one route. Make it inside a running event loop."""
 
     def __init__(
-        self, settings: Settings, headers: Mapping[str, str] | None = None, clock: Clock | None = None
+        self,
+        settings: Settings,
+        headers: Mapping[str, str] | None = None,
+        clock: Clock | None = None,
+        seen: SeenSecrets | None = None,
     ) -> None:
         [(self.route, self.settings)] = settings.routes.items()
         self._headers = headers or {}
-        self._shared = Shared(settings, clock)
+        self._shared = Shared(settings, clock, seen=seen)
         self.clock = self._shared.clock
         self.pipeline = Pipeline(self.route, self._shared, _note_rule)
 

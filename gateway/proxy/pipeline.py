@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import Settings, decode_state_key
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
@@ -51,14 +52,21 @@ def _checking_outcomes(stage: Stage) -> Stage:
 class Shared:
     """What all routes of one process have in common."""
 
-    def __init__(self, settings: Settings, clock: Clock | None = None, *, is_serving: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        clock: Clock | None = None,
+        *,
+        is_serving: bool = False,
+        seen: SeenSecrets | None = None,
+    ) -> None:
         """Only a gateway that `is_serving` clients keeps an audit log and uses candidates. `replay` does neither."""
         self.settings = settings
         self.is_serving = is_serving
         self.clock = clock or Clock()
         self.replica = token_urlsafe(9)
         self.sealer = Sealer([decode_state_key(key) for key in settings.state_keys] or [new_key()])
-        self.secrets = Secrets(settings)
+        self.secrets = Secrets(settings, seen)
         self.audit: Audit | None = None
         if is_serving and settings.audit.is_on:
             from gateway.telemetry.audit import stage  # a gateway without it never loads it
@@ -112,7 +120,9 @@ class Pipeline:
             from gateway.telemetry.redaction import wire_log  # a gateway without it never loads it
 
             self.wire_log = wire_log.WireLog(shared.secrets, route)
-        self.switch = Switch(route, settings, shared.clock, fired, self.wire_log, uses_candidate=shared.is_serving)
+        self.switch = Switch(
+            route, settings, shared.clock, fired, self.wire_log, shared.secrets.seen, uses_candidate=shared.is_serving
+        )
         gates = [gate for gate in (added.observer, added.admission) if gate is not None]
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, added.on_task_end)
         self.handler: Handler = self.switch

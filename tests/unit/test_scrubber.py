@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from gateway.auth.secret_sources import note_shared_token
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.changes import put_in_force
 from gateway.config.load import load_settings
 from gateway.config.record import RecordSettings
 from gateway.config.upstream import UpstreamSettings
-from gateway.core.exchange.call import LOCAL_CALLER
+from gateway.core.exchange.call import LOCAL_CALLER, Call
 from gateway.migration.recording.redaction import Redactor
 from gateway.telemetry.redaction.scrubber import Scrubber, shown_url
 from gateway.telemetry.redaction.secrets import Secrets, ServerSecrets
@@ -67,9 +67,26 @@ def test_a_recording_keeps_what_a_replay_needs():
 
 
 def test_a_report_hides_a_token_that_was_issued_after_the_command_began():
-    redactor = Redactor(RecordSettings(), ["Bearer given-to-it"])
-    note_shared_token("http://127.0.0.1:1/reported", "issued-later")
+    redactor = Redactor(RecordSettings(), ["Bearer given-to-it"], [seen := SeenSecrets()])
+    seen.note_shared_token("http://127.0.0.1:1/reported", "issued-later")
     assert redactor.value("given-to-it issued-later", ("result", "x")) == "[redacted] [redacted]"
+    assert redactor.line({"result": {"x": "issued-later"}}) == {"result": {"x": "[redacted]"}}
+
+
+def test_two_gateways_in_one_process_keep_their_secrets_apart():
+    settings = load_settings({"upstream.url": (url := "http://127.0.0.1:1/mcp")}, {}, None)
+    one, other = Secrets(settings), Secrets(settings)
+    one.seen.note_shared_token(url, "issued-to-one")
+    shown = [secrets.of("default", LOCAL_CALLER).text("issued-to-one") for secrets in (one, other)]
+    assert shown == ["[hidden]", "issued-to-one"]
+
+
+@pytest.mark.parametrize(("state", "is_hidden"), [("eyJzdGVwIjoyfQ", True), ("confirm", False), ("ord_91x7Kq", False)])
+def test_a_servers_state_is_secret_unless_it_is_a_word_or_an_argument(state, is_hidden):
+    secrets = Secrets(load_settings({"upstream.url": "http://127.0.0.1:1/mcp"}, {}, None))
+    call = Call("default", "tools/call", {"arguments": {"order": "ord_91x7Kq"}}, LOCAL_CALLER, None)
+    call.note_server_state({"requestState": state})
+    assert secrets.of_call(call, only_certain=True).text(state) == ("[hidden]" if is_hidden else state)
 
 
 def test_a_server_that_a_reload_replaces_keeps_its_secrets():

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 from urllib.parse import parse_qsl
 
 from gateway.core.exchange.conversation import Conversation, Placement, StateLoss
@@ -17,6 +17,8 @@ from gateway_rules import Rule
 Era = Literal["legacy", "modern"]
 # The era in which to speak to a server. `auto` prefers the client's own, and a bare era allows no other.
 EraChoice = Literal["auto", "legacy", "modern", "prefer-legacy", "prefer-modern"]
+
+_STATES_KEPT = 16
 
 
 @dataclass(slots=True, frozen=True)
@@ -159,6 +161,14 @@ class TaskObserver(Protocol):
     def server_reported(self, message: str, *, is_last: bool) -> None: ...
 
 
+class Hider(Protocol):
+    def hide(self, said: Any, call: "Call") -> Any:
+        """Takes the secrets that a server knows out of what it said."""
+
+    def hide_credentials(self, text: str, call: "Call") -> str:
+        """Takes out only the values that are certain to be secret, for a text that a person must judge."""
+
+
 @dataclass(slots=True)
 class UrlConsent:
     """A client's agreement to open a URL, and the ids under which it was asked."""
@@ -289,6 +299,9 @@ class Call:
 
     # Filled in on the way.
     server: Server | None = None
+    hider: Hider | None = field(default=None, repr=False)
+    # The latest `requestState` values of a modern server, which are secrets wherever it repeats them.
+    server_states: tuple[str, ...] = field(default=(), repr=False)
     # A label for the session or child process that serves the call. It is never the session's real id.
     upstream_session: str | None = None
     rules_fired: list[Rule] = field(default_factory=list)
@@ -357,13 +370,21 @@ class Call:
         rest = {name: value for name, value in (self.retry or {}).items() if name != "requestState"}
         self.retry = rest if state is None else rest | {"requestState": state}
 
+    def note_server_state(self, message: Json) -> None:
+        if isinstance(state := message.get("requestState"), str) and state not in self.server_states:
+            self.server_states = (*self.server_states[-_STATES_KEPT:], state)
+
+    def without_secrets(self, said: Any) -> Any:
+        """For the server's words, before an error of the gateway's quotes them."""
+        return said if self.hider is None else self.hider.hide(said, self)
+
     def ignore_answers(self) -> None:
         """For answers that came with no state, since nobody can tell which questions they are for."""
         self.retry = None
 
     def drop_arguments(self) -> None:
         """For a call that has ended and is kept, since they may be large."""
-        self.params, self.retry, self.parameter_headers = {}, None, None
+        self.params, self.retry, self.parameter_headers, self.server_states = {}, None, None, ()
 
     def log_fields(self) -> dict[str, str]:
         named = {"call_id": self.id}

@@ -1,6 +1,7 @@
 """How a request ended, in either direction."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
@@ -81,10 +82,11 @@ class Outcome:
         blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
         return "\n".join(block["text"] for block in blocks if isinstance(block.get("text"), str))
 
-    def for_want_of(self, capabilities: Json) -> MissingCapability:
+    def for_want_of(self, capabilities: Json, hide: Callable[[Json], Json] = dict) -> MissingCapability:
         """The error that replaces this failure, where it followed a question that the client could not be asked."""
-        data = {"error" if self.is_error else "result": self.body}
-        return MissingCapability(capabilities, tool_text=self.failure_text[:_LONGEST_QUOTE], tool_data=data)
+        shown = Outcome(hide(self.body), self.is_error)
+        data = {"error" if self.is_error else "result": shown.body}
+        return MissingCapability(capabilities, tool_text=shown.failure_text[:_LONGEST_QUOTE], tool_data=data)
 
     @property
     def needs_input(self) -> bool:

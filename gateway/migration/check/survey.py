@@ -19,7 +19,6 @@ from gateway.migration.driver import Driver, client_with
 from gateway.proxy.upstream.detection import Probe
 from gateway.proxy.upstream.modern.revisions import nearest
 from gateway.telemetry.redaction.scrubber import REDACTED
-from gateway.telemetry.redaction.secrets import ServerSecrets
 from gateway_rules import is_modern
 
 MISSING_URI = "mcp-era-gateway-check://no-such-resource"
@@ -191,7 +190,7 @@ class Surveyor:
                     raise Fault("timeout", cause) from None
                 if not outcome.is_error:
                     return outcome
-                scrubber = ServerSecrets(driver.settings.upstream).of(caller)  # the report quotes errors
+                scrubber = self._upstream.target.secrets.of(caller)  # the report quotes errors
                 return Outcome(scrubber.texts(outcome.body, REDACTED), is_error=True)
 
             try:

@@ -57,7 +57,7 @@ class ComparePlan:
 
     @cached_property
     def redactor(self) -> Redactor:
-        return redactor_for(self.new, self.old)
+        return redactor_for(self.new, self.old, self.second or self.old)
 
     def save_in(self, folder: Path) -> None:
         """An earlier run's recording is replaced, but not one of real traffic."""

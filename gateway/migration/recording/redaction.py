@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from gateway.auth.secret_sources import all_shared_secrets
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.record import RecordSettings
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place
@@ -24,7 +24,11 @@ _PROTOCOL_WORDS = frozenset(
 class Redactor:
     """Replaces credentials, and the values that the settings name, wherever a conversation holds them."""
 
-    def __init__(self, settings: RecordSettings, credentials: Iterable[str] = ()) -> None:
+    def __init__(
+        self, settings: RecordSettings, credentials: Iterable[str] = (), seen: Collection[SeenSecrets] = ()
+    ) -> None:
+        """`seen` gains the tokens that are issued while a command runs."""
+        self._seen = seen
         self._scrubber = Scrubber(names=tuple(settings.redact_keys), patterns=tuple(settings.redact_patterns))
         self._scrubber = self._scrubber.also(part for value in credentials for part in parts_of_header(value))
         self._paths = Paths(settings.redact_paths)
@@ -42,7 +46,7 @@ class Redactor:
         if (client := line.get("client")) is not None:
             names = [name for name in ("capabilities", "roots") if name in client]
             scrubbed["client"] = client | {
-                name: self._redact(client[name], ("client", name), credentials) for name in names
+                name: self.value(client[name], ("client", name), credentials) for name in names
             }
         return line | scrubbed
 
@@ -53,15 +57,13 @@ class Redactor:
 
     def value(self, value: Any, place: Place, secrets: Iterable[str] = ()) -> Any:
         """`secrets` are those of the rest of its conversation."""
-        return self._redact(value, place, [*secrets, *all_shared_secrets()])
-
-    def _redact(self, value: Any, place: Place, secrets: Iterable[str]) -> Any:
         found: set[str] = set()
         hidden = self._hide(value, place, found)
         return self._scrub(hidden, [*found, *secrets])
 
     def _scrub(self, value: Any, secrets: Iterable[str]) -> Any:
-        return self._scrubber.also(set(secrets) - _PROTOCOL_WORDS).texts(value, REDACTED)
+        issued = (secret for seen in self._seen for secret in seen.all_shared())
+        return self._scrubber.also({*secrets, *issued} - _PROTOCOL_WORDS).texts(value, REDACTED)
 
     def _hide(self, value: Any, place: Place, found: set[str], *, inherited: bool = False) -> Any:
         is_hidden = inherited or self._names_secret(place, value) or bool(self._paths and self._paths.match(place))

@@ -181,7 +181,7 @@ class RecordingStage:
         return Draft(conversation, self._clock.now(), {*self._credentials_of(call)})
 
     def _credentials_of(self, call: Call) -> frozenset[str]:
-        return self._secrets.of(call.route, call.caller, only_certain=True).values
+        return self._secrets.of_call(call, only_certain=True).values
 
     def _label(self, identity: str) -> str:
         return hashlib.blake2b(identity.encode(errors="replace"), key=self._label_key, digest_size=6).hexdigest()

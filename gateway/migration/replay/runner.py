@@ -7,14 +7,14 @@ import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import RouteSettings, Settings
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import EraChoice
+from gateway.core.exchange.call import LOCAL_CALLER, EraChoice
 from gateway.core.exchange.faults import Fault, NotDelivered
 from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver
 from gateway.migration.recording.conversation import RecordedCall
-from gateway.migration.recording.credentials import own_credentials
 from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.calls import CallReplayer, graded_entries
 from gateway.migration.replay.clients import RecordedClients
@@ -26,6 +26,7 @@ from gateway.migration.replay.reset import Reset
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.selection import Selection
 from gateway.migration.text import quoted
+from gateway.telemetry.redaction.secrets import Secrets
 from gateway_rules import LATEST_LEGACY, is_modern
 
 _SESSIONS_OVER_HTTP = 256
@@ -43,6 +44,7 @@ class Server:
     headers: Mapping[str, str] = field(default_factory=dict)
     reset: Reset | None = None
     clock: Clock | None = None
+    seen: SeenSecrets = field(default_factory=SeenSecrets)
 
     @property
     def route(self) -> RouteSettings:
@@ -60,7 +62,7 @@ class Server:
             sessions = route.sessions.model_copy(update={"max_total": _SESSIONS_OVER_HTTP})
             route = route.model_copy(update={"sessions": sessions})
         settings = self.settings.model_copy(update={"routes": {name: route}})
-        async with Driver(settings, self.headers, self.clock) as driver:
+        async with Driver(settings, self.headers, self.clock, self.seen) as driver:
             with contextlib.closing(RecordedClients(driver, self.timeout, listens=listens)) as clients:
                 yield clients
 
@@ -72,10 +74,11 @@ def is_url(target: str) -> bool:
 
 def redactor_for(*servers: Server) -> Redactor:
     """It hides the credentials of all of them."""
-    credentials = (
-        value for server in servers for value in (*server.headers.values(), *own_credentials(server.settings))
-    )
-    return Redactor(servers[0].settings.record, credentials)
+    credentials = [value for server in servers for value in server.headers.values()]
+    for server in servers:
+        [route] = server.settings.routes
+        credentials += Secrets(server.settings).of(route, LOCAL_CALLER, only_certain=True).values
+    return Redactor(servers[0].settings.record, credentials, [server.seen for server in servers])
 
 
 async def read_lists(clients: RecordedClients, reader: RecordedCall) -> tuple[Definitions, dict[str, str]]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn, spawn_into
 from gateway.core.clock import Clock
@@ -73,7 +74,7 @@ class ShadowRunner:
         self._settings = settings
         self._clock = clock
         own = settings.for_server(settings.candidate)
-        self._server = Switch(route, own, clock, lambda call, rule: None, None, uses_candidate=False)
+        self._server = Switch(route, own, clock, lambda call, rule: None, None, SeenSecrets(), uses_candidate=False)
         self._main_tools, self._candidate_tools = ToolAnnotations(clock), ToolAnnotations(clock)
         self._running: set[asyncio.Task[None]] = set()
         self._worker = ComparisonWorker()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
-from gateway.core.exchange.call import Call, Era, EraChoice, Server
+from gateway.core.exchange.call import Call, Era, EraChoice, Hider, Server
 from gateway.core.exchange.faults import (
     Fault,
     HandshakeRefused,
@@ -126,6 +126,7 @@ class Bridge:
         settings: RouteSettings,
         clock: Clock,
         fired: Callable[[Call, Rule], None],
+        hider: Hider,
         feeds_from: Upstream | None = None,
     ) -> None:
         """`feeds_from` serves the feeds of legacy clients, whose sessions may outlive this bridge's server."""
@@ -134,11 +135,13 @@ class Bridge:
         self._settings = settings
         self._clock = clock
         self._fired = fired
+        self._hider = hider
         self._catalog = ToolCatalog()
         self._tasks = TaskAdapter(self._catalog, settings, clock)
         self._watchdog = Watchdog(clock)
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
+        call.hider = self._hider
         try:
             return await self._handle(call, channel)
         except Fault as fault:
@@ -230,7 +233,7 @@ class Bridge:
             waiting = UrlRequired(call, relay, self._settings, self._clock)
             outcome = await waiting.finish(outcome, lambda: self._send(call, connection, relay, params))
         if relay.lacking and outcome.failed and not self._settings.keep_tool_errors:
-            raise outcome.for_want_of(relay.lacking)
+            raise outcome.for_want_of(relay.lacking, call.without_secrets)
         if outcome.failed and method in mcp.ASKING:
             outcome = with_fix_named(call, connection.server, outcome)
         if outcome.is_error:

@@ -21,8 +21,6 @@ from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.proxy.bridge.catalog import ToolCatalog, call_tool
 from gateway.proxy.bridge.relay import Relay
-from gateway.telemetry.redaction.scrubber import REDACTED
-from gateway.telemetry.redaction.secrets import ServerSecrets
 
 _USUAL_PAUSE_SECONDS = 1.0
 _SHORTEST_PAUSE_SECONDS = 0.05
@@ -47,7 +45,6 @@ class Polling:
         self._connection = connection
         self._relay = relay
         self._timeouts = settings.timeouts
-        self._secrets = ServerSecrets(settings.upstream)
         self._clock = clock
         self._deadline = clock.now() + settings.timeouts.task_ttl
         self._woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -96,7 +93,7 @@ class Polling:
             if outcome.code == jsonrpc.INVALID_PARAMS:
                 break
             await asyncio.sleep(back_off(attempt))
-        said = self._secrets.of(self._call.caller).text(outcome.body["message"], REDACTED)
+        said = self._call.without_secrets(outcome.body["message"])
         raise UnknownOutcome(f"the server no longer reports on its task ({said[:300]})")
 
     async def request(self, method: str, more: Json | None = None) -> Outcome:

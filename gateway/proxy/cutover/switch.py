@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gateway.auth.api_keys import digest
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import RouteSettings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.background import spawn, spawn_into
@@ -49,6 +50,7 @@ class Switch:
         clock: Clock,
         fired: Callable[[Call, Rule], None],
         wire_log: "WireLog | None",
+        seen: SeenSecrets,
         *,
         uses_candidate: bool,
     ) -> None:
@@ -59,6 +61,7 @@ class Switch:
         self._clock = clock
         self._fired = fired
         self._wire_log = wire_log
+        self._seen = seen
         self._homes = Homes()
         self._tasks = TaskServers()
         self._closing: set[asyncio.Task[None]] = set()
@@ -74,9 +77,9 @@ class Switch:
         settings = self._settings.for_server(server)
 
         def make_bridge(upstream: Upstream) -> Bridge:
-            return Bridge(upstream, settings, self._clock, self._fired, feeds_from=self)
+            return Bridge(upstream, settings, self._clock, self._fired, target.secrets, feeds_from=self)
 
-        target = Target(self._route, settings, self._clock, self._wire_log, self.lost_states)
+        target = Target(self._route, settings, self._clock, self._wire_log, self.lost_states, self._seen)
         backend = Backend(DetectingUpstream(target), make_bridge)
         self.backends[backend.id] = backend
         return backend

@@ -11,7 +11,7 @@ from aiohttp import web
 from multidict import CIMultiDict, MultiMapping
 
 from gateway.auth.challenges import token_in
-from gateway.auth.secret_sources import OwnHeaders
+from gateway.auth.secret_sources import OwnHeaders, SeenSecrets
 from gateway.auth.tls import client_context
 from gateway.config.auth import AuthSettings
 from gateway.config.settings import Settings
@@ -126,7 +126,9 @@ class ServerPages:
         self._well_known = {path + issuer_path: path for path in self._paths if path.startswith("/.well-known/")}
         upstream = _without_credentials(own.upstream)
         tls = client_context("upstream.tls", upstream.tls, clock)
-        self._client = HttpClient(own.model_copy(update={"upstream": upstream}), OwnHeaders(upstream, clock), tls)
+        self._client = HttpClient(
+            own.model_copy(update={"upstream": upstream}), OwnHeaders(upstream, clock, SeenSecrets()), tls
+        )
         self._bodies = bodies
         self._clock = clock
         self._in_flight = 0

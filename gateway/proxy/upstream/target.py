@@ -8,7 +8,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.auth.proxies import proxy_for
-from gateway.auth.secret_sources import OwnHeaders, child_credentials
+from gateway.auth.secret_sources import OwnHeaders, SeenSecrets, child_credentials
 from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
@@ -22,6 +22,7 @@ from gateway.proxy.upstream.oauth.source import TokenSource
 from gateway.proxy.upstream.pool import Pool
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.launcher import Launcher
+from gateway.telemetry.redaction.secrets import ServerSecrets
 from gateway_rules import Translation
 
 if TYPE_CHECKING:
@@ -34,16 +35,16 @@ GATEWAY_INFO = {"name": "mcp-era-gateway", "version": __version__}
 CANCEL_SECONDS = 3.0
 
 
-def token_source_for(settings: RouteSettings, clock: Clock) -> TokenSource | None:
+def token_source_for(settings: RouteSettings, clock: Clock, seen: SeenSecrets) -> TokenSource | None:
     grant = settings.upstream.oauth_grant
     if grant == "authorization_code":
         from gateway.proxy.upstream.oauth.personal import PersonalTokens
 
-        return PersonalTokens(settings.upstream, clock)
+        return PersonalTokens(settings.upstream, clock, seen)
     if grant != "none":
         from gateway.proxy.upstream.oauth.unattended import UnattendedTokens
 
-        return UnattendedTokens(settings, clock)
+        return UnattendedTokens(settings, clock, seen)
     return None
 
 
@@ -65,10 +66,10 @@ def declared_capabilities(client: Client, revision: str) -> codec.Json:
     return declared | {"elicitation": client.capabilities["elicitation"]} if client.reviewed_modes else declared
 
 
-def _with_credentials(settings: RouteSettings) -> RouteSettings:
+def _with_credentials(settings: RouteSettings, seen: SeenSecrets) -> RouteSettings:
     """A child gets the gateway's own secrets among its variables."""
     upstream = settings.upstream.model_copy(
-        update={"env": settings.upstream.env | child_credentials(settings.upstream)}
+        update={"env": settings.upstream.env | child_credentials(settings.upstream, seen)}
     )
     return settings.model_copy(update={"upstream": upstream})
 
@@ -76,13 +77,14 @@ def _with_credentials(settings: RouteSettings) -> RouteSettings:
 def check_target(settings: RouteSettings, clock: Clock) -> None:
     """Raises the `ConfigError` that a `Target` would, and leaves nothing open."""
     client_context("upstream.tls", settings.upstream.tls, clock)
-    token_source_for(settings, clock)
+    seen = SeenSecrets()
+    token_source_for(settings, clock, seen)
     budget_for(settings.limits)
     if settings.upstream.url:
-        OwnHeaders(settings.upstream, clock)
+        OwnHeaders(settings.upstream, clock, seen)
         proxy_for(URL(settings.upstream.url), settings.upstream.proxy)
     else:
-        child_credentials(settings.upstream)
+        child_credentials(settings.upstream, seen)
 
 
 class Target:
@@ -95,7 +97,9 @@ class Target:
         clock: Clock,
         wire_log: "WireLog | None",
         lost_states: LostStates,
+        seen: SeenSecrets,
     ) -> None:
+        self.secrets = ServerSecrets(settings.upstream, seen)
         self.route = route
         self.wire_log = wire_log
         self.settings = settings
@@ -107,11 +111,13 @@ class Target:
         # Something shows that another server may now be at the address, such as a session that it does not know.
         self.may_have_changed = False
         tls = client_context("upstream.tls", settings.upstream.tls, clock)
-        self.tokens = token_source_for(settings, clock)
+        self.tokens = token_source_for(settings, clock, seen)
         self.http = None
         if settings.upstream.url:
-            self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock), tls, self.tokens, wire_log)
-        self.launcher = None if self.http else Launcher(route, _with_credentials(settings), self.pool.max_total, clock)
+            self.http = HttpClient(settings, OwnHeaders(settings.upstream, clock, seen), tls, self.tokens, wire_log)
+        self.launcher = (
+            None if self.http else Launcher(route, _with_credentials(settings, seen), self.pool.max_total, clock)
+        )
 
     def follow_limits(self) -> None:
         """After a reload."""

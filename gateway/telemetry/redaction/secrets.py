@@ -15,17 +15,18 @@ import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePath
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from gateway.auth.secret_sources import recent_secrets
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.child_environment import INHERITED
 from gateway.config.record import SECRET_KEYS
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
-from gateway.core.exchange.call import Caller
+from gateway.core.exchange.call import Call, Caller
 from gateway.core.kept import drop_oldest
 from gateway.core.wire import jsonrpc, mcp
-from gateway.telemetry.redaction.scrubber import SHOWN_NOWHERE, Scrubber, shown_url
+from gateway.telemetry.redaction.scrubber import REDACTED, SHOWN_NOWHERE, Scrubber, shown_url
 
 SHORTEST_ANSWER = 4
 # A longer value is not remembered.
@@ -55,7 +56,8 @@ _PACKAGE = re.compile(r"[\w.-]+(?:/[\w.-]+)*(?:(?:@|==|:)[\w.-]+)?")
 class Secrets:
     """One gateway's secrets: its own, those of each route's servers, and those of the caller."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, seen: SeenSecrets | None = None) -> None:
+        self.seen = seen or SeenSecrets()
         self._routes = settings.routes
         self._servers: dict[str, list[ServerSecrets]] = {}
         store, review, record = settings.store, settings.review, settings.record
@@ -69,6 +71,9 @@ class Secrets:
         servers = self._servers_of(route)
         return self.own.also(value for server in servers for value in server.values(caller, only_certain=only_certain))
 
+    def of_call(self, call: Call, *, only_certain: bool = False) -> Scrubber:
+        return self.of(call.route, call.caller, only_certain=only_certain).also(_states_of(call))
+
     def before_reload(self, new: Settings) -> None:
         """A server that a reload replaces still finishes its calls, so its secrets are kept."""
         self._servers = {route: self._servers_of(route) for route in self._routes}
@@ -78,22 +83,30 @@ class Secrets:
         known = self._servers.setdefault(route, [])
         for upstream in self._routes[route].servers if route in self._routes else ():
             if all(server.upstream != upstream for server in known):
-                known[:] = [*known[-_SERVERS_KEPT:], ServerSecrets(upstream)]
+                known[:] = [*known[-_SERVERS_KEPT:], ServerSecrets(upstream, self.seen)]
         return known
 
 
 class ServerSecrets:
     """What one server is given, and so may repeat."""
 
-    def __init__(self, upstream: UpstreamSettings) -> None:
+    def __init__(self, upstream: UpstreamSettings, seen: SeenSecrets | None = None) -> None:
         self.upstream = upstream
+        self.seen = seen or SeenSecrets()
 
     def of(self, caller: Caller) -> Scrubber:
         return Scrubber().also(self.values(caller))
 
+    def hide(self, said: Any, call: Call) -> Any:
+        """A copy of what the server said in this call, fit to be quoted in an error of the gateway's."""
+        return self.of(call.caller).also(_states_of(call)).texts(said, REDACTED)
+
+    def hide_credentials(self, text: str, call: Call) -> str:
+        return Scrubber().also([*self.values(call.caller, only_certain=True), *_states_of(call)]).without_values(text)
+
     def values(self, caller: Caller, *, only_certain: bool = False) -> Iterator[str]:
         yield from (value for value, is_certain in self._configured if is_certain or not only_certain)
-        yield from recent_secrets(self.upstream, caller)
+        yield from self.seen.of(self.upstream, caller)
         yield from (part for value in caller.crossing_values for part in parts_of_header(value))
 
     @functools.cached_property
@@ -125,6 +138,12 @@ class RecentSecrets:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
+
+
+def _states_of(call: Call) -> set[str]:
+    """A state such as `confirm`, or one that only repeats an argument, is no secret, and a replay needs that text."""
+    states = {state for state in call.server_states if not _WORDS.fullmatch(state)}
+    return states and states - {*values_in(call.params.get("arguments"))}
 
 
 def parts_of_header(value: str) -> list[str]:

@@ -70,6 +70,8 @@ class WireLog:
         self._write("to_server", message, fields)
 
     def from_server(self, message: object, **fields: object) -> None:
+        if isinstance(message, dict) and isinstance(result := message.get("result"), dict):
+            self._answers.add(values_in(result.get("requestState")))
         self._write("from_server", message, fields)
 
     def _write(self, direction: str, value: object, fields: Mapping[str, object]) -> None:

@@ -5,7 +5,6 @@ import json
 import pytest
 from aiohttp import web
 
-from gateway.auth.secret_sources import note_shared_token
 from gateway.core.wire import codec
 from tests.behaviour.bridging.helpers import (
     BOTH_ERAS,
@@ -107,7 +106,7 @@ async def test_a_sampled_answer_and_a_clients_error_are_hidden(rig, logged):
 
 async def test_credentials_session_ids_and_cookies_are_hidden_where_a_server_repeats_them(rig, logged):
     server = await served(rig, LEGACY, ON | {"upstream.headers": {"X-Tenant": "own-header-1"}})
-    note_shared_token(server.url, "obtained-token-2")
+    rig.gateway.shared.secrets.seen.note_shared_token(server.url, "obtained-token-2")
 
     async def intercept(request, message):
         if message and message.get("method") == "initialize":

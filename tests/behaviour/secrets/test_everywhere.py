@@ -20,11 +20,12 @@ from structlog.testing import capture_logs
 
 from gateway.auth.secret_sources import REREAD_SECONDS
 from tests.behaviour.console.helpers import url
-from tests.behaviour.reviews.helpers import Webhook, decide, hitl
+from tests.behaviour.oauth.parts import CLIENT_SECRET, CONFIDENTIAL, GuardingIssuer
+from tests.behaviour.reviews.helpers import Page, Webhook, decide, hitl
 from tests.behaviour.traces.collector import Collector
 from tests.support.deployments import KEY
 from tests.support.gateways import gateway_command
-from tests.support.processes import run
+from tests.support.processes import free_port, run
 from tests.support.scripted_clients import accept
 from tests.support.scripted_server import MODERN, RpcError, form, text
 
@@ -37,7 +38,17 @@ URL_LOGIN = base64.b64encode(b"me:LEAK-url-password").decode()
 SECRET = re.compile("|".join([r"LEAK-[\w-]*", "§7", "u00a77", r"meg1\.\w", *map(re.escape, (KEY, URL_LOGIN))]))
 # A recording exists to replay answers.
 NEEDED_FOR_REPLAY = {"LEAK-answer", "§7", "u00a77"}
-QUOTING_PLACES = {"log", "wire log", "console", "audit.jsonl", "calls.jsonl", "errors to clients", "webhook"}
+QUOTING_PLACES = {
+    "log",
+    "wire log",
+    "console",
+    "audit.jsonl",
+    "calls.jsonl",
+    "errors to clients",
+    "webhook",
+    "review page",
+}
+ARGUMENTS = {"note": "plain words", "password": "LEAK-argument", "script": "export API_TOKEN=LEAK-in-script"}
 REPORTS = ("json", "html")
 GATEWAYS_OWN = f"{KEY} LEAK-store-password LEAK-webhook-secret LEAK-console-token"
 
@@ -47,9 +58,9 @@ class Places:
 
     def __init__(self, rig, folder, collector, logged):
         self.rig, self.folder, self.collector, self.logged = rig, folder, collector, logged
-        self.errors = []
+        self.errors, self.pages = [], []
 
-    async def serve(self, upstream, auth=None):
+    async def serve(self, upstream, auth=None, **more):
         self.webhook = await Webhook().start(self.rig)
         self.server_settings = {"upstream": upstream, "auth": auth or {}}
         output = {
@@ -62,25 +73,26 @@ class Places:
             "store": {"password": "LEAK-store-password"},
             "state_keys": [KEY],
         }
-        await self.rig.serve(None, self.server_settings | output)
+        await self.rig.serve(None, self.server_settings | output | more)
 
     async def converse(self, era, **options):
         """Calls `tell` and `ask` as a client of this era, and `ask` as one that needs a review. Returns a client."""
         client = self.rig.modern(**options) if era == MODERN else await self.rig.legacy(**options)
         self.told = (await client.call("tell", {"password": "LEAK-argument"})).text
         if era == MODERN:
-            reply = await client.call("ask")
+            reply = await client.call("ask", ARGUMENTS)
             for _ in range(2):
                 reply = await client.retry(reply, dict.fromkeys(reply.result["inputRequests"], ANSWER))
         else:
-            reply = await client.open("tools/call", {"name": "ask"})
+            reply = await client.open("tools/call", {"name": "ask", "arguments": ARGUMENTS})
             for _ in range(2):
                 await client.answer(await reply.next(), ANSWER)
             await reply.end()
         assert "gossip" in reply.text
         hitl(await self.rig.modern({}, **options).call("ask"))
         link = (await self.webhook.message())["review_url"]
-        await decide(self.rig, link, field0=ANSWER["content"]["answer"])
+        self.pages.append(await Page.open(self.rig.http, link))
+        self.pages.append(await decide(self.rig, link, field0=ANSWER["content"]["answer"]))
         await self.webhook.message(2)
         return client
 
@@ -98,6 +110,7 @@ class Places:
             "log": [line for line in self.logged if line["event"] != "wire"],
             "wire log": [line for line in self.logged if line["event"] == "wire"],
             "errors to clients": self.errors,
+            "review page": [page.html for page in self.pages],
             "traces": self.collector.spans(),
             "webhook": [body for _, body in self.webhook.requests],
         }
@@ -131,18 +144,12 @@ def places(rig, tmp_path):
 def assert_no_secrets(found):
     assert [place for place, written in found.items() if not written] == []
     # These places quote the server, so its secrets were taken out and did not merely stay away.
-    for place in found.keys() & {
-        "log",
-        "wire log",
-        "console",
-        "audit.jsonl",
-        "calls.jsonl",
-        "errors to clients",
-        "webhook",
-    }:
+    for place in found.keys() & QUOTING_PLACES:
         assert "gossip" in found[place], place
+    assert '"note":"plain words"' in found["audit.jsonl"] and '"outcome":{"kind":"ok"' in found["audit.jsonl"]
     leaks = {place: set(SECRET.findall(written)) for place, written in found.items()}
     leaks["calls.jsonl"] -= NEEDED_FOR_REPLAY
+    leaks["review page"] -= {"LEAK-answer"}  # the approver's own
     assert not any(leaks.values()), "\n".join(f"{place}: {secrets}" for place, secrets in leaks.items() if secrets)
 
 
@@ -178,10 +185,18 @@ async def gossiping_server(rig, revision):
             await turn.ask("elicitation/create", form(f"{said} {answer}", "answer", "pin"))
         elif (state := turn.params.get("requestState")) != "LEAK-state-2":
             answer = turn.params["inputResponses"]["q"]["content"]["answer"] if state else ""
-            question = {"method": "elicitation/create", "params": form(f"{said} {answer}", "answer", "pin")}
-            state = "LEAK-state-2" if state else "LEAK-state-1"
+            earlier, state = state, "LEAK-state-2" if state else "LEAK-state-1"
+            question = {
+                "method": "elicitation/create",
+                "params": form(f"{said} {answer} {earlier} {state}", "answer", "pin"),
+            }
             return {"resultType": "input_required", "inputRequests": {"q": question}, "requestState": state}
-        return text(said)
+        return text(f"{said} {turn.params.get('requestState')}")
+
+    @server.tool
+    async def sample(turn):
+        await turn.ask("sampling/createMessage", {"messages": [], "maxTokens": 1})
+        return text(gossip(turn.request)) | {"isError": True}
 
     @server.tool
     async def fail(turn):
@@ -224,6 +239,9 @@ async def test_an_http_servers_secrets(rig, places, tmp_path, monkeypatch, clien
     sources = "before-rotation after-rotation variable query header own-cookie callers-header callers-query argument"
     assert [source for source in sources.split() if f"LEAK-{source}" not in places.told] == []
     assert ("LEAK-cookie" in places.told) == (server_era == LEGACY)
+    if server_era == LEGACY:
+        places.errors.append(error := (await rig.modern({}, **caller).call("sample")).error)
+        assert error["code"] == -32021 and "gossip" in error["message"]
     assert_no_secrets(await places.gather())
 
 
@@ -245,6 +263,24 @@ async def test_issued_tokens_and_a_refused_handshake(rig, places):
     await fail_in_every_way(places, await places.converse(MODERN))
     assert "LEAK-issued-1 LEAK-issued-2" in places.told
     assert_no_secrets(await places.gather())
+
+
+@pytest.mark.parametrize("server_era", [LEGACY, MODERN])
+async def test_an_exchanged_token(rig, places, server_era):
+    server = await gossiping_server(rig, server_era)
+    issuer = await rig.stack.enter_async_context(GuardingIssuer(rig.clock))
+    issuer.token_answer = lambda form: web.json_response({"access_token": "LEAK-exchanged"})
+    oauth = {"grant": "token_exchange", "token_url": f"{issuer.url}/token", **CONFIDENTIAL}
+    address, auth = f"127.0.0.1:{free_port()}", {"mode": "jwt", "jwt": {"issuer": issuer.url}}
+    await places.serve({"url": server.url, "oauth": oauth}, auth, listen=address, public_url=f"http://{address}/mcp")
+    assert rig.gateway.url == f"http://{address}/mcp"
+    await fail_in_every_way(
+        places, await places.converse(MODERN, headers=(headers := issuer.headers(aud=rig.gateway.url)))
+    )
+    assert "LEAK-exchanged" in places.told
+    assert_no_secrets(found := await places.gather())
+    subject_token = headers["Authorization"].split()[1]
+    assert [place for place, written in found.items() if subject_token in written or CLIENT_SECRET in written] == []
 
 
 @pytest.mark.parametrize("client_era", [LEGACY, MODERN])

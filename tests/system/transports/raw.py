@@ -8,7 +8,7 @@ import ssl
 
 import aiohttp
 
-from gateway.auth.secret_sources import OwnHeaders
+from gateway.auth.secret_sources import OwnHeaders, SeenSecrets
 from gateway.config.load import load_settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import LOCAL_CALLER
@@ -110,7 +110,7 @@ class Bench(contextlib.AsyncExitStack):
 
     def client(self, url, flags=None):
         [route] = load_settings({"upstream.url": url} | (flags or {}), {}, None).routes.values()
-        client = HttpClient(route, OwnHeaders(route.upstream, Clock()), self.trust)
+        client = HttpClient(route, OwnHeaders(route.upstream, Clock(), SeenSecrets()), self.trust)
         self.push_async_callback(client.close)
         return client
 

@@ -41,7 +41,7 @@ def test_a_sessions_cookies_join_the_operators(on_loop):
             [sized(b"", b"Set-Cookie: x=deleted; Max-Age=-1; Secure")],
         ]
         for _ in range(3):
-            cookies.take(response := await post(client, cookies.header), LOCAL_CALLER)
+            cookies.take(response := await post(client, cookies.header), LOCAL_CALLER, client.seen)
             response.release()
         assert server.header("cookie") == ["login=1; node=b; y=1"]
 
@@ -62,7 +62,7 @@ def test_a_server_deletes_a_cookie_with_a_date_in_the_past(on_loop, attributes, 
     async def _(bench):
         cookies = Cookies()
         _, client = await bench.pair([sized(b"", b"Set-Cookie: x=old", b"Set-Cookie: x=new; " + attributes)])
-        cookies.take(response := await post(client, {}), LOCAL_CALLER)
+        cookies.take(response := await post(client, {}), LOCAL_CALLER, client.seen)
         response.release()
         assert cookies.values == ({"x": "new"} if is_kept else {})
 

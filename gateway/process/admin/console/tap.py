@@ -80,7 +80,7 @@ class CallPayloads:
 
     def _scrubber(self) -> Scrubber:
         """It keeps the credentials that the call had earlier, since a retry may bring new ones."""
-        self._known = self._known.also(self._secrets.of(self._call.route, self._call.caller).values)
+        self._known = self._known.also(self._secrets.of_call(self._call).values)
         return self._known
 
 

@@ -133,7 +133,7 @@ class Case:
         else:
             number, seconds = earlier["number"], earlier["expires_at"] - self._clock.wall()
         summary = question.confirmation.summary if isinstance(question, ConfirmationQuestion) else None
-        asked = Asked(number, question.method, question.params, self._clock.wall() + seconds, summary)
+        asked = Asked(number, question.method, self._shown(question.params), self._clock.wall() + seconds, summary)
         expiry = self._clock.call_later(seconds, lambda: self._expire(asked.number))
         self._open[asked.number] = _CaseQuestion(asked, question, for_person, expiry)
         question.when_settled(lambda _: self._close(asked.number))
@@ -145,6 +145,15 @@ class Case:
             self.shown = self._told = asked.number
         self._step(CaseEvent.QUESTION)
         return asked
+
+    def _shown(self, params: Json) -> Json:
+        """An approver need not be the caller, and so is not shown a credential that the server's message repeats."""
+        call, message, url = self.call, params.get("message"), params.get("url")
+        if call is None or call.hider is None or not isinstance(message, str):
+            return params
+        # The question's own URL stays whole, so that it can still be found and kept from the model.
+        parts = message.split(url) if isinstance(url, str) and url else [message]
+        return params | {"message": str(url).join(call.hider.hide_credentials(part, call) for part in parts)}
 
     def _expire(self, number: int) -> None:
         if self._open[number].is_being_answered:  # the server may have the answer, so the call did not simply expire

@@ -33,7 +33,6 @@ from gateway.proxy.upstream.transports.old_sse import ForeignEndpoint, OldSseLin
 from gateway.proxy.upstream.transports.stdio import Process, StdioLink
 from gateway.proxy.upstream.transports.streamable import StreamableLink
 from gateway.telemetry.redaction.scrubber import REDACTED
-from gateway.telemetry.redaction.secrets import ServerSecrets
 from gateway_rules import LATEST_LEGACY
 
 _MAX_CONVERSATIONS = 10_000
@@ -120,8 +119,7 @@ class Dialer:
             with contextlib.suppress(Fault):
                 outcome = await _initialize(session, params | {"protocolVersion": offered})
         if outcome.is_error:
-            scrubber = ServerSecrets(self._target.settings.upstream).of(session.caller)
-            said = scrubber.text(outcome.body["message"], REDACTED)
+            said = self._target.secrets.of(session.caller).text(outcome.body["message"], REDACTED)
             raise HandshakeRefused(f"The server refused `initialize`: {said[:300]}")
         revision = outcome.body.get("protocolVersion")
         if revision not in LEGACY_REVISIONS:

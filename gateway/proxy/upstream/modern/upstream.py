@@ -218,6 +218,8 @@ class ModernConnection:
         if meta.get(mcp.PROGRESS_TOKEN) is not None:
             self._progress_token, meta[mcp.PROGRESS_TOKEN] = meta[mcp.PROGRESS_TOKEN], request_id
             self._progress.start_round()
+        if "requestState" in params:
+            call.note_server_state(params)
         message = jsonrpc.request(request_id, method, {**params, "_meta": meta})
         had_acted, self._may_have_acted = self._may_have_acted, self._may_have_acted or method not in mcp.HARMLESS
         self._server_has_begun = False
@@ -235,7 +237,9 @@ class ModernConnection:
             if had_acted:
                 raise UnknownOutcome("the server changed in the middle of the call") from None
             raise
-        if not outcome.is_error and "resultType" not in outcome.body:
+        if outcome.needs_input:
+            call.note_server_state(outcome.body)
+        elif not outcome.is_error and "resultType" not in outcome.body:
             self._upstream.on_refusal()  # the server is legacy, and ran the request without a handshake
         return outcome
 

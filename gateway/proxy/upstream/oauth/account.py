@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from yarl import URL
 
-from gateway.auth.secret_sources import note_shared_token
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.files import private_draft
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Clock
@@ -144,8 +144,8 @@ class TokenFile:
 class ServerAccount:
     """Reads, refreshes, makes and ends the stored sign-in. It holds no tokens itself."""
 
-    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
-        self.endpoints = AuthorizationEndpoints(upstream, clock)
+    def __init__(self, upstream: UpstreamSettings, clock: Clock, seen: SeenSecrets | None = None) -> None:
+        self.endpoints = AuthorizationEndpoints(upstream, clock, seen or SeenSecrets())
         self.settings = self.endpoints.settings
         self.file = TokenFile(upstream)
         self._clock = clock
@@ -164,7 +164,7 @@ class ServerAccount:
 
     def _noted(self, stored: StoredSignIn) -> StoredSignIn:
         if stored.access_token is not None:
-            note_shared_token(str(self.endpoints.server_url), stored.access_token)
+            self.endpoints.note_secret(stored.access_token)
         return stored
 
     def is_due(self, stored: StoredSignIn) -> bool:

@@ -21,7 +21,7 @@ from gateway.auth.documents import (
     fetch_document,
     post,
 )
-from gateway.auth.secret_sources import note_shared_token, read_secret
+from gateway.auth.secret_sources import SeenSecrets, read_secret
 from gateway.auth.tls import client_context
 from gateway.config.oauth import OAuthSecretSettings
 from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
@@ -89,11 +89,12 @@ class IssuedToken:
 class AuthorizationEndpoints:
     """The authorization server of one route. Every failure is a `TokenUnavailable` that holds no secret."""
 
-    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
+    def __init__(self, upstream: UpstreamSettings, clock: Clock, seen: SeenSecrets) -> None:
         assert upstream.url is not None and upstream.oauth is not None
         self.settings = settings = upstream.oauth
         self.server_url = URL(upstream.url).with_user(None).with_fragment(None)
         self._upstream = upstream
+        self._seen = seen
         self._clock = clock
         self._server_tls = client_context("upstream.tls", upstream.tls, clock)
         trust = UpstreamTlsSettings(ca_file=settings.ca_file) if settings.ca_file else None
@@ -114,8 +115,11 @@ class AuthorizationEndpoints:
         secret = read_secret(setting, source.file, source.env) if source.value is None else source.value
         if not secret:
             raise ConfigError(f"{setting} is empty")
-        note_shared_token(self._upstream.url or "", secret)
+        self.note_secret(secret)
         return secret
+
+    def note_secret(self, secret: str) -> None:
+        self._seen.note_shared_token(self._upstream.url or "", secret)
 
     def _signing_key(self) -> "SigningKey | None":
         if (pem := self._secret("private_key", self.settings.private_key)) is None:

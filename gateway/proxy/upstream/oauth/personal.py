@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 
 from gateway.auth.browser import open_in_browser
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.clock import Clock
@@ -31,8 +32,8 @@ _REFRESH_GRACE_SECONDS = 5.0
 class PersonalTokens:
     """The token source of the grant `authorization_code`. All of the route's callers act as the one person."""
 
-    def __init__(self, upstream: UpstreamSettings, clock: Clock) -> None:
-        self._account = ServerAccount(upstream, clock)
+    def __init__(self, upstream: UpstreamSettings, clock: Clock, seen: SeenSecrets) -> None:
+        self._account = ServerAccount(upstream, clock, seen)
         self._clock = clock
         self._stored: StoredSignIn | None = None
         self._has_loaded = False

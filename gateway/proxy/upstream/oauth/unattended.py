@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from gateway.auth.challenges import bearer_challenge
-from gateway.auth.secret_sources import note_callers_token, note_shared_token
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock
@@ -56,8 +56,9 @@ class _HeldToken:
 class UnattendedTokens:
     """Tokens are kept in memory only. An exchanged one serves only requests that bring the token it was made from."""
 
-    def __init__(self, settings: RouteSettings, clock: Clock) -> None:
-        self._endpoints = AuthorizationEndpoints(settings.upstream, clock)
+    def __init__(self, settings: RouteSettings, clock: Clock, seen: SeenSecrets) -> None:
+        self._seen = seen
+        self._endpoints = AuthorizationEndpoints(settings.upstream, clock, seen)
         self._settings = oauth = self._endpoints.settings
         self._clock = clock
         self._client = OAuthClient(client_id=oauth.client_id or "")
@@ -71,7 +72,9 @@ class UnattendedTokens:
         self._provider: AuthorizationEndpoints | None = None
         if oauth.identity_provider is not None:
             at_provider = oauth.model_copy(update={**dict(oauth.identity_provider), "private_key": None})
-            self._provider = AuthorizationEndpoints(settings.upstream.model_copy(update={"oauth": at_provider}), clock)
+            self._provider = AuthorizationEndpoints(
+                settings.upstream.model_copy(update={"oauth": at_provider}), clock, seen
+            )
         # Both are keyed by the caller's token, or by None for the gateway's own.
         self._held: OrderedDict[str | None, _HeldToken] = OrderedDict()
         self._requests: dict[str | None, asyncio.Task[_HeldToken]] = {}
@@ -138,9 +141,9 @@ class UnattendedTokens:
         if issued.access_token == subject:
             raise TokenUnavailable("the authorization server gave back the client's own token")
         if self._is_exchange:
-            note_callers_token(caller, issued.access_token)
+            self._seen.note_callers_token(caller, issued.access_token)
         else:
-            note_shared_token(str(self._endpoints.server_url), issued.access_token)
+            self._endpoints.note_secret(issued.access_token)
         log.debug("token_obtained", grant=self._settings.grant, resource=plan.resource)
         token = self._held[subject] = _HeldToken(issued.access_token, issued.renew_at, added_scopes)
         self._held.move_to_end(subject)

@@ -4,7 +4,7 @@ import time
 from http.cookiejar import parse_ns_headers  # type: ignore[attr-defined]
 from typing import Any
 
-from gateway.auth.secret_sources import note_callers_token
+from gateway.auth.secret_sources import SeenSecrets
 from gateway.core.exchange.call import Caller
 from gateway.proxy.upstream.transports.http_response import Response
 
@@ -20,7 +20,7 @@ class Cookies:
         self.values: dict[str, str] = {}
         self.header: dict[str, str] = {}
 
-    def take(self, response: Response, caller: Caller) -> None:
+    def take(self, response: Response, caller: Caller, seen: SeenSecrets) -> None:
         if "Set-Cookie" not in response.headers:
             return
         for (name, value), *attributes in parse_ns_headers(response.headers.getall("Set-Cookie")):
@@ -31,7 +31,7 @@ class Cookies:
                 self.values.pop(name, None)
             elif name in self.values or len(self.values) < _MAX_COOKIES:
                 self.values[name] = value
-                note_callers_token(caller, value.strip('"'), is_cookie=True)
+                seen.note_callers_token(caller, value.strip('"'), is_cookie=True)
         self.restore(self.values)
 
     def restore(self, values: dict[str, str]) -> None:

@@ -95,7 +95,8 @@ class HttpClient:
         self.wire_log = wire_log
         self._limits = settings.limits
         self._own_headers = own_headers
-        self._secrets = ServerSecrets(upstream)
+        self._secrets = ServerSecrets(upstream, own_headers.seen)
+        self.seen = own_headers.seen
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
         self._tokens = tokens

@@ -41,7 +41,7 @@ class OldSseLink(PipeLink):
             response = await self._client.open("GET", stream_path, self._owner.caller, headers)
         except HttpError as error:
             raise error.as_busy(is_harmless=True) or error from None
-        self._cookies.take(response, self._owner.caller)
+        self._cookies.take(response, self._owner.caller, self._client.seen)
         if is_stream(response):
             self._reader = spawn(self._read(response))
             self._reader.add_done_callback(lambda _: response.release())

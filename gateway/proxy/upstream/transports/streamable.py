@@ -168,7 +168,7 @@ class StreamableLink(Link):
                 self._owner.lost(fault)
                 raise fault from None
             raise
-        self.cookies.take(response, caller)
+        self.cookies.take(response, caller, self._client.seen)
         return response
 
     def _is_session_gone(self, error: HttpError) -> bool:
