@@ -1,6 +1,5 @@
 """What `wrap` and `unwrap` share: finding a host's file, showing a change to it, and saving that safely."""
 
-import copy
 import hashlib
 import json
 import os
@@ -28,20 +27,23 @@ _HOSTS = {
     "claude-code": ("{CLAUDE_CONFIG_DIR}/.claude.json", ".mcp.json"),
     "claude-desktop": ("{applications}/Claude/claude_desktop_config.json",),
     "codex": ("{CODEX_HOME}/config.toml", ".codex/config.toml"),
-    "continue": ("~/.continue/config.yaml",),
+    "continue": ("{CONTINUE_GLOBAL_DIR}/config.yaml",),
     "cursor": ("~/.cursor/mcp.json", ".cursor/mcp.json"),
     "gemini": ("{GEMINI_CLI_HOME}/.gemini/settings.json", ".gemini/settings.json"),
     "goose": ("{XDG_CONFIG_HOME}/goose/config.yaml",),
     "opencode": (
-        *("{XDG_CONFIG_HOME}/opencode/opencode.json", "{XDG_CONFIG_HOME}/opencode/opencode.jsonc"),
-        *("opencode.json", "opencode.jsonc"),
+        *(f"{{XDG_CONFIG_HOME}}/opencode/{name}" for name in ("opencode.json", "opencode.jsonc", "config.json")),
+        *("opencode.json", "opencode.jsonc", ".opencode/opencode.json", ".opencode/opencode.jsonc"),
     ),
-    "qwen": ("~/.qwen/settings.json", ".qwen/settings.json"),
+    "qwen": ("{QWEN_HOME}/settings.json", ".qwen/settings.json"),
     "vscode": ("{applications}/Code/User/mcp.json", ".vscode/mcp.json"),
-    "windsurf": ("~/.codeium/windsurf/mcp_config.json",),
-    "zed": ("{XDG_CONFIG_HOME}/zed/settings.json", ".zed/settings.json"),
+    "windsurf": ("~/.config/devin/mcp_config.json", "~/.codeium/windsurf/mcp_config.json", ".devin/mcp_config.json"),
+    "zed": ("{XDG_CONFIG_HOME}/zed/settings.json", "~/.config/zed/settings.json", ".zed/settings.json"),
 }
 _FOLDERS = {"CLAUDE_CONFIG_DIR": "~", "CODEX_HOME": "~/.codex", "GEMINI_CLI_HOME": "~", "XDG_CONFIG_HOME": "~/.config"}
+_FOLDERS |= {"CONTINUE_GLOBAL_DIR": "~/.continue", "QWEN_HOME": "~/.qwen"}
+# Codex begins a chat without the servers that take over a second to start, and the gateway needs half of one.
+_GRACE = "mcp_optional_startup_grace_ms = 3000  # Added by mcp-era-gateway wrap."
 _SHOWN = (*COMMAND_NAMES, *TYPE_NAMES, "path", "args", "env_vars")
 _ORIGIN = re.compile(r"^(\w+://)?(?:[^/]*@)?([^/?#]*)")
 
@@ -112,10 +114,10 @@ class Server(NamedTuple):
 
 
 class HostFile(EditableFile):
-    def __init__(self, path: Path, raw: bytes | None = None) -> None:
-        self._path = path
-        self._raw = read_bytes(path) if raw is None else raw
+    def __init__(self, path: Path) -> None:
+        self._path, self._raw = path, read_bytes(path)
         super().__init__(path, as_text(path, self._raw))
+        self.text = re.sub(rf"(?m)^{_GRACE}\r?\n", "", self.text)  # `edited` puts it back while it is needed
         self.servers = {location: Server(name, entry) for location, name, entry in servers_in(self.document)}
         self.is_codexs = is_toml(path)
 
@@ -150,6 +152,8 @@ class HostFile(EditableFile):
             )
         for location, entry in changes.items():
             self._show(location, entry)
+        if _GRACE.encode() in raw and _GRACE.encode() not in self._raw:
+            _say(f"+ {_GRACE}", "green")
         if ask and not click.confirm(f"Change {self._path}?"):
             raise click.ClickException("Nothing was changed.")
         try:
@@ -160,14 +164,17 @@ class HostFile(EditableFile):
 
     def edited(self, changes: dict[Location, Entry], edits: Iterable[Edit]) -> bytes | None:
         """None unless the new text means what the old one did, with these entries changed."""
-        raw = with_edits(self.text, edits).encode(json.detect_encoding(self._raw))
-        expected = copy.deepcopy(self.document.data)
+        text, expected = with_edits(self.text, edits), EditableFile(self._path, self.text).document.data
         for location, entry in changes.items():
             value_at(expected, location[:-1])[location[-1]] = entry
         try:
-            return raw if HostFile(self._path, raw).document.data == expected else None
+            if EditableFile(self._path, text).document.data != expected:
+                return None
         except ConfigError:
             return None
+        if self.is_codexs and "--wrapped=" in text and _GRACE.split()[0] not in expected:
+            text = re.sub(r"^(#:schema.*\n)?", rf"\1{_GRACE}{self._newline}", text)
+        return text.encode(json.detect_encoding(self._raw))
 
     def _show(self, location: Location, entry: Entry) -> None:
         name, old = self.servers[location]

@@ -53,9 +53,7 @@ class Launcher(NamedTuple):
 
     def with_flags(self, flags: list[str]) -> "Launcher":
         """A flag takes the place of an earlier one of its name."""
-        newer = {flag.partition("=")[0]: flag for flag in flags}
-        kept = [newer.pop(flag.partition("=")[0], flag) for flag in self.flags]
-        return self._replace(flags=[*kept, *newer.values()])
+        return self._replace(flags=[*{flag.partition("=")[0]: flag for flag in self.flags + flags}.values()])
 
 
 def _command_of(entry: Entry) -> tuple[str | None, list[Any]]:

@@ -9,7 +9,14 @@ def home(tmp_path, monkeypatch):
     """No test may reach a real host's file, or leave backups in the real home folder."""
     (home := tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(home))
-    for name in ("XDG_CONFIG_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME"):
+    for name in (
+        "XDG_CONFIG_HOME",
+        "CODEX_HOME",
+        "CLAUDE_CONFIG_DIR",
+        "GEMINI_CLI_HOME",
+        "QWEN_HOME",
+        "CONTINUE_GLOBAL_DIR",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
     return home

@@ -30,7 +30,7 @@ def entries(path):
 
 
 def comments(text):
-    return sorted(re.findall(r"(?:(?<!\S)(?:#|//) [^\r\n]*|/\* .*? \*/)", text))
+    return sorted(re.findall(r"(?:(?<!\S)(?:#|//) (?!Added by)[^\r\n]*|/\* .*? \*/)", text))
 
 
 @each_host
@@ -44,7 +44,8 @@ def test_there_and_back(cli, tmp_path, sample, newline, encoding):
 
     assert "hunter2" not in shown and "--wrapped=local" in shown
     assert comments(written.decode(encoding)) == comments(text)
-    assert set(re.findall(rb"\r?\n", written)) == {newline.encode()} and written[:3] == original[:3]
+    assert set(re.findall(rb"\r?\n", written)) == {newline.encode()}
+    assert json.detect_encoding(written) == encoding
     for name in ("local", "remote"):
         command = json.dumps([entries(file)[name].get(member) for member in ("command", "cmd", "args")])
         assert sys.executable in command and "--review=browser" in command and "hunter2" not in command
@@ -180,6 +181,42 @@ def test_other_ways_to_write_toml(cli, tmp_path, text):
     assert file.read_text().count("--wrapped=") == 2
     cli("unwrap", file, "--yes")
     assert file.read_text() == text
+
+
+def test_codex_waits_for_the_gateways_start_while_a_server_is_wrapped(cli, tmp_path):
+    def grace():
+        return HostFile(file).document.data.get("mcp_optional_startup_grace_ms")
+
+    text = '#:schema codex.json\n[mcp_servers.a]\ncommand = "a"\n[mcp_servers.b]\ncommand = "b"\n'
+    (file := tmp_path / "config.toml").write_text(text)
+    assert "+ mcp_optional_startup_grace_ms" in cli("wrap", file, "--yes")
+    assert file.read_text().startswith("#:schema")
+    cli("unwrap", file, "--yes", "--server", "a")
+    assert grace() == 3000
+    cli("unwrap", file, "--yes")
+    assert file.read_text() == text
+
+    file.write_text("mcp_optional_startup_grace_ms = 0\n" + text)
+    for command in ("wrap", "unwrap"):
+        cli(command, file, "--yes")
+        assert grace() == 0
+
+
+@pytest.mark.parametrize(
+    ("host", "variable", "place"),
+    [
+        ("qwen", "QWEN_HOME", "settings.json"),
+        ("continue", "CONTINUE_GLOBAL_DIR", "config.yaml"),
+        ("opencode", "XDG_CONFIG_HOME", "opencode/config.json"),
+        ("windsurf", "HOME", ".config/devin/mcp_config.json"),
+    ],
+)
+def test_a_host_is_found_where_its_variable_points(cli, tmp_path, monkeypatch, host, variable, place):
+    monkeypatch.setenv(variable, str(tmp_path / "elsewhere"))
+    (file := tmp_path / "elsewhere" / place).parent.mkdir(parents=True)
+    file.write_text('{"mcpServers": {"a": {"command": "a"}}}')
+    cli("wrap", "--host", host, "--yes")
+    assert "--wrapped=a" in file.read_text()
 
 
 def test_it_asks_first(cli, tmp_path, home):
