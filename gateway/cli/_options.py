@@ -38,6 +38,7 @@ SETTING_OF_FLAG = {
     "client_id": "upstream.oauth.client_id",
     "redirect_url": "upstream.oauth.redirect_url",
     "review": "review.access",
+    "review_all": "review.all",
 }
 
 
@@ -80,7 +81,10 @@ def target_options(command: F) -> F:
 def review_option(command: F) -> F:
     choices = click.Choice(["browser", "webhook", "sign_in", "link"])
     text = "Takes approvals to a person when the client cannot show them. The value says who can answer."
-    return click.option("--review", type=choices, help=text)(command)
+    return _all(
+        click.option("--review", type=choices, help=text),
+        click.option("--review-all", is_flag=True, default=None, help="Sends every question to a review."),
+    )(command)
 
 
 def remote_options(command: F) -> F:

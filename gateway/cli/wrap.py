@@ -40,7 +40,7 @@ def wrap(file: Path | None, host: str | None, server: tuple[str, ...], yes: bool
     settings = settings_from(given | {"command": ["server"]})
     if settings.rules is not None:
         load_rules(settings.rules)
-    flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in given.items()]
+    flags = [f"--{flag.replace('_', '-')}" + ("" if value is True else f"={value}") for flag, value in given.items()]
 
     def change(name: str, entry: Entry) -> Entry:
         earlier = launcher_of(entry)

@@ -51,6 +51,9 @@ class LimitSettings(Section):
     )
     max_rounds: Count = Field(default=100, description="Rounds of questions in one call.")
     max_questions: Count = Field(default=100, description="Open questions of one call or one client session.")
+    max_confirm_length: Count = Field(
+        default=20_000, description="Characters of a `confirm` in a client's own form. A longer one needs a review."
+    )
     max_parked: Count = Field(default=20_000, description="Calls of a route that wait for a modern client's answer.")
     max_parked_per_caller: Count = Field(default=10_000, description="The same, for one caller.")
     max_kept_outcomes: Count = Field(default=20_000, description="Outcomes that a route keeps for repeated retries.")

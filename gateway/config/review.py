@@ -58,7 +58,10 @@ class ReviewSettings(Section):
     )
     webhook_timeout: Duration = Field(default=30, description="How long a webhook that is down is tried again.")
     sign_in: ReviewSignInSettings | None = Field(default=None, description="The OpenID provider for `sign_in`.")
-    app: bool = Field(default=True, description="A host with MCP Apps and no forms shows the form to its own user.")
+    all: bool = Field(default=False, description="Every question goes to a review, whatever the client declares.")
+    app: bool | None = Field(
+        default=None, description="A host with MCP Apps and no forms shows the form itself. Unset: only under `link`."
+    )
     listen: Address = Field(default=HostPort("127.0.0.1", 0), description="Where the `stdio` command serves the page.")
     keep: Duration = Field(default=3600, description="How long an ended review and its result are kept.")
     max_open: Count = Field(default=5_000, description="Open reviews in one process. As many ended ones are kept.")
@@ -71,11 +74,17 @@ class ReviewSettings(Section):
 
     @model_validator(mode="after")
     def _access_has_its_settings(self) -> Self:
+        if self.all and self.access is None:
+            raise ValueError("--review-all needs --review, which says who can answer")
         if self.access == "webhook" and self.webhook is None:
             raise ValueError("the access webhook needs review.webhook, the URL that gets the links")
         if self.access == "sign_in" and self.sign_in is None:
             raise ValueError("the access sign_in needs review.sign_in.issuer and review.sign_in.client_id")
         return self
+
+    @property
+    def has_approvers(self) -> bool:
+        return self.access in ("webhook", "sign_in")
 
     @property
     def agent_gets_link(self) -> bool:

@@ -98,7 +98,7 @@ class SoakClient:
         if self._call.declines:
             return {"action": "decline"}
         self._ledger.gave(question)
-        return accept() if question.endswith("/0") else accept(answer=approval_of(question))
+        return accept(confirm=True) if question.endswith("/0") else accept(answer=approval_of(question))
 
     async def _at_least_once(self, send):
         """Some answers go out twice at once, as when a proxy repeats a request."""

@@ -162,6 +162,12 @@ class CallHandover(Handover):
         if self.review_stream is not None:  # its record must last as long as each new question
             self.review_stream.save_soon()
         assert wait is not None
+        if wait.waiting is not None and wait.waiting.place.name != place.name and wait.waiting.has(question):
+            # The client cancelled it unseen, and it has moved from the client's stream to a review.
+            self._own.by_place.pop(wait.waiting.place.name, None)
+            self._claims.records.in_background(wait.waiting.claim(self._claims.clock, self._park_seconds))
+            resolve(wait.waiting.settled)
+            wait.waiting = None
         if wait.waiting is None:
             if not self._claims.records.store.is_up:
                 return

@@ -63,6 +63,9 @@ class WaitingCall:
         open_ones = {question for question in self._questions if question.is_open}
         return self._is_stored and not self._is_claiming and bool(open_ones) and open_ones <= self._labels.keys()
 
+    def has(self, question: Question) -> bool:
+        return question in self._labels
+
     def add(self, question: Question, label: Json) -> None:
         self._labels[question] = label
         question.when_settled(lambda _: self.save_soon())

@@ -262,16 +262,32 @@ class Confirmation:
     message: str = field(repr=False)
     # The message without its list of all arguments, which may hold secrets.
     summary: str = field(repr=False)
+    # The operator has named who approves, so the client must not.
+    is_for_approvers: bool = False
 
 
 class ConfirmationQuestion(Question):
-    """The gateway's own question, before the server has heard of the call. Its form fits every revision with forms."""
+    """The gateway's own question, before the server has heard of the call. Its form fits every revision with forms.
+
+    Some hosts accept an empty form without showing it, so a client's form has a field that only a person would set.
+    """
 
     def __init__(self, confirmation: Confirmation, deliver: Callable[[Outcome], Awaitable[None]]) -> None:
-        params = {"message": confirmation.message, "requestedSchema": {"type": "object", "properties": {}}}
-        super().__init__(mcp.ELICIT, params, deliver)
+        fields = {"confirm": {"type": "boolean", "title": "Run this call"}}
+        form = {"type": "object", "properties": fields, "required": ["confirm"]}
+        super().__init__(mcp.ELICIT, {"message": confirmation.message, "requestedSchema": form}, deliver)
         self.confirmation = confirmation
-        self.translation = AnswerTranslation(mcp.ELICIT, params, lambda answer: answer)
+        self.translation = AnswerTranslation(mcp.ELICIT, {}, lambda answer: answer)
+        self._is_in_review = False
+
+    def move_to_review(self) -> None:
+        """In a review only a person can accept, so the button is enough."""
+        self.params = self.params | {"requestedSchema": {"type": "object", "properties": {}}}
+        self._is_in_review = True
+
+    def is_approved_by(self, answer: Json) -> bool:
+        is_set = self._is_in_review or jsonrpc.object_at(answer, "content").get("confirm") is True
+        return answer["action"] == "accept" and is_set
 
 
 @dataclass(slots=True, frozen=True)

@@ -34,7 +34,7 @@ from tests.support.tools import ROOT
 pytestmark = pytest.mark.slow
 
 ADA = {"X-API-Key": KEYS["ada"]}
-CONFIRMED = {"action": "accept"}
+CONFIRMED = accept(confirm=True)
 SURE = {"kind": "form", "message": "Sure?"}
 
 
@@ -107,7 +107,7 @@ async def test_lines_have_the_form_of_the_fixture(rig, audited):
     rules += ["{id: unattended, match: {tool: rollback}, decline: always}"]
     await audited.serve(LEGACY, BY_KEY | {"audit.fields": "answer"}, rules)
     client = await rig.legacy(headers=ADA)
-    await converse(client, "deploy", ["form", "url"], accept(answer="staging"))
+    await converse(client, "deploy", ["form", "url"], accept(answer="staging", confirm=True))
     await converse(client, "rollback", ["sample"])
     await (await client.open("tools/call", {"name": "deploy", "arguments": {"service": "api"}})).next()
     await rig.clock.advance(601)
@@ -269,7 +269,7 @@ async def test_only_listed_fields_are_kept_and_an_echo_is_hidden(rig, audited, e
 
 async def test_a_confirmations_message_does_not_repeat_the_arguments(rig, audited):
     await audited.serve(MODERN, rules=["{id: all, confirm: true}", "{match: {tool: deploy}, rename: ship}"])
-    await converse(rig.modern(), "ship", [], {"action": "accept"})
+    await converse(rig.modern(), "ship", [], CONFIRMED)
     (line,) = await audited.all_lines(1)
     assert (line["name"], line["question"]) == (
         "deploy",
@@ -361,7 +361,7 @@ async def test_a_frozen_disk_blocks_nothing_else_and_the_answer_can_be_given_aga
     os.mkfifo(audited.path)  # opening it blocks until somebody reads
     client = rig.modern()
     asked = await client.call("deploy")
-    answers = dict.fromkeys(asked.result["inputRequests"], accept())
+    answers = dict.fromkeys(asked.result["inputRequests"], CONFIRMED)
     retry = asyncio.create_task(client.retry(asked, answers))
     await until(lambda: rig.clock.has_timer(7))
     assert (await client.call("rollback")).text == "rollback"

@@ -198,7 +198,7 @@ async def test_a_confirmation_comes_before_the_server_hears_anything(rig, tmp_pa
     await asking_server(rig, settings={"rules": str(tmp_path / "rules.yaml")})
     client = rig.modern()
     asked = await client.call("echo")
-    await client.retry(asked, {key: {"action": action} for key in asked.result["inputRequests"]})
+    await client.retry(asked, {"confirm": {"action": action, "content": {"confirm": True}}})
     assert await ladder(rig) == [
         "from-client tools/call echo",
         "note A rule asks for confirmation",

@@ -139,7 +139,7 @@ async def test_a_call_that_waits_for_its_confirmation_follows_a_rollback(rig, tm
     _, new, deployment = await deployed(rig, tmp_path, confirm, {"candidate": True})
     asked = await rig.modern().call("where")
     deployment.set_rules(confirm)
-    done = await rig.modern().retry(asked, dict.fromkeys(asked.result["inputRequests"], accept()))
+    done = await rig.modern().retry(asked, dict.fromkeys(asked.result["inputRequests"], accept(confirm=True)))
     assert (done.text, new.runs) == ("old", {})
 
 

@@ -111,7 +111,7 @@ async def test_a_tool_that_the_candidate_does_not_call_read_only_is_not_run(rig,
 async def test_a_call_that_is_not_confirmed_never_reaches_the_candidate(rig, tmp_path):
     _, candidate, _ = await shadowed(rig, tmp_path, listed("where", confirm=True))
     client = rig.modern()
-    for number, answer in enumerate([{"action": "decline"}, accept()]):
+    for number, answer in enumerate([{"action": "decline"}, accept(confirm=True)]):
         asked = await client.call("where", {"number": number})
         assert candidate.received == []
         await client.retry(asked, dict.fromkeys(asked.result["inputRequests"], answer))

@@ -43,8 +43,8 @@ HINTS = {
 }
 
 
-def approval(asked, action="accept"):
-    return {key: {"action": action} for key in asked.result["inputRequests"]}
+def approval(asked):
+    return {key: accept(confirm=True) for key in asked.result["inputRequests"]}
 
 
 def message_of(asked):
@@ -73,7 +73,7 @@ async def annotated(rig, revision, hints):
 async def test_only_an_accepted_call_reaches_the_server(rig, tmp_path, era, revision, action):
     server = await serve(rig, rule_file(tmp_path, DEPLOY), revision)
     client = await connect(rig, era)
-    reply, questions = await converse(client, "deploy", [], {"action": action})
+    reply, questions = await converse(client, "deploy", [], accept(confirm=True) | {"action": action})
     assert [question["params"]["message"] for question in questions] == ["Deploy (not given)?"]
     if action == "accept":
         assert reply.text == "deploy" and len(server.got("tools/call")) == 1
@@ -87,15 +87,16 @@ async def test_the_servers_own_questions_follow_and_the_next_call_is_confirmed_a
     await serve(rig, rule_file(tmp_path, DEPLOY), revision)
     client = await connect(rig, era)
     for _ in range(2):
-        reply, questions = await converse(client, "deploy", ["form"], accept(answer="yes"))
+        reply, questions = await converse(client, "deploy", ["form"], accept(answer="yes", confirm=True))
         assert [question["params"]["message"] for question in questions] == ["Deploy (not given)?", "Sure?"]
-        assert answers_in(reply) == [accept(answer="yes")]
+        assert answers_in(reply) == [accept(answer="yes", confirm=True)]
 
 
 @pytest.mark.parametrize("name", [*LEGACY_CLIENTS, *MODERN_CLIENTS])
 async def test_official_clients_show_it(rig, tmp_path, name):
     server = await serve(rig, rule_file(tmp_path, "{confirm: true}"), MODERN if name.startswith("py") else LEGACY)
-    seen = await asyncio.to_thread(run_client, name, rig.gateway.url_of("default"), call("deploy", service="api", n=2))
+    step = call("deploy", service="api", n=2)
+    seen = await asyncio.to_thread(run_client, name, rig.gateway.url_of("default"), step, answers={"confirm": True})
     assert [asked["message"] for asked in seen.asked("elicitation/create")] == [
         'Run the tool deploy?\n\nservice: "api"\nn: 2'
     ]
@@ -136,7 +137,7 @@ async def test_expiry_runs_nothing(rig, tmp_path, era, revision):
     if era == "modern":
         reply = await client.retry(reply, approval(reply))
     else:
-        await client.answer(question, {"action": "accept"})
+        await client.answer(question, accept(confirm=True))
     assert (await reply.end()).error["data"]["reason"] == "expired"
     assert not server.got("tools/call")
 
@@ -160,6 +161,30 @@ async def test_a_malformed_answer_is_no_approval(rig, tmp_path, era, answer):
     server = await serve(rig, rule_file(tmp_path, DEPLOY))
     reply, _ = await converse(await connect(rig, era), "deploy", [], answer)
     assert reply.error and not server.got("tools/call")
+
+
+@pytest.mark.parametrize("answer", [{"action": "accept"}, accept(), *(accept(confirm=no) for no in (False, "true", 1))])
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_a_host_that_accepts_by_itself_approves_nothing(rig, tmp_path, era, answer):
+    server = await serve(rig, rule_file(tmp_path, "{confirm: true}"))
+    reply, (question,) = await converse(await connect(rig, era), "deploy", [], answer)
+    form = question["params"]["requestedSchema"]
+    assert (form["required"], form["properties"]["confirm"].keys()) == (["confirm"], {"type", "title"})
+    assert reply.result["isError"] and "set to true" in reply.text and not server.got("tools/call")
+
+
+@pytest.mark.parametrize("rule", ["{confirm: true}", '{confirm: "Run {script}?"}'])
+@pytest.mark.parametrize("access", [None, "link"])
+async def test_a_script_is_shown_whole_or_reviewed_or_refused(rig, tmp_path, rule, access):
+    server = await serve(rig, rule_file(tmp_path, rule), LEGACY, {"review.access": access})
+    client, short, long = rig.modern({"elicitation": {}}), *("SELECT 1; " * n + "DROP TABLE t" for n in (500, 21_100))
+    assert short in message_of(await client.call("deploy", {"script": short}))
+    reply = await client.call("deploy", {"script": long})
+    if access is None:
+        assert reply.result["isError"] and "limits.max_confirm_length" in reply.text
+    else:
+        assert hitl(reply)["type"] == "confirmation"
+    assert not server.got("tools/call")
 
 
 @pytest.mark.parametrize("era", ["modern", "legacy"])
@@ -222,7 +247,7 @@ async def test_a_confirmed_call_can_still_become_a_task(rig, tmp_path):
     server.capabilities = WITH_TASKS
     client = await rig.legacy()
     reply = await client.open("tools/call", {"name": "deploy", "task": {}})
-    await client.answer(await reply.next(), {"action": "accept"})
+    await client.answer(await reply.next(), accept(confirm=True))
     task = (await reply.end()).result["task"]
     assert (await client.request("tasks/result", {"taskId": task["taskId"]})).text == "deploy"
     assert server.runs["deploy"] == 1
@@ -310,12 +335,12 @@ def test_switch_words_are_not_taken_for_a_question(tmp_path, word, asks):
     assert load_rules(rule_file(tmp_path, f"{{confirm: {word}}}"))[0].values["confirm"] is asks
 
 
-def test_the_question_shows_values_and_says_what_it_leaves_out():
+def test_the_question_shows_values_whole():
     arguments = {"a": {"b": [1, None]}, "text": "x\n\u202e{a}", "long": "y" * 2500}
     assert fill("{{{$tool}}} {a.b} {a.b.c} {text}", "t", arguments) == r"{t} [1,null] (not given) x\n\u202e{a}"
     assert fill("{a}", "t", {"a": "é\xad\U000e0041\u3164"}) == r"é\u00ad\udb40\udc41\u3164"
-    assert fill("{long}", "t", arguments).endswith("y [500 more characters are not shown]")
-    assert fill("{$arguments}", "t", dict.fromkeys(map(str, range(103)))).endswith("[3 more arguments are not shown]")
+    assert fill("{long}", "t", arguments) == "y" * 2500
+    assert fill("{$arguments}", "t", dict.fromkeys(map(str, range(103)))).endswith("102: null")
 
 
 @given(TEXT, st.dictionaries(TEXT, TEXT | st.lists(TEXT), min_size=1, max_size=5))

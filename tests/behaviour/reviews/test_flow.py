@@ -61,13 +61,12 @@ async def test_a_refusal_carries_no_content(rig, revision, action):
 
 
 @both_eras
-async def test_a_client_with_both_modes_is_left_alone(rig, era):
+async def test_a_client_with_both_modes_is_asked_itself(rig, era):
     await reviewed(rig, MODERN)
     client = await client_of(rig, era, {"elicitation": {"form": {}, "url": {}}})
-    assert len((await client.request("tools/list")).result["tools"]) == 2
     asked = await client.open("tools/call", {"name": "deploy", "arguments": {"ask": ["form"]}})
     message = await asked.next()
-    assert message["result"]["requestState"] == "[]" if era == MODERN else message["method"] == "elicitation/create"
+    assert message["result"]["inputRequests"] if era == MODERN else message["method"] == "elicitation/create"
 
 
 async def test_forms_that_a_revision_does_not_have_count_for_nothing(rig):
@@ -310,9 +309,13 @@ async def test_a_legacy_client_with_url_mode_is_sent_to_the_page(rig, action):
     reply = await client.open("tools/call", {"name": "deploy", "arguments": {"ask": ["form"]}})
     question = await reply.next()
     await client.answer(question, {"action": action})
-    if action == "accept":
-        await decide(rig, question["params"]["url"], field0="yes")
-    assert answers(await reply.end()) == [accept(answer="yes") if action == "accept" else {"action": "decline"}]
+    if action == "decline":  # it declines the link, and not the question
+        case = hitl(await reply.end())
+        await decide(rig, case["review_url"], field0="yes")
+        assert answers(await await_review(client, case)) == [accept(answer="yes")]
+        return
+    await decide(rig, question["params"]["url"], field0="yes")
+    assert answers(await reply.end()) == [accept(answer="yes")]
     assert reply.notified("notifications/elicitation/complete") == [
         {"elicitationId": question["params"]["elicitationId"]}
     ]

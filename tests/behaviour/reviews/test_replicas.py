@@ -84,7 +84,7 @@ async def test_a_stopped_replicas_review_says_so_and_approves_nothing(rig, start
     await first.close()
     client.url = second.url
     assert (await page.press(field0="yes", at=at(second, case["review_url"]))).status == 409
-    assert details(await await_review(client, case))["reason"] in ("shutdown", "outcome_unknown")
+    assert details(await await_review(client, case))["reason"] == "outcome_unknown"
     assert [item.message["result"] for item in server.answers()] == [{"action": "cancel"}]
 
 

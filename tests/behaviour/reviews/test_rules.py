@@ -206,7 +206,7 @@ async def test_always_reviews_the_loose_questions_of_two_calls_in_one_session(ri
 
 
 async def test_clients_hear_that_a_reload_has_given_them_await_review(rig, tmp_path):
-    await reviewed(rig, MODERN, settings={"rules": str(rule_file(tmp_path))})
+    await reviewed(rig, MODERN, settings={"rules": str(rule_file(tmp_path, "{review: never}"))})
     client = await client_of(rig, MODERN, {"elicitation": {"form": {}, "url": {}}})
     listen = await client.open("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
     await listen.next()

@@ -15,7 +15,7 @@ def confirming(tmp_path):
 
 
 def approval(asked):
-    return {key: {"action": "accept"} for key in asked.result["inputRequests"]}
+    return {key: accept(confirm=True) for key in asked.result["inputRequests"]}
 
 
 @pytest.mark.parametrize("start_server", [legacy_server, modern_server])

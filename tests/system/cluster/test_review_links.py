@@ -9,7 +9,7 @@ from yarl import URL
 from gateway.cluster.dispatch.reviews import _RemoteHolder
 from gateway.cluster.store.records import open_record
 from tests.behaviour.policy.helpers import rule_file
-from tests.behaviour.reviews.helpers import LEGACY, Page, asking_server, client_of, decide, hitl
+from tests.behaviour.reviews.helpers import LEGACY, Page, asking_server, await_review, client_of, decide, hitl
 from tests.support.deployments import at
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, form, text
@@ -155,12 +155,14 @@ async def server_that_asks_once(rig):
 
 
 @every_client
-async def test_a_link_can_be_declined_on_another_replica(rig, replicas, start):
+async def test_a_link_that_is_declined_on_another_replica_leaves_its_review_open(rig, replicas, start, era):
     a, host = await start(server := await server_that_asks_once(rig))
     await replicas.cut_off(a)
     (b,) = await replicas.start(server, 1, SETTINGS)
     await host.answer(b, {"action": "decline"})
-    assert ((await host.result(b)).text, sent(server)) == ("decline", [[], ["decline"]])
+    case = hitl(await host.result(b))
+    await (await Page.open(rig.http, on(b, host.link))).press(field0="a")
+    assert (await await_review(await client_of(rig, era, url=b.url), case)).text == "accept"
 
 
 @every_client

@@ -371,7 +371,7 @@ async def test_a_confirmation_moves_too_and_no_tool_runs_without_it(rig, replica
         await a.drain()
         stream = await at(client, b).stream(reply.last_event_id)
         assert sent(server) == []
-        await at(client, b).answer(question, {"action": "accept"})
+        await at(client, b).answer(question, accept(confirm=True))
         ending = await stream.end()
     else:
         client = await client_of(rig, url=a.url)
@@ -422,6 +422,45 @@ async def test_records_of_version_1_are_still_carried_on(rig, replicas):
         await (await Page.open(rig.http, link)).press(field0=answer)
     await until(lambda: len(server.finished) == 2)
     assert ((await stream.end()).text, server.finished, sent(server)) == ("a b", ["x", "y"], [1, 1, 1, 1])
+
+
+async def test_confirmations_that_release_0_2_0_left_waiting_still_open(rig, replicas, tmp_path):
+    stored = json.loads((ROOT / "tests" / "fixtures" / "confirmations-0.2.0.json").read_text())
+    await rig.clock.advance(stored["time"] - rig.clock.wall())
+    for key, value in stored["store"].items():
+        await replicas.store.put(key, value.encode(), 600)
+    server, rules = await modern_server(rig), str(rule_file(tmp_path, "{confirm: true}"))
+    (gateway,) = await replicas.start(server, 1, {"review.access": "link", "rules": rules})
+    client = await rig.legacy()
+    client.headers |= stored["headers"]
+    await client.answer(stored["question"], {"action": "accept"})
+    stream = await client.stream(stored["last_event"])
+    asked_again = await stream.next()  # its form was empty, so accepting it approved nothing
+    assert sent(server) == []
+    await client.answer(asked_again, accept(confirm=True))
+    assert not (await stream.end()).result.get("isError")
+
+    page = await Page.open(rig.http, str(URL(gateway.url).join(URL(stored["review"]))))
+    assert page.hidden["number"] == "1"
+    await page.press()
+    assert not (await await_review(await client_of(rig), stored)).result.get("isError")
+    assert sent(server) == [0, 0]
+
+
+@pytest.mark.parametrize("ending", ["drain", "cut_off"])
+async def test_a_question_that_was_cancelled_unseen_moves_with_its_review(rig, replicas, ending):
+    server = await modern_server(rig)
+    a, b = await replicas.start(server, settings=QUICK | {"review.access": "link"})
+    client = await rig.legacy(capabilities={"elicitation": {}}, url=a.url)
+    reply, question = await asked(replicas, client)
+    await client.answer(question, {"action": "cancel"})
+    case = hitl(await reply.end())
+    await until(lambda: sorted(record["spent"] is False for record in records(replicas)) == [False, True])
+    await (a.drain() if ending == "drain" else replicas.cut_off(a))
+    for answer in "ab":
+        link = str(URL(case["review_url"]).with_port(b.address.port))
+        await (await Page.open(rig.http, link)).press(field0=answer)
+    assert ((await await_review(at(client, b), case)).text, sent(server)) == ("a b", [0, 1, 1])
 
 
 @pytest.mark.slow

@@ -11,8 +11,6 @@ from gateway.core.wire.codec import Json
 
 TOOL, ARGUMENTS = "$tool", "$arguments"
 DEFAULT_TEMPLATE = "Run the tool {$tool}?\n\n{$arguments}"
-_LONGEST_VALUE = 2000
-_MAX_ARGUMENTS = 100
 # Letters and marks that are drawn as nothing: fillers, and the variation selectors that no emoji uses.
 _BLANK = re.compile("[\u034f\u115f\u1160\u3164\uffa0\ufe00-\ufe0d\U000e0100-\U000e01ef]")
 _MISSING = object()
@@ -36,11 +34,11 @@ def fill(template: str, tool: str, arguments: Json, *, lists_arguments: bool = T
     for literal, name, _, _ in string.Formatter().parse(template):
         text += literal
         if name == TOOL:
-            text += _shown(tool)
+            text += spelled_out(tool)
         elif name == ARGUMENTS:
             text += _listed(arguments) if lists_arguments else ""
         elif name is not None:
-            text += _shown(_value_at(arguments, name.strip()))
+            text += spelled_out(_value_at(arguments, name.strip()))
     return text.strip()
 
 
@@ -61,23 +59,14 @@ def _value_at(arguments: Json, path: str) -> str:
 
 
 def _listed(arguments: Json) -> str:
-    first = list(arguments.items())[:_MAX_ARGUMENTS]
-    lines = [f"{_shown(name)}: {_shown(codec.dumps_text(value))}" for name, value in first]
-    if len(arguments) > _MAX_ARGUMENTS:
-        lines.append(f"[{len(arguments) - _MAX_ARGUMENTS} more arguments are not shown]")
+    lines = [f"{spelled_out(name)}: {spelled_out(codec.dumps_text(value))}" for name, value in arguments.items()]
     return "\n".join(lines) or "It is given no arguments."
-
-
-def _shown(text: str) -> str:
-    rest = f" [{len(text) - _LONGEST_VALUE} more characters are not shown]" if len(text) > _LONGEST_VALUE else ""
-    return spelled_out(text[:_LONGEST_VALUE]) + rest
 
 
 def spelled_out(text: str, keep: str = "") -> str:
     """Escapes line breaks, and the characters that are invisible or that reorder text, apart from those in `keep`."""
-    if text.isascii() and text.isprintable():
-        return text
-    return "".join(json.dumps(char)[1:-1] if char not in keep and _is_hidden(char) else char for char in text)
+    hidden = {char for char in set(text) if char not in keep and _is_hidden(char)}
+    return text.translate({ord(char): json.dumps(char)[1:-1] for char in hidden}) if hidden else text
 
 
 def _is_hidden(char: str) -> bool:

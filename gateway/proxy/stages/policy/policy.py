@@ -85,7 +85,7 @@ class Policy:
         self._rules, file = rules, IndexedRules(rules)
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
-                self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, has_reviews=self._has_reviews)
+                self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, self._settings.review)
             self._routes[name].adopt(file)
         if self._on_rules is not None:
             self._on_rules(self._described())

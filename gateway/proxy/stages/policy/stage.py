@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from gateway.config.review import ReviewSettings
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
@@ -17,7 +18,7 @@ from gateway.proxy.stages.policy.access import LISTS, admit, client_name, note, 
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
 from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
-from gateway.proxy.stages.policy.confirm import ask_to_confirm, can_be_asked, cannot_ask, confirmation_for
+from gateway.proxy.stages.policy.confirm import ask_to_confirm, confirmation_for, refusal_to_ask
 from gateway.proxy.stages.policy.loading import rules_of_tool_lists
 from gateway.proxy.stages.policy.ruleset import IndexedRules, RouteRules, Verdict
 
@@ -41,10 +42,11 @@ class RoutePolicy:
     """
 
     def __init__(
-        self, route: str, settings: RouteSettings, clock: Clock, relayed: Rounds[RulesOfCall], *, has_reviews: bool
+        self, route: str, settings: RouteSettings, clock: Clock, relayed: Rounds[RulesOfCall], review: ReviewSettings
     ) -> None:
         self._relayed = relayed
-        self._has_reviews = has_reviews
+        self._has_reviews = review.access is not None
+        self._has_approvers = review.has_approvers
         self._route = route
         self.settings = settings
         self._keeps_tool_errors = settings.keep_tool_errors
@@ -112,7 +114,7 @@ class RoutePolicy:
             # A call that was taken over from another replica was confirmed there, and is already running.
             if verdict.get("confirm") and not call.inherited.was_sent:
                 note(call, verdict.rules["confirm"])
-                confirmation = confirmation_for(call, shown_name, verdict.rules["confirm"])
+                confirmation = confirmation_for(call, shown_name, verdict, has_approvers=self._has_approvers)
         elif call.method == mcp.LIST_TOOLS:
             self._annotations.forget()  # the rules must not know less than the client does
         _place(call, rules, verdict)
@@ -141,12 +143,12 @@ class RoutePolicy:
         return verdict
 
     async def confirm(self, call: Call, confirmation: Confirmation, channel: Channel, inner: Handler) -> Outcome:
-        if not can_be_asked(call):
-            call.refused_by = confirmation.rule
-            return cannot_ask(as_tool_error=self._keeps_tool_errors)
+        if refusal := refusal_to_ask(call, confirmation, self.settings, has_reviews=self._has_reviews):
+            return refusal
         # Nobody is asked on behalf of a caller whom the server would turn away.
         asked_under = self._rules
-        if refusal := await _refusal_by_server(call, inner) or await ask_to_confirm(call, confirmation, channel):
+        refusal = await _refusal_by_server(call, inner)
+        if refusal := refusal or await ask_to_confirm(call, confirmation, self.settings.limits, channel):
             return refusal
         if self._rules is not asked_under:
             await self._place_again(call, self._rules, inner)

@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from gateway.auth import scopes
 from gateway.auth.api_keys import digest
-from gateway.config.upstream import TimeoutSettings
+from gateway.config.settings import Settings
 from gateway.core.background import spawn
-from gateway.core.clock import Clock
+from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, UnknownOutcome
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
@@ -28,16 +29,18 @@ from gateway.proxy.stages.reviews.results import prompt_of
 from gateway.proxy.stages.reviews.status import Asked, CaseStatus
 from gateway.proxy.stages.reviews.tools import ask_client
 
-CANCEL = Outcome({"action": "cancel"}, decided_by=BY_GATEWAY)
+_CANCEL = Outcome({"action": "cancel"}, decided_by=BY_GATEWAY)
 _RETRY_SECONDS = 0.25
 
 
 def send_link(
-    call: Call, link: ReviewLink, asked: Asked, url: str, client: Channel, on_refusal: Callable[[Outcome], object]
+    call: Call, link: ReviewLink, asked: Asked, url: str, client: Channel, on_refusal: Callable[[], object]
 ) -> None:
+    """The decision is made on the page. A client that will not open it decides nothing, and gets the pending result."""
+
     async def deliver(answer: Outcome) -> None:
-        if (refusal := refusal_in(answer)) is not None:
-            on_refusal(refusal)
+        if not _opens_link(answer):
+            on_refusal()
 
     link.number = asked.number
     params = {"mode": "url", "message": prompt_of(asked), "url": url}
@@ -61,18 +64,15 @@ def _elicitation_id(link: ReviewLink) -> str:
     return digest(link.case_id, str(link.number))
 
 
-def refusal_in(answer: Outcome) -> Outcome | None:
-    """`accept` means only that the link was opened. The decision is made on the page."""
-    if answer.is_error or (action := answer.body.get("action")) not in mcp.ELICIT_ACTIONS:
-        return CANCEL
-    return None if action == "accept" else Outcome({"action": action}, decided_by=answer.decided_by)
+def _opens_link(answer: Outcome) -> bool:
+    return answer.body.get("action") == "accept"
 
 
-async def refuse_all(cases: Cases, case_id: str, refusal: Outcome) -> None:
+async def _cancel_all(cases: Cases, case_id: str) -> None:
     with contextlib.suppress(Fault):  # the question stays open until it expires
         status = await cases.holder_of(case_id).look(case_id)
         while status is not None and (asked := status.for_person) is not None:
-            status = await cases.holder_of(case_id).answer(case_id, asked.number, refusal)
+            status = await cases.holder_of(case_id).answer(case_id, asked.number, _CANCEL)
 
 
 class ReturnedRequest:
@@ -81,31 +81,38 @@ class ReturnedRequest:
     def __init__(
         self,
         link: ReviewLink,
-        timeouts: TimeoutSettings,
+        settings: Settings,
         clock: Clock,
         cases: Cases,
         links: Callable[[], Links],
         inner: Handler,
     ) -> None:
         self._link = link
-        self._timeouts = timeouts
+        self._settings = settings
         self._clock = clock
         self._cases = cases
         self._links = links
         self._inner = inner
         # The client has a link that has been neither withdrawn nor reported complete.
         self._has_link = True
+        self._refused: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def serve(self, call: Call, channel: Channel) -> Outcome:
         cases, case_id = self._cases, self._link.case_id
         call.handover.note_return(lambda: not cases.holds(case_id))
+        waiting = asyncio.ensure_future(self._wait(call, channel))
+        endings: list[asyncio.Future[Any]] = [waiting, self._refused]
         try:
-            return await self._wait(call, channel)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if waiting.done():
+                return waiting.result()
+            return results.pending(call, await self._status(call, None), self._settings.review, self._links())
         except asyncio.CancelledError:
             if call.interruption == "cancelled":
-                self._refuse(CANCEL)
+                spawn(_cancel_all(cases, case_id))
             raise
         finally:
+            waiting.cancel()
             call.handover.forget_link()
 
     async def _wait(self, call: Call, channel: Channel) -> Outcome:
@@ -117,8 +124,8 @@ class ReturnedRequest:
         if (asked := status.for_person) is not None and asked.number == link.number:
             if link.is_open:
                 send_link(call, link, asked, self._links().for_agent(status.facts), channel, self._refuse)
-            elif link.answer is not None and (refusal := refusal_in(link.answer)) is not None:
-                self._refuse(refusal)
+            elif link.answer is not None and not _opens_link(link.answer):
+                self._refuse()
         link.is_open = False  # any later link is a new question
         link.on_ready()
         while True:
@@ -126,7 +133,7 @@ class ReturnedRequest:
             if status.for_client is not None:
                 pass_on = partial(self._cases.holder_of(link.case_id).answer, link.case_id)
                 await ask_client(status.for_client, channel, pass_on)
-            status = await self._status(call, self._timeouts.hold)
+            status = await self._status(call, self._settings.routes[call.route].timeouts.hold)
             if status.ending is not None:
                 self._update_link(call, status, channel)
                 return results.final(call, status, status.ending)
@@ -142,7 +149,7 @@ class ReturnedRequest:
 
     async def _status(self, call: Call, seconds: float | None) -> CaseStatus:
         """Looks at the case, or waits for news of it. The request cannot be sent again, so it outwaits the store."""
-        case_id, give_up_at = self._link.case_id, self._clock.now() + self._timeouts.park
+        case_id, give_up_at = self._link.case_id, self._clock.now() + self._settings.routes[call.route].timeouts.park
         while True:
             holder = self._cases.holder_of(case_id)
             try:
@@ -156,5 +163,5 @@ class ReturnedRequest:
                 raise UnknownOutcome("the call's review is no longer kept, or its replica is gone")
             return status
 
-    def _refuse(self, refusal: Outcome) -> None:
-        spawn(refuse_all(self._cases, self._link.case_id, refusal))
+    def _refuse(self) -> None:
+        resolve(self._refused)

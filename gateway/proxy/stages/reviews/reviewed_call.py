@@ -12,27 +12,29 @@ from typing import Any
 
 from gateway.config.settings import Settings
 from gateway.core.background import spawn
-from gateway.core.clock import resolve
+from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Call, Client
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.handover import WaitingPlace, review_place
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE, too_many_rounds
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel, Question, ReviewLink
+from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question, ReviewLink
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.reviews import results
 from gateway.proxy.stages.reviews.announcing import Announcer
 from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.cases import Cases
-from gateway.proxy.stages.reviews.link_question import close_link, refuse_all, send_link
+from gateway.proxy.stages.reviews.link_question import close_link, send_link
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.saved import describe_review, facts_of
 from gateway.proxy.stages.reviews.status import Asked, CaseState
 from gateway_rules import LATEST_LEGACY, Translation, missing_capability
 
 _MODES = ("form", "url")
+# A host that cancels a question sooner than this has shown it to nobody.
+_UNSEEN_SECONDS = 1.0
 
 
 def usable_capabilities(client: Client) -> Json:
@@ -73,6 +75,7 @@ class ReviewedCall:
         call: Call,
         channel: Channel,
         settings: Settings,
+        clock: Clock,
         cases: Cases,
         links: Callable[[], Links],
         announcer: Announcer,
@@ -86,6 +89,7 @@ class ReviewedCall:
         # None once the client's request has had its reply.
         self._client: Channel | None = channel
         self._settings = settings
+        self._clock = clock
         self._cases = cases
         self._links = links
         self._announcer = announcer
@@ -98,6 +102,7 @@ class ReviewedCall:
         # Questions up to this number were announced by another replica.
         self._announced = 0
         self._questions_at_client = 0
+        self._has_declined_link = False
         # Of a legacy client's request that stays open for the result.
         self._request_id: object = None
         self._can_reply: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -156,19 +161,34 @@ class ReviewedCall:
 
     def ask(self, question: Question) -> None:
         review = (question.rules or self._call.rules).review
-        for_person = self._reviews(question.mode, review)
+        may_review = question.mode is not None and review != "never"
+        # Once the client has had the pending result, the person is at the page, and later forms go there too.
+        for_person = self._reviews(question.mode, review) or (may_review and self._client is None)
+        if self._client is None or for_person:
+            self._ask_in_case(question, for_person=for_person)
+            return
+        if may_review:
+            is_unseen = partial(self._is_unseen, self._clock.now())
+            question.take_back_if(is_unseen, partial(self._ask_in_case, question, for_person=True))
+        self._questions_at_client += 1
+        question.when_settled(self._client_answered)
+        self._client.ask(question)
+
+    def _is_unseen(self, asked_at: float, answer: Outcome) -> bool:
+        is_cancelled = answer.decided_by.kind == "client" and answer.body.get("action") == "cancel"
+        return is_cancelled and self._clock.now() - asked_at < _UNSEEN_SECONDS
+
+    def _ask_in_case(self, question: Question, *, for_person: bool) -> None:
         limit = self._settings.routes[self._call.route].limits.max_questions
-        if self._client is not None and not for_person:
-            self._questions_at_client += 1
-            question.when_settled(self._client_answered)
-            self._client.ask(question)
-        elif self._work is None or self._work.done():
+        if self._work is None or self._work.done():
             question.refuse("The call that this question belongs to has ended.")
         elif self._case is not None and self._case.open_questions >= limit:
             question.refuse(f"More than {limit} questions are open (limits.max_questions).")
         elif (case := self._case or self._open_case(self._work)) is not None:
-            if review == "always":  # it asks for the page, so the host's own user must not answer in an App
-                case.facts.app_key = None
+            if (question.rules or self._call.rules).review == "always":
+                case.facts.app_key = None  # the rule asks for the page, so the host's own user must not answer
+            if isinstance(question, ConfirmationQuestion):
+                question.move_to_review()
             self._add(case, question, for_person=for_person)
             self._reply_if_free()
 
@@ -192,8 +212,7 @@ class ReviewedCall:
             link.let_go()
 
     def _open_case(self, work: "asyncio.Task[Outcome]") -> Case | None:
-        # `always` asks for the page, so the host's own user must not answer in an App.
-        has_app = self._may_use_app and self._call.rules.review != "always" and not self._sends_link_as_question
+        has_app = self._may_use_app and not self._sends_link_as_question
         try:
             self._case = self._cases.open(self._call, self._params, work, self._case_changed, has_app=has_app)
         except Fault as fault:
@@ -204,7 +223,8 @@ class ReviewedCall:
     @property
     def _sends_link_as_question(self) -> bool:
         """A client with URL mode shows the link itself, and its request stays open until the real result."""
-        return self._settings.review.agent_gets_link and has_mode(self._call.client, "url")
+        takes_link = has_mode(self._call.client, "url") and not self._has_declined_link
+        return self._settings.review.agent_gets_link and takes_link
 
     def _client_answered(self, _answer: Outcome | None) -> None:
         self._questions_at_client -= 1
@@ -230,11 +250,12 @@ class ReviewedCall:
             close_link(self._call, link, self._client)
 
     def _send_link(self, case: Case, asked: Asked, client: Channel) -> None:
-        def refuse(refusal: Outcome) -> None:
-            spawn(refuse_all(self._cases, case.facts.id, refusal))
+        def reply_instead() -> None:
+            self._has_declined_link = True
+            self._reply_if_free()
 
         link = self._call.review_link = self._call.review_link or ReviewLink(case.facts.id, asked.number)
-        send_link(self._call, link, asked, self._links().for_agent(case.facts), client, refuse)
+        send_link(self._call, link, asked, self._links().for_agent(case.facts), client, reply_instead)
         if link.let_go is not None:  # a client that loses its request may send the call anew, and must then join it
             self._request_id = link.request_id
             spawn(self._cases.publish(case))

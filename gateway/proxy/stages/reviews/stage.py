@@ -1,6 +1,7 @@
 """The pipeline stage: lends the modes, lists and serves the gateway's tools, and runs calls so that they can wait."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gateway.config.review import ReviewSettings
@@ -61,12 +62,16 @@ class ReviewStage:
                 self._inner, described
             )
         if call.review_link is not None:
-            parts = self._settings.routes[call.route].timeouts, self._clock, self._cases, self._links, self._inner
+            parts = self._settings, self._clock, self._cases, self._links, self._inner
             return await self._through_gates(ReturnedRequest(call.review_link, *parts).serve, call, channel)
         choices = self._policy.review_choices(call)
         if choices != {"never"}:
             lend_modes(call)
-        is_reviewed = bool(call.client.reviewed_modes) or "always" in choices
+        if self._settings.review.all and choices != {"never"}:
+            call.rules, choices = replace(call.rules, review="always"), choices | {"always"}
+        # A client that has every mode may yet cancel a question unseen. But it may finish a server's own rounds.
+        needs_review = bool(call.client.reviewed_modes) or "always" in choices
+        is_reviewed = needs_review or (choices != {"never"} and not (call.retry or {}).get("requestState"))
         app = self._app if "form" in call.client.reviewed_modes and shows_apps(call.client) else None
         if call.method == mcp.LIST_TOOLS:
             outcome = await self._inner(call, _NoReviewChannel(call, channel, reviews_everything="always" in choices))
@@ -92,7 +97,7 @@ class ReviewStage:
         return await self._reviewed(call, channel, may_use_app=may_use_app, everything=everything).run(self._inner)
 
     def _reviewed(self, call: Call, channel: Channel, *, may_use_app: bool, everything: bool) -> ReviewedCall:
-        parts = self._settings, self._cases, self._links, self._announcer
+        parts = self._settings, self._clock, self._cases, self._links, self._announcer
         return ReviewedCall(call, channel, *parts, may_use_app=may_use_app, reviews_everything=everything)
 
     async def _through_gates(self, handler: Handler, call: Call, channel: Channel) -> Outcome:
@@ -123,9 +128,9 @@ class _NoReviewChannel(WatchedChannel):
 
 
 def _allows_app(review: ReviewSettings) -> bool:
-    """In an App, the caller's own user answers."""
+    """In an App the caller's own user answers, with a key that some hosts show to the model."""
     is_barred = review.access == "sign_in" and review.sign_in is not None and not review.sign_in.allow_caller
-    return review.app and not is_barred
+    return (review.access == "link" if review.app is None else review.app) and not is_barred
 
 
 def _with_tools(call: Call, outcome: Outcome, own: list[Json]) -> Outcome:
