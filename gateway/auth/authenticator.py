@@ -147,7 +147,9 @@ def _names_loopback(host: str) -> bool:
 class Passing:
     """Adds what crosses to a caller whom the gateway has verified."""
 
-    def __init__(self, verifier: Authenticator, passage: _Passage) -> None:
+    def __init__(self, verifier: Authenticator, passage: _Passage, *, keeps_token: bool) -> None:
+        """With `keeps_token` the caller carries its token, to be exchanged for one that is meant for the server."""
+        self._keeps_token = keeps_token
         self._verifier = verifier
         self._passage = passage
 
@@ -165,20 +167,8 @@ class Passing:
             scopes=caller.scopes,
             name=caller.name,
             identity=caller.identity,
+            subject_token=bearer_token(headers) if self._keeps_token else None,
         )
-
-    async def close(self) -> None:
-        await self._verifier.close()
-
-
-class KeepingToken:
-    """Lets a verified caller carry its token, so that it can be exchanged for one that is meant for the server."""
-
-    def __init__(self, verifier: Authenticator) -> None:
-        self._verifier = verifier
-
-    async def identify(self, headers: Mapping[str, str]) -> Caller:
-        return replace(await self._verifier.identify(headers), subject_token=bearer_token(headers))
 
     async def close(self) -> None:
         await self._verifier.close()
@@ -202,9 +192,8 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
         if risk is not None:
             _refuse_exposure(settings, route, risk)
         return Forwarding(settings, route, passage, is_only_local=bool(risk))
-    if passage.crossing or passage.variables:
-        verifier = Passing(verifier, passage)
-    return KeepingToken(verifier) if exchanges_tokens else verifier
+    adds_nothing = not (passage.crossing or passage.variables or exchanges_tokens)
+    return verifier if adds_nothing else Passing(verifier, passage, keeps_token=exchanges_tokens)
 
 
 def _own_audiences(settings: Settings, route: str) -> list[str]:

@@ -117,19 +117,9 @@ class RuleSet:
 
         return declare
 
-    def describe(
-        self,
-        rule_id: str,
-        direction: Direction,
-        on: Mapping[Kind, tuple[str, ...]],
-        *,
-        summary: str,
-        spec: str,
-        loses: str | None = None,
-        advice: str | None = None,
-    ) -> Rule:
-        """List something that the gateway does itself."""
-        return self.rule(rule_id, direction, on, summary=summary, spec=spec, loses=loses, advice=advice)(None)
+    def describe(self, rule_id: str, direction: Direction, on: Mapping[Kind, tuple[str, ...]], **texts: Any) -> Rule:
+        """List something that the gateway does itself. `texts` are as for `rule`."""
+        return self.rule(rule_id, direction, on, **texts)(None)
 
 
 class Step(RuleSet):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Final
 
 from gateway_rules.edit import Edit, edit_items, edit_object, edit_values
@@ -76,11 +77,8 @@ def required_fields(params: Json) -> list[str]:
 
 def edit_fields(params: Json, edit: Edit) -> Json:
     """Edit each field of an elicitation's form."""
-    return edit_object(
-        params,
-        "requestedSchema",
-        lambda schema: edit_object(schema, "properties", lambda all_: edit_values(all_, edit)),
-    )
+    in_schema = partial(edit_object, key="properties", edit=partial(edit_values, edit=edit))
+    return edit_object(params, "requestedSchema", in_schema)
 
 
 def choices(schema: Any) -> dict[str, str] | None:

@@ -63,14 +63,6 @@ class Translation:
         context.server = server
         context.dumps = dumps
 
-    @property
-    def client(self) -> str:
-        return self._context.client
-
-    @property
-    def server(self) -> str:
-        return self._context.server
-
     def request(self, method: str, params: Json) -> Json:
         """A client's parameters, already without the modern envelope, as the server should get them."""
         return self._run("request", method, None, params)

@@ -1,6 +1,11 @@
-"""Names that the protocol defines."""
+"""Names that the protocol defines, and its revisions."""
 
 from gateway.core.wire.codec import Json
+from gateway_rules import REVISIONS, RULES, is_modern
+
+MODERN_REVISIONS = [revision for revision in REVISIONS if is_modern(revision)]
+LEGACY_REVISIONS = [revision for revision in REVISIONS if not is_modern(revision)]
+RULES_BY_ID = {rule.id: rule for rule in RULES}
 
 META_VERSION = "io.modelcontextprotocol/protocolVersion"
 META_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"

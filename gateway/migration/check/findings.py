@@ -7,7 +7,7 @@ from typing import Literal
 
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import RULES_BY_ID
+from gateway.core.wire.mcp import RULES_BY_ID
 from gateway.migration.check.state import StateAssessment
 from gateway.migration.text import shorten
 from gateway_rules import Rule, is_modern

@@ -14,10 +14,10 @@ from gateway.core.exchange.ports import pages
 from gateway.core.exchange.question import Question
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.core.wire.mcp import LEGACY_REVISIONS
 from gateway.migration.driver import Driver, client_with
 from gateway.proxy.upstream.detection import Probe
-from gateway.proxy.upstream.modern.revisions import nearest
+from gateway.proxy.upstream.modern.carriers import nearest
 from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway_rules import is_modern
 

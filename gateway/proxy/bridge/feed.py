@@ -15,7 +15,7 @@ from gateway.core.exchange.ports import Connection, Upstream, tell_all_changed
 from gateway.core.exchange.question import Channel, WatchedChannel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import MODERN_REVISIONS
+from gateway.core.wire.mcp import MODERN_REVISIONS
 from gateway_rules import REVISIONS
 
 # A stream that lasted this long was not refused.

@@ -12,7 +12,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import AnswerTranslation, Channel, Question
 from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import RULES_BY_ID
+from gateway.core.wire.mcp import RULES_BY_ID
 from gateway_rules import Rule, Translation, Untranslatable, missing_capability
 
 _TICK_SECONDS = 1.0

@@ -19,8 +19,7 @@ from gateway.core.exchange.question import Channel
 from gateway.core.log import log
 from gateway.core.wire import mcp
 from gateway.proxy.bridge.bridge import Bridge
-from gateway.proxy.cutover.backend import Backend, BackendState, server_id
-from gateway.proxy.cutover.homes import Homes, TaskServers
+from gateway.proxy.cutover.backend import Backend, BackendState, Homes, TaskServers, server_id
 from gateway.proxy.upstream.detection import DetectingUpstream
 from gateway.proxy.upstream.legacy.session import LegacySession
 from gateway.proxy.upstream.target import Target

@@ -6,7 +6,7 @@ from gateway.core.exchange.call import Call, Caller
 from gateway.core.exchange.faults import as_fault, invalid_request
 from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import headers, jsonrpc, mcp
-from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.core.wire.mcp import LEGACY_REVISIONS
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.downstream import LegacyDownstream
 from gateway.proxy.downstream.modern.call import CallState

@@ -5,7 +5,7 @@ import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from aiohttp import HttpVersion10, web
@@ -21,12 +21,11 @@ from gateway.core.exchange.faults import Challenge, Fault, LimitFault, as_fault,
 from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc
 from gateway.limits.descriptors import NO_CONNECTION_LEFT
-from gateway.proxy.listeners import cors
 from gateway.proxy.listeners.bodies import BodyReader
 from gateway.proxy.listeners.http_io import IS_IN_RESERVE, fault_response, json_response
 from gateway.proxy.listeners.messages import refusal
 from gateway.proxy.listeners.old_sse import OldSseMessages, OldSseStreams
-from gateway.proxy.listeners.origins import OriginGuard
+from gateway.proxy.listeners.origins import OriginGuard, cors_headers, is_preflight, preflight_headers
 from gateway.proxy.listeners.rate import FailedSignIns, RateLimited
 from gateway.proxy.listeners.server_pages import ServerPages, ServerPagesFront
 from gateway.proxy.listeners.site import Site
@@ -37,21 +36,17 @@ _GRACE_SECONDS = 300.0
 _AUTHORITY = re.compile(r"[\w.:\[\]-]{1,260}", re.ASCII)
 
 
-class Closable(Protocol):
-    async def close(self) -> None: ...
-
-
 class ReplacedParts:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting: set[asyncio.Task[None]] = set()
 
-    def close_later(self, *parts: Closable) -> None:
+    def close_later(self, *parts: Authenticator | Resource | ServerPages) -> None:
         for part in parts:
             spawn_into(self._waiting, self._close(part))
 
-    async def _close(self, part: Closable) -> None:
+    async def _close(self, part: Authenticator | Resource | ServerPages) -> None:
         await self._clock.wait(_GRACE_SECONDS, self._stopping)
         await part.close()
 
@@ -60,23 +55,13 @@ class ReplacedParts:
         await asyncio.gather(*self._waiting)
 
 
-class _Listener(Protocol):
-    @property
-    def methods(self) -> tuple[str, ...]: ...
-
-    async def serve(
-        self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
-    ) -> web.StreamResponse:
-        """A stream sends its headers at once, so it is given those that other responses get afterwards."""
-
-
 class _Page(NamedTuple):
     site: Site
     resource: Resource
     # The address, after the route's prefix, that the client knows the resource by.
     endpoint: str
     # None for the resource's metadata, which is public.
-    listener: _Listener | None
+    listener: StreamableListener | OldSseStreams | OldSseMessages | None
 
 
 @dataclass(slots=True)
@@ -160,7 +145,7 @@ class HttpFront:
         if page is None and (found := self._server_pages.find(request.rel_url.raw_path)) is not None:
             return await self._serve_server_page(request, *found)
         origin = headers.get("Origin")
-        shared = cors.response_headers(origin) if origin is not None and self._guard.lists_origin(origin) else None
+        shared = cors_headers(origin) if origin is not None and self._guard.lists_origin(origin) else None
         response: web.StreamResponse
         is_sign_in_limit = False
         try:
@@ -222,9 +207,9 @@ class HttpFront:
 
     async def _serve_without_caller(self, request: web.BaseRequest, page: _Page, origin: str | None) -> web.Response:
         methods = ("GET", "HEAD") if page.listener is None else page.listener.methods
-        if origin is not None and cors.is_preflight(request.method, request.headers):
+        if origin is not None and is_preflight(request.method, request.headers):
             self._guard.check_listed(origin)
-            return web.Response(status=204, headers=cors.preflight_headers(request.headers, methods))
+            return web.Response(status=204, headers=preflight_headers(request.headers, methods))
         if request.method not in methods:
             allow = {"Allow": ", ".join(methods)}
             cause = f"This path takes {allow['Allow']}."

@@ -1,13 +1,37 @@
-"""Host and Origin checks, which keep web pages from reaching a gateway through DNS rebinding."""
+"""Which web pages may reach the gateway and read its responses. The check of Host stops DNS rebinding."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import urlsplit
 
 from gateway.config.settings import Settings
 from gateway.config.values import is_loopback
 from gateway.core.exchange.faults import invalid_request
+from gateway.core.wire import headers
+
+_EXPOSED = f"{headers.SESSION}, {headers.VERSION}, WWW-Authenticate, Retry-After"
+_PREFLIGHT_SECONDS = 600
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def cors_headers(origin: str) -> dict[str, str]:
+    """There is no Access-Control-Allow-Credentials: a page must hold a token, and cannot borrow the user's cookies."""
+    return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED, "Vary": "Origin"}
+
+
+def is_preflight(method: str, request_headers: Mapping[str, str]) -> bool:
+    return method == "OPTIONS" and "Access-Control-Request-Method" in request_headers
+
+
+def preflight_headers(request_headers: Mapping[str, str], methods: tuple[str, ...]) -> dict[str, str]:
+    """Any header may be sent, since `Mcp-Param-*` names are open-ended. The allowlist decides which ones cross."""
+    asked = (name.strip() for name in request_headers.get("Access-Control-Request-Headers", "").split(","))
+    return {
+        "Access-Control-Allow-Methods": ", ".join(methods),
+        "Access-Control-Allow-Headers": ", ".join(filter(headers.is_token, asked)),
+        "Access-Control-Max-Age": str(_PREFLIGHT_SECONDS),
+    }
 
 
 def _host_of(authority: str) -> str:

@@ -82,9 +82,7 @@ class RateLimited:
         self._follow_limits(self._limits.requests_per_second)
         message, caller = incoming.message, incoming.caller
         members = message if isinstance(message, list) else [message]
-        requests = (
-            [member for member in members if _is_request(member)] if len(members) <= self._limits.max_batch else []
-        )
+        requests = list(filter(_is_request, members)) if len(members) <= self._limits.max_batch else []
         if requests:
             buckets = self._follow_ups if _follows_up(message, incoming) else self._new
             if wait := buckets.take("" if caller.stranger else principal_of(caller.id), len(requests)):

@@ -136,8 +136,7 @@ class SingleStreamClient:
 
     def _finished(self, reply: SharedStreamReply) -> None:
         del self._open_replies[reply]
-        message = reply.message
-        if self._queued is None or not isinstance(message, dict) or message.get("method") != mcp.INITIALIZE:
+        if self._queued is None or not _has_method(reply.message, mcp.INITIALIZE):
             return
         queued, self._queued = self._queued, None
         self._session_id = (reply.headers or {}).get(headers.SESSION)

@@ -1,11 +1,11 @@
 """Serves one client on standard input and output."""
 
 import asyncio
-import contextlib
 import os
 import select
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
@@ -104,17 +104,7 @@ def _write_all(data: bytes) -> bool:
 
 async def _in_thread(work: Callable[[], T]) -> T:
     """Event loops cannot watch regular files, and an executor's thread would block the exit while it waits."""
-    loop = asyncio.get_running_loop()
-    result: asyncio.Future[T] = loop.create_future()
-
-    def deliver(value: T) -> None:
-        if not result.done():
-            result.set_result(value)
-
-    def run() -> None:
-        value = work()
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(deliver, value)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await result
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()  # so that a cancelled wait leaves it able to take the value
+    threading.Thread(target=lambda: result.set_result(work()), daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -43,6 +43,7 @@ class StreamableListener:
     async def serve(
         self, request: web.BaseRequest, caller: Caller, stream_headers: Mapping[str, str] | None
     ) -> web.StreamResponse:
+        """A stream sends its headers at once, so it is given those that other responses get afterwards."""
         site, verb = self.site, cast("Verb", request.method)
         accept = request.headers.get("Accept")
         if accept and _ACCEPTABLE[0] not in accept and not any(kind in accept.lower() for kind in _ACCEPTABLE):

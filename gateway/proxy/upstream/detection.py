@@ -20,8 +20,7 @@ from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.upstream.legacy.upstream import LegacyUpstream
-from gateway.proxy.upstream.modern.carriers import PROBE_PARAMS, HttpCarrier, discover
-from gateway.proxy.upstream.modern.revisions import ask_once_more, revisions_offered
+from gateway.proxy.upstream.modern.carriers import PROBE_PARAMS, HttpCarrier, ask_once_more, discover, revisions_offered
 from gateway.proxy.upstream.modern.upstream import ModernUpstream
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.launcher import Launcher

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gateway.core.exchange.input_requests import ELICITATION_COMPLETE
 from gateway.core.wire import jsonrpc, mcp
-from gateway.core.wire.revisions import RULES_BY_ID
+from gateway.core.wire.mcp import RULES_BY_ID
 from gateway.process.admin.console.records import (
     AnswersGiven,
     BecameTask,

@@ -11,7 +11,7 @@ from gateway.core.exchange.faults import ClientFault, Fault, LimitFault, as_faul
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.reply import Headers, Incoming, Reply, refuse
 from gateway.core.wire import codec, headers, jsonrpc, mcp
-from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.core.wire.mcp import LEGACY_REVISIONS
 from gateway.limits.callers import ByCaller
 from gateway.proxy.downstream.context import RouteContext
 from gateway.proxy.downstream.legacy.call import status_for

@@ -9,7 +9,7 @@ from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire import headers as names
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import MODERN_REVISIONS
+from gateway.core.wire.mcp import MODERN_REVISIONS
 from gateway.proxy.downstream.context import trace_headers
 
 _RETRY_MEMBERS = ("requestState", "inputResponses")

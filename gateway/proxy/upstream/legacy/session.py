@@ -20,7 +20,7 @@ from gateway.core.kept import drop_oldest
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import LEGACY_REVISIONS
+from gateway.core.wire.mcp import LEGACY_REVISIONS
 from gateway.proxy.upstream.legacy.ownership import ToolHabits
 from gateway.proxy.upstream.legacy.router import MessageRouter
 from gateway.proxy.upstream.pool import PooledSession

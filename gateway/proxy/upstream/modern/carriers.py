@@ -1,8 +1,8 @@
-"""Carries one modern request to the server, over HTTP or to a child process."""
+"""Carries one modern request to the server, over HTTP or to a child process, and finds the revisions it offers."""
 
 import asyncio
 import itertools
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
 from gateway.core.background import spawn
@@ -12,7 +12,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import headers as names
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.modern.revisions import ask_once_more, revisions_offered
+from gateway.core.wire.mcp import MODERN_REVISIONS
 from gateway.proxy.upstream.pool import ALL_CALLERS, PooledSession
 from gateway.proxy.upstream.target import GATEWAY_INFO, Target
 from gateway.proxy.upstream.transports.http_client import HttpClient
@@ -25,6 +25,31 @@ from gateway_rules import LATEST
 PROBE_PARAMS = {"_meta": {mcp.META_VERSION: LATEST, mcp.META_CAPABILITIES: {}, mcp.META_CLIENT_INFO: GATEWAY_INFO}}
 _LATE_LOG_SECONDS = 60.0
 _MODERN_ERRORS = (jsonrpc.HEADER_MISMATCH, jsonrpc.MISSING_CAPABILITY, jsonrpc.UNSUPPORTED_VERSION)
+
+
+def revisions_offered(response: Json, asked_in: str) -> list[str]:
+    """The known revisions, oldest first, that a `server/discover` result or an "unsupported version" error lists."""
+    error = jsonrpc.object_at(response, "error")
+    is_refusal = error.get("code") == jsonrpc.UNSUPPORTED_VERSION
+    if is_refusal:
+        listed = jsonrpc.object_at(error, "data").get("supported")
+    else:
+        listed = jsonrpc.object_at(response, "result").get("supportedVersions")
+    if not isinstance(listed, list):
+        return []
+    return [known for known in MODERN_REVISIONS if known in listed and not (is_refusal and known == asked_in)]
+
+
+async def ask_once_more(discover: Callable[[], Awaitable[Json]]) -> Json:
+    """A server that is being replaced may refuse a revision and yet list it. As the SDKs do, this then asks again."""
+    response = await discover()
+    is_listed = LATEST in revisions_offered(response, "")
+    return await discover() if "error" in response and is_listed else response
+
+
+def nearest(offered: Sequence[str], wanted: str) -> str:
+    """The client's own revision if it is offered, else the newest one before it, else the oldest one after it."""
+    return max((revision for revision in offered if revision <= wanted), default=offered[0])
 
 
 class Carrier(Protocol):

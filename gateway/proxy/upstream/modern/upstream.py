@@ -16,9 +16,8 @@ from gateway.core.exchange.ports import Connection
 from gateway.core.exchange.question import Asking, Channel
 from gateway.core.wire import jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
-from gateway.core.wire.revisions import MODERN_REVISIONS
-from gateway.proxy.upstream.modern.carriers import Carrier, HttpCarrier, ModernChild
-from gateway.proxy.upstream.modern.revisions import nearest, revisions_offered
+from gateway.core.wire.mcp import MODERN_REVISIONS
+from gateway.proxy.upstream.modern.carriers import Carrier, HttpCarrier, ModernChild, nearest, revisions_offered
 from gateway.proxy.upstream.pool import ALL_CALLERS, Use
 from gateway.proxy.upstream.target import Target, declared_capabilities
 

@@ -1,4 +1,4 @@
-"""A small 2025-11-25 server, with one tool that asks for approval in the middle of a call."""
+"""The demo's two ends: a small modern client, and a small legacy server whose one tool asks for approval."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import itertools
 import secrets
 from collections.abc import AsyncIterator, Callable
 
+import aiohttp
 from aiohttp import web
 
 from gateway.config.values import HostPort
@@ -13,9 +14,39 @@ from gateway.core.wire import codec, headers, jsonrpc, mcp, sse
 from gateway.core.wire.codec import Json
 from gateway.proxy.listeners.server import HttpServer
 
-REVISION = "2025-11-25"
+MODERN = "2026-07-28"
+_ENVELOPE = {mcp.META_VERSION: MODERN, mcp.META_CAPABILITIES: {"elicitation": {"form": {}}}}
+
+LEGACY = "2025-11-25"
 TOOL = "deploy"
 _FORM = {"type": "object", "properties": {"approve": {"type": "boolean"}}, "required": ["approve"]}
+
+
+class ModernClient:
+    """`on_send` and `on_receive` get each message."""
+
+    def __init__(
+        self, http: aiohttp.ClientSession, url: str, on_send: Callable[[Json], None], on_receive: Callable[[Json], None]
+    ) -> None:
+        self._http = http
+        self._url = url
+        self._on_send = on_send
+        self._on_receive = on_receive
+        self._ids = itertools.count(1)
+
+    async def call_tool(self, params: Json) -> Json:
+        """Returns the whole response."""
+        request = jsonrpc.request(next(self._ids), mcp.CALL_TOOL, params | {"_meta": _ENVELOPE})
+        mirrored = {headers.VERSION: MODERN, headers.METHOD: mcp.CALL_TOOL, headers.NAME: params["name"]}
+        accepted = {"Accept": f"application/json, {sse.CONTENT_TYPE}"}
+        self._on_send(request)
+        async with self._http.post(self._url, json=request, headers=mirrored | accepted) as reply:
+            body = await reply.read()
+            if reply.content_type == sse.CONTENT_TYPE:
+                body = sse.Parser(len(body)).feed(body)[-1].data
+        response: Json = codec.loads(body)
+        self._on_receive(response)
+        return response
 
 
 class LegacyServer:
@@ -61,7 +92,7 @@ class LegacyServer:
             extra[headers.SESSION] = session = secrets.token_hex(8)
             self._sessions.add(session)
             info = {"name": "demo", "version": "1"}
-            greeting = {"protocolVersion": REVISION, "capabilities": {"tools": {}}, "serverInfo": info}
+            greeting = {"protocolVersion": LEGACY, "capabilities": {"tools": {}}, "serverInfo": info}
             response = jsonrpc.result(request_id, greeting)
         elif method == mcp.LIST_TOOLS:
             schema = {"type": "object", "properties": {"version": {"type": "string"}}, "required": ["version"]}
