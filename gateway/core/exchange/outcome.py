@@ -82,7 +82,7 @@ class Outcome:
         blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
         return "\n".join(block["text"] for block in blocks if isinstance(block.get("text"), str))
 
-    def for_want_of(self, capabilities: Json, hide: Callable[[Json], Json] = dict) -> MissingCapability:
+    def for_want_of(self, capabilities: Json, hide: Callable[[Json], Json]) -> MissingCapability:
         """The error that replaces this failure, where it followed a question that the client could not be asked."""
         shown = Outcome(hide(self.body), self.is_error)
         data = {"error" if self.is_error else "result": shown.body}

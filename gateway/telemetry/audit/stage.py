@@ -50,11 +50,10 @@ class AuditedChannel(WatchedChannel):
         if question.method in AUDITED_METHODS:
             self._about = self._about or self._trail.about(self._call)
             if isinstance(question, ConfirmationQuestion):
-                asked = {
-                    "kind": "confirm",
-                    "message": question.confirmation.summary,
-                    "rule": question.confirmation.rule,
-                }
+                asked = self._trail.describe(
+                    self._call, question.method, {"message": question.confirmation.summary}, ()
+                )
+                asked |= {"kind": "confirm", "rule": question.confirmation.rule}
             else:
                 asked = self._trail.describe(self._call, question.method, question.params, self._answers)
             self._undecided[question] = asked

@@ -88,6 +88,7 @@ class Scrubber:
 
     def texts(self, value: Any, mark: str = HIDDEN) -> Any:
         """A copy of a JSON value, with `text` applied to each string."""
+        value = codec.plain(value)
         if isinstance(value, dict):
             return {name: self.texts(item, mark) for name, item in value.items()}
         if isinstance(value, list):

@@ -177,12 +177,12 @@ async def test_the_hitl_object_and_its_poll_url(rig):
         document = json.loads((await Page.open(rig.http, case["poll_url"])).html)
         check_against_the_protocol("poll-response", document)
         assert "private" not in json.dumps(document)
-        return document["status"]
+        return document["status"], document.get("result")
 
-    assert await poll(first) == "pending"
+    assert await poll(first) == ("pending", None)
     await decide(rig, first["review_url"], field0="private")
     await rig.clock.advance(600)
-    assert await asyncio.gather(poll(first), poll(second)) == ["completed", "expired"]
+    assert await asyncio.gather(poll(first), poll(second)) == [("completed", {"action": "submit"}), ("expired", None)]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from structlog.testing import capture_logs
 from gateway.auth.secret_sources import REREAD_SECONDS
 from tests.behaviour.console.helpers import url
 from tests.behaviour.oauth.parts import CLIENT_SECRET, CONFIDENTIAL, GuardingIssuer
+from tests.behaviour.policy.helpers import rule_file
 from tests.behaviour.reviews.helpers import Page, Webhook, decide, hitl
 from tests.behaviour.traces.collector import Collector
 from tests.support.deployments import KEY
@@ -301,3 +302,20 @@ async def test_a_childs_secrets(rig, places, tmp_path, client_era):
     assert {"server_stderr", "server_stdout_noise", "server_exited"} <= {line["event"] for line in places.logged}
     assert "They said [hidden]" in found["log"]
     assert_no_secrets(found | (await places.commands() if client_era == MODERN else {}))
+
+
+@pytest.mark.parametrize("rule", ["{roots: /srv}", "{match: {tool: other}, decline: true}"], ids=["bridge", "rules"])
+async def test_a_large_failure_for_want_of_a_capability(rig, tmp_path, rule):
+    """The second rule declares forms for the client, so that the rules stage finds them lacking."""
+    server = await rig.server(LEGACY)
+
+    @server.tool
+    async def deploy(turn):
+        await turn.ask("elicitation/create", form())
+        said = f"gossip {turn.request.headers['X-Db-Pwd']}"
+        return text(said) | {"isError": True, "structuredContent": {"said": said, "log": "x" * 2**21}}
+
+    await rig.serve(server, {"upstream.headers": {"X-Db-Pwd": "LEAK-header"}, "rules": str(rule_file(tmp_path, rule))})
+    error = (await rig.modern({}).call("deploy")).error
+    assert (error["code"], error["data"]["result"]["structuredContent"]["said"]) == (-32021, "gossip [redacted]")
+    assert SECRET.findall(json.dumps(error)) == []

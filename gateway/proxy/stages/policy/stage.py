@@ -174,7 +174,7 @@ class RoutePolicy:
         finally:
             self._listening.discard(channel)
         if channel.lacking and outcome.failed and call.client.era == "modern" and not self._keeps_tool_errors:
-            raise outcome.for_want_of(channel.lacking)
+            raise outcome.for_want_of(channel.lacking, call.without_secrets)
         return outcome
 
     def _follow_session(self, call: Call, channel: RuledChannel, description: Json) -> None:
