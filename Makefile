@@ -64,7 +64,7 @@ same-version:
 dev: $(VENV)/.$(PINS) ## Install the gateway, its extras and the development tools in .venv
 
 peers: .peers/mcp1/.installed .peers/cao/.installed .peers/agents/.installed .peers/fastmcp/.installed ## Install the SDKs and servers that the tests talk to
-peers: .peers/word/.installed .peers/sqlite/.installed .peers/installers/.installed .peers/oidc/.installed
+peers: .peers/word/.installed .peers/sqlite/.installed .peers/installers/.installed
 ifneq ($(shell PATH="$(PATH)"; command -v npm),)
 peers: $(NODE_PEERS)/node_modules/.installed $(NPM_PEERS:%=.peers/%/.installed)
 endif

@@ -20,6 +20,7 @@ COMMANDS = {
     "login": "Sign in to a server that uses OAuth.",
     "logout": "Revoke and delete the tokens of a sign-in.",
     "replay": "Send recorded calls to a server, and compare what it does.",
+    "reviews": "List the reviews that wait on this machine, or open one.",
     "rules": "List the translation rules, and what each one loses.",
     "serve": "Serve clients of both eras over HTTP, at /mcp and /sse.",
     "stdio": "Serve a client of either era on standard input and output.",

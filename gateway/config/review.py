@@ -1,5 +1,6 @@
 """Settings for reviews: approvals that reach a person by another way than the client."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -22,6 +23,11 @@ Access = Literal["browser", "webhook", "sign_in", "link"]
 WebhookFormat = Literal["standard", "slack", "mattermost", "google_chat", "discord", "teams"]
 
 
+def sockets_folder() -> Path:
+    """Where the `reviews` command finds gateways. It follows only HOME, because hosts strip other variables."""
+    return Path(os.path.expanduser("~/.mcp-era-gateway/reviews"))  # noqa: PTH111 - pathlib fails where there is no home
+
+
 def _issuer(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
@@ -39,8 +45,12 @@ class ReviewSignInSettings(Section):
     approvers: Words = Field(
         default=[], description="Subjects, or verified email addresses, that may answer any review."
     )
+    approver_claims: dict[str, Words] = Field(
+        default_factory=dict, description="Groups or roles that may answer any review: `CLAIM: [VALUE]`."
+    )
+    scopes: Words = Field(default=["email", "profile"], description="What the sign-in asks for, besides `openid`.")
     allow_caller: bool = Field(
-        default=True, description="The caller's own subject may answer, if its token is from the same issuer."
+        default=True, description="A caller may answer its own review, if its token is from the same issuer."
     )
     max_age: DurationOrZero | None = Field(
         default=None, description="The provider asks for credentials again if its last sign-in is older than this."

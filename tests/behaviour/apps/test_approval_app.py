@@ -70,6 +70,32 @@ async def test_forms(page):
     await app.get_by_role("button", name="Decline").click()
     assert (await response(1))["result"] == {"action": "decline"}
 
+    properties = {
+        "notes": {"type": "string", "default": "one\r\ntwo"},
+        "hosts": {"type": "array", "items": {"type": "string"}},
+        "size": {"$ref": "#/properties/colours/items"},
+        "colours": {"type": "array", "items": {"type": "string", "enum": ["red"]}},
+        "amount": {"type": "number"},
+        "moment": {"type": "string", "format": "date-time"},
+    }
+    await ask(3, "Harder fields", properties, ["colours"])
+    await app.get_by_label("amount").press_sequentially("50-")
+    await app.get_by_label("moment").fill("2026-02-30T09:30")
+    await refused_for("amount: enter a number")
+    assert await app.locator(".field .problem:not(:empty)").count() == 3
+    for label, value in {"hosts": "a\nb", "amount": "50", "moment": "2026-01-31T09:30"}.items():
+        await app.get_by_label(label).fill(value)
+    await app.get_by_role("checkbox").check()
+    await app.get_by_role("button", name="Accept").click()
+    content = {"notes": "one\r\ntwo", "hosts": ["a", "b"], "colours": ["red"], "amount": 50}
+    assert (await response(3))["result"]["content"] == content | {"moment": "2026-01-31T09:30:00Z"}
+
+    # The App itself notes whether Accept works at the moment when the next question appears.
+    await page.frames[1].evaluate("addEventListener('message', () => (window.wasOff = byId('accept').disabled))")
+    await ask(4, "Next", {})
+    await app.get_by_role("heading", name="Next").wait_for()
+    assert await page.frames[1].evaluate("wasOff") is True
+
     await ask(2, "Not a flat form", {"nested": {"type": "object"}})
     assert (await response(2))["error"]["code"] == -32602
     assert requests == []

@@ -156,7 +156,7 @@ async def test_an_old_form_cannot_answer_the_next_round(rig):
     case = hitl(await (await client_of(rig)).call("deploy", {"ask": ["form", "form"]}))
     page = await Page.open(rig.http, case["review_url"])
     await page.press(field0="one")
-    assert (await page.press(field0="one")).status == 409
+    assert [(await page.press(field0=answer)).status for answer in ("one", "two")] == [200, 409]
     assert len(server.answers()) == 1
 
 
@@ -251,7 +251,7 @@ async def test_arguments_too_large_to_parse_at_once_are_shown(rig, tmp_path):
     await reviewed(rig, settings={"audit.file": str(tmp_path / "audit.jsonl")})
     case = hitl(await (client := await client_of(rig)).call("deploy", {"ask": ["form"], "a": "x" * 2**21, "b": "end"}))
     page = await decide(rig, case["review_url"], field0="yes")
-    assert page.text.endswith("more characters, which are not shown] b end")
+    assert page.text.endswith("x" * 2**21 + " b end")
     assert answers(await await_review(client, case)) == [accept(answer="yes")]
 
 

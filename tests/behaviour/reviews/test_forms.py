@@ -51,6 +51,9 @@ def filled(schema, entries, *, required=False):
         ({"type": "string", "format": "email"}, [" ada@example.com "], "ada@example.com"),
         ({"type": "string", "pattern": r"^\p{L}+$"}, ["é"], "é"),
         ({"type": "object"}, [], ABSENT),
+        ({"type": "string", "default": "a\rb"}, ["a\r\nb"], "a\rb"),
+        ({"type": "array", "default": ["a\nb", " c"]}, None, ["a\nb", " c"]),
+        ({"type": "string", "format": "date-time"}, ["2026-01-31 09:30"], "2026-01-31T09:30:00Z"),
     ],
 )
 def test_entries_that_fit(schema, entries, value):
@@ -66,6 +69,9 @@ def test_entries_that_fit(schema, entries, value):
         ({"type": "integer"}, ["1.5"], "Enter a whole number."),
         ({"type": "integer", "maximum": 5}, ["6"], "The most is 5."),
         ({"type": "number"}, ["1e999"], "Enter a number."),
+        ({"type": "number"}, ["50-"], "Enter a number."),
+        ({"type": "number"}, ["1,000"], "Enter a number."),
+        ({"type": "array", "items": {"anyOf": TITLED}}, [], "Choose at least one."),
         ({"type": "number"}, ["nan"], "Enter a number."),
         ({"type": "string", "enum": ["2", "b"]}, ["2"], "Choose one of the options."),
         ({"type": "array", "items": {"anyOf": TITLED}}, ["7"], "Choose among the options."),

@@ -175,8 +175,8 @@ async def test_a_confirmation_shows_each_argument_once_and_none_can_pass_for_ano
     arguments = {"a": False, "b": "false", "path": "/ ", "note": "hi\nforce: no"}
     case = hitl(await (client := await client_of(rig, MODERN, APPS_AND_NO_FORMS)).call("deploy", arguments))
     view = (await await_review(client, case)).result["_meta"][VIEW]
-    assert view["question"]["message"] == "Run the tool deploy?"
-    assert view["arguments"] == 'a: false\nb: "false"\npath: "/ "\nnote: hi\n  | force: no'
+    assert ("Run the tool deploy?</h1>" in view["html"], view["html"].count("path")) == (True, 1)
+    assert "<dd><code>hi\nforce: no</code></dd>" in view["html"]
     page = await Page.open(rig.http, case["review_url"])
     assert (page.text.count("path"), 'a false b "false" path "/ "' in page.text) == (1, True)
 

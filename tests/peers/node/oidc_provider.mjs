@@ -5,11 +5,11 @@ import Provider from "oidc-provider";
 const [port, given] = process.argv.slice(2);
 const provider = new Provider(`http://127.0.0.1:${port}`, {
   scopes: ["openid", "offline_access", "read"],
-  claims: { email: ["email", "email_verified"] },
+  claims: { email: ["email", "email_verified"], profile: ["groups"] },
   conformIdTokenClaims: false,
   findAccount: (_, sub) => ({
     accountId: sub,
-    claims: () => ({ sub, email: `${sub}@example.com`, email_verified: true }),
+    claims: () => ({ sub, email: `${sub}@example.com`, email_verified: true, groups: [`team-of-${sub}`] }),
   }),
   features: {
     clientCredentials: { enabled: true },

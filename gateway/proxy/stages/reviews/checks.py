@@ -15,20 +15,26 @@ def check_reviews(settings: Settings, listen: HostPort, public_base: str | None)
         raise ConfigError(f"reviews need --public-url, because people cannot open a link to {listen}")
     if public_base is not None and URL(public_base).scheme != "https" and not is_loopback(URL(public_base).host or ""):
         raise ConfigError("reviews need a --public-url with https://, because whoever reads a link can answer it")
-    has_no_approvers = review.access == "sign_in" and review.sign_in is not None and not review.sign_in.approvers
-    if has_no_approvers and (others := settings.routes.keys() - routes_whose_callers_answer(settings)):
+    if review.access != "sign_in" or (sign_in := review.sign_in) is None:
+        return
+    others = settings.routes.keys() - routes_of_the_provider(settings)
+    if not sign_in.allow_caller and others:
         raise ConfigError(
-            f"route {min(others)}: nobody could answer a review. List review.sign_in.approvers, or let callers "
-            "answer their own: set auth.jwt.issuer to the same issuer, and leave allow_caller on."
+            f"route {min(others)}: review.sign_in.allow_caller is off, but a caller could not be recognised among the "
+            "approvers. Verify callers with auth.jwt, and give it the same issuer as review.sign_in."
+        )
+    if not sign_in.approvers and not sign_in.approver_claims and (others or not sign_in.allow_caller):
+        raise ConfigError(
+            f"route {min(others or settings.routes)}: nobody could answer a review. List review.sign_in.approvers, or "
+            "let callers answer their own: set auth.jwt.issuer to the same issuer, and leave allow_caller on."
         )
 
 
-def routes_whose_callers_answer(settings: Settings) -> set[str]:
-    """Only on these is a caller's name a subject of the OpenID provider."""
-    if (sign_in := settings.review.sign_in) is None or not sign_in.allow_caller:
-        return set()
+def routes_of_the_provider(settings: Settings) -> set[str]:
+    """Only on these is a caller an account at the OpenID provider."""
+    sign_in = settings.review.sign_in
     return {
         name
         for name, route in settings.routes.items()
-        if route.auth.mode != "keys" and route.auth.jwt is not None and route.auth.jwt.issuer == sign_in.issuer
+        if sign_in and route.auth.mode != "keys" and route.auth.jwt and route.auth.jwt.issuer == sign_in.issuer
     }

@@ -87,6 +87,10 @@ class FormField:
             return bool(entries)
         by_position = {str(index): value for index, (value, _) in enumerate(self.options)}
         text = entries[0].replace("\r\n", "\n") if entries else ""
+        default = self.schema.get("default")
+        is_untouched = [text] == [re.sub(r"\r\n?", "\n", entry) for entry in self.default_entries()]
+        if self.kind in ("long", "lines") and is_untouched and default and self._fits(default):
+            return default  # a browser changes line ends, and an item of a list may have several lines
         if self.kind in ("choices", "lines"):
             lines = [line.strip() for line in text.split("\n") if line.strip()]
             values = lines if self.kind == "lines" else [by_position.get(entry) for entry in dict.fromkeys(entries)]
@@ -111,6 +115,8 @@ class FormField:
             return "This is required." if self.needs_value else None
         if not self._fits(value):
             return _EXPECTED.get(self.kind, "Enter text.")
+        if value == [] and self.is_required and "minItems" not in self.schema:
+            return "Choose at least one." if self.kind == "choices" else "This is required."
         for keyword, mistake in _MISTAKES.items():
             if keyword in self.schema and not _meets({keyword: self.schema[keyword]}, value):
                 return mistake.format(self.schema[keyword])
@@ -141,6 +147,7 @@ class Form:
     def __init__(self, params: Json) -> None:
         self._is_url = params.get("mode") == "url"
         root = {} if self._is_url else object_at(params, "requestedSchema")
+        root = _plain(root, root)
         required = root.get("required")
         self.fields = [
             _field(name, f"field{index}", declared, root, is_required=isinstance(required, list) and name in required)
@@ -214,7 +221,8 @@ def _kind(schema: Json, options: list[tuple[Any, str]], root: Json) -> Kind:
             return "number"
         case "string":
             most = schema.get("maxLength")
-            is_long = "\n" in str(schema.get("default")) or (isinstance(most, int) and most > _LONGEST_LINE)
+            default = str(schema.get("default"))
+            is_long = "\n" in default or "\r" in default or (isinstance(most, int) and most > _LONGEST_LINE)
             return next((kind for kind in _FORMATS if kind == schema.get("format")), "long" if is_long else "text")
     return "unknown"
 
@@ -241,7 +249,7 @@ def _number(text: str) -> int | float:
 
 
 def _moment(text: str) -> datetime | None:
-    """A browser sends no time zone, so the page says that the time is in UTC."""
+    """The page says that a time with no zone is in UTC."""
     try:
         moment = datetime.fromisoformat(text.upper())
         in_utc = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

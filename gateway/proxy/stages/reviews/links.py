@@ -27,6 +27,10 @@ class Links:
         return self.for_person(facts) if self._settings.agent_gets_link else self.page(facts.id)
 
     @property
+    def inbox(self) -> str:
+        return self.page("")
+
+    @property
     def signed_in(self) -> str:
         """The redirect URI at the OpenID provider."""
         return f"{self.base}{PATH}{SIGNED_IN}"

@@ -17,6 +17,7 @@ from gateway.proxy.stages.reviews.announcing import Announcer
 from gateway.proxy.stages.reviews.cases import Cases
 from gateway.proxy.stages.reviews.checks import check_reviews
 from gateway.proxy.stages.reviews.links import PATH, SIGNED_IN, Links
+from gateway.proxy.stages.reviews.local import LocalSocket
 from gateway.proxy.stages.reviews.page import ReviewPage
 from gateway.proxy.stages.reviews.stage import ReviewStage
 from gateway.proxy.stages.reviews.status import NoOtherReplicas, OtherReplicas
@@ -44,6 +45,7 @@ class Reviews:
         self._clock = clock
         self._policy = policy
         self._links: Links | None = None
+        self._socket: LocalSocket | None = None
         self._announcer = Announcer(settings.review, clock, secrets)
         others = others or NoOtherReplicas()
         self.cases = Cases(settings, clock, replica, others)
@@ -58,10 +60,17 @@ class Reviews:
         """Serves the page on the listener that serves MCP."""
 
         def serve(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-            is_page = request.path.startswith((f"{PATH}review_", f"{PATH}{SIGNED_IN}"))
-            return self.page(request) if is_page else endpoints(request)
+            return self.page(request) if self._is_page(request.path) else endpoints(request)
 
         return serve
+
+    def _is_page(self, path: str) -> bool:
+        """A route may be named `reviews`, and then keeps the paths that no page has."""
+        if not f"{path}/".startswith(PATH):
+            return False
+        prefixes = [f"{self._settings.prefix_of(name)}/" for name in self._settings.routes]
+        is_of_route = any(prefix.startswith(PATH) and path.startswith(prefix) for prefix in prefixes)
+        return not is_of_route or path == PATH or path.startswith((f"{PATH}review_", f"{PATH}{SIGNED_IN}"))
 
     def start(self, scheme: str, address: HostPort, public_base: str | None) -> None:
         """Comes once the page's listener has its address."""
@@ -69,6 +78,7 @@ class Reviews:
         check_reviews(self._settings, address, public_base)
         base = public_base or f"{scheme}://{'localhost' if address.host == '::1' else address.host}:{address.port}"
         self._links = Links(review, base)
+        self._socket = LocalSocket(review, self._clock, self.cases, self._links)
         redirect = {"redirect_uri": self._links.signed_in} if review.access == "sign_in" else {}
         log.info("reviews_on", access=review.access, **redirect)
         if review.access == "link":
@@ -89,6 +99,8 @@ class Reviews:
     async def close(self) -> None:
         self.cases.close()
         await self._announcer.close()
+        if self._socket is not None:
+            await self._socket.close()
 
 
 def _sign_in(settings: Settings, sealer: Sealer, clock: Clock) -> "SignIn | None":

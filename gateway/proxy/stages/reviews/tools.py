@@ -9,7 +9,7 @@ from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault
-from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, check_caller
 from gateway.core.exchange.question import Asking, Channel, Question
 from gateway.core.wire import jsonrpc, mcp
@@ -17,9 +17,8 @@ from gateway.core.wire.codec import Json
 from gateway.core.wire.mcp import ANSWER_REVIEW, AWAIT_REVIEW
 from gateway.proxy.stages.policy.apps import App
 from gateway.proxy.stages.reviews import results
-from gateway.proxy.stages.reviews.app_form import shows_apps, with_view
+from gateway.proxy.stages.reviews.app_form import answer_from_app, shows_apps, with_view, without_view
 from gateway.proxy.stages.reviews.cases import Cases, is_key, session_digest
-from gateway.proxy.stages.reviews.forms import Form
 from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.status import Asked, CaseStatus
 
@@ -45,17 +44,11 @@ def tool_definitions(app: App | None) -> list[Json]:
     }
     if app is None:
         return [waiting]
-    properties = {
-        "case_id": _CASE_ID,
-        "key": {"type": "string"},
-        "number": {"type": "integer"},
-        "action": {"type": "string", "enum": list(mcp.ELICIT_ACTIONS)},
-        "content": {"type": "object"},
-    }
+    properties = {"case_id": _CASE_ID, "key": {"type": "string"}, "entries": {"type": "string"}}
     answering = {
         "name": ANSWER_REVIEW,
         "description": "Only for the review form, which has the key. A model cannot use it.",
-        "inputSchema": {"type": "object", "properties": properties, "required": ["case_id", "key", "number", "action"]},
+        "inputSchema": {"type": "object", "properties": properties, "required": ["case_id", "key"]},
         "_meta": {"ui": {"visibility": ["app"]}},
     }
     return [waiting | {"_meta": {"ui": {"resourceUri": app.uri}}}, answering]
@@ -141,7 +134,7 @@ class ReviewTools:
         holder, deadline = self._cases.holder_of(case_id), self._clock.now() + seconds
         while (status := await holder.wait(case_id, call.caller, deadline - self._clock.now())) is not None:
             if status.ending is not None:
-                return results.final(call, status, status.ending)
+                return without_view(results.final(call, status, status.ending))
             if (asked := status.for_client) is None:
                 outcome = results.pending(call, status, self._settings.review, self._links())
                 # A client without Apps may show `_meta`, and so the key, to its model.
@@ -152,22 +145,9 @@ class ReviewTools:
         return results.failure(call, "review_unknown", _UNKNOWN)
 
     async def _answer(self, call: Call, status: CaseStatus, arguments: Json) -> Outcome:
-        facts, asked, action = status.facts, status.for_person, arguments.get("action")
-        if not is_key(arguments.get("key"), facts.app_key):
+        if not is_key(arguments.get("key"), status.facts.app_key):
             return results.failure(call, "review_forbidden", "Only a person can answer, in the form. Nothing changed.")
-        if action not in mcp.ELICIT_ACTIONS:
-            return results.failure(call, "invalid_params", "The action must be accept, decline or cancel.")
-        said, problems = "This question is no longer open, so this answer was not used.", None
-        if asked is not None and asked.number == arguments.get("number"):
-            form, content = Form(asked.params), jsonrpc.object_at(arguments, "content")
-            if action == "accept" and (problems := form.problems(content)):
-                said = "The answer has mistakes, and was not used."
-            else:
-                answer = Outcome(form.answer(action, content), decided_by=Decider("approver", facts.caller_name, "app"))
-                status = await self._cases.holder_of(facts.id).answer(facts.id, asked.number, answer) or status
-                said = ""
-        result = {"content": [{"type": "text", "text": said or "The answer was passed on."}], "isError": bool(said)}
-        return Outcome(with_view(result, status, problems))
+        return await answer_from_app(self._cases.holder_of(status.facts.id), status, arguments)
 
 
 def _progress_token(call: Call) -> object:

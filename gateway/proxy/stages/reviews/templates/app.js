@@ -1,74 +1,57 @@
-"use strict";
-// Follows the script of builtin:approval, whose form it uses. The question comes in the `_meta` of a tool's result,
-// and the answer goes back through a tool that only this App has the key to.
+
+// The question comes in the `_meta` of a tool's result, and the answer goes back through a tool whose key is there too.
 const replies = new Map();
-const details = element("small", { id: "details" });
-const onward = element("button", { id: "onward", type: "button", hidden: true }, "Continue to the server's page");
-details.style.marginBottom = "12px";
-byId("message").after(details);
-byId("form").after(onward);
-byId("form").hidden = true;
-let lastId = INITIALIZE_ID;
+const send = (message) => parent.postMessage({ jsonrpc: "2.0", ...message }, "*");
+const viewOf = (result) => result?._meta?.["mcp-era-gateway/review"];
+let lastId = 0;
+let view = null;
 
 function request(method, params) {
   send({ id: ++lastId, method, params });
   return new Promise((resolve) => replies.set(lastId, resolve));
 }
 
-const viewOf = (result) => result?._meta?.["mcp-era-gateway/review"];
-
-function showClosed(text) {
-  close("");
-  byId("form").hidden = true;
-  byId("message").textContent = text;
+function showView(next, otherwise) {
+  view = next;
+  show(parse(view?.html ?? `<h1>${otherwise}</h1>`).body);
 }
 
-function showView(view) {
-  details.textContent = [view.name, view.arguments].filter(Boolean).join("\n");
-  onward.hidden = !view.link;
-  onward.onclick = () => request("ui/open-link", { url: view.link });
-  if (!view.question) return showClosed(view.closed);
-  const { mode, message, url, requestedSchema } = view.question;
-  if (mode === "url") details.textContent += `\n\nThe server wants you to open this page:\n${url}`;
-  try {
-    show({ message, requestedSchema: requestedSchema ?? {} }, (result) => submit(view, result));
-  } catch {
-    show({ message, requestedSchema: {} }, (result) => submit(view, result));
-    byId("problem").textContent = "This form has a kind of field that cannot be shown here.";
-  }
-  byId("form").hidden = false;
-}
-
-async function submit(view, { action, content }) {
-  byId("status").textContent = "Sending…";
-  const args = { case_id: view.caseId, key: view.key, number: view.number, action, content };
+async function sendEntries(entries) {
+  const args = { case_id: view.caseId, key: view.key, entries: String(entries) };
   const { result, error } = await request("tools/call", { name: "answer_review", arguments: args });
-  const next = viewOf(result);
-  const problem = error?.message ?? (result.isError ? result.content[0].text : "");
-  if (!next || next.number === view.number) {
-    // The same question is still open, so the person keeps what they typed.
-    reopen();
-    byId("problem").textContent = [problem, ...Object.entries(next?.problems ?? {}).map((p) => p.join(": "))].join(" ");
-    return;
-  }
-  showView(next);
-  byId("problem").textContent = problem;
-  if (!next.question && !problem) {
+  if (!viewOf(result)) return tell(error?.message ?? result.content[0].text);
+  showView(viewOf(result));
+  if (!view.key && !result.isError) {
     const text = `I have answered the review. Call await_review with case_id "${view.caseId}" for the result.`;
     request("ui/message", { role: "user", content: [{ type: "text", text }] });
   }
 }
 
+main.addEventListener("click", (event) => {
+  const link = event.target.closest("a");
+  if (!link) return;
+  event.preventDefault();
+  request("ui/open-link", { url: link.href });
+});
+
+const applyTheme = (context) => (document.documentElement.style.colorScheme = context?.theme ?? "");
+
 addEventListener("message", ({ source, data: message }) => {
   if (source !== parent || message?.jsonrpc !== "2.0") return;
-  if (message.method === undefined) {
-    replies.get(message.id)?.(message);
-    replies.delete(message.id);
-  } else if (message.method === "ui/notifications/tool-result") {
-    const view = viewOf(message.params);
-    if (view) showView(view);
-    else showClosed("No answer is needed any more.");
-  } else if (message.method === "ui/notifications/tool-cancelled" && !asked) {
-    showClosed("The wait was cancelled.");
-  }
+  const { id, method, params } = message;
+  if (method === undefined) replies.get(id)?.(message);
+  else if (method === "ping" || method === "ui/resource-teardown") send({ id, result: {} });
+  else if (id !== undefined) send({ id, error: { code: -32601, message: "Method not found" } });
+  else if (method === "ui/notifications/host-context-changed" && params.theme) applyTheme(params);
+  else if (method === "ui/notifications/tool-result") showView(viewOf(params), "No answer is needed here.");
+  else if (method === "ui/notifications/tool-cancelled" && !view) showView(null, "The wait was cancelled.");
+});
+
+const appInfo = { name: "mcp-era-gateway review", version: "2" };
+request("ui/initialize", { protocolVersion: "2026-01-26", appInfo, appCapabilities: {} }).then(({ result }) => {
+  applyTheme(result?.hostContext);
+  send({ method: "ui/notifications/initialized", params: {} });
+  new ResizeObserver(() => {
+    send({ method: "ui/notifications/size-changed", params: { height: Math.ceil(document.body.offsetHeight) } });
+  }).observe(document.body);
 });
