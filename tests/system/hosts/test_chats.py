@@ -73,3 +73,14 @@ def test_a_person_confirms_in_codexs_form(codex):
 
     assert codex.new_chat().call("guarded", "sleep", label="confirmed", seconds=0) == "confirmed: slept"
     assert ["confirmed" in form["message"] for form in forms] == [True]
+
+
+def test_codex_with_full_access_does_not_confirm_by_itself(tmp_path):
+    with Codex(tmp_path) as host:
+        host.write({"guarded": entry(server_command("legacy"))})
+        (host.project / "rules.yaml").write_text(CONFIRM_RULE)
+        host.wrap("--rules=rules.yaml")
+        chat = host.headless("--sandbox=danger-full-access", "--config=approval_policy=never")
+
+        shown = chat.call("guarded", "sleep", label="unseen", seconds=0)
+    assert "not run" in shown

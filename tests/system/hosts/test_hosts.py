@@ -5,6 +5,7 @@ to start. docs/desktop.md has the table of what they show.
 """
 
 import os
+import re
 import signal
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ from tests.system.hosts.parts import (
 
 AWKWARD_WORDS = ["two words", "", "--", "--help", 'it\'s "quoted"', "Zürich", "~/notes", "*", "a\\b"]
 KEY = "made-up=key"
+KEY_PREFIX = "megrk_"  # of each key that can answer a review
 
 
 def peer(folder, name, era):
@@ -60,7 +62,7 @@ def run(request, tmp_path_factory, remote_url):
         eras = {"legacy": "legacy", "direct_legacy": "legacy", "modern": "modern", "direct_modern": "modern"}
         peers = {name: peer(folder, name, era) for name, era in (eras | {"guarded": "legacy"}).items()}
         servers = {name: entry(each.command) for name, each in peers.items()}
-        servers["legacy"]["env"] = {"MCP_GATEWAY_TIMEOUTS__HOLD": "0.1"}
+        servers["legacy"]["env"] = {f"MCP_GATEWAY_TIMEOUTS__{name}": "0.05" for name in ("HOLD", "HOLD_WITH_PROGRESS")}
         for prefix in ("", "direct_"):
             servers[f"{prefix}thinking"] = thinking_server(folder, f"{prefix}thinking")
             servers[f"{prefix}recording"] = recording_server(host, f"{prefix}recording")
@@ -83,7 +85,8 @@ def same_both_ways(run, server, tool, **arguments):
 
 def poll(run, server, pending):
     """Does as the pending result says."""
-    return run.chat.call(server, "await_review", case_id=member_of(pending, "case_id"))
+    number = int(re.search(r"and poll (\d+)", pending)[1])
+    return run.chat.call(server, "await_review", case_id=member_of(pending, "case_id"), poll=number)
 
 
 def test_a_legacy_servers_tools_and_results_are_the_same(run):
@@ -93,19 +96,23 @@ def test_a_legacy_servers_tools_and_results_are_the_same(run):
     assert "failed on purpose" in same_both_ways(run, "legacy", "fail")
 
 
-@pytest.mark.parametrize("server", ["legacy", "modern"])
-def test_a_person_approves_in_the_browser(run, server):
-    if run.host.name == "codex":  # it declares forms, and cancels them when nobody is there
-        assert run.chat.call(server, "ask", label="approved") == "approved: cancel"
-        return
-    pending = run.chat.call(server, "ask", label="approved")
+@pytest.mark.parametrize(("server", "polls"), [("legacy", 30), ("modern", 0)])
+def test_a_person_approves_in_the_browser_and_the_model_can_only_wait(run, server, polls):
+    shown = run.chat.call(server, "ask", label="approved")
+    for _ in range(polls):  # Gemini CLI and Qwen Code halt a model that repeats a call
+        shown = poll(run, server, shown)
     link = run.person.next_link()
-    assert link.partition("key=")[2] not in run.chat.prompt.whole
+    assert KEY_PREFIX in link and KEY_PREFIX not in run.chat.prompt.whole
+    assert "answer_review" not in run.chat.tools(server)
 
     run.person.accept(link, "yes")
 
-    assert "approved: yes" in poll(run, server, pending)
-    assert run.peers[server].runs("finished")["approved"] == 1
+    wait_until(lambda: run.peers[server].runs("finished")["approved"], "the tool to finish")
+    for _ in range(5):  # its result may still be on the way
+        if "human_input_required" in shown:
+            shown = poll(run, server, shown)
+    assert "approved: yes" in shown
+    assert run.peers[server].runs()["approved"] == 1
 
 
 def test_directly_nobody_can_approve(run):
