@@ -9,18 +9,17 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import click
 
+from gateway.cli._options import FILE, together
 from gateway.config.editing import Edit, EditableFile, value_at, with_edits
 from gateway.config.files import Location, as_text, is_toml, private_draft, read_bytes
 from gateway.config.host_files import COMMAND_NAMES, TYPE_NAMES, URL_NAMES, Entry, servers_in
 from gateway.config.values import ConfigError
 from gateway.config.wrapped import VARIABLE_PREFIX, CannotWrapError, launcher_of
 from gateway.migration.text import count, printable
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # The user's own file comes first, then a project's. A capitalised folder is a variable, which may be unset.
 _HOSTS = {
@@ -48,11 +47,12 @@ _SHOWN = (*COMMAND_NAMES, *TYPE_NAMES, "path", "args", "env_vars")
 _ORIGIN = re.compile(r"^(\w+://)?(?:[^/]*@)?([^/?#]*)")
 
 
-def host_options(command: F) -> F:
-    command = click.option("--yes", "-y", is_flag=True, help="Makes the change without asking.")(command)
-    command = click.option("--server", multiple=True, metavar="NAME", help="Only this one; may be repeated.")(command)
-    command = click.option("--host", type=click.Choice(list(_HOSTS)), help="Finds that host's file.")(command)
-    return click.argument("file", required=False, type=click.Path(path_type=Path))(command)
+host_options = together(
+    click.argument("file", required=False, type=FILE),
+    click.option("--host", type=click.Choice(list(_HOSTS)), help="Finds that host's file."),
+    click.option("--server", multiple=True, metavar="NAME", help="Only this one; may be repeated."),
+    click.option("--yes", "-y", is_flag=True, help="Makes the change without asking."),
+)
 
 
 def _places_of(host: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""What `check`, `compare`, `replay` and `call` share: their flags, their way of running and their output."""
+"""What `check`, `compare`, `replay` and `call` share: their settings, their way of running and their output."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,8 @@ from typing import Any, TextIO, TypeVar
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from gateway.cli._options import only_route, settings_from, target_options
+from gateway.cli._options import only_route, settings_from, with_sign_in
 from gateway.cli._process import run, stop_signal
-from gateway.cli._sign_in import with_sign_in
 from gateway.config.settings import Settings
 from gateway.config.upstream import TimeoutSettings
 from gateway.config.values import ConfigError, Duration
@@ -23,26 +22,9 @@ from gateway.migration.recording.files import oldest_first
 from gateway.migration.text import printable
 from gateway.telemetry.logs import configure_logs
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 _PROBE_SECONDS = 45.0
-
-
-def server_options(command: F) -> F:
-    command = click.option("--route", metavar="NAME", help="The server, where the configuration has several.")(command)
-    command = click.option(
-        "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with every HTTP request; may be repeated."
-    )(command)
-    return target_options(command)
-
-
-def report_options(command: F) -> F:
-    command = click.option(
-        "--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Writes the report there."
-    )(command)
-    formats = click.Choice(["text", "json", "junit", "html"])
-    return click.option("--format", "form", type=formats, default="text", show_default=True)(command)
 
 
 def seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:

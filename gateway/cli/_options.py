@@ -1,21 +1,26 @@
 """The flags that several commands share, and the settings that they stand for."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 
+from gateway.auth.secret_sources import own_header_names
 from gateway.config.host_files import route_name_for
 from gateway.config.load import load_settings
+from gateway.config.oauth import OAuthSettings
 from gateway.config.settings import Settings
+from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.config.wrapped import upstream_of_wrapped
 from gateway.core.exchange.call import EraChoice
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
+FILE = click.Path(path_type=Path)
 SESSION_STATES = ["auto", "kept", "handles", "shared", "none"]
 SETTING_OF_FLAG = {
     "upstream": "upstream.url",
@@ -42,58 +47,93 @@ SETTING_OF_FLAG = {
 }
 
 
-def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(command: F) -> F:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-def target_options(command: F) -> F:
-    """TARGET, and how the gateway treats it. A command's own arguments go above this decorator."""
-    return _all(
-        click.argument("command", nargs=-1, metavar="[-- COMMAND ARGS...]"),
-        click.option("--upstream", metavar="URL", help="The server's address. For a stdio server, give -- COMMAND."),
-        click.option(
-            "--upstream-era", type=click.Choice(get_args(EraChoice)), help="The era in which to speak to the server."
-        ),
-        click.option(
-            "--session-state",
-            type=click.Choice(SESSION_STATES),
-            help="Give none if a legacy server keeps no state between calls. [default: auto]",
-        ),
-        click.option(
-            "--prefer-legacy", is_flag=True, default=None, help="Makes clients of both eras open legacy sessions."
-        ),
-        click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
-        click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
-        click.option("--rules", metavar="FILE", help="The operator's rules."),
-        click.option("--park-timeout", metavar="SECONDS", help="How long a question waits. [default: 600]"),
-        click.option("--max-message-bytes", metavar="N", help="The largest message. [default: 32MiB]"),
-        click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
-        click.option("--log-format", type=click.Choice(["auto", "json", "text"])),
-        click.option("--log-wire", is_flag=True, default=None, help="Logs each message, without its secrets."),
-    )(command)
+def with_sign_in(settings: Settings, header_names: Iterable[str] = ()) -> Settings:
+    """For settings with one route. A server that was given no `Authorization` may ask for a sign-in in a browser."""
+    [(name, route)] = settings.routes.items()
+    upstream = route.upstream
+    if upstream.url is None:
+        return settings
+    oauth = upstream.oauth or OAuthSettings()
+    if "authorization" in {*header_names, *own_header_names(upstream.model_copy(update={"oauth": None}))}:
+        oauth = OAuthSettings(grant="none")
+    elif oauth.grant == "authorization_code" and oauth.open_browser is None:
+        oauth = oauth.model_copy(update={"open_browser": True})
+    route = route.model_copy(update={"upstream": upstream.model_copy(update={"oauth": oauth})})
+    return settings.model_copy(update={"routes": {name: route}})
 
 
-def review_option(command: F) -> F:
-    choices = click.Choice(["browser", "webhook", "sign_in", "link"])
-    text = "Takes approvals to a person when the client cannot show them. The value says who can answer."
-    return _all(
-        click.option("--review", type=choices, help=text),
-        click.option("--review-all", is_flag=True, default=None, help="Sends every question to a review."),
-    )(command)
+def upstream_to_sign_in_to(settings: Settings) -> UpstreamSettings:
+    """For `login` and `logout`."""
+    [route] = with_sign_in(settings).routes.values()
+    if (oauth := route.upstream.oauth) is None:
+        raise ConfigError("a sign-in is for --upstream URL. Give a command its credentials with --env.")
+    if oauth.grant != "authorization_code":
+        raise ConfigError("this server gets other credentials than a sign-in: see upstream.oauth.grant and its headers")
+    return route.upstream
 
 
-def remote_options(command: F) -> F:
-    """A server at a URL, for the commands that only sign in to it."""
-    return _all(
-        click.option("--upstream", metavar="URL", help="The server's address."),
-        click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="YAML, or mcpServers JSON."),
-        click.option("--route", metavar="NAME", help="The server, where the configuration has several."),
-    )(command)
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, decorator: decorator(inner), reversed(decorators), command)
+
+
+_route_option = click.option("--route", metavar="NAME", help="The server, where the configuration has several.")
+_config_option = click.option("--config", type=FILE, metavar="FILE", help="YAML, or mcpServers JSON.")
+log_level_option = click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
+
+# TARGET, and how the gateway treats it. A command's own arguments go above this decorator.
+target_options = together(
+    click.argument("command", nargs=-1, metavar="[-- COMMAND ARGS...]"),
+    click.option("--upstream", metavar="URL", help="The server's address. For a stdio server, give -- COMMAND."),
+    click.option(
+        "--upstream-era", type=click.Choice(get_args(EraChoice)), help="The era in which to speak to the server."
+    ),
+    click.option(
+        "--session-state",
+        type=click.Choice(SESSION_STATES),
+        help="Give none if a legacy server keeps no state between calls. [default: auto]",
+    ),
+    click.option(
+        "--prefer-legacy", is_flag=True, default=None, help="Makes clients of both eras open legacy sessions."
+    ),
+    click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the child; may be repeated."),
+    _config_option,
+    click.option("--rules", metavar="FILE", help="The operator's rules."),
+    click.option("--park-timeout", metavar="SECONDS", help="How long a question waits. [default: 600]"),
+    click.option("--max-message-bytes", metavar="N", help="The largest message. [default: 32MiB]"),
+    log_level_option,
+    click.option("--log-format", type=click.Choice(["auto", "json", "text"])),
+    click.option("--log-wire", is_flag=True, default=None, help="Logs each message, without its secrets."),
+)
+review_option = together(
+    click.option(
+        "--review",
+        type=click.Choice(["browser", "webhook", "sign_in", "link"]),
+        help="Takes approvals to a person when the client cannot show them. The value says who can answer.",
+    ),
+    click.option("--review-all", is_flag=True, default=None, help="Sends every question to a review."),
+)
+file_options = together(
+    click.option("--audit", metavar="FILE", help="Appends a line of JSON for each approval, refusal and expiry."),
+    click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`."),
+)
+# A server at a URL, for the commands that only sign in to it.
+remote_options = together(
+    click.option("--upstream", metavar="URL", help="The server's address."), _config_option, _route_option
+)
+# A server, for the commands that call it themselves.
+server_options = together(
+    target_options,
+    click.option(
+        "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with every HTTP request; may be repeated."
+    ),
+    _route_option,
+)
+report_options = together(
+    click.option(
+        "--format", "form", type=click.Choice(["text", "json", "junit", "html"]), default="text", show_default=True
+    ),
+    click.option("--output", "-o", type=FILE, metavar="FILE", help="Writes the report there."),
+)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:

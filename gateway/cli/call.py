@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from gateway.cli._migration import headers_from, quiet_settings, report_writer, run_to_end, seconds, server_options
+from gateway.cli._migration import headers_from, quiet_settings, report_writer, run_to_end, seconds
+from gateway.cli._options import FILE, server_options
 from gateway.config.values import ConfigError
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import codec, jsonrpc
@@ -18,19 +19,17 @@ from gateway.migration.driver import Driver
 from gateway.migration.text import printable
 from gateway_rules import LATEST, REVISIONS
 
-_FILE = click.Path(path_type=Path)
-
 
 @click.command()
 @click.argument("tool")
 @click.option("--arg", multiple=True, metavar="NAME=VALUE", help="An argument, typed by the tool's schema; repeatable.")
 @click.option("--args", "arguments", metavar="JSON", default="{}", help="The arguments, as one JSON object.")
 @click.option("--revision", type=click.Choice(REVISIONS), default=LATEST, show_default=True, help="The client's.")
-@click.option("--answers", type=_FILE, metavar="FILE", help="Takes the answers from this JSON file.")
+@click.option("--answers", type=FILE, metavar="FILE", help="Takes the answers from this JSON file.")
 @click.option("--root", multiple=True, metavar="PATH", help="A root of the client, or its URI; may be repeated.")
 @click.option("--timeout", callback=seconds, metavar="SECONDS", help="Cancels the call after this long.")
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
-@click.option("--output", "-o", type=_FILE, metavar="FILE", help="Writes the result there.")
+@click.option("--output", "-o", type=FILE, metavar="FILE", help="Writes the result there.")
 @server_options
 def call(**options: Any) -> None:
     """Call a tool, and answer its questions at the terminal.

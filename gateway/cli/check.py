@@ -10,15 +10,8 @@ from typing import Any
 
 import click
 
-from gateway.cli._migration import (
-    headers_from,
-    quiet_settings,
-    report_options,
-    report_writer,
-    run_to_end,
-    seconds,
-    server_options,
-)
+from gateway.cli._migration import headers_from, quiet_settings, report_writer, run_to_end, seconds
+from gateway.cli._options import FILE, report_options, server_options
 from gateway.config.settings import DEFAULT_ROUTE
 from gateway.config.values import ConfigError
 from gateway.migration.check.findings import CheckResult
@@ -28,7 +21,6 @@ from gateway.migration.recording.reader import Recording
 from gateway.migration.reports.check import report
 from gateway_rules import LATEST, REVISIONS
 
-_FILE = click.Path(path_type=Path)
 _SERVER_VARIABLES = ("MCP_GATEWAY_CONFIG", "MCP_GATEWAY_UPSTREAM")
 
 
@@ -36,11 +28,11 @@ _SERVER_VARIABLES = ("MCP_GATEWAY_CONFIG", "MCP_GATEWAY_UPSTREAM")
 @click.option(
     "--target", type=click.Choice(REVISIONS), default=LATEST, show_default=True, help="The client's revision."
 )
-@click.option("--recording", type=_FILE, metavar="FILE", help="Adds what only recorded calls show.")
+@click.option("--recording", type=FILE, metavar="FILE", help="Adds what only recorded calls show.")
 @click.option("--fail-on-legacy", is_flag=True, help="Exits 1 while the recording has a legacy client.")
 @click.option("--since", callback=seconds, metavar="DURATION", help="With that, only one seen this recently, as in 7d.")
 @click.option("--skip-damaged", is_flag=True, help="Goes on without the recording's damaged lines.")
-@click.option("--suggest-rules", type=_FILE, metavar="FILE", help="Writes a rule file to start from.")
+@click.option("--suggest-rules", type=FILE, metavar="FILE", help="Writes a rule file to start from.")
 @click.option(
     "--timeout", default="60", callback=seconds, metavar="SECONDS", show_default=True, help="For one request."
 )

@@ -2,12 +2,12 @@
 
 import shlex
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
-from gateway.cli._migration import could_not_run, report_options, report_writer, run_to_end, seconds
+from gateway.cli._migration import could_not_run, report_writer, run_to_end, seconds
+from gateway.cli._options import FILE, log_level_option, report_options
 from gateway.cli._replaying import MOST_TOOLS_NAMED, ask_to_go_on, progress_bars, reset_option, run_for, server_from
 from gateway.config.values import ConfigError
 from gateway.migration.addresses import address_of
@@ -27,18 +27,16 @@ from gateway.migration.replay.runner import Server, is_url
 from gateway.migration.reports.replay import report
 from gateway.migration.text import count
 
-_FILE = click.Path(path_type=Path)
-
 
 @click.command()
 @click.option("--old", required=True, metavar="URL|COMMAND", help="The server as it was.")
 @click.option("--new", required=True, metavar="URL|COMMAND", help="The port, or the new version.")
 @click.option("--yes", "-y", is_flag=True, help="Calls the tools without asking first.")
 @reset_option
-@click.option("--examples", type=_FILE, metavar="FILE", help="Arguments that no schema shows, for each tool.")
+@click.option("--examples", type=FILE, metavar="FILE", help="Arguments that no schema shows, for each tool.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Never calls the tools of these names.")
-@click.option("--baseline", type=_FILE, metavar="FILE", help="The differences that you accept.")
-@click.option("--save", type=_FILE, metavar="FOLDER", help="Keeps a recording and a baseline there, for `replay`.")
+@click.option("--baseline", type=FILE, metavar="FILE", help="The differences that you accept.")
+@click.option("--save", type=FILE, metavar="FOLDER", help="Keeps a recording and a baseline there, for `replay`.")
 @click.option("--second", metavar="URL", help="Another instance of the new HTTP server, for the probes.")
 @click.option("--seed", default=0, show_default=True, help="Another seed gives other values.")
 @click.option("--max-calls", type=click.IntRange(10), default=MAX_CALLS, show_default=True, help="In all scenarios.")
@@ -53,7 +51,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--timeout", default="30", callback=seconds, metavar="SECONDS", show_default=True, help="For one call.")
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for each command; may be repeated.")
 @click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="Sent to each URL; may be repeated.")
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
+@log_level_option
 @report_options
 def compare(**options: Any) -> None:
     """Try two servers with calls made from the old one's schemas, and compare them.

@@ -12,8 +12,7 @@ import click
 
 from gateway.auth.browser import open_in_browser
 from gateway.cli._migration import quiet_settings, run_to_end
-from gateway.cli._options import remote_options
-from gateway.cli._sign_in import upstream_to_sign_in_to
+from gateway.cli._options import remote_options, upstream_to_sign_in_to
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.clock import Clock
 from gateway.migration.text import printable

@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from gateway.cli._migration import quiet_settings, run_to_end
-from gateway.cli._options import remote_options
-from gateway.cli._sign_in import upstream_to_sign_in_to
+from gateway.cli._options import remote_options, upstream_to_sign_in_to
 from gateway.core.clock import Clock
 from gateway.proxy.upstream.oauth.account import ServerAccount
 

@@ -3,18 +3,12 @@
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
-from gateway.cli._migration import (
-    could_not_run,
-    report_options,
-    report_writer,
-    seconds,
-    server_options,
-)
+from gateway.cli._migration import could_not_run, report_writer, seconds
+from gateway.cli._options import FILE, report_options, server_options
 from gateway.cli._replaying import MOST_TOOLS_NAMED, ask_to_go_on, progress_bars, reset_option, run_for, server_from
 from gateway.config.load import settings_from_values
 from gateway.config.settings import Settings
@@ -30,7 +24,6 @@ from gateway.migration.replay.selection import Selection
 from gateway.migration.reports.replay import report
 from gateway.migration.text import count, printable
 
-_FILE = click.Path(path_type=Path)
 _EXCLUSIVE = {"learn": ("baseline", "probe", "old"), "both_eras": ("upstream_era",)}
 
 
@@ -42,10 +35,10 @@ def _expressions(context: click.Context, parameter: click.Parameter, texts: tupl
 
 
 @click.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=FILE)
 @click.option("--yes", "-y", is_flag=True, help="Calls the tools without asking first.")
-@click.option("--learn", type=_FILE, metavar="FILE", help="For the old server: writes what varies to this baseline.")
-@click.option("--baseline", type=_FILE, metavar="FILE", help="What may vary, and what the old server listed.")
+@click.option("--learn", type=FILE, metavar="FILE", help="For the old server: writes what varies to this baseline.")
+@click.option("--baseline", type=FILE, metavar="FILE", help="What may vary, and what the old server listed.")
 @click.option("--probe", is_flag=True, help="Also tries each approval with a decline, altered state and more.")
 @click.option("--second", metavar="URL", help="Another instance of an HTTP server, for --probe.")
 @reset_option

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from gateway.app import Gateway
-from gateway.cli._options import review_option, settings_from, target_options
+from gateway.cli._options import file_options, review_option, settings_from, target_options
 from gateway.cli._process import run, tune_collector
 from gateway.config.load import config_path
 from gateway.config.settings import Settings
@@ -24,8 +24,7 @@ _HOOK_SECONDS = 2.0
 @click.option("--listen", metavar="HOST:PORT", help="Where clients connect. [default: 127.0.0.1:8080]")
 @click.option("--admin-listen", metavar="HOST:PORT", help="Health checks and metrics. [default: 127.0.0.1:9464]")
 @click.option("--store", metavar="URL", help="Redis or Valkey, for several replicas.")
-@click.option("--audit", metavar="FILE", help="Appends a line of JSON for each approval, refusal and expiry.")
-@click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
+@file_options
 @click.option("--public-url", metavar="URL", help="The address that clients use, behind a proxy.")
 @click.option(
     "--allow-unauthenticated",

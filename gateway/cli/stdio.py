@@ -6,9 +6,8 @@ from typing import Any
 import click
 
 from gateway.app import Gateway
-from gateway.cli._options import only_route, review_option, settings_from, target_options
+from gateway.cli._options import file_options, only_route, review_option, settings_from, target_options, with_sign_in
 from gateway.cli._process import run, stop_signal
-from gateway.cli._sign_in import with_sign_in
 from gateway.config.child_environment import with_hosts_environment
 from gateway.config.host_files import route_name_for
 from gateway.config.settings import DEFAULT_ROUTE, Settings, StoreSettings
@@ -20,8 +19,7 @@ from gateway.telemetry.logs import configure_logs
 @target_options
 @review_option
 @click.option("--route", metavar="NAME", help="The server to serve, if the configuration has several.")
-@click.option("--audit", metavar="FILE", help="Appends a line of JSON for each approval, refusal and expiry.")
-@click.option("--record", metavar="FILE", help="Records each call, answers included, for `check` and `replay`.")
+@file_options
 @click.option("--admin-listen", metavar="HOST:PORT", help="Also serves health checks and metrics.")
 @click.option("--wrapped", metavar="NAME", help="Marks an entry that `wrap` wrote, and names its route.")
 def stdio(route: str | None, **options: Any) -> None:

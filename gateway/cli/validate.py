@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from gateway.auth.authenticator import build_authenticator
-from gateway.cli._migration import headers_from, run_to_end, server_options
-from gateway.cli._options import only_route, settings_from
+from gateway.cli._migration import headers_from, run_to_end
+from gateway.cli._options import only_route, server_options, settings_from
 from gateway.config.load import CONFIG_VARIABLE
 from gateway.config.schema import config_schema, schema_of
 from gateway.config.settings import VARIABLE_PREFIX, Settings
@@ -98,9 +98,8 @@ async def _refusals_to_serve(settings: Settings) -> list[str]:
             except ConfigError as error:
                 refusals.append(str(error))
         auth = route.auth
-        if any(key.value is None for key in auth.keys.values()) or (
-            auth.jwt and (auth.jwt.ca_file or auth.jwt.token_file)
-        ):
+        needs_files = auth.jwt and (auth.jwt.ca_file or auth.jwt.token_file)
+        if needs_files or any(key.value is None for key in auth.keys.values()):
             continue
         try:
             await build_authenticator(settings, name, Clock()).close()

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from gateway.cli._host_file import HostFile, chosen_file, host_options
-from gateway.cli._options import SESSION_STATES, review_option, settings_from
+from gateway.cli._options import SESSION_STATES, log_level_option, review_option, settings_from
 from gateway.config.host_files import Entry
 from gateway.config.wrapped import Launcher, launcher_of, unwrapped, wrapped
 from gateway.core.exchange.call import EraChoice
@@ -26,7 +26,7 @@ _FILE_FLAGS = ("rules", "audit", "record")
 @click.option("--upstream-era", type=click.Choice(get_args(EraChoice)), help="The era in which to speak to servers.")
 @click.option("--session-state", type=click.Choice(SESSION_STATES), help="Which calls share a legacy session.")
 @click.option("--park-timeout", metavar="SECONDS", help="How long a question waits.")
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
+@log_level_option
 def wrap(file: Path | None, host: str | None, server: tuple[str, ...], yes: bool, **options: Any) -> None:
     """Put the gateway in front of the servers in a host's own file.
 

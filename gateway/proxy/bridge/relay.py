@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from gateway.core.clock import Clock, Timer, resolve
 from gateway.core.exchange.call import Call, Server
@@ -14,6 +14,9 @@ from gateway.core.wire import codec, mcp
 from gateway.core.wire.codec import Json
 from gateway.core.wire.mcp import RULES_BY_ID
 from gateway_rules import Rule, Translation, Untranslatable, missing_capability
+
+if TYPE_CHECKING:
+    from gateway.proxy.bridge.server_tasks import LegacyServerTask
 
 _TICK_SECONDS = 1.0
 
@@ -92,21 +95,13 @@ class SilenceTimer:
         self._watchdog.forget(self)
 
 
-class Tap(Protocol):
-    """Sees what the server says before it is translated."""
-
-    def notification(self, method: str, params: Json) -> Json | None:
-        """The parameters to pass on, or None to consume it."""
-
-    def question(self, question: Question) -> None: ...
-
-
 class Relay:
     """The innermost channel of a call: what the upstream hands it goes on to the client, in the client's revision."""
 
     def __init__(self, call: Call, channel: Channel, fired: Callable[[Call, Rule], None], park: float) -> None:
         self.silence: SilenceTimer | None = None
-        self.tap: Tap | None = None
+        # It sees what the server says before that is translated.
+        self.tap: LegacyServerTask | None = None
         # The URL elicitations that a legacy server has reported complete, and what waits for the next.
         self.completed: tuple[object, ...] = ()
         self.completion: asyncio.Future[None] | None = None

@@ -5,12 +5,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from gateway.config.limits import LimitSettings
 from gateway.config.settings import RouteSettings
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.clock import Clock, back_off, resolve
 from gateway.core.exchange import task_faults
-from gateway.core.exchange.call import Call, Server, TaskObserver, TaskOffer
+from gateway.core.exchange.call import Call, Server, TaskOffer
 from gateway.core.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome, method_not_found
 from gateway.core.exchange.input_requests import InputRequests, refused, too_many_questions, too_many_rounds
 from gateway.core.exchange.outcome import Outcome
@@ -32,8 +31,8 @@ _ATTEMPTS = 3
 _CORE_TASKS: Json = {"list": {}, "cancel": {}, "requests": {"tools": {"call": {}}}}
 
 
-class Polling:
-    """The latest state of a server's task, and the requests that keep it current.
+class ServerTask:
+    """The latest state of a server's task in either era, and the requests that keep it current.
 
     The tool has started, so no fault from here says that it was not delivered: that would invite a second run.
     """
@@ -128,15 +127,10 @@ class Polling:
             cancelling.cancel()
 
 
-class LegacyServerTask:
+class LegacyServerTask(ServerTask):
     """One task of a legacy server. Its id is taken out of everything that goes to the client."""
 
-    def __init__(self, connection: Connection, relay: Relay, polling: Polling, observer: TaskObserver | None) -> None:
-        self._connection = connection
-        self._relay = relay
-        self._polling = polling
-        self._observer = observer
-        self._fetch: asyncio.Task[Outcome] | None = None
+    _fetch: "asyncio.Task[Outcome] | None" = None
 
     async def run(self, create: Callable[[], Awaitable[Outcome]]) -> Outcome:
         self._relay.tap = self  # from the start, because some servers ask before they answer with the task
@@ -144,47 +138,45 @@ class LegacyServerTask:
             outcome = await create()
             if outcome.is_error or not isinstance(task := outcome.body.get("task"), dict):
                 return outcome
-            if self._observer is not None:
-                self._observer.server_started_task()
+            if self._call.task_observer is not None:
+                self._call.task_observer.server_started_task()
             self._relay.applied("core-task-followed")
-            self._polling.begin(task)
+            self.begin(task)
             outcome = await self._follow()
             return outcome if outcome.is_error else Outcome(mcp.without_meta(outcome.body, tasks.META_RELATED))
         except BaseException:
-            await self._polling.leave()
+            await self.leave()
             raise
         finally:
             self._relay.tap = None
-            if self._fetch is not None and self._fetch.cancel():
-                await asyncio.wait([self._fetch])
+            await cancel_and_wait(self._fetch)
 
     async def _follow(self) -> Outcome:
         """`tasks/result` stays open beside the polls, because servers hold their questions back for it."""
-        polling = self._polling
-        while polling.status not in tasks.TERMINAL:
+        while self.status not in tasks.TERMINAL:
             if self._fetch is None:
-                self._fetch = spawn(self._connection.request(tasks.RESULT, {"taskId": polling.task_id}))
-            await polling.pause(self._fetch)
+                self._fetch = spawn(self._connection.request(tasks.RESULT, {"taskId": self.task_id}))
+            await self.pause(self._fetch)
             if not self._fetch.done():
-                await polling.refresh()
+                await self.refresh()
                 continue
             outcome = await self._fetched()
             if outcome is not None and not outcome.is_error:
                 return outcome
             # A stream may drop, and some servers answer with an error where they should wait.
             try:
-                await polling.refresh()
+                await self.refresh()
             except Fault:
                 if outcome is None or outcome.code == jsonrpc.INVALID_PARAMS:
                     raise
                 return outcome  # the server forgot the task once it had handed out its error
-            if polling.status not in tasks.TERMINAL:
-                await polling.pause()
-        if polling.status == tasks.CANCELLED:
+            if self.status not in tasks.TERMINAL:
+                await self.pause()
+        if self.status == tasks.CANCELLED:
             self._connection.abandon()  # its work may go on, and ask
             raise cancelled("the server")
         outcome = await self._fetched()
-        return outcome if outcome is not None and not outcome.is_error else await polling.request(tasks.RESULT)
+        return outcome if outcome is not None and not outcome.is_error else await self.request(tasks.RESULT)
 
     async def _fetched(self) -> Outcome | None:
         if self._fetch is None:
@@ -197,12 +189,13 @@ class LegacyServerTask:
             return None
 
     def notification(self, method: str, params: Json) -> Json | None:
+        """Returns the parameters to pass on, or None to consume it."""
         if method != tasks.CORE_STATUS:
             return mcp.without_meta(params, tasks.META_RELATED)
-        if params.get("taskId") == self._polling.task_id:
-            self._polling.take(params)
-            if self._polling.status in tasks.TERMINAL:
-                self._polling.wake()
+        if params.get("taskId") == self.task_id:
+            self.take(params)
+            if self.status in tasks.TERMINAL:
+                self.wake()
         return None
 
     def question(self, question: Question) -> None:
@@ -211,18 +204,17 @@ class LegacyServerTask:
             return
         question.params = mcp.without_meta(question.params, tasks.META_RELATED)
         question.server_task = related
-        if self._observer is not None:
-            self._observer.server_started_task()
+        if self._call.task_observer is not None:
+            self._call.task_observer.server_started_task()
 
 
-class ModernServerTask:
+class ModernServerTask(ServerTask):
     """One task of a modern server. Its input requests become questions, and `tasks/update` carries the answers."""
 
-    def __init__(self, relay: Relay, polling: Polling, inputs: InputRequests, limits: LimitSettings) -> None:
-        self._relay = relay
-        self._polling = polling
-        self._inputs = inputs
-        self._limits = limits
+    def __init__(self, call: Call, connection: Connection, relay: Relay, settings: RouteSettings, clock: Clock) -> None:
+        super().__init__(call, connection, relay, settings, clock)
+        self._inputs = InputRequests(call, relay)
+        self._limits = settings.limits
         self._rounds = 0
         # A server may list a key for a while after its answer, and never uses it for another request.
         self._seen: set[str] = set()
@@ -231,19 +223,18 @@ class ModernServerTask:
         self._refusal: Fault | None = None
 
     async def follow(self, created: Json) -> Outcome:
-        polling = self._polling
-        polling.begin(created)
+        self.begin(created)
         try:
             while True:
-                await polling.refresh()
-                if polling.status in tasks.TERMINAL:
+                await self.refresh()
+                if self.status in tasks.TERMINAL:
                     break
-                self._ask(jsonrpc.object_at(polling.state, "inputRequests"))
-                await polling.pause()
+                self._ask(jsonrpc.object_at(self.state, "inputRequests"))
+                await self.pause()
                 await self._send_answers()
         except BaseException:
             self._withdraw_all_but({})
-            await polling.leave()
+            await self.leave()
             raise
         self._withdraw_all_but({})  # a decision at a URL ends the task with no answer
         self._inputs.complete_all_but({})
@@ -278,7 +269,7 @@ class ModernServerTask:
             self._refusal = refused(question.method, answer)
         else:
             self._answers[key] = answer.body
-        self._polling.wake()
+        self.wake()
 
     def _withdraw_all_but(self, requests: Json) -> None:
         for key in self._open.keys() - requests.keys():
@@ -289,19 +280,19 @@ class ModernServerTask:
         if self._refusal is not None:
             raise self._refusal
         answers, self._answers = self._answers, {}
-        if answers and (outcome := await self._polling.request(tasks.UPDATE, {"inputResponses": answers})).is_error:
-            await self._polling.refresh()
-            if self._polling.status not in tasks.TERMINAL:
+        if answers and (outcome := await self.request(tasks.UPDATE, {"inputResponses": answers})).is_error:
+            await self.refresh()
+            if self.status not in tasks.TERMINAL:
                 code = outcome.code  # its message may quote the answer
                 raise Fault("answer_refused", f"The server refused the answer with {code}, so its task was cancelled.")
 
     def _outcome(self) -> Outcome:
-        state = self._polling.state
-        if self._polling.status == tasks.CANCELLED:
+        state = self.state
+        if self.status == tasks.CANCELLED:
             raise cancelled("the server")
-        member = "result" if self._polling.status == tasks.COMPLETED else "error"
+        member = "result" if self.status == tasks.COMPLETED else "error"
         if not isinstance(state.get(member), dict):
-            raise UnknownOutcome(f"the server's task is {self._polling.status}, and has no {member}")
+            raise UnknownOutcome(f"the server's task is {self.status}, and has no {member}")
         return Outcome.of_response({member: state[member]})
 
 
@@ -347,7 +338,7 @@ class TaskAdapter:
             # A review that has come from another replica has no request left that could be answered with a task.
             has_moved = call.session is None and call.inherited.place is not None
             if has_moved or (observer is not None and not call.passes_rounds_through):  # rules must see its questions
-                return self._call_for_modern_client(call, connection, relay, params, observer)
+                return self._call_for_modern_client(call, connection, relay, params)
         elif call.client.revision != server.revision or call.is_task:
             if call.client.revision == server.revision:  # the server was rolled back since the task began
                 params = {name: value for name, value in params.items() if name != "task"}
@@ -368,46 +359,34 @@ class TaskAdapter:
         if outcome.is_error or not call.follows_tasks or not tasks.is_creation(outcome.body):
             return outcome
         relay.applied("extension-task-followed")
-        return await self._follow_modern(call, connection, relay, outcome.body)
+        return await ModernServerTask(call, connection, relay, self._settings, self._clock).follow(outcome.body)
 
-    async def _call_for_modern_client(
-        self, call: Call, connection: Connection, relay: Relay, params: Json, observer: TaskObserver | None
-    ) -> Outcome:
+    async def _call_for_modern_client(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Outcome:
         outcome = await call_tool(self._catalog, call, connection, params)
         if outcome.is_error or not tasks.is_creation(outcome.body):
             return outcome
-        if observer is not None:
-            observer.server_started_task()
-        return await self._follow_modern(call, connection, relay, outcome.body)
-
-    async def _follow_modern(self, call: Call, connection: Connection, relay: Relay, created: Json) -> Outcome:
-        polling = Polling(call, connection, relay, self._settings, self._clock)
-        inputs = InputRequests(call, relay)
-        return await ModernServerTask(relay, polling, inputs, self._settings.limits).follow(created)
+        if call.task_observer is not None:
+            call.task_observer.server_started_task()
+        return await ModernServerTask(call, connection, relay, self._settings, self._clock).follow(outcome.body)
 
     async def _call_legacy_server(self, call: Call, connection: Connection, relay: Relay, params: Json) -> Outcome:
-        observer = call.task_observer
-
-        async def send(as_task: bool) -> Outcome:
+        async def send(as_task: bool) -> tuple[Outcome, bool]:
+            """Also returns whether the server started a task."""
             if not as_task:
-                return await call_tool(self._catalog, call, connection, params)
+                return await call_tool(self._catalog, call, connection, params), False
             augmented = params | {"task": {"ttl": round(self._settings.timeouts.task_ttl * 1000)}}
-            polling = Polling(call, connection, relay, self._settings, self._clock)
-            task = LegacyServerTask(connection, relay, polling, observer)
-            outcome = await task.run(lambda: call_tool(self._catalog, call, connection, augmented))
-            if polling.task_id:
-                started.append(polling.task_id)
-            return outcome
+            task = LegacyServerTask(call, connection, relay, self._settings, self._clock)
+            return await task.run(lambda: call_tool(self._catalog, call, connection, augmented)), bool(task.task_id)
 
-        started: list[str] = []
         support = await self._catalog.task_support(call, connection)
-        outcome = await send(as_task := support == "required" or (support == "optional" and observer is not None))
-        if outcome.failed and not started:
+        as_task = support == "required" or (support == "optional" and call.task_observer is not None)
+        outcome, has_started = await send(as_task)
+        if outcome.failed and not has_started:
             self._catalog.forget(call)  # the tool's task support may have changed
             # A tool can pass this error on from elsewhere. It did not run only if the server must refuse a plain call.
             was_refused = outcome.code == jsonrpc.METHOD_NOT_FOUND and not as_task
             if was_refused and await self._catalog.task_support(call, connection) == "required":
-                return await send(as_task=True)
+                outcome, _ = await send(as_task=True)
         return outcome
 
 

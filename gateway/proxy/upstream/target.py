@@ -11,6 +11,7 @@ from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders, SeenSecrets, child_credentials
 from gateway.auth.tls import client_context
 from gateway.config.settings import RouteSettings
+from gateway.core.background import cancel_and_wait
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Client
 from gateway.core.exchange.conversation import LostStates
@@ -132,8 +133,7 @@ class Target:
             if await self.clock.wait(budget, task):
                 return task.result()
         finally:
-            if task.cancel():
-                await asyncio.wait([task])
+            await cancel_and_wait(task)
         raise NotDelivered(
             "startup_timeout", f"The server did not finish its handshake within {budget:g} s (timeouts.startup)."
         )

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 from gateway.core.background import spawn
 from gateway.core.clock import resolve
@@ -28,7 +27,7 @@ from gateway.proxy.upstream.target import Target
 from gateway.proxy.upstream.transports.http_reply import OldSseStream
 from gateway.proxy.upstream.transports.http_response import HttpError
 from gateway.proxy.upstream.transports.launcher import Launcher
-from gateway.proxy.upstream.transports.link import Link, LinkOwner
+from gateway.proxy.upstream.transports.link import Link
 from gateway.proxy.upstream.transports.old_sse import ForeignEndpoint, OldSseLink
 from gateway.proxy.upstream.transports.stdio import Process, StdioLink
 from gateway.proxy.upstream.transports.streamable import StreamableLink
@@ -43,19 +42,14 @@ _ROOTS_SETTLE_SECONDS = 0.1
 Send = Callable[[str, Json], Awaitable[Outcome]]
 
 
-class Opening(LinkOwner, Protocol):
-    """The session that is being opened. It owns `link` from the moment that one is set."""
-
-    caller: Caller
-    link: Link | None
-
-
 class Dialer:
+    """Opens a link on whichever transport the server has, and initializes it. The session owns the link at once."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self.transport = "stdio" if target.launcher else target.settings.upstream.transport
 
-    async def initialize(self, session: Opening, params: Json) -> Server:
+    async def initialize(self, session: "LegacySession", params: Json) -> Server:
         try:
             server = await self._connect(session, params)
         except Fault as fault:
@@ -64,11 +58,10 @@ class Dialer:
             if isinstance(fault, NotDelivered) and not isinstance(fault, Stale):
                 raise
             raise HandshakeRefused(f"The server did not complete `initialize`: {_cause(fault)}") from None
-        assert session.link is not None
-        session.link.revision, server.has_sessions = server.revision, session.link.has_session
+        session.open_link.revision, server.has_sessions = server.revision, session.open_link.has_session
         return server
 
-    async def _connect(self, session: Opening, params: Json) -> Server:
+    async def _connect(self, session: "LegacySession", params: Json) -> Server:
         http, launcher = self._target.http, self._target.launcher
         if launcher is not None:
             return await self._connect_to_child(launcher, session, params)
@@ -92,7 +85,7 @@ class Dialer:
         self.transport = "streamable-http"
         return server
 
-    async def _connect_to_child(self, launcher: Launcher, session: Opening, params: Json) -> Server:
+    async def _connect_to_child(self, launcher: Launcher, session: "LegacySession", params: Json) -> Server:
         def shake_hands(process: Process) -> Awaitable[Server]:
             session.link = StdioLink(process, session, self._target.settings.limits, self._target.wire_log)
             return self._negotiate(session, params)
@@ -105,7 +98,7 @@ class Dialer:
                 session.link = None
             raise
 
-    async def _connect_by_old_sse(self, session: Opening, params: Json) -> Server:
+    async def _connect_by_old_sse(self, session: "LegacySession", params: Json) -> Server:
         assert self._target.http is not None
         session.link = link = OldSseLink(self._target.http, session)
         await link.open()
@@ -113,7 +106,7 @@ class Dialer:
         self.transport = "sse"
         return server
 
-    async def _negotiate(self, session: Opening, params: Json) -> Server:
+    async def _negotiate(self, session: "LegacySession", params: Json) -> Server:
         outcome = await _initialize(session, params)
         if outcome.is_error and (offered := _offered_revision(outcome.body)) not in (None, params["protocolVersion"]):
             with contextlib.suppress(Fault):
@@ -129,12 +122,10 @@ class Dialer:
         return Server("legacy", revision, outcome.body)
 
 
-async def _initialize(session: Opening, params: Json) -> Outcome:
-    assert session.link is not None
+async def _initialize(session: "LegacySession", params: Json) -> Outcome:
     if isinstance(session.link, StdioLink) and session.link.process.greeting is not None:
         return Outcome.of_response(session.link.process.greeting[1])
-    message = jsonrpc.request(session.link.next_id(), mcp.INITIALIZE, params)
-    return Outcome.of_response(await session.link.request(message, session, session.receive))
+    return await session.ask_server(mcp.INITIALIZE, params)
 
 
 def _offered_revision(error: Json) -> str | None:

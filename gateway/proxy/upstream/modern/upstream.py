@@ -26,6 +26,9 @@ _REFUSALS = (jsonrpc.HEADER_MISMATCH, jsonrpc.UNSUPPORTED_VERSION)
 _RETRY_MEMBERS = ("requeststate", "inputresponses")
 
 
+Send = Callable[[Json], Awaitable[Outcome]]
+
+
 def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**53
 
@@ -61,14 +64,7 @@ class RisingProgress:
 class InputRounds:
     """The input rounds of one call. `send` repeats the call with the given members added to its parameters."""
 
-    def __init__(
-        self,
-        target: Target,
-        call: Call,
-        channel: Channel,
-        send: Callable[[Json], Awaitable[Outcome]],
-        handover: Handover,
-    ) -> None:
+    def __init__(self, target: Target, call: Call, channel: Channel, send: Send, handover: Handover) -> None:
         self._call = call
         self._handover = handover
         self._clock = target.clock
@@ -188,7 +184,6 @@ class ModernConnection:
         call, params = self._call, _without_retry(method, params)
         if method == call.method and call.passes_rounds_through:
             return await self._send(method, params | call.retry if call.retry else params, headers)
-        target = self._upstream.target
         handover = call.handover if method == call.method else NO_HANDOVER
         if method == call.method and call.inherited.server_round is not None:
             outcome, self._may_have_acted = Outcome(call.inherited.server_round), True
@@ -196,10 +191,11 @@ class ModernConnection:
             outcome = await self._send(method, params, headers)
         if not outcome.needs_input:
             return outcome
-        rounds = InputRounds(
-            target, call, self._channel, lambda more: self._send(method, params | more, headers), handover
-        )
-        return await rounds.finish(outcome)
+
+        def send(more: Json) -> Awaitable[Outcome]:
+            return self._send(method, params | more, headers)
+
+        return await InputRounds(self._upstream.target, call, self._channel, send, handover).finish(outcome)
 
     async def _send(self, method: str, params: Json, headers: Mapping[str, str] | None) -> Outcome:
         call, request_id = self._call, self._carrier.next_id()

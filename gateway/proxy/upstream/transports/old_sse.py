@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import Any
 
-from gateway.core.background import spawn
+from gateway.core.background import cancel_and_wait, spawn
 from gateway.core.exchange.faults import Fault, HandshakeRefused, NotDelivered, Stale, UnknownOutcome
 from gateway.core.wire import codec, large_json, sse
 from gateway.core.wire.codec import Json
@@ -98,6 +98,4 @@ class OldSseLink(PipeLink):
             raise
 
     async def close(self) -> None:
-        if self._reader is not None:
-            self._reader.cancel()
-            await asyncio.wait([self._reader])
+        await cancel_and_wait(self._reader)
