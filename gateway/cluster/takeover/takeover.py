@@ -35,8 +35,7 @@ from typing import Any
 
 from gateway.cluster.store.base import StoreDown
 from gateway.cluster.takeover.claims import Claims
-from gateway.cluster.takeover.handover import OwnCalls
-from gateway.cluster.takeover.waiting_call import link_of, review_stream_key, waiting_key
+from gateway.cluster.takeover.handover import OwnCalls, link_of, review_stream_key, waiting_key
 from gateway.core.background import spawn
 from gateway.core.clock import resolve
 from gateway.core.exchange.call import Call

@@ -6,8 +6,8 @@ import pytest
 
 from gateway.core.exchange.call import LOCAL_CALLER, Caller
 from gateway.core.exchange.faults import NotDelivered
-from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS
+from gateway.proxy.upstream.transports.link import Cookies
 from tests.system.transports.raw import fetch, post, sized
 
 

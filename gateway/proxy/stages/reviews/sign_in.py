@@ -22,9 +22,8 @@ from joserfc.errors import JoseError
 from yarl import URL
 
 from gateway.auth.documents import NoDocumentError, UnavailableError, discover_issuer, fetch_document, post
-from gateway.auth.jwks import SignedToken, usable_keys
 from gateway.auth.tls import client_context
-from gateway.auth.tokens import identity_in, values_of
+from gateway.auth.tokens import SignedToken, identity_in, usable_keys, values_of
 from gateway.config.auth import ALGORITHMS
 from gateway.config.review import ReviewSignInSettings
 from gateway.config.settings import Settings

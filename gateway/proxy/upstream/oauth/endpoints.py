@@ -33,7 +33,7 @@ from gateway.proxy.upstream.oauth.source import TokenRefusal, TokenUnavailable, 
 from gateway.telemetry.redaction.scrubber import shown_url
 
 if TYPE_CHECKING:
-    from gateway.auth.jwks import SigningKey
+    from gateway.auth.tokens import SigningKey
 
 ID_JAG = "urn:ietf:params:oauth:token-type:id-jag"
 # The ways to show a client's secret. The first is the one that every issuer must take.
@@ -124,7 +124,7 @@ class AuthorizationEndpoints:
     def _signing_key(self) -> "SigningKey | None":
         if (pem := self._secret("private_key", self.settings.private_key)) is None:
             return None
-        from gateway.auth.jwks import SigningKey  # joserfc is slow to import
+        from gateway.auth.tokens import SigningKey  # joserfc is slow to import
 
         try:
             if self._key is None or self._key[0] != pem:  # reading an RSA key takes tens of milliseconds

@@ -24,7 +24,6 @@ from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire import headers as names
 from gateway.limits.memory import budget_for
 from gateway.proxy.upstream.oauth.source import TokenSource
-from gateway.proxy.upstream.transports.cookies import joined_cookies
 from gateway.proxy.upstream.transports.http_connector import (
     ReusedConnectionClosed,
     ServerConnector,
@@ -33,7 +32,7 @@ from gateway.proxy.upstream.transports.http_connector import (
     sends_new_work,
 )
 from gateway.proxy.upstream.transports.http_response import HttpError, Response, challenge_in, reason_in
-from gateway.proxy.upstream.transports.link import too_large, with_own_id
+from gateway.proxy.upstream.transports.link import joined_cookies, too_large, with_own_id
 from gateway.telemetry.redaction.scrubber import REDACTED, Scrubber, shown_url
 from gateway.telemetry.redaction.secrets import SHORTEST_ANSWER, ServerSecrets, answers_in, parts_of_header
 

@@ -9,11 +9,18 @@ from gateway.core.exchange.faults import Fault, HandshakeRefused, NotDelivered, 
 from gateway.core.wire import codec, large_json, sse
 from gateway.core.wire.codec import Json
 from gateway.core.wire.lines import TooLargeError
-from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_reply import is_stream
 from gateway.proxy.upstream.transports.http_response import HttpError, Response
-from gateway.proxy.upstream.transports.link import LinkOwner, PipeLink, Sender, extra_headers, messages_in, too_large
+from gateway.proxy.upstream.transports.link import (
+    Cookies,
+    LinkOwner,
+    PipeLink,
+    Sender,
+    extra_headers,
+    messages_in,
+    too_large,
+)
 from gateway.telemetry.redaction.scrubber import shown_url
 
 # A Streamable HTTP server may also open a stream on GET, but never names an endpoint.

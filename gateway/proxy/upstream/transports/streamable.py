@@ -13,11 +13,10 @@ from gateway.core.log import log
 from gateway.core.wire import headers as names
 from gateway.core.wire import jsonrpc, mcp, sse
 from gateway.core.wire.codec import Json
-from gateway.proxy.upstream.transports.cookies import Cookies
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_reply import POST_HEADERS, ReplyReader, is_stream
 from gateway.proxy.upstream.transports.http_response import HttpError, Response, StreamCut
-from gateway.proxy.upstream.transports.link import Link, LinkOwner, Receiver, Sender, extra_headers
+from gateway.proxy.upstream.transports.link import Cookies, Link, LinkOwner, Receiver, Sender, extra_headers
 
 # Some servers send a stream's headers only with its first event.
 _STREAM_HEADERS_SECONDS = 2.0
