@@ -203,6 +203,7 @@ class Gateway:
         """Gives the review page a listener of its own, for a gateway that serves no MCP over HTTP."""
         if self.reviews is not None:
             review = self.settings.review
+            self.reviews.cases.serves_one_agent = True
             self._servers.append(server := HttpServer(self.reviews.page, self.settings.http))
             address = await server.start(review.listen, "review.listen")
             # The public URL cannot lead to a port that was chosen by chance.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gateway.cluster.dispatch.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
 from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher, Services, StreamPosts
+from gateway.cluster.dispatch.late_answers import SharedAnswers
 from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.dispatch.retries import RetryDispatcher
 from gateway.cluster.dispatch.sessions import SessionDispatcher
@@ -92,6 +93,7 @@ class Cluster(Replicas):
             on_task_end=partial(keep_task, self.records, self.membership),
             has_stopped=partial(has_stopped, self.membership, settings.sessions),
             takeover=self.takeover.stage,
+            kept_answers=SharedAnswers(self.records),
         )
 
     def join(self, route: Route, site: Site) -> Site:

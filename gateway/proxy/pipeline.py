@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from secrets import token_urlsafe
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.cutover.switch import Switch
 from gateway.proxy.downstream.modern.parked_calls import CallSharing
 from gateway.proxy.stages.conversations.stage import ConversationStage, always_stopped
+from gateway.proxy.stages.late_answers import KeptAnswers, LateAnswers
 from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.tasks.held import HeldTask
 from gateway.proxy.stages.tasks.stage import Tasks
@@ -100,6 +102,7 @@ class Additions:
     # Where the route's work reaches other replicas. The defaults are for a gateway that has none.
     share_call: Callable[[Call], CallSharing] = lambda call: CallSharing()
     new_id_prefix: Callable[[], str] = str
+    kept_answers: KeptAnswers | None = None
     on_task_end: Callable[[HeldTask], None] | None = None
     # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
     has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
@@ -145,6 +148,7 @@ class Pipeline:
             added.server_span,
             added.console,
             *map(_checking_outcomes, added.own_stages),
+            partial(LateAnswers, settings, shared.clock, added.kept_answers) if shared.is_serving else None,
             conversations,
             # A recording is of the server, so it has none of the gateway's handles and notes.
             added.recording,

@@ -98,6 +98,11 @@ class Translation:
 
         return translated, map_answer
 
+    def relayed_question(self, method: str, params: Json) -> Json | None:
+        """A question whose answer will not pass through this object. None if that answer would need mapping back."""
+        translated, _ = self.question(method, params)
+        return None if self._context.answer_mappers else translated
+
     def client_capabilities(self, capabilities: Json) -> Json:
         """What the server is told that the client can do."""
         return self._run("client_capabilities", ANY_METHOD, None, capabilities)

@@ -285,6 +285,14 @@ class ConfirmationQuestion(Question):
         self.params = self.params | {"requestedSchema": {"type": "object", "properties": {}}}
         self._is_in_review = True
 
+    def prepare(self, answer: Outcome) -> "PreparedAnswer":
+        """An `accept` that approves nothing must not pass for an approval in the audit log or in metrics."""
+        prepared = super().prepare(answer)
+        if answer.is_error or answer.body["action"] != "accept" or self.is_approved_by(answer.body):
+            return prepared
+        is_refused = jsonrpc.object_at(answer.body, "content").get("confirm") is False
+        return replace(prepared, as_given=replace(answer, body={"action": "decline" if is_refused else "cancel"}))
+
     def is_approved_by(self, answer: Json) -> bool:
         is_set = self._is_in_review or jsonrpc.object_at(answer, "content").get("confirm") is True
         return answer["action"] == "accept" and is_set

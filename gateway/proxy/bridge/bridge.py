@@ -5,7 +5,7 @@ Such a tool has already run up to its question, so the call is never sent again.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
@@ -32,7 +32,7 @@ from gateway.proxy.bridge.relay import Relay, SessionRelay, SilenceTimer, Watchd
 from gateway.proxy.bridge.server_tasks import TaskAdapter, offer_tasks, refusal_across_eras, with_task_support
 from gateway.proxy.bridge.url_required import UrlRequired
 from gateway.telemetry.observer import loggable_name
-from gateway_rules import Rule, Untranslatable
+from gateway_rules import Rule, Translation, Untranslatable
 
 
 @dataclass(slots=True, frozen=True)
@@ -229,6 +229,13 @@ class Bridge:
         method, translation = call.method, relay.translation
         params = translation.request(method, call.params)
         outcome = await self._send(call, connection, relay, params)
+        if outcome.needs_input and call.passes_rounds_through:
+            if (repaired := _with_repaired_forms(outcome.body, translation)) is not None:
+                return Outcome(repaired)
+            # The gateway takes the rounds over from here, so that it can map the answers back.
+            call.stop_relaying_rounds()
+            call.inherited = replace(call.inherited, server_round=outcome.body)
+            outcome = await self._send(call, connection, relay, params)
         if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED and _can_visit_urls(call, connection):
             waiting = UrlRequired(call, relay, self._settings, self._clock)
             outcome = await waiting.finish(outcome, lambda: self._send(call, connection, relay, params))
@@ -253,6 +260,19 @@ class Bridge:
         if call.method == mcp.CALL_TOOL:
             return self._tasks.call_tool(call, connection, relay, params)
         return connection.request(call.method, params)
+
+
+def _with_repaired_forms(result: Json, translation: Translation) -> Json | None:
+    """For a round that crosses between two modern peers. None if an answer would have to be mapped back."""
+    requests, repaired = jsonrpc.object_at(result, "inputRequests"), {}
+    for key, request in requests.items():
+        if isinstance(request, dict) and request.get("method") == mcp.ELICIT:
+            asked = jsonrpc.object_at(request, "params")
+            if (params := translation.relayed_question(mcp.ELICIT, asked)) is None:
+                return None
+            if params is not asked:
+                repaired[key] = request | {"params": params}
+    return result | {"inputRequests": requests | repaired} if repaired else result
 
 
 def _can_visit_urls(call: Call, connection: Connection) -> bool:

@@ -80,7 +80,7 @@ def action_of_answer(answer: Outcome | None) -> str:
 def entry_of(call: Call, about: AuditedCall, question: Json | None, action: str, decider: Decider) -> Json:
     """`call` brought the answer. It is not the one that asked where each round is a call of its own."""
     client = (call.client.info or {}).get("name")
-    decided_by = {"kind": decider.kind, "name": decider.name, "via": decider.via}
+    decided_by = {"kind": decider.kind, "name": decider.name, "via": decider.via, "late": decider.is_late or None}
     return {
         "call_id": about.call_id,
         "route": call.route,

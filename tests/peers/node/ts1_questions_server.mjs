@@ -12,7 +12,7 @@ const text = (value) => ({ content: [{ type: "text", text: String(value) }] });
 function newServer() {
   const mcp = new McpServer({ name: "ts1-questions", version: "1" }, { capabilities: { logging: {} } });
   const requestedSchema = { type: "object", properties: { answer: { type: "string" } } };
-  let release, running = 0;
+  let release, running = 0, refunds = 0;
   const released = new Promise((resolve) => (release = resolve));
   const until = async (count) => {
     while (running < count) await sleep(5);
@@ -25,6 +25,11 @@ function newServer() {
     await sleep(1000 * after);
     const { action, content } = await mcp.server.elicitInput({ message: label, requestedSchema });
     return text(`${label}: ${content?.answer ?? action}`);
+  });
+  // It gives up on its question as the SDK does after 60 s, only sooner.
+  mcp.registerTool("refund", {}, async () => {
+    const { action } = await mcp.server.elicitInput({ message: "Refund?", requestedSchema }, { timeout: 800 });
+    return text(`refunds: ${action === "accept" ? ++refunds : refunds}`);
   });
   // It ends only when `release` is called, even if it is cancelled.
   mcp.registerTool("write", {}, async () => {

@@ -159,6 +159,16 @@ EXAMPLES = [
     ("nullable-form-field", JUNE, MODERN, "question", ELICIT,
      form(n={"type": ["null", "string"], "enum": ["a", None], "default": "a"}),
      form(n={"type": "string", "enum": ["a"], "default": "a"})),
+    ("form-field-reference", NOVEMBER, NOVEMBER, "question", ELICIT,
+     form(a={"type": "string"}, b={"allOf": [{"$ref": "#/properties/a"}], "title": "B"}),
+     form(a={"type": "string"}, b={"type": "string", "title": "B"})),
+    ("form-choice-type", NOVEMBER, MODERN, "question", ELICIT,
+     form(a={"enum": ["x"]}, b={"type": "array", "items": {"enum": ["y"]}}, c={"enum": [1, 2], "default": 2}),
+     form(a={"type": "string", "enum": ["x"]}, b={"type": "array", "items": {"type": "string", "enum": ["y"]}},
+          c={"type": "string", "enum": ["1", "2"], "default": "2"})),
+    ("form-root-members", JUNE, JUNE, "question", ELICIT,
+     {"message": "?", "requestedSchema": {"title": "Approval", "type": "object", "properties": {}}},
+     {"message": "?", "requestedSchema": {"type": "object", "properties": {}}}),
 ]
 
 REFUSALS = [

@@ -80,7 +80,12 @@ def test_json_lists_every_rule():
 
 def test_the_list_can_be_narrowed_to_a_pair():
     listed = json.loads(run("--format", "json", "--client", MODERN, "--server", MODERN))["rules"]
-    assert [rule["id"] for rule in listed] == ["nullable-form-field"]
+    assert [rule["id"] for rule in listed] == [
+        "form-field-reference",
+        "nullable-form-field",
+        "form-choice-type",
+        "form-root-members",
+    ]
 
 
 def test_markdown_has_a_linked_row_for_every_rule():

@@ -52,7 +52,7 @@ def test_every_pure_rule_has_an_example():
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_equal_revisions_change_only_what_needs_repair(revision):
     for rule_ids, _, _, kind, method, message, *_ in EXAMPLES + REFUSALS:
-        if rule_ids != "nullable-form-field":
+        if not rule_ids.startswith(("nullable-form-field", "form-field-ref", "form-choice-type", "form-root-members")):
             assert send(revision, revision, kind, method, message)[1] == []
 
 

@@ -17,9 +17,10 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import META_LATE
 from gateway.core.kept import Kept
 from gateway.core.log import log
-from gateway.core.wire import codec, jsonrpc, mcp
+from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.limits import callers
+from gateway.proxy.stages.late_answers import call_keys
 from gateway.proxy.stages.policy.access import client_name
 from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.status import (
@@ -44,21 +45,6 @@ def is_key(given: object, key: str | None) -> bool:
 
 def session_digest(call: Call) -> str | None:
     return None if call.session is None else digest(call.session.id)
-
-
-def call_keys(call: Call, params: Json, settings: Settings) -> list[str]:
-    """Two requests that share one are the same call of one conversation. A stranger with no sign has none.
-
-    A forwarded token makes another caller when it is refreshed, and then only a session holds the two together.
-    """
-    sign = settings.routes[call.route].sessions.chat_id(params) or call.caller.conversation_sign
-    whose = [call.caller.owner or session_digest(call) or sign]
-    if call.caller.has_credential and not call.caller.verified:
-        whose.append(session_digest(call))
-    asked = codec.digest(
-        {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
-    )
-    return [digest(call.route, who, sign, call.method, asked) for who in whose if who]
 
 
 @dataclass(slots=True)
@@ -145,7 +131,9 @@ class Cases:
         """Takes in a new case, or one from another replica, which is never turned away for lack of room."""
         timeouts = self._settings.routes[call.route].timeouts
         case = Case(facts, call, work, self._clock, timeouts, self._changed, last_number)
-        self._entries[facts.id] = entry = _Entry(case, call_keys(call, params, self._settings), on_change)
+        self._entries[facts.id] = entry = _Entry(
+            case, call_keys(call, params, self._settings.routes[call.route]), on_change
+        )
         self._of_route.setdefault(facts.route, set()).add(case)
         self._open.add(facts.id, callers.holder_of(call))
         for key in entry.keys:
@@ -215,7 +203,7 @@ class Cases:
 
     async def same_call(self, call: Call) -> CaseStatus | None:
         """The case that this request repeats, if its caller still awaits the outcome."""
-        for key in call_keys(call, call.params, self._settings):
+        for key in call_keys(call, call.params, self._settings.routes[call.route]):
             for case_id in self._by_key.get(key, ()):
                 if _can_join(status := self._entries[case_id].case.status(), call):
                     return status

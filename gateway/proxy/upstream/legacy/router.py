@@ -57,7 +57,7 @@ class MessageRouter:
         if "id" in message:
             self._receive_request(message, stream)
         elif method == mcp.CANCELLED:
-            self._withdraw(params.get("requestId"), stream)
+            self._withdraw(params.get("requestId"), params.get("reason"), stream)
         else:
             self._receive_notification(method, params, stream)
 
@@ -193,14 +193,14 @@ class MessageRouter:
         for question in list(self._questions.values()):
             question.withdraw()
 
-    def _withdraw(self, request_id: object, stream: LegacyConnection | None) -> None:
+    def _withdraw(self, request_id: object, reason: object, stream: LegacyConnection | None) -> None:
         if not jsonrpc.is_id(request_id):
             return
         if self.pending_roots.pop(request_id, None) is not None:
             self.missed_roots = True
         self.ownership.forget(request_id)
         if (question := self._questions.get(self._key(request_id, stream))) is not None:
-            question.withdraw()
+            question.withdraw(reason)
 
     def _key(self, request_id: jsonrpc.RequestId, recipient: LegacyConnection | None) -> object:
         """A server without sessions counts its questions anew for each request."""

@@ -1,0 +1,228 @@
+"""An answer that comes after the server has stopped waiting for it.
+
+A TypeScript server gives up on a question after 60 s and ends the call, and people take longer. So when a legacy server
+gives up on a form, this stage keeps the form open, at the client or in its review, and holds the call's outcome back.
+When the answer comes, it is kept, and the agent gets the outcome with a note that says to send the call again. If the
+same caller then sends the same call, and the server asks exactly the same question, that question gets the answer.
+
+The gateway never sends the call again by itself. An answer is kept only if the agent is told of it, and is given once.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Protocol
+
+from gateway.auth.api_keys import digest
+from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
+from gateway.core.clock import Clock, resolve
+from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Decider, Outcome
+from gateway.core.exchange.ports import Handler
+from gateway.core.exchange.question import META_LATE, Channel, ConfirmationQuestion, Question, WatchedChannel
+from gateway.core.kept import Kept
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json
+
+_TIME_OUT = re.compile(r"timed[ _-]?out|time[ _-]?out", re.IGNORECASE)
+# Nobody has begun to answer a younger question. A failure this soon after a withdrawal also counts as its effect.
+_MOMENT_SECONDS = 1.0
+_NOTES = {
+    "accept": "The server stopped waiting for its question, and ended the call as above. A person has answered since. "
+    "Unless the call has done its work, send it again with exactly the same arguments: it will get that answer.",
+    "decline": "The server stopped waiting for its question, and ended the call as above. A person has declined since. "
+    "Do not send it again unless the user asks.",
+}
+
+
+def call_keys(call: Call, params: Json, route: RouteSettings) -> list[str]:
+    """Two requests that share one are the same call of one conversation. A stranger with no sign has none.
+
+    A forwarded token makes another caller when it is refreshed, and then only a session holds the two together.
+    """
+    sign = route.sessions.chat_id(params) or call.caller.conversation_sign
+    session = None if call.session is None else digest(call.session.id)
+    whose = [call.caller.owner or session or sign]
+    if call.caller.has_credential and not call.caller.verified:
+        whose.append(session)
+    asked = {name: value for name, value in mcp.apart_from_meta(params).items() if value not in (None, {})}
+    return [digest(call.route, who, sign, call.method, codec.digest(asked)) for who in whose if who]
+
+
+class KeptAnswers(Protocol):
+    @property
+    def may_have_any(self) -> bool: ...
+
+    async def keep(self, key: str, answer: Json, seconds: float) -> None: ...
+
+    async def take(self, key: str) -> Json | None:
+        """Gives an answer only once."""
+
+
+class _OwnAnswers:
+    """The late answers of a gateway with no store."""
+
+    def __init__(self, route: RouteSettings, clock: Clock) -> None:
+        self._answers: dict[str, Json] = {}
+        limits = route.limits
+        self._kept = Kept[str](clock, self._answers.pop, max_count=limits.max_parked, max_bytes=limits.kept_bytes)
+
+    @property
+    def may_have_any(self) -> bool:
+        return bool(self._answers)
+
+    async def keep(self, key: str, answer: Json, seconds: float) -> None:
+        self._answers[key] = answer
+        self._kept.add(key, len(codec.dumps(answer)), seconds=seconds)
+
+    async def take(self, key: str) -> Json | None:
+        self._kept.remove(key)
+        return self._answers.pop(key, None)
+
+
+class LateAnswers:
+    """The stage. It sits outside the audit log, which so records a late answer when the server gets it."""
+
+    def __init__(self, route: RouteSettings, clock: Clock, kept: KeptAnswers | None, inner: Handler) -> None:
+        self.route = route
+        self.clock = clock
+        self.kept = kept or _OwnAnswers(route, clock)
+        self._inner = inner
+
+    def __call__(self, call: Call, channel: Channel) -> Awaitable[Outcome]:
+        return self._run(call, channel) if call.method == mcp.CALL_TOOL else self._inner(call, channel)
+
+    async def _run(self, call: Call, channel: Channel) -> Outcome:
+        forms = _Forms(self, call, channel)
+        try:
+            outcome = await self._inner(call, forms)
+            return await forms.outcome_after_late_answers(outcome) if forms.open else outcome
+        finally:
+            forms.close()
+
+
+@dataclass(slots=True)
+class _Form:
+    key: str
+    asked_at: float
+    has_timed_out: bool = False
+    late_answer: Outcome | None = None
+    settled: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+
+class _Forms(WatchedChannel):
+    """One call's channel. It follows the forms that the server could give up on."""
+
+    def __init__(self, stage: LateAnswers, call: Call, channel: Channel) -> None:
+        super().__init__(channel)
+        # Those that the server has had no answer to, and that are open toward the client or were answered late.
+        self.open: dict[Question, _Form] = {}
+        self._stage = stage
+        self._call = call
+        # As the client sent them, because later stages replace the call's.
+        self._params = call.params
+        self._is_holding = self._has_ended = False
+
+    def ask(self, question: Question) -> None:
+        self._withdraw_lapsed()  # the server has moved on
+        if (key := self._key_of(question)) is None:
+            self._channel.ask(question)
+        elif self._stage.kept.may_have_any and not self._call.inherited.was_sent:
+            spawn(self._answer_or_pass_on(question, key))
+        else:
+            self._pass_on(question, key)
+
+    def _key_of(self, question: Question) -> str | None:
+        """None unless the question is a legacy server's form, and is known to be this call's own."""
+        call = self._call
+        is_servers_own = not isinstance(question, ConfirmationQuestion) and question.server_task is None
+        is_legacy = call.server is not None and call.server.era == "legacy"
+        if question.mode != "form" or question.rules is not None or not (is_servers_own and is_legacy):
+            return None
+        # With the rule in it, a client's answer cannot stand in for an approver's after a reload.
+        asked = codec.digest([call.rules.review, mcp.apart_from_meta(question.params)])
+        return next((digest(key, asked) for key in call_keys(call, self._params, self._stage.route)), None)
+
+    async def _answer_or_pass_on(self, question: Question, key: str) -> None:
+        if (kept := await self._stage.kept.take(key)) is not None:
+            with contextlib.suppress(Fault):  # if it cannot be delivered, the person is asked
+                await question.answer(Outcome(kept["body"], decided_by=Decider(**kept["by"] | {"is_late": True})))
+        if question.is_open:
+            self._pass_on(question, key)
+
+    def _pass_on(self, question: Question, key: str) -> None:
+        self.open[question] = form = _Form(key, self._stage.clock.now())
+
+        async def take_late_answer(answer: Outcome) -> None:
+            if not answer.is_error and answer.body.get("action") in ("accept", "decline"):
+                form.late_answer = answer
+
+        def settled(_: Outcome | None) -> None:
+            resolve(form.settled)
+            if form.late_answer is None:
+                self.open.pop(question, None)
+
+        question.outlive_withdrawal(partial(self._lapsed, question, form), take_late_answer)
+        question.when_settled(settled)
+        self._channel.ask(question)
+
+    def _lapsed(self, question: Question, form: _Form, reason: object) -> None:
+        form.has_timed_out |= isinstance(reason, str) and _TIME_OUT.search(reason) is not None
+        if self._has_ended:
+            question.withdraw()
+        elif not form.has_timed_out:  # the server may have changed its mind, and only the call's failure would tell
+            seconds = min(_MOMENT_SECONDS, self._stage.clock.now() - form.asked_at)
+            asyncio.get_running_loop().call_later(seconds, self._withdraw_unless_held, question)
+
+    def _withdraw_unless_held(self, question: Question) -> None:
+        if not self._is_holding:
+            question.withdraw()
+
+    def _withdraw_lapsed(self) -> None:
+        for question in [question for question in self.open if question.is_late]:
+            del self.open[question]
+            question.withdraw()
+
+    async def outcome_after_late_answers(self, outcome: Outcome) -> Outcome:
+        clock = self._stage.clock
+        forms = {question: form for question, form in self.open.items() if self._gave_up(question, form, outcome)}
+        park = self._call.rules.park_timeout or self._stage.route.timeouts.park
+        self._is_holding = True
+        for question in forms:
+            if not question.is_late:  # the outcome has overtaken the server's cancellation
+                question.withdraw()
+        for form in forms.values():
+            # A moment before the question expires, since that would hide the outcome and report a cancelled call.
+            await clock.wait(max(0, form.asked_at + park - _MOMENT_SECONDS - clock.now()), form.settled)
+        answers = {form.key: form.late_answer for form in forms.values() if form.late_answer is not None}
+        for key, answer in answers.items():
+            await self._stage.kept.keep(key, {"body": answer.body, "by": asdict(answer.decided_by)}, park)
+        actions = {answer.body["action"] for answer in answers.values()}
+        return _with_note(outcome, _NOTES["decline" if "decline" in actions else "accept"]) if answers else outcome
+
+    def _gave_up(self, question: Question, form: _Form, outcome: Outcome) -> bool:
+        if not (question.is_open or question.is_late):
+            return False  # its answer is on the way
+        has_waited = self._stage.clock.now() - form.asked_at >= _MOMENT_SECONDS
+        has_failed_for_it = outcome.failed and (has_waited or _TIME_OUT.search(outcome.failure_text) is not None)
+        return form.has_timed_out or has_failed_for_it
+
+    def close(self) -> None:
+        self._has_ended = True
+        if self.open:
+            self._withdraw_lapsed()
+
+
+def _with_note(outcome: Outcome, note: str) -> Outcome:
+    """A protocol error becomes a tool's error, because frameworks raise on one and would not show the note."""
+    result = outcome.body
+    if outcome.is_error:
+        result = {"content": [{"type": "text", "text": outcome.failure_text}], "isError": True}
+    content = result.get("content")
+    blocks = [*(content if isinstance(content, list) else ()), {"type": "text", "text": note}]
+    return Outcome(mcp.with_meta(result | {"content": blocks}, META_LATE, True))

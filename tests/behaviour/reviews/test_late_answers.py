@@ -1,0 +1,118 @@
+"""An answer that comes after the server has given up is kept for the same call, and is given once."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+
+from gateway.core.clock import Clock
+from tests.behaviour.reviews.helpers import LEGACY, Page, await_review, client_of, decide, hitl
+from tests.support.peers import node_script
+from tests.support.scripted_clients import accept, until
+from tests.support.scripted_server import MODERN, form, text
+from tests.support.task_clients import BY_KEY, KEYS
+
+FORMS = {"elicitation": {}}
+AGAIN = "send it again with exactly the same arguments"
+
+
+async def impatient_server(rig, reason="Request timed out", fails=True):
+    """Its first call gives up when `gives_up` is set. Later ones wait, and say what they were answered."""
+    server, calls = await rig.server(LEGACY), itertools.count()
+    server.gives_up, server.message = asyncio.Event(), "Sure?"
+
+    @server.tool
+    async def deploy(turn):
+        if next(calls):
+            return text(json.dumps((await turn.ask("elicitation/create", form(server.message)))["result"]))
+        await turn.send({"id": "q", "method": "elicitation/create", "params": form(server.message)})
+        await server.gives_up.wait()
+        if reason is not None:
+            await turn.notify("notifications/cancelled", {"requestId": "q", "reason": reason})
+        return text("gave up", isError=fails)
+
+    server.tools["other"] = deploy
+    return server
+
+
+async def give_up(rig, server):
+    await rig.clock.advance(60)
+    server.gives_up.set()
+    await until(lambda: rig.clock.has_timer(539))
+
+
+async def answer_late(rig, server, client, answer):
+    reply = await client.open("tools/call", {"name": "deploy", "arguments": {"n": 1}})
+    question = await reply.next()
+    await give_up(rig, server)
+    if "result" in question:
+        return await client.retry(reply, dict.fromkeys(reply.result["inputRequests"], answer))
+    await client.answer(question, answer)
+    return await reply.end()
+
+
+async def is_asked(client, tool="deploy", n=1):
+    message = await (await client.open("tools/call", {"name": tool, "arguments": {"n": n}})).next()
+    return "method" in message or "inputRequests" in message["result"]
+
+
+@pytest.mark.parametrize("era", [LEGACY, MODERN])
+@pytest.mark.parametrize(("reason", "fails"), [("Request timed out", False), ("no more", True), (None, True)])
+async def test_a_clients_own_form(rig, tmp_path, era, reason, fails):
+    await rig.serve(server := await impatient_server(rig, reason, fails), {"audit.file": str(tmp_path / "audit")})
+    told = await answer_late(rig, server, client := await client_of(rig, era, FORMS), accept(answer="yes"))
+    assert (told.text, AGAIN in told.result["content"][1]["text"], server.runs["deploy"]) == ("gave up", True, 1)
+    assert json.loads((await client.call("deploy", {"n": 1})).text) == accept(answer="yes")
+    assert await is_asked(client)
+    await rig.gateway.close()
+    lines = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    assert [line["decided_by"] for line in lines if line["action"] == "accept"] == [{"kind": "client", "late": True}]
+
+
+async def test_it_is_bound_to_its_caller_tool_arguments_question_and_time(rig):
+    await rig.serve(server := await impatient_server(rig), BY_KEY)
+    ada, bob = (rig.modern(headers={"X-API-Key": key}) for key in KEYS.values())
+    await answer_late(rig, server, ada, accept(answer="yes"))
+    assert [await is_asked(bob), await is_asked(ada, "other"), await is_asked(ada, n=2)] == [True] * 3
+    server.message = "Sure? It is live."
+    assert await is_asked(ada)
+    server.message = "Sure?"
+    await rig.clock.advance(601)
+    assert await is_asked(ada)
+
+
+async def test_it_is_given_once_among_replicas(rig, start_replicas):
+    first, *others = await start_replicas(server := await impatient_server(rig), 3, {"sessions.state": "none"})
+    await answer_late(rig, server, rig.modern(url=first.url), accept(answer="yes"))
+    asked = await asyncio.gather(*(is_asked(rig.modern(url=gateway.url)) for gateway in others * 3))
+    assert asked.count(False) == 1
+
+
+@pytest.mark.parametrize("action", ["accept", "decline", None])
+async def test_a_review_stays_open(rig, action):
+    await rig.serve(server := await impatient_server(rig), {"review.access": "link"})
+    case = hitl(await (client := await client_of(rig)).call("deploy"))
+    await give_up(rig, server)
+    assert hitl(await client.call("deploy")) == case
+    if action is None:  # the agent then hears what the server said
+        await rig.clock.advance(539.5)
+        assert (await await_review(client, case)).result["content"] == text("gave up")["content"]
+        return
+    await decide(rig, case["review_url"], action, field0="yes")
+    assert (AGAIN in (await await_review(client, case)).result["content"][1]["text"]) is (action == "accept")
+    assert json.loads((await client.call("deploy")).text)["action"] == action
+
+
+@pytest.mark.slow
+async def test_a_typescript_servers_approval_that_is_decided_after_its_time_out_is_done_once(rig):
+    gateway = await rig.serve(node_script("ts1_questions_server.mjs"), {"review.access": "link"}, clock=Clock())
+    case = hitl(await (client := await client_of(rig)).call("refund"))
+    page = await Page.open(rig.http, case["review_url"])
+    while not (await gateway.reviews.cases.look(case["case_id"])).for_person.is_late:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    await page.press(field0="yes")
+    told = await await_review(client, case)
+    assert "timed out" in told.text and AGAIN in told.result["content"][1]["text"]
+    assert (await client.call("refund")).text == "refunds: 1"
+    assert hitl(await client.call("refund"))["case_id"] != case["case_id"]
