@@ -22,6 +22,7 @@ FIELD = r"requestedSchema/properties/[^/]+"
 
 # The paths that each rule may touch, written independently of the rules. Anything else must survive a round trip.
 MAY_CHANGE = {
+    "form-root-members": r"requestedSchema/(?!properties\b|required\b|type\b).*",
     "audio-as-resource": rf"{BLOCK}/(type|data|mimeType|resource)",
     "resource-link-as-text": rf"{BLOCK}/(type|text|uri|name|description|size)",
     "structured-content-wrapped": r"(.*/)?structuredContent(/.*)?",
