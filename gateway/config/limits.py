@@ -1,5 +1,6 @@
 """Bounds on what clients and servers can make the gateway hold."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,8 +9,9 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 
 from gateway.config.values import Count, Section, Size
 
-# Control groups of version 2, and of version 1, which spells "no limit" as a huge number.
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# The folder of each version of control groups and its file, by the controller that /proc/self/cgroup names.
+_LIMIT_FILES = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
+# Version 1 spells "no limit" as a huge number.
 _NO_LIMIT_FROM = 2**60
 
 
@@ -20,19 +22,23 @@ def _memory(value: object) -> object:
 
 
 @functools.cache
-def container_memory(files: tuple[Path, ...] = _CONTAINER_LIMITS) -> int | None:
-    for file in files:
-        try:
-            limit = int(file.read_text())
-        except (OSError, ValueError):
-            continue
-        return limit if limit < _NO_LIMIT_FROM else None
-    return None
+def cgroup_memory(root: Path = Path("/")) -> int | None:
+    """The least limit of the process's control group and of those above it. A container may see only the topmost."""
+    limits = [_NO_LIMIT_FROM]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = Path(path.lstrip("/"))
+            for folder, file in filter(None, map(_LIMIT_FILES.get, controllers.split(","))):
+                for each in (group, *group.parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        limits.append(int((root / folder / each / file).read_text()))
+    return min(limits) if min(limits) < _NO_LIMIT_FROM else None
 
 
 class LimitSettings(Section):
     memory: Annotated[Literal["auto", "off"] | Size, BeforeValidator(_memory)] = Field(
-        default="auto", description="What the whole process may use. `auto` is the container's limit; `off` is none."
+        default="auto", description="What the whole process may use. `auto` is its cgroup's limit; `off` is none."
     )
     max_message_bytes: Size = Field(
         default=32 * 2**20, description="One message in either direction, after decompression."
@@ -74,7 +80,7 @@ class LimitSettings(Section):
     def memory_bytes(self) -> int | None:
         if isinstance(self.memory, int):
             return self.memory
-        return container_memory() if self.memory == "auto" else None
+        return cgroup_memory() if self.memory == "auto" else None
 
     @property
     def kept_bytes(self) -> int:

@@ -41,6 +41,7 @@ class RouteTable:
         self._sites: dict[str, Site] = {}
         self._removing: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
+        metrics.file_rejected.labels("rules").set_function(lambda: shared.policy.is_rejected)
 
     def open_front(self) -> HttpFront:
         for name, route in self.routes.items():

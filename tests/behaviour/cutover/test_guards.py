@@ -1,8 +1,11 @@
 """A guard ends only when the watched file says so, and the console follows the file."""
 
+import json
+
 import pytest
 from structlog.testing import capture_logs
 
+from gateway.config.watching import POLL_SECONDS
 from tests.behaviour.cutover.helpers import Deployment, named_server, rejections
 
 TOKEN = "a-long-enough-token"
@@ -110,3 +113,37 @@ async def test_the_consoles_other_settings_apply_too(rig, tmp_path):
     assert "-note" not in (await console(rig))[1]
     deployment.edit(console={"enabled": False})
     assert (await console(rig))[0] == 404
+
+
+async def test_a_renamed_route_waits_for_the_rules_that_name_it(rig, tmp_path):
+    server = await named_server(rig, "old")
+    deployment = Deployment(rig, tmp_path, routes={"a": server})
+    await deployment.set_rules({"match": {"route": "a", "tool": "where"}, "hide": True}).start()
+    with capture_logs() as logs:
+        deployment.edit(routes={"b": server})
+    assert ("match.route" in rejections(logs)[0], list(rig.gateway.routes)) == (True, ["a"])
+    deployment.rules_file.write_text("rules: [{match: {route: [a, b], tool: where}, hide: true}]")
+    for _ in range(5):
+        await rig.clock.advance(POLL_SECONDS)
+    assert "Unknown tool" in (await rig.modern(url=rig.gateway.url_of("b")).call("where")).error["message"]
+
+
+async def test_a_rule_file_that_is_cut_short_is_rejected_until_it_is_put_right(rig, tmp_path):
+    def rejected():
+        return [rig.metric("mcp_gateway_reload_rejected", file=file) for file in ("config", "rules")]
+
+    deployment = await Deployment(rig, tmp_path, upstream=await named_server(rig, "old")).set_rules(CONFIRM).start()
+    deployment.rules_file.write_text("version: 1\nrules:\n")
+    deployment.edit()
+    assert (rejected(), (await rig.modern().call("where")).result["resultType"]) == ([0, 1], "input_required")
+    with capture_logs() as logs:
+        deployment.set_rules({"decline": "always"})
+    [change] = [line for line in logs if line["event"] == "rules_reloaded"]
+    assert [[json.loads(rule) for rule in change[side]] for side in ("removed", "added")] == [
+        [CONFIRM],
+        [{"decline": "always"}],
+    ]
+    deployment.edit(rules=None)
+    assert rejected() == [1, 0]
+    deployment.set_rules()
+    assert rejected() == [0, 0]

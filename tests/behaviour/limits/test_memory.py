@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from gateway.config.limits import LimitSettings, container_memory
+from gateway.config.limits import LimitSettings, cgroup_memory
 from gateway.config.load import load_settings
 from gateway.config.values import ConfigError
 from gateway.core.exchange.faults import LimitFault
@@ -224,17 +224,31 @@ def test_garbage_is_collected_before_work_is_refused(no_collector):
     assert is_alive() is None
 
 
+SERVICE = "0::/system.slice/gateway.service"
+UNLIMITED_V1 = 9223372036854771712
+
+
 @pytest.mark.parametrize(
-    ("texts", "limit"),
-    [(["268435456\n"], 256 * MIB), (["max\n"], None), ([None, "9223372036854771712\n"], None), ([None, "1024"], 1024)],
+    ("groups", "files", "limit"),
+    [
+        ("0::/", {"memory.max": 256 * MIB}, 256 * MIB),
+        ("0::/", {"memory.max": "max"}, None),
+        (SERVICE, {"system.slice/gateway.service/memory.max": 1024, "system.slice/memory.max": "max"}, 1024),
+        (SERVICE, {"system.slice/gateway.service/memory.max": 2048, "system.slice/memory.max": 1024}, 1024),
+        (SERVICE, {"system.slice/other.service/memory.max": 1024}, None),
+        ("4:memory:/docker/a:b\n0::/", {"memory/memory.limit_in_bytes": 1024}, 1024),
+        ("4:cpu,memory:/a", {"memory/memory.limit_in_bytes": UNLIMITED_V1, "memory/a/memory.limit_in_bytes": 9}, 9),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": UNLIMITED_V1}, None),
+    ],
 )
-def test_the_containers_limit_is_the_default(tmp_path, texts, limit):
-    files = tuple(tmp_path / str(number) for number in range(len(texts)))
-    for file, content in zip(files, texts, strict=True):
-        if content is not None:
-            file.write_text(content)
-    assert container_memory(files) == limit
-    assert LimitSettings().memory_bytes == container_memory()
+def test_the_least_limit_of_the_control_groups_is_the_default(tmp_path, groups, files, limit):
+    contents = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert cgroup_memory(tmp_path) == limit
+    assert cgroup_memory(tmp_path / "not linux") is None
+    assert LimitSettings().memory_bytes == cgroup_memory()
 
 
 @pytest.mark.parametrize(("given", "limit"), [("1GiB", 2**30), ("Off", None), (False, None), (2**28, 2**28)])

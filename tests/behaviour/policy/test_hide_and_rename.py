@@ -166,5 +166,5 @@ async def test_a_rule_that_misses_by_its_spelling_is_logged_once(rig, tmp_path):
     with capture_logs() as logs:
         for _ in range(2):
             assert "delete_repo" in (await tool_pages(rig.modern()))[0]
-    missed = [(record["rule"], record["server_name"]) for record in logs if record["event"] == "rule_nearly_matches"]
-    assert missed == [("line 2", "delete_repo")]
+    missed = [(record["rule"], record["pattern"]) for record in logs if record["event"] == "guard_matches_nothing"]
+    assert missed == [("line 2", "Delete-Repo")]

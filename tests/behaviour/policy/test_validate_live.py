@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from tests.behaviour.policy.helpers import MODERN, every_server, rule_file, shop
+from tests.behaviour.policy.helpers import LEGACY, MODERN, every_server, rule_file, shop, tool_pages
 from tests.support.gateways import gateway_command
 from tests.support.processes import free_port
 
@@ -120,6 +120,23 @@ async def test_a_server_that_checks_its_clients_is_read_with_a_header(rig, tmp_p
 
 def events(logs, name, *fields):
     return [tuple(line[field] for field in fields) for line in logs if line["event"] == name]
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+async def test_the_running_gateway_warns_once_every_route_of_the_rule_has_listed(rig, tmp_path, revision):
+    a, b = await shop(rig, revision), await rig.server()
+    b.tools = {"only_on_b": None}
+    rules = [
+        "{match: {tool: [only_on_b, rollback, delet_repo]}, hide: true}",
+        "{match: {tool: x, route: a}, confirm: on}",
+    ]
+    gateway = await rig.serve(config=config_file(tmp_path, *rules, routes={"a": a, "b": b}))
+    warned = []
+    for route in "abab":
+        with capture_logs() as logs:
+            await tool_pages(rig.modern(url=gateway.url_of(route)))
+        warned.append(events(logs, "guard_matches_nothing", "rule", "pattern"))
+    assert warned == [[("line 3", "x")], [("line 2", "delet_repo")], [], []]
 
 
 async def test_the_running_gateway_warns_of_a_missing_program_though_it_starts_no_spare(rig, tmp_path):

@@ -181,8 +181,6 @@ def _shape_list(call: Call, rules: RouteRules, page: Json) -> Json:
         if not isinstance(entry, dict) or not isinstance(name := entry.get(key), str):
             shaped.append(entry)
             continue
-        if (rule := rules.near_miss(kind, name)) is not None:
-            log.warning("rule_nearly_matches", route=call.route, rule=rule.label, kind=kind, server_name=name[:200])
         shown = rules.shown_name(kind, name)
         if shown != name:
             note(call, rules.verdict(kind, name).rules["hide" if shown is None else "rename"])

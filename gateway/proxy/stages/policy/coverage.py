@@ -76,5 +76,6 @@ def _matches(guard: Guard, rule: LoadedRule, entries: Mapping[str, Json]) -> boo
         # A template stands for resources that no list names.
         beginnings = tuple(name.partition("{")[0] for name in entries if "{" in name)
         return guard.pattern.startswith(beginnings) or any(map(UriGlobs([guard.pattern]).may_match, map(Uri, entries)))
-    names = [guard.pattern] if guard.pattern in entries else filter(compile_globs([guard.pattern]).match, entries)
+    is_glob = "*" in guard.pattern or "?" in guard.pattern
+    names = filter(compile_globs([guard.pattern]).match, entries) if is_glob else {guard.pattern} & entries.keys()
     return any(rule.source.match.destructiveHint in (None, is_destructive(entries[name])) for name in names)

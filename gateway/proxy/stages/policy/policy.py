@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gateway.config.changes import renamed_routes
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
 from gateway.config.watching import BeforeReading, FileWatcher, stamp
@@ -19,6 +20,8 @@ from gateway.core.wire.codec import Json
 if TYPE_CHECKING:
     from gateway.proxy.stages.policy.ruleset import LoadedRule
     from gateway.proxy.stages.policy.stage import RoutePolicy, RulesOfCall
+
+_MAX_LOGGED_RULES = 50
 
 
 class Policy:
@@ -43,13 +46,17 @@ class Policy:
     def prepare(self, new: Settings, before_reading: BeforeReading) -> Callable[[], None]:
         """Reads the rule file if it is another one. Call the result once the settings are in force."""
         if new.rules == self._path:
+            self._refuse_lost_guards(new, before_reading)
             return lambda: self._adopt(self._rules)
         watcher, rules = None, []
         if (path := new.rules) is not None:
             from gateway.proxy.stages.policy.loading import load_rules  # a gateway with no rules never needs it
 
             watcher = FileWatcher(
-                self._clock, lambda note: load_rules(path, before_reading=note), self._reloaded, _reject
+                self._clock,
+                lambda note: load_rules(path, before_reading=note, replaces_rules=bool(self._rules)),
+                self._reloaded,
+                _reject,
             )
             try:
                 rules = watcher.load()
@@ -66,27 +73,44 @@ class Policy:
 
         return follow
 
+    def _refuse_lost_guards(self, new: Settings, before_reading: BeforeReading) -> None:
+        """A server that moves to a new route would leave behind the rules that name its old one."""
+        for name, old_name in renamed_routes(self._settings, new).items():
+            guards = (rule for rule in self._rules if rule.is_guard and rule.covers_route(old_name))
+            lost = ", ".join(rule.label for rule in guards if not rule.covers_route(name))
+            if lost and self._path is not None:
+                before_reading(self._path)  # the configuration is tried again when the rules have changed
+                raise ConfigError(f"route {name} has the server of {old_name}, so add it to `match.route` in: {lost}")
+
+    @property
+    def is_rejected(self) -> bool:
+        return self._watcher is not None and self._watcher.is_rejected
+
     def reload(self) -> None:
         if self._watcher is not None and self._path is not None and stamp(self._path) is not None:
             self._watcher.reload()
 
     def _reloaded(self, rules: Sequence["LoadedRule"]) -> None:
+        before = {rule.source.model_dump_json(exclude_unset=True) for rule in self._rules}
+        after = {rule.source.model_dump_json(exclude_unset=True) for rule in rules}
         self._adopt(rules)
-        log.info("rules_reloaded", file=str(self._path), rules=len(rules))
+        added, removed = sorted(after - before)[:_MAX_LOGGED_RULES], sorted(before - after)[:_MAX_LOGGED_RULES]
+        log.info("rules_reloaded", file=str(self._path), rules=len(rules), added=added, removed=removed)
 
     def _adopt(self, rules: Sequence["LoadedRule"]) -> None:
         routes = self._settings.routes
         has_lists = any(route.hidden_tools or route.only_tools is not None for route in routes.values())
         if self._path is None and not has_lists and not self._routes:
             return
+        from gateway.proxy.stages.policy.coverage import Coverage
         from gateway.proxy.stages.policy.ruleset import IndexedRules
         from gateway.proxy.stages.policy.stage import RoutePolicy
 
-        self._rules, file = rules, IndexedRules(rules)
+        self._rules, file, coverage = rules, IndexedRules(rules), Coverage(routes)
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
                 self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, self._settings.review)
-            self._routes[name].adopt(file)
+            self._routes[name].adopt(file, coverage)
         if self._on_rules is not None:
             self._on_rules(self._described())
         with_candidate = {name for name, route in routes.items() if route.candidate is not None}

@@ -4,7 +4,6 @@ import fnmatch
 import functools
 import posixpath
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -168,10 +167,6 @@ def _replace_star(name: str, glob: str, target: str) -> str | None:
     return target.replace("*", name[len(before) : len(name) - len(after)])
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().replace("-", "_").strip(" .,;")
-
-
 @dataclass(slots=True)
 class Verdict:
     """The rules that apply to one tool, prompt, resource or list: for each action, the last rule that sets it."""
@@ -194,10 +189,6 @@ class IndexedRules:
     def __init__(self, rules: Sequence[LoadedRule]) -> None:
         self.rules = rules
         self.with_apps = [rule for rule in rules if rule.app is not None]
-        self.by_folded_name: dict[tuple[str | None, str], list[LoadedRule]] = {}
-        for rule in rules:
-            for glob in rule.globs:
-                self.by_folded_name.setdefault((rule.kind, _folded(glob)), []).append(rule)
 
 
 class RouteRules:
@@ -206,7 +197,6 @@ class RouteRules:
     def __init__(self, file: IndexedRules, route: str, own: Sequence[LoadedRule] = ()) -> None:
         self._files = file, IndexedRules(own)
         self._route = route
-        self._reported: set[tuple[str, str]] = set()
         self._remembered = functools.lru_cache(_REMEMBERED_VERDICTS)(self._decide)
 
     @functools.cached_property
@@ -268,16 +258,6 @@ class RouteRules:
 
     def names(self, kind: str) -> bool:
         return any(rule.kind == kind for rule in self.rules)
-
-    def near_miss(self, kind: str, name: str) -> LoadedRule | None:
-        """A rule that would match this name but for its case or punctuation. Each is given once."""
-        key = kind, _folded(name)
-        alike = (rule for file in self._files for rule in file.by_folded_name.get(key, ()))
-        covering = [rule for rule in alike if rule.covers_route(self._route)]
-        if not covering or key in self._reported:
-            return None
-        self._reported.add(key)
-        return None if covering[-1].actions_on(kind, Uri(name) if kind == "resource" else name) else covering[-1]
 
     def shaping(self, kind: str) -> list[object]:
         """What decides the contents of a list, to compare across a reload."""

@@ -19,6 +19,7 @@ from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
 from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
 from gateway.proxy.stages.policy.confirm import ask_to_confirm, confirmation_for, refusal_to_ask
+from gateway.proxy.stages.policy.coverage import Coverage
 from gateway.proxy.stages.policy.loading import rules_of_tool_lists
 from gateway.proxy.stages.policy.ruleset import IndexedRules, RouteRules, Verdict
 
@@ -55,7 +56,8 @@ class RoutePolicy:
         self._apps: dict[str, App] = {}
         self._listening: set[RuledChannel] = set()
 
-    def adopt(self, file: IndexedRules) -> None:
+    def adopt(self, file: IndexedRules, coverage: Coverage) -> None:
+        self._coverage = coverage
         old, self._rules = self._rules, RouteRules(file, self._route, [*rules_of_tool_lists(self.settings)])
         self._annotations.forget()  # a reload may have brought another server
         retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
@@ -127,6 +129,8 @@ class RoutePolicy:
         )
         outcome = await self._forward(call, ruled, inner)
         if not outcome.is_error and not outcome.needs_input:
+            if call.method in LISTS and rules is self._rules:
+                self._coverage.watch(self._route, rules, call.method, call.params, outcome.body)
             outcome = Outcome(shape_result(call, rules, verdict, outcome.body))
             if call.method == mcp.INITIALIZE:
                 self._follow_session(call, ruled, outcome.body)
