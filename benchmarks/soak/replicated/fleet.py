@@ -1,10 +1,12 @@
 """Three replicas and a store under Sentinel, as real processes, and the faults that befall them."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import random
 import signal
+from urllib.parse import urlsplit
 
 import redis
 
@@ -14,14 +16,16 @@ from benchmarks.soak.replicated.trace import trace
 from tests.behaviour.auth.certificates import Authority
 from tests.support.deployments import KEY
 from tests.support.gateways import Gateway
+from tests.support.holding_relay import HoldingRelay
 from tests.support.processes import Process, free_port, wait_until
 from tests.system.cluster.stores import UnderSentinel, ask, make_lag, wait_for_copy
 
 REPLICAS = 3
 LEASE_SECONDS = 2
 # Within the lease, beyond it, and beyond the two leases for which an answer is held.
-_FREEZE_SECONDS = (1, 3, 5)
+_STALL_SECONDS = (1, 3, 5)
 _MOST_LOST_SECONDS = 0.5
+_AFTER_RESET_SECONDS = 0.3
 _SETTINGS = {
     "state_keys": KEY,
     "review": {"access": "link"},
@@ -33,6 +37,7 @@ class FailingStore:
     def __init__(self, stack, folder):
         self._stack, self._folder = stack, folder
         servers = UnderSentinel(self._start_redis, self._start, folder)
+        self.sentinel_port, self.ports = servers.sentinel_port, (servers.primary.port, servers.copy.port)
         self._nodes = {node.port: node for node in (servers.primary, servers.copy)}
         port, password = servers.sentinel_port, servers.settings["sentinel_password"]
         self._sentinel = stack.enter_context(redis.Redis("127.0.0.1", port, password=password, protocol=2))
@@ -76,14 +81,45 @@ class FailingStore:
         )
 
 
+class Network:
+    """The links from the distant replica to the store and to the servers. Relaying all replicas would be slower."""
+
+    async def start(self, stack, store, servers):
+        self._nodes = [await HoldingRelay(port).start(stack) for port in store.ports]
+        sentinel = await HoldingRelay(store.sentinel_port, self._name_relays).start(stack)
+        self.to_store, self.store_url = [sentinel, *self._nodes], f"redis+sentinel://127.0.0.1:{sentinel.port}/main"
+        self.to_servers = {url: await HoldingRelay(urlsplit(url).port).start(stack) for url in servers.values()}
+        return self
+
+    def _name_relays(self, reply):
+        """Sentinel gives the primary's own port, which would lead the replica around its relay."""
+        for relay in self._nodes:
+            own, relayed = (b"$%d\r\n%d\r\n" % (len(str(port)), port) for port in (relay.target, relay.port))
+            reply = reply.replace(own, relayed)
+        return reply
+
+    def applied_to(self, settings):
+        """The servers' relays are given as proxies, so that all replicas know a server by the same URL."""
+        routes = {}
+        for name, route in settings["routes"].items():
+            proxy = f"http://127.0.0.1:{self.to_servers[route['upstream']].port}"
+            routes[name] = route | {"upstream": {"url": route["upstream"], "proxy": proxy}}
+        return settings | {"routes": routes, "store": settings["store"] | {"url": self.store_url}}
+
+
 class Fleet:
     """Its constructor blocks until all listen."""
 
-    def __init__(self, stack, folder, servers, ledger, seed):
+    def __init__(self, stack, folder, servers, store, network, ledger, seed):
         self._stack, self._folder, self._ledger, self._rng = stack, folder, ledger, random.Random(seed)
-        self._store, self._failing_over = FailingStore(stack, folder), asyncio.Lock()
+        self._store, self._failing_over = store, asyncio.Lock()
+        self._network, self._partitioned = network, asyncio.Lock()
         authority, self._numbers = Authority(folder), itertools.count(1)
-        self.trust, self._freezes = authority.trust(), itertools.cycle(self._rng.sample(_FREEZE_SECONDS, 3))
+        self.trust = authority.trust()
+        self._freezes, self._store_cuts, self._server_cuts = (
+            itertools.cycle(self._rng.sample(_STALL_SECONDS, 3)) for _ in range(3)
+        )
+        self._resets = itertools.cycle([True, False])
         routes = {
             "modern": {"upstream": servers["modern"]},
             "legacy": {"upstream": servers["legacy"]},
@@ -96,16 +132,19 @@ class Fleet:
         settings["http"] = {"tls": authority.issue("gateway")}
         settings["store"] = self._store.settings | {"lease": LEASE_SECONDS, "timeout": LEASE_SECONDS / 2}
         (folder / "gateway.yaml").write_text(json.dumps(settings, default=str))
-        self._sound = [self._start_replica() for _ in range(REPLICAS)]
+        (folder / "distant.yaml").write_text(json.dumps(network.applied_to(settings), default=str))
+        self._sound = [self._start_replica(is_distant=number == 0) for number in range(REPLICAS)]
         for replica in self._sound:
             replica.wait_listening(replica.port)
         self.ports = [replica.port for replica in self._sound]
         # One replica is always left alone.
         self._victims = asyncio.Semaphore(REPLICAS - 1)
 
-    def _start_replica(self):
+    def _start_replica(self, is_distant):
+        config = self._folder / ("distant.yaml" if is_distant else "gateway.yaml")
         log = self._folder / f"replica-{next(self._numbers)}.log"
-        self._stack.callback((replica := Gateway(["--config", self._folder / "gateway.yaml"], log)).kill)
+        self._stack.callback((replica := Gateway(["--config", config], log)).kill)
+        replica.is_distant = is_distant
         return replica
 
     def _take_victim(self):
@@ -119,7 +158,7 @@ class Fleet:
             self._ledger.killed()
             trace.debug("fault: killed %d", victim.port)
             struck()
-            successor = self._start_replica()
+            successor = self._start_replica(victim.is_distant)
             await asyncio.to_thread(successor.wait_listening, successor.port)
             self.ports.append(successor.port)
             self._sound.append(successor)
@@ -129,10 +168,39 @@ class Fleet:
             (victim := self._take_victim()).send_signal(signal.SIGSTOP)
             trace.debug("fault: froze %d", victim.port)
             struck()
-            await asyncio.sleep(next(self._freezes))
+            with self._ledger.stall():
+                await asyncio.sleep(next(self._freezes))
             victim.send_signal(signal.SIGCONT)
             trace.debug("fault: thawed %d", victim.port)
             self._sound.append(victim)
+
+    async def cut_from_store(self, struck):
+        async with self._partition(self._network.to_store, "store", struck):
+            await asyncio.sleep(next(self._store_cuts))
+
+    async def cut_from_servers(self, struck):
+        relays = self._network.to_servers.values()
+        async with self._partition(relays, "servers", struck):
+            with self._ledger.stall():
+                await asyncio.sleep(next(self._server_cuts))
+                if next(self._resets):  # the replica cannot know whether its requests will arrive, and they do
+                    for relay in relays:
+                        relay.reset_senders()
+                    await asyncio.sleep(_AFTER_RESET_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _partition(self, relays, name, struck):
+        async with self._partitioned, self._victims:
+            for relay in relays:
+                relay.cut()
+            trace.debug("fault: cut the distant replica from the %s", name)
+            struck()
+            yield
+            held = sum(len(relay.held_bytes) for relay in relays)
+            self._ledger.events[f"Bytes that reached the {name} after a healing"] += held
+            for relay in relays:
+                relay.heal()
+            trace.debug("fault: healed the link to the %s", name)
 
     async def fail_over(self, struck):
         async with self._failing_over:

@@ -3,7 +3,9 @@
 A call has a tag, such as `call-7`. Its questions are named `call-7/1` and so on, and a rule's confirmation `call-7/0`.
 """
 
+import contextlib
 import re
+import time
 from collections import Counter, defaultdict
 
 from benchmarks.soak.ledger import SECRET
@@ -12,6 +14,8 @@ from benchmarks.soak.replicated.trace import trace
 CALL_TAG = re.compile(rb"call-[0-9]+")
 RESULT, DECLINED, HUNG, BROKE = "result", "declined", "hung", "connection broke"
 UNKNOWN = ("outcome_unknown", "review_unknown", "ended", BROKE)
+# A request that a replica had just begun to serve may take this long to reach its server.
+_ON_THE_WAY_SECONDS = 0.5
 
 
 def approval_of(question):
@@ -19,7 +23,8 @@ def approval_of(question):
 
 
 class ReplicaLedger:
-    def __init__(self):
+    def __init__(self, now=time.monotonic):
+        self._now = now
         # Written by the servers. A modern server is rightly called once for each round.
         self._runs, self._delivered = Counter(), Counter()
         self._approved, self._finished, self._session_of, self._owner_of = set(), set(), {}, {}
@@ -27,12 +32,15 @@ class ReplicaLedger:
         self._given, self._accepted, self._endings = {}, set(), {}
         self._last_session, self._warned = {}, set()
         self._crossed, self._silent_losses, self._false_results = [], [], []
-        self._kills = 0
+        self._kills = self._stalls = 0
+        # When the gateway said that a call's outcome is unknown, and whether a stall was under way.
+        self._given_up, self._late = {}, []
         self.by_feature, self.events = defaultdict(Counter), Counter()
 
     def ran(self, tag, round_number=0, *, session=None, conversation=None):
         trace.debug("%s of %s runs round %d in %s", tag, conversation, round_number, session)
         self._runs[tag, round_number] += 1
+        self._note_if_late(tag)
         if conversation is not None:
             self._session_of[tag] = session
             if (owner := self._owner_of.setdefault(session, conversation)) != conversation:
@@ -44,8 +52,25 @@ class ReplicaLedger:
         self._delivered[question] += 1
         if answer is not None:
             self._approved.add(question)
+            self._note_if_late(question)
             if answer != approval_of(question):
                 self.crossed(f"{question} got the answer {answer}")
+
+    def _note_if_late(self, name):
+        at, was_stalled = self._given_up.get(name.partition("/")[0], (None, False))
+        if at is None or self._now() - at <= _ON_THE_WAY_SECONDS:
+            return
+        if was_stalled:
+            self.events["Late effects that a freeze or a cut from the servers held up"] += 1
+        else:
+            self._late.append(name)
+
+    @contextlib.contextmanager
+    def stall(self):
+        """A replica is frozen, or cut from the servers. What it has already begun cannot be called back."""
+        self._stalls += 1
+        yield
+        self._stalls -= 1
 
     def finished(self, tag):
         self._finished.add(tag)
@@ -70,6 +95,8 @@ class ReplicaLedger:
     def ended(self, tag, feature, ending, conversation=None):
         self._endings[tag] = ending, self._kills
         self.by_feature[feature][ending] += 1
+        if ending == "outcome_unknown":
+            self._given_up[tag] = self._now(), self._stalls > 0
         if ending == RESULT and tag not in self._finished:
             self._false_results.append(tag)
         elif ending == RESULT and conversation is not None:
@@ -97,6 +124,7 @@ class ReplicaLedger:
             "Crossed messages or sessions": self._crossed,
             "Hung calls": [tag for tag, (ending, _) in self._endings.items() if ending == HUNG],
             "Accepted answers dropped": self._undelivered()[0],
+            "Late effects": self._late,
             "Silent losses of state": self._silent_losses,
             "Answers delivered twice": [question for question, count in self._delivered.items() if count > 1],
             "Approvals that nobody gave": sorted(self._approved - self._given.keys()),

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.bench.programs.backend import Requests
 from benchmarks.soak.replicated.balancer import Balancer
 from benchmarks.soak.replicated.clients import LegacySoakClient, ModernSoakClient
-from benchmarks.soak.replicated.fleet import LEASE_SECONDS, Fleet
+from benchmarks.soak.replicated.fleet import LEASE_SECONDS, FailingStore, Fleet, Network
 from benchmarks.soak.replicated.ledger import HUNG, ReplicaLedger
 from benchmarks.soak.replicated.mix import plan_calls
 from benchmarks.soak.replicated.results import FAULTS, VERSION
@@ -39,7 +39,8 @@ class Load:
         self._balancer, self._ledger, self._rng = balancer, ledger, random.Random(seed)
         self._calls, self._names, self._in_flight = enumerate(plan_calls(seed, calls)), itertools.count(1), 0
         count = max(len(FAULTS), calls // CALLS_PER_FAULT)
-        kinds = list(zip(FAULTS, (fleet.kill, fleet.freeze, fleet.fail_over), strict=True))
+        commits = fleet.kill, fleet.freeze, fleet.fail_over, fleet.cut_from_store, fleet.cut_from_servers
+        kinds = list(zip(FAULTS, commits, strict=True))
         order = itertools.chain.from_iterable(self._rng.sample(kinds, len(kinds)) for _ in itertools.count())
         self._schedule, gap = {}, calls // (count + 1)
         for step in range(count):
@@ -99,7 +100,10 @@ async def run_part(calls, seed, logs=None):
         folder.mkdir(parents=True, exist_ok=True)
         if logs:
             write_trace_to(folder / "trace.log")
-        fleet = Fleet(stack, folder, await _start_servers(stack, ledger), ledger, seed)
+        servers, store = await _start_servers(stack, ledger), FailingStore(stack, folder)
+        network = await Network().start(stack, store, servers)
+        # In a thread, because the distant replica starts through this loop's relays.
+        fleet = await asyncio.to_thread(Fleet, stack, folder, servers, store, network, ledger, seed)
         stack.callback((balancer := Balancer(fleet.ports, fleet.trust, seed)).close)
         load, started = Load(fleet, balancer, ledger, calls, seed), time.monotonic()
         await load.run()

@@ -7,7 +7,7 @@ from benchmarks.soak.replicated.ledger import DECLINED, RESULT, UNKNOWN
 from benchmarks.soak.report import table
 
 VERSION = 1
-FAULTS = ("Replica killed", "Replica frozen", "Store failed over")
+FAULTS = ("Replica killed", "Replica frozen", "Store failed over", "Cut from the store", "Cut from the servers")
 # A gateway that fails most calls of a feature breaks no promise, and proves nothing. A few calls may all meet a fault.
 _LEAST_SERVED_SHARE = 0.5
 _ENOUGH_CALLS = 50

@@ -1,5 +1,6 @@
 """A short soak of replicas, and that each of its counts can fail."""
 
+import contextlib
 import json
 import sys
 from unittest.mock import Mock
@@ -22,7 +23,7 @@ def test_a_short_soak_of_replicas_passes(tmp_path):
     require("redis-server")
     printed = run([*SOAK, "--replicas", "--calls", 2000, "--result", tmp_path / "1.json"], cwd=ROOT, timeout=280).stdout
     assert printed.startswith("2,000 calls")
-    for row in ("Tools run twice | 0", "Store failed over | 1", *(kind.feature for kind in KINDS)):
+    for row in ("Tools run twice | 0", *(f"{fault} | 1" for fault in results.FAULTS), *(kind.feature for kind in KINDS)):
         assert f"| {row} |" in printed
     assert results.summary(results.read_parts([tmp_path / "1.json"])) == printed.strip()
 
@@ -31,7 +32,7 @@ class Scene:
     """Plays a gateway toward the soak's servers, and its clients toward the ledger."""
 
     def __init__(self):
-        self.ledger = ReplicaLedger()
+        self.ledger, self._seconds = ReplicaLedger(lambda: self._seconds), 0
         self._servers = {"legacy": LegacySoakServer(self.ledger), "modern": ModernSoakServer(self.ledger)}
         for _ in range(2):
             self._post({"id": 0, "method": "initialize"})
@@ -63,6 +64,12 @@ class Scene:
         self.ledger.killed()
         return self
 
+    def give_up(self, seconds_ago=2, is_stalled=False):
+        with self.ledger.stall() if is_stalled else contextlib.nullcontext():
+            self.end("outcome_unknown")
+        self._seconds += seconds_ago
+        return self
+
     def warn(self):
         self.ledger.told_of_loss("cart")
         return self
@@ -86,6 +93,10 @@ class Scene:
         (lambda scene: scene.approve().kill().end("expired"), "Accepted answers dropped"),
         (lambda scene: scene.kill().approve().end(BROKE), "Accepted answers dropped"),
         (lambda scene: scene.approve().kill().end(BROKE), None),
+        (lambda scene: scene.give_up().call(), "Late effects"),
+        (lambda scene: scene.approve().give_up().deliver(), "Late effects"),
+        (lambda scene: scene.give_up(seconds_ago=0.1).call(), None),
+        (lambda scene: scene.give_up(is_stalled=True).call(), None),
         (lambda scene: scene.call().end().move(), "Silent losses of state"),
         (lambda scene: scene.call().end().warn().move(), None),
         (lambda scene: scene.call().end().warn().move().move("call-3", session=1), "Silent losses of state"),
