@@ -76,7 +76,7 @@ class StoreSettings(Section):
     )
     password: str | None = Field(default=None, repr=False, description="The store's password, if not in the URL.")
     sentinel_password: str | None = Field(default=None, repr=False, description="The password of the Sentinels.")
-    allow_eviction: bool = Field(default=False, description="Ends the warning about a store that drops keys when full.")
+    allow_eviction: bool = Field(default=False, description="Accepts a store that drops keys when it is full.")
     ca_file: Path | None = Field(default=None, description="A private certificate authority for `rediss://`.")
     prefix: str = Field(default="mcp-era-gateway", description="Starts every key, so that gateways can share a store.")
     lease: Duration = Field(default=6, description="A replica that has not renewed its lease for this long is dead.")

@@ -29,6 +29,8 @@ class _End(asyncio.Protocol):
         self.relay.ends.pop(self, None)
 
     def data_received(self, data):
+        if not self.is_inner and self.relay.cut_at is not None and self.relay.cut_at in data:
+            self.relay.cut_at, self.relay.is_cut = None, True
         self.held.append(self.relay.rewrite(data) if self.is_inner else data)
         self.pass_on()
 
@@ -57,6 +59,8 @@ class HoldingRelay:
 
     def __init__(self, target, rewrite=lambda data: data):
         self.target, self.rewrite, self.is_cut = target, rewrite, False
+        # It cuts itself just before these bytes would reach the target.
+        self.cut_at = None
         # In the order of their opening, so that the oldest bytes arrive first.
         self.ends = {}
 

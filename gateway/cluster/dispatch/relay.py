@@ -1,4 +1,14 @@
-"""Has another replica serve a request, and streams its reply back. Frames cross in order, and at most once."""
+"""Has another replica serve a request, and streams its reply back. Frames cross in order, and at most once.
+
+A request can be held up for any length of time, for example in a network partition. By then its client may have been
+told that the outcome is unknown, seen that nothing ran, and sent it again. So each request names the moment until
+which it may start, and its sender reports no failure before that moment. The receiver returns a request that is late,
+and the sender sends it anew only if it is still awaited.
+
+The replicas' clocks need not agree, because that moment is on the receiver's own monotonic clock. Each batch of frames
+carries its sender's time, from which the other side can tell the least that this clock shows now. Toward a replica
+that has not been heard from yet, a request is late from the start, and its return brings the time.
+"""
 
 import asyncio
 import contextlib
@@ -30,6 +40,8 @@ _RETRY_SECONDS = 0.1
 # An out-of-date primary is safe: it only keeps a request from being taken back.
 _PRIMARY_SECONDS = 1.0
 _MAX_PEERS = 1024
+# Another machine's clock runs at least this fast, compared with ours.
+_SLOWEST_CLOCK = 0.999
 _MAX_UNSENT_BYTES = 128 * 2**20
 _FRAME_OVERHEAD_BYTES = 100
 
@@ -58,6 +70,8 @@ class FrameBatch:
 class _PeerQueue:
     numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
     received: int = 0
+    # Its clock in its latest batch, and ours when that came.
+    clocks: tuple[float, float] | None = None
     # The primary of its inbox, and when that was looked up.
     primary: Json | None = None
     primary_seen_at: float = 0
@@ -82,7 +96,7 @@ class Mailbox:
         self._sealer = sealer
         self._replica = replica
         self._lease = lease
-        # The inbox went unread for a while, so what comes out of it now may have been given up by its sender.
+        # The inbox went unread for a while. That is the only sign of a late request from release 0.2.0.
         self.is_behind = False
         self._gaps = 0
         self._on_frame = on_frame
@@ -96,6 +110,13 @@ class Mailbox:
             drop_oldest(self._queues, keep=_MAX_PEERS)
         self._queues.move_to_end(peer)
         return self._queues[peer]
+
+    def deadline_at(self, peer: str, seconds: float) -> float:
+        """A time on that replica's clock which will have passed in this many seconds."""
+        if (clocks := self._queue(peer).clocks) is None:
+            return 0
+        theirs, ours = clocks
+        return theirs + (time.monotonic() - ours + seconds) * _SLOWEST_CLOCK
 
     def send(self, peer: str, frame: Json, size: int = 0) -> FrameBatch:
         queue = self._queue(peer)
@@ -111,7 +132,7 @@ class Mailbox:
         try:
             while (batch := queue.filling) is not None:
                 queue.filling = None
-                contents = {"from": self._replica, "number": next(queue.numbers), "frames": batch.frames}
+                head = {"from": self._replica, "number": next(queue.numbers)}
                 try:
                     if batch.size > _MAX_UNSENT_BYTES or not self._store.is_up:
                         raise StoreDown
@@ -119,6 +140,7 @@ class Mailbox:
                         queue.primary = failover.mark_of(await self._store.primary(f"inbox:{peer}"))
                         queue.primary_seen_at = time.monotonic()
                     batch.primary = queue.primary
+                    contents = head | {"frames": batch.frames, "clock": time.monotonic()}
                     batch.item, batch.frames = seal_record(self._sealer, f"inbox:{peer}", contents), []
                     await self._store.push(f"inbox:{peer}", batch.item, _QUEUE_SECONDS)
                 except StoreDown:
@@ -168,6 +190,8 @@ class Mailbox:
         if number <= queue.received:
             return
         queue.received = number
+        if "clock" in contents:
+            queue.clocks = contents["clock"], time.monotonic()
         if self.is_behind:  # this mark comes out of the inbox after all that is old
             self.send(self._replica, {"is": "mark", "gap": self._gaps})
         for frame in contents["frames"]:
@@ -282,7 +306,10 @@ class ReplicaRelay:
         if not self._store.is_up or incoming.hops >= _MAX_HOPS:
             raise StoreDown
         request = {"is": "request", "route": route, "is_stream": is_stream, **_pack(incoming)}
+        seconds = self._membership.lease / 2
         for _ in range(_MAX_SENDS):
+            request["start_by"] = self._mailbox.deadline_at(name, seconds)
+            too_late_at = time.monotonic() + seconds
             forwarded = await self._send(name, request, reply)
             if forwarded.ended.result() == "finished":
                 return
@@ -290,6 +317,8 @@ class ReplicaRelay:
                 unread = False
                 with contextlib.suppress(StoreDown):
                     unread = forwarded.batch is not None and await self._mailbox.is_unread(forwarded.batch)
+                if not unread and not forwarded.frames:  # it may still be on its way
+                    await asyncio.sleep(max(0, too_late_at - time.monotonic()))
                 raise RelayBroke(unread=unread)
         raise StoreDown
 
@@ -316,8 +345,7 @@ class ReplicaRelay:
         elif kind == "pong":  # a reply that had finished would have come first
             for number in peer.forwarded.keys() & set(frame["unknown"]):
                 peer.forwarded[number].end("broke")
-        elif kind == "request" and self._mailbox.is_behind:
-            # Its client may have been told that the outcome is unknown, seen that nothing ran, and sent it again.
+        elif kind == "request" and self._is_late(frame):
             self._mailbox.send(name, {"is": "returned", "id": frame["id"], "number": 1})
         elif kind == "request":
             reply = _RemoteReply(self._mailbox, name, frame["id"], peer.served, is_stream=frame["is_stream"])
@@ -327,6 +355,9 @@ class ReplicaRelay:
                 served.drop(hung_up=True)
         elif (forwarded := peer.forwarded.get(frame.get("id", 0))) is not None and not forwarded.ended.done():
             _pass_on(frame, forwarded)
+
+    def _is_late(self, request: Json) -> bool:
+        return time.monotonic() > request["start_by"] if "start_by" in request else self._mailbox.is_behind
 
     def _break(self, name: str) -> None:
         if (peer := self._peers.get(name)) is None:

@@ -11,8 +11,9 @@ import math
 import random
 import re
 import secrets
+import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,6 +21,7 @@ from urllib.parse import unquote, urlsplit
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.connection import SSLConnection
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError
 from redis.backoff import NoBackoff
@@ -34,6 +36,7 @@ _Address = tuple[str, int]
 
 _MAX_CONNECTIONS = 32
 _MAX_SENDS = 4
+_MAX_REPORTED_CAUSES = 10
 _FROZEN_SECONDS = 0.5
 _PROMPT_MILLISECONDS = 50
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
@@ -66,6 +69,27 @@ redis.call('LINDEX', KEYS[1], 0) redis.call('LPOP', KEYS[1]) redis.call('LREM', 
 {_INFO}
 """
 _NOT_ALLOWED = re.compile(r"unknown (redis )?command|permission|can't run this command|not allowed", re.IGNORECASE)
+
+# Redis 6.2 wraps this in a script's error, so only the words tell.
+_FULL = "used memory > 'maxmemory'"
+
+
+def _connection_to_nodes_of(names: list[str]) -> type[SSLConnection]:
+    """A cluster may announce its nodes by IP address, while their certificate has only the name in `store.url`."""
+
+    class NodeConnection(SSLConnection):
+        def _connection_arguments(self) -> Mapping[str, Any]:
+            return {**super()._connection_arguments(), "server_hostname": self._certified_name}
+
+        async def _connect(self) -> None:
+            for self._certified_name in (self.host, *names[:-1]):
+                with contextlib.suppress(ssl.SSLCertVerificationError):
+                    await super()._connect()  # type: ignore[no-untyped-call]
+                    return
+            self._certified_name = names[-1]
+            await super()._connect()  # type: ignore[no-untyped-call]
+
+    return NodeConnection
 
 
 class RedisClient:
@@ -105,6 +129,11 @@ class RedisClient:
             # In a new order each time, because a frozen node holds up those after it.
             nodes = [ClusterNode(*node) for node in random.sample(sorted(self._nodes), len(self._nodes))]
             self.redis = RedisCluster(startup_nodes=nodes, **options)
+            if is_tls:  # the client takes no connection class as an argument
+                connection_class = _connection_to_nodes_of([host for host, _ in addresses])
+                self.redis.get_connection_kwargs()["connection_class"] = connection_class
+                for node in self.redis.nodes_manager.startup_nodes.values():
+                    node.connection_class = connection_class
 
     def _through_sentinels(
         self, settings: StoreSettings, addresses: list[_Address], path: list[str], options: dict[str, Any]
@@ -160,12 +189,15 @@ def _fields(info: bytes) -> dict[str, str]:
 
 
 def _cause_of(error: Exception) -> str:
-    if isinstance(error, MasterNotFoundError):  # its own text lists the client's objects
+    text = str(error).partition(", with args")[0]  # Redis goes on to quote the command's arguments
+    if _FULL in text:
+        return "The store is full. Raise its maxmemory, or wait for its entries to expire."
+    if isinstance(error, MasterNotFoundError):
         return (
-            "No Sentinel names a primary. Check the addresses and the name in store.url, and store.sentinel_password."
+            "No Sentinel names a primary. Check the addresses and the name in store.url, and store.sentinel_password. "
+            + re.sub(r"<redis\..*?>\)> - ", "", text)  # its text lists the client's objects
         )
-    # Only the first words, because Redis may quote a command's arguments.
-    cause = f"{type(error).__name__}: {str(error).partition(', with args')[0][:120] or 'store.timeout passed'}"
+    cause = f"{type(error).__name__}: {text or 'store.timeout passed'}"
     is_about_password = isinstance(error, exceptions.AuthenticationError)
     return f"{cause} Check store.password, or the password in store.url." if is_about_password else cause
 
@@ -180,8 +212,9 @@ class RedisStore:
         self._timeout = settings.timeout
         # In a cluster only one shard may be down, so `ping` asks the one that failed.
         self._failed_key = "probe"
-        self._reported: str | None = None
-        self._warned_of: str | None = None
+        # The causes that the log has had during this outage.
+        self._reported: set[str] = set()
+        self._has_warned = False
         self._following = spawn(self._follow_sentinel()) if self._client.mode == "sentinel" else None
 
     async def _follow_sentinel(self) -> None:
@@ -217,8 +250,11 @@ class RedisStore:
             raise StoreDown from None
 
     def _go_down(self, key: str, cause: str) -> None:
-        if self.is_up:
+        """The cause may change during an outage, as when the store comes back and is full."""
+        if cause not in self._reported and len(self._reported) < _MAX_REPORTED_CAUSES:
+            self._reported.add(cause)
             log.warning("store_down", error=cause)
+        if self.is_up:
             self.is_up, self._failed_key = False, key
 
     async def _command(self, key: str, *words: str | bytes | float, wait: float = 0) -> Any:
@@ -242,31 +278,28 @@ class RedisStore:
         except exceptions.MovedError:
             info = {"cluster_enabled": "1"}
         except exceptions.ResponseError as error:
-            if _NOT_ALLOWED.search(cause := str(error).partition(", with args")[0]) is None:
+            cause = str(error).partition(", with args")[0]
+            if _FULL in cause or _NOT_ALLOWED.search(cause) is None:
                 raise
             return (
-                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL and BLMOVE: {cause[:200]}. "
+                f"the store must be Redis 6.2 or later, or Valkey, and allow EVAL and BLMOVE: {cause}. "
                 "If that address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
             )
         if info.get("cluster_enabled") == "1" and self._client.mode != "cluster":
             return "the store is in cluster mode, so store.url must start with redis+cluster:// or rediss+cluster://"
         if not info and self._client.mode in ("sentinel", "cluster"):
             return "the store must allow INFO, which is how the gateway notices a failover"
-        # These two are only warnings, because the gateway works on such a store until it fills up or fails over.
-        if not info:
-            self._warn("the store forbids INFO, so a failover would go unnoticed and could run a tool twice. Allow it.")
+        if not info and not self._has_warned:  # a single server may never fail over
+            self._has_warned = True
+            risk = "the store forbids INFO, so a failover would go unnoticed and could run a tool twice. Allow it."
+            log.warning("store_at_risk", error=risk)
         policy = info.get("maxmemory_policy", "noeviction")
         if info.get("maxmemory", "0") != "0" and policy != "noeviction" and not self._settings.allow_eviction:
-            self._warn(
-                f"the store drops keys when it is full (maxmemory-policy {policy}), which would lose approvals. "
-                "Set its maxmemory-policy to noeviction, or accept the risk with store.allow_eviction."
+            return (
+                f"the store drops keys when it is full (maxmemory-policy {policy}), which can lose an approval, or "
+                "let one count twice. Set its maxmemory-policy to noeviction, or accept the risk with store.allow_eviction."
             )
         return None
-
-    def _warn(self, risk: str) -> None:
-        if risk != self._warned_of:
-            self._warned_of = risk
-            log.warning("store_at_risk", error=risk)
 
     async def ping(self) -> None:
         if not self.is_up:  # its connections may lead nowhere now, or to a server that is no longer the primary
@@ -275,13 +308,14 @@ class RedisStore:
         try:
             await self.check()
         except ConfigError as problem:
-            if self._reported != str(problem):
+            if str(problem) not in self._reported:
                 log.error("store_unfit", error=str(problem))
-            self.is_up, self._reported = False, str(problem)
+            self.is_up = False
+            self._reported.add(str(problem))
             raise StoreDown from None
         if not self.is_up:
             log.info("store_up")
-        self.is_up, self._reported = True, None
+        self.is_up, self._reported = True, set()
 
     async def primary(self, key: str) -> Primary:
         info = _fields(await self._command(key, "EVAL", _INFO, 1, self._prefix + key))

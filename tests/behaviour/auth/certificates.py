@@ -27,7 +27,8 @@ class Authority:
         key, key_file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         lock = serialization.BestAvailableEncryption(password) if password else serialization.NoEncryption()
         key_file.write_bytes(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, lock))
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
+        subject = x509.DNSName(address) if address[0].isalpha() else x509.IPAddress(ipaddress.ip_address(address))
+        names = x509.SubjectAlternativeName([subject])
         return {"cert_file": self._sign(name, key, names), "key_file": key_file}
 
     def trust(self):

@@ -13,6 +13,7 @@ from gateway.config.values import ConfigError
 from tests.behaviour.bridging.helpers import stocked
 from tests.behaviour.conversations.helpers import where
 from tests.support.deployments import KEY, at
+from tests.support.processes import free_port
 from tests.support.scripted_clients import accept, until
 from tests.system.cluster import store_contract
 from tests.system.cluster.servers import legacy_server, resumable_server
@@ -222,6 +223,7 @@ async def test_dropped_connections_to_a_healthy_store_fail_no_relayed_call(rig, 
     [
         (["--rename-command", "EVAL", ""], "allow EVAL"),
         (["--user", "default", "on", "nopass", "~*", "+@all", "-@scripting"], "allow EVAL"),
+        (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], "volatile-ttl.*store.allow_eviction"),
     ],
 )
 async def test_a_store_that_lacks_something_stops_the_start(rig, start_redis, options, problem):
@@ -233,7 +235,6 @@ async def test_a_store_that_lacks_something_stops_the_start(rig, start_redis, op
     ("options", "allow_eviction", "risks"),
     [
         (["--user", "default", "on", "nopass", "~*", "+@all", "-info"], False, ["forbids INFO"]),
-        (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], False, ["maxmemory-policy volatile-ttl"]),
         (["--maxmemory", "50mb", "--maxmemory-policy", "volatile-ttl"], True, []),
     ],
 )
@@ -245,9 +246,22 @@ async def test_a_risky_store_still_serves_with_one_warning(rig, start_redis, opt
         await a.cluster.records.store.ping()
     warnings = [line["error"] for line in logs if line["event"] == "store_at_risk"]
     assert all(risk in warning for risk, warning in zip(risks, warnings, strict=True))
-    b = await serve(rig, server, url=redis.url)
+    b = await serve(rig, server, url=redis.url, allow_eviction=allow_eviction)
     asked = await rig.modern(url=a.url).call("approve")
     assert (await rig.modern(url=b.url).retry(asked, FIRST)).text == "a"
+
+
+@pytest.mark.parametrize("was_down", [False, True])
+async def test_a_full_store_is_named_as_such_and_joined_once_it_has_room(rig, start_redis, was_down):
+    port, server = free_port(), await legacy_server(rig)
+    with capture_logs() as logs:
+        redis = None if was_down else start_redis("--maxmemory", 1, port=port)
+        gateway = await serve(rig, server, url=f"redis://127.0.0.1:{port}", lease=1)
+        redis = redis or start_redis("--maxmemory", 1, port=port)
+        await until(lambda: any("The store is full" in line.get("error", "") for line in logs))
+    assert not gateway.cluster.has_joined and "6.2" not in str(logs)
+    ask(redis, "CONFIG", "SET", "maxmemory", 0)
+    await until(lambda: gateway.cluster.has_joined)
 
 
 async def test_a_store_that_loses_something_later_is_shown_as_down_until_it_has_it_again(rig, start_redis):

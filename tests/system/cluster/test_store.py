@@ -6,6 +6,7 @@ import json
 import subprocess
 
 import pytest
+from redis import Redis
 from structlog.testing import capture_logs
 
 from gateway.cluster.store.base import StoreDown
@@ -13,9 +14,11 @@ from gateway.cluster.store.records import open_record, seal_record
 from gateway.cluster.store.redis_store import RedisStore
 from gateway.config.settings import StoreSettings
 from gateway.core.exchange.faults import Fault
+from tests.behaviour.auth.certificates import Authority
 from tests.support.deployments import KEY
 from tests.support.memory_store import MemoryStore
 from tests.support.processes import free_port
+from tests.support.scripted_clients import until
 from tests.support.tools import ROOT, require
 from tests.system.cluster.store_contract import CHECKS, SEALER
 
@@ -101,6 +104,52 @@ async def test_tls_and_a_password(start_redis, tmp_path):
     assert not await works(password="p@ss/word")
 
 
+async def cause_of_failure(**settings):
+    store = RedisStore(StoreSettings(timeout=30, **settings))
+    with capture_logs() as logs, pytest.raises(StoreDown):
+        await store.ping()
+    await store.close()
+    return logs[0]["error"]
+
+
+def start_with_tls(start_redis, authority, certified, *options):
+    files, port = authority.issue("store", certified), free_port()
+    tls = ["--tls-cert-file", files["cert_file"], "--tls-key-file", files["key_file"], "--tls-auth-clients", "no"]
+    return start_redis("--port", 0, "--tls-port", port, *tls, *options, port=port).port
+
+
+@pytest.mark.parametrize("certified", ["localhost", "127.0.0.1", "another.example"])
+async def test_a_tls_cluster_that_announces_addresses_needs_only_the_name_in_its_url(start_redis, tmp_path, certified):
+    authority = Authority(tmp_path)
+    cluster = ["--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1"]
+    tls = ["--tls-cluster", "yes", "--tls-ca-cert-file", authority.file]
+    port = start_with_tls(start_redis, authority, certified, *cluster, *tls)
+    with Redis("127.0.0.1", port, ssl=True, ssl_cert_reqs="none", protocol=2) as node:
+        node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        if certified != "another.example":
+            await until(lambda: node.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
+    settings = {"url": f"rediss+cluster://localhost:{port}", "ca_file": authority.file}
+    if certified == "another.example":
+        assert "certificate is not valid for 'localhost'" in await cause_of_failure(**settings)
+        return
+    if certified == "127.0.0.1":
+        settings["url"] = f"rediss+cluster://127.0.0.1:{port}"
+    store = RedisStore(StoreSettings(timeout=30, **settings))
+    await store.put("k", b"1", 60)
+    store.is_up = False  # its next client starts from the announced address too
+    await store.ping()
+    assert await store.get("k") == b"1"
+    await store.close()
+
+
+@pytest.mark.parametrize("url", ["rediss://{}", "rediss+cluster://{}", "rediss+sentinel://{}/main"])
+async def test_an_error_is_not_cut_before_its_cause(start_redis, tmp_path, url):
+    port = start_with_tls(start_redis, Authority(tmp_path), "127.0.0.1")
+    cause = await cause_of_failure(url=url.format(f"127.0.0.1:{port}"), password="hush", sentinel_password="hush")
+    assert "unable to get local issuer certificate" in cause
+    assert "hush" not in cause and "<redis" not in cause
+
+
 async def test_a_wrong_password_or_sentinel_is_logged_with_the_setting_to_check(start_redis):
     port = start_redis("--requirepass", "right").port
     urls = {
@@ -108,11 +157,7 @@ async def test_a_wrong_password_or_sentinel_is_logged_with_the_setting_to_check(
         f"redis+sentinel://127.0.0.1:{port}/m": "sentinel_pass",
     }
     for url, setting in urls.items():
-        store = RedisStore(StoreSettings(url=url, timeout=30))
-        with capture_logs() as logs, pytest.raises(StoreDown):
-            await store.ping()
-        await store.close()
-        assert setting in logs[0]["error"]
+        assert setting in await cause_of_failure(url=url)
 
 
 @pytest.mark.parametrize("has_old_key", [True, False])
