@@ -82,12 +82,15 @@ def _connection_to_nodes_of(names: list[str]) -> type[SSLConnection]:
             return {**super()._connection_arguments(), "server_hostname": self._certified_name}
 
         async def _connect(self) -> None:
-            for self._certified_name in (self.host, *names[:-1]):
-                with contextlib.suppress(ssl.SSLCertVerificationError):
+            untried = list(dict.fromkeys([self.host, *names]))
+            while True:
+                self._certified_name = untried.pop(0)
+                try:
                     await super()._connect()  # type: ignore[no-untyped-call]
                     return
-            self._certified_name = names[-1]
-            await super()._connect()  # type: ignore[no-untyped-call]
+                except ssl.SSLCertVerificationError:
+                    if not untried:
+                        raise
 
     return NodeConnection
 
@@ -297,7 +300,8 @@ class RedisStore:
         if info.get("maxmemory", "0") != "0" and policy != "noeviction" and not self._settings.allow_eviction:
             return (
                 f"the store drops keys when it is full (maxmemory-policy {policy}), which can lose an approval, or "
-                "let one count twice. Set its maxmemory-policy to noeviction, or accept the risk with store.allow_eviction."
+                "let one count twice. Set its maxmemory-policy to noeviction, "
+                "or accept the risk with store.allow_eviction."
             )
         return None
 

@@ -23,7 +23,8 @@ def test_a_short_soak_of_replicas_passes(tmp_path):
     require("redis-server")
     printed = run([*SOAK, "--replicas", "--calls", 2000, "--result", tmp_path / "1.json"], cwd=ROOT, timeout=280).stdout
     assert printed.startswith("2,000 calls")
-    for row in ("Tools run twice | 0", *(f"{fault} | 1" for fault in results.FAULTS), *(kind.feature for kind in KINDS)):
+    faults = [f"{fault} | 1" for fault in results.FAULTS]
+    for row in ("Tools run twice | 0", *faults, *(kind.feature for kind in KINDS)):
         assert f"| {row} |" in printed
     assert results.summary(results.read_parts([tmp_path / "1.json"])) == printed.strip()
 
