@@ -13,7 +13,6 @@ from tests.behaviour.bridging.helpers import (
     SAMPLE,
     SAMPLED,
     YES,
-    idle,
     refusal,
     said,
     served,
@@ -284,9 +283,11 @@ async def test_a_late_retry_gets_the_outcome_of_a_server_that_gave_up_first(rig)
 
     asked = await rig.modern().call("impatient")
     server.release.set()
-    await idle(rig)
+    await until(lambda: rig.clock.has_timer(599))
     await rig.clock.advance(500)
-    assert (await rig.modern().retry(asked, YES)).error["message"] == "Request timed out"
+    told = await rig.modern().retry(asked, YES)
+    assert (told.text, told.result["isError"]) == ("Request timed out", True)
+    assert "send it again" in told.result["content"][1]["text"]
     assert server.answers() == []
 
 

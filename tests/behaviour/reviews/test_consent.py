@@ -1,6 +1,7 @@
 """Only a person's own act approves, and what a person decided is not lost."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -21,6 +22,8 @@ from tests.behaviour.reviews.helpers import (
     hitl,
     reviewed,
 )
+from tests.support.gateways import gateway_command
+from tests.support.processes import free_port
 from tests.support.scripted_clients import EVERYTHING, accept, until
 from tests.support.scripted_server import MODERN, text
 
@@ -197,3 +200,26 @@ async def test_a_pydantic_form_is_repaired_and_its_answer_mapped_back(rig, era, 
     repaired = {"type": "object", "properties": {"tier": {"type": "string", "enum": shown}}}
     assert (question["params"]["requestedSchema"], answers(reply)) == (repaired, [accept(tier=values[1])])
     assert len(server.got("tools/call")) == (2 if revision == MODERN else 1)
+
+
+@pytest.mark.slow
+async def test_a_review_that_a_headless_run_leaves_behind_says_that_the_agent_has_gone(rig, tmp_path):
+    server, config = await asking_server(rig), tmp_path / "gateway.yaml"
+    config.write_text(f"upstream: {server.url}\nreview: {{access: link, listen: '127.0.0.1:{free_port()}'}}\n")
+    hello = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "headless", "version": "1"}}
+
+    async def run(visit=None):
+        pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+        process = await asyncio.create_subprocess_exec(*gateway_command("stdio", "--config", config), **pipes)
+        try:
+            for method, params in (("initialize", hello), ("tools/call", {"name": "deploy", "arguments": ASK})):
+                request = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+                process.stdin.write(json.dumps(request).encode() + b"\n")
+                reply = json.loads(await process.stdout.readline())
+            return await Page.open(rig.http, visit) if visit else hitl(reply["result"])["review_url"]
+        finally:
+            process.stdin.close()
+            await process.wait()
+
+    assert "The agent has gone." in (await run(visit=await run())).text
+    assert [item.message["result"] for item in server.answers()] == [{"action": "cancel"}] * 2

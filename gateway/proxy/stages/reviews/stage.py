@@ -69,9 +69,7 @@ class ReviewStage:
             lend_modes(call)
         if self._settings.review.all and choices != {"never"}:
             call.rules, choices = replace(call.rules, review="always"), choices | {"always"}
-        # A client that has every mode may yet cancel a question unseen. But it may finish a server's own rounds.
-        needs_review = bool(call.client.reviewed_modes) or "always" in choices
-        is_reviewed = needs_review or (choices != {"never"} and not (call.retry or {}).get("requestState"))
+        is_reviewed = choices != {"never"}  # even a client that has every mode may cancel a question unseen
         app = self._app if "form" in call.client.reviewed_modes and shows_apps(call.client) else None
         if call.method == mcp.LIST_TOOLS:
             outcome = await self._inner(call, _NoReviewChannel(call, channel, reviews_everything="always" in choices))
@@ -88,7 +86,7 @@ class ReviewStage:
         return outcome if app is None else _for_app_host(call, outcome)
 
     async def _run(self, call: Call, channel: Channel, choices: set[str], *, may_use_app: bool) -> Outcome:
-        if call.relays_rounds:
+        if call.relays_rounds and _must_see_questions(call, choices):
             call.keep_questions_in_sight()
         if (status := await self._cases.same_call(call)) is not None:
             return await self._through_gates(partial(self._tools.join, status), call, channel)
@@ -125,6 +123,17 @@ class _NoReviewChannel(WatchedChannel):
             question.refuse("This question needs a review, and the gateway cannot tell which call it belongs to.")
         else:
             self._channel.ask(question)
+
+
+def _must_see_questions(call: Call, choices: set[str]) -> bool:
+    """Two modern peers keep their own rounds where holding them would only catch a `cancel`, and could do harm.
+
+    A held round would not outlast the refresh of a forwarded token, and one that has begun cannot be taken over.
+    """
+    if call.client.reviewed_modes or "always" in choices:
+        return True
+    has_forwarded_token = call.caller.has_credential and not call.caller.verified
+    return not has_forwarded_token and "requestState" not in (call.retry or {})
 
 
 def _allows_app(review: ReviewSettings) -> bool:
