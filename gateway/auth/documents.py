@@ -10,10 +10,9 @@ import aiohttp
 from yarl import URL
 
 from gateway import __version__
-from gateway.auth.proxies import proxy_for
+from gateway.auth.proxies import proxy_for, why_unreachable
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
-from gateway.core.network_errors import describe_certificate_error, describe_os_error
 from gateway.core.wire import codec
 
 _MAX_BYTES = 2**20
@@ -134,18 +133,8 @@ async def _session_for(
     except TimeoutError:
         raise UnavailableError(f"no answer within {seconds:g} s") from None
     except (aiohttp.ClientError, OSError, ValueError, ConfigError) as error:
-        raise UnavailableError(cause_of(error)) from None
-
-
-def cause_of(error: Exception) -> str:
-    """aiohttp's own messages are not used, because some quote the URL with its secrets."""
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return describe_certificate_error(error.certificate_error)
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return f"the proxy answered HTTP {error.status}"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return describe_os_error(error.os_error)
-    return str(error) if isinstance(error, ConfigError) else f"the request failed with {type(error).__name__}"
+        cause = str(error) if isinstance(error, ConfigError) else why_unreachable(error)
+        raise UnavailableError(cause or f"the request failed with {type(error).__name__}") from None
 
 
 async def _object_in(response: aiohttp.ClientResponse) -> codec.Json | None:

@@ -1,12 +1,38 @@
-"""Chooses the HTTP proxy for an address, from a setting or from the usual environment variables."""
+"""The way to an address: its proxy, from a setting or the usual variables, and why a connection did not open."""
 
 import contextlib
 import ipaddress
+import os
+import socket
+import ssl
 import urllib.request
 
+import aiohttp
 from yarl import URL
 
 from gateway.config.values import ConfigError, is_loopback
+
+# OpenSSL's codes for missing key identifiers, basic constraints that are not critical, and a missing key usage.
+_STRICT_CHECKS = (85, 86, 89, 92)
+_MISSING_EXTENSIONS = (
+    ". Python 3.13 and later demand extensions that a plain `openssl req -x509` leaves out. Issue the "
+    "authority's certificate again with `-addext keyUsage=critical,keyCertSign,cRLSign` and critical basic "
+    "constraints, and the server's with an authorityKeyIdentifier"
+)
+
+
+def why_unreachable(error: Exception) -> str | None:
+    """None for an error of another kind. aiohttp's own messages are not used, because some quote the URL's secrets."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {error.status}"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        is_strict = getattr(error.certificate_error, "verify_code", None) in _STRICT_CHECKS
+        return f"its certificate was refused: {error.certificate_error}{_MISSING_EXTENSIONS if is_strict else ''}"
+    if not isinstance(error, aiohttp.ClientConnectorError):
+        return None
+    if error.os_error.errno and not isinstance(error.os_error, ssl.SSLError | socket.gaierror):
+        return os.strerror(error.os_error.errno).lower()
+    return str(error.os_error) or "the connection was reset"
 
 
 def proxy_for(url: URL, setting: str | None = None) -> URL | None:

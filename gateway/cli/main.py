@@ -59,6 +59,7 @@ class Commands(click.Group):
 def main() -> None:
     """Lets any MCP client talk to any MCP server, whatever revision each speaks."""
     # A result must not be lost to the locale after its tool has run. Only a terminal keeps an encoding of its own.
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    # The demo only draws, and has a form in plain ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper) and click.get_current_context().invoked_subcommand != "demo":
         has_own = sys.stdout.isatty() and sys.stdout.encoding != "ascii"
         sys.stdout.reconfigure(encoding=None if has_own else "utf-8", errors="backslashreplace")

@@ -16,14 +16,7 @@ from gateway.core.wire import jsonrpc, mcp, sealing
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.modern.call import CallState, ModernCall
 from gateway.proxy.downstream.modern.envelope import OpenRequest, open_envelope
-from gateway.proxy.downstream.modern.parked_calls import (
-    CallRounds,
-    RequestState,
-    Round,
-    answers_of,
-    expired,
-    open_state,
-)
+from gateway.proxy.downstream.modern.parked_calls import CallRounds, RequestState, Round, answers_of, open_state
 from gateway_rules import answer_problem
 
 _MAX_ATTEMPTS = 5
@@ -73,7 +66,7 @@ class RetryDispatcher:
             await self._serve_kept(kept, state, retry, request)
             return True
         if state.review is not None:
-            self._check_expiry(state)
+            state.check_expiry(self._context.clock)
             await services.takeover.refuse_if_left(review_place(state.review["case_id"]))
             self._return_to_review(state.review, retry, request)
             return True
@@ -85,14 +78,10 @@ class RetryDispatcher:
             return True
         if await services.forward_if_alive(owner, incoming, reply):
             return True
-        self._check_expiry(state)
+        state.check_expiry(self._context.clock)
         if record is None or (record["spent"] and not is_unused_claim) or record["round"] != state.round:
             raise UnknownOutcome("the replica that held the call is gone, and no other can safely finish it")
         return await self._take_over(record, state, retry, request)
-
-    def _check_expiry(self, state: RequestState) -> None:
-        if state.expires < self._context.clock.wall():
-            raise expired()
 
     async def _is_ours(self, state: RequestState) -> bool:
         if (call := self._calls.find(state.call)) is None:
@@ -129,7 +118,7 @@ class RetryDispatcher:
         assert state.call is not None
         earlier = _earlier_answers(record, state, answers)
         await self._context.check_caller(retry)  # which also shows that the server can be reached from here
-        self._check_expiry(state)
+        state.check_expiry(self._context.clock)
         ttl = state.expires - self._context.clock.wall() + self._context.settings.timeouts.repeat
         if not await services.claims.take_over(call_key(state.call), record, ttl):
             return False

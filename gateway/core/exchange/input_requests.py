@@ -2,12 +2,12 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, UrlConsent
-from gateway.core.exchange.faults import Fault, UnknownOutcome
+from gateway.core.exchange.faults import ClientFault, Fault, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel, PreparedAnswer, Question
 from gateway.core.wire import jsonrpc, mcp
@@ -91,3 +91,14 @@ class AnswerTimeout:
 
 def answer_unconfirmed(setting: str) -> UnknownOutcome:
     return UnknownOutcome(f"the server did not confirm that it got the answer ({setting})")
+
+
+def prepare_answers(questions: Mapping[str, Question], answers: Json) -> dict[str, PreparedAnswer]:
+    """For a client's `inputResponses`. Raises for the first malformed answer, and passes over unknown keys."""
+    prepared = {}
+    for key, question in questions.items():
+        if key in answers:
+            if not isinstance(answers[key], dict):
+                raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
+            prepared[key] = question.prepare(Outcome(answers[key]))
+    return prepared

@@ -23,7 +23,7 @@ from gateway.core.exchange.faults import Fault, NotDelivered, UnknownOutcome, as
 from gateway.core.exchange.input_requests import answer_unconfirmed
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Question
+from gateway.core.exchange.question import PreparedAnswer, Question
 from gateway.core.log import logging_about
 from gateway.core.wire import codec, mcp, sealing
 from gateway.core.wire.codec import Json
@@ -33,7 +33,6 @@ from gateway.proxy.downstream.modern.envelope import OpenRequest, completed
 from gateway.proxy.downstream.modern.parked_calls import (
     CallRounds,
     CallSharing,
-    Delivery,
     FinishedCall,
     ParkedCalls,
     RequestState,
@@ -354,14 +353,15 @@ class ModernCall:
             self._attach(request)
             self._delivering = spawn(self._deliver(round_, given, deliveries))
 
-    async def _deliver(self, round_: Round, given: dict[str, str], deliveries: list[Delivery]) -> None:
+    async def _deliver(self, round_: Round, given: dict[str, str], deliveries: dict[str, PreparedAnswer]) -> None:
         try:
-            for delivery in deliveries:
+            for key, answer in deliveries.items():
                 if self.state is CallState.DELIVERING:
                     with logging_about(self.call):
-                        await delivery.answer.send()
-                    round_.delivered[delivery.key] = given[delivery.key]
-                    self.rounds.waits_at_url |= delivery.opens_url
+                        await answer.send()
+                    round_.delivered[key] = given[key]
+                    is_accepted = answer.as_given.body.get("action") == "accept"
+                    self.rounds.waits_at_url |= is_accepted and answer.question.opens_url
         except NotDelivered as fault:
             if self._move(CallEvent.NOT_DELIVERED):
                 round_.given = self.rounds.answering = None

@@ -21,7 +21,6 @@ from gateway.proxy.downstream.modern.parked_calls import (
     ParkedCalls,
     RequestState,
     answers_of,
-    expired,
     open_state,
 )
 
@@ -72,8 +71,7 @@ class ModernDownstream:
         state.check(call)
         if state.call is not None:
             return state
-        if state.expires < self._context.clock.wall():
-            raise expired()
+        state.check_expiry(self._context.clock)
         call.placement.server = state.server
         call.restore_server_state(state.server_state)
         return None
@@ -99,8 +97,7 @@ class ModernDownstream:
     def _find(self, state: RequestState) -> ModernCall | FinishedCall:
         if (found := self.calls.find(state.call)) is not None:
             return found
-        if state.expires < self._context.clock.wall():
-            raise expired()
+        state.check_expiry(self._context.clock)
         if state.replica != self._context.replica:
             raise StateFault(
                 "other_replica",

@@ -11,6 +11,7 @@ from gateway.config.limits import LimitSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import ClientFault, Fault, StateFault
+from gateway.core.exchange.input_requests import prepare_answers
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import PreparedAnswer, Question
 from gateway.core.kept import Kept, drop_oldest
@@ -20,6 +21,9 @@ from gateway.core.wire.sealing import BrokenSealError, Sealer, UnknownKeyError
 from gateway.limits.callers import ByCaller
 from gateway.limits.memory import LARGE_BYTES, budget_for
 from gateway.proxy.downstream.modern.envelope import OpenRequest
+
+if TYPE_CHECKING:
+    from gateway.proxy.downstream.modern.call import ModernCall
 
 # A client repeats its latest retry, so older rounds only take up memory.
 _ROUNDS_KEPT = 4
@@ -51,15 +55,6 @@ class Round:
         if contradicts or (self.given is not None and given != self.given):
             raise spent()
         return given
-
-
-@dataclass(slots=True)
-class Delivery:
-    """An answer that has been checked, and is ready to go to the server."""
-
-    key: str
-    answer: PreparedAnswer
-    opens_url: bool
 
 
 class CallRounds:
@@ -133,16 +128,9 @@ class CallRounds:
         rounds = tuple(self._rounds.values())
         return rounds if all(round_.reply is not None for round_ in rounds) else ()
 
-    def deliveries(self, round_: Round, answers: Json) -> list[Delivery]:
+    def deliveries(self, round_: Round, answers: Json) -> dict[str, PreparedAnswer]:
         """Raises for the first malformed answer, before any is sent."""
-        deliveries = []
-        for key in round_.keys:
-            if key in answers and (question := self.questions.get(key)) is not None:
-                if not isinstance(answer := answers[key], dict):
-                    raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
-                opens_url = question.opens_url and answer.get("action") == "accept"
-                deliveries.append(Delivery(key, question.prepare(Outcome(answer)), opens_url))
-        return deliveries
+        return prepare_answers({key: self.questions[key] for key in round_.keys if key in self.questions}, answers)
 
 
 def size_of(reply: Outcome | Fault) -> int:
@@ -238,6 +226,10 @@ class RequestState(NamedTuple):
             )
         scopes.require(retry.caller, self.needed_scopes or ())
 
+    def check_expiry(self, clock: Clock) -> None:
+        if self.expires < clock.wall():
+            raise expired()
+
 
 def digest_of(params: Json) -> str:
     """`_meta` is left out, because progress tokens and trace context change from round to round."""
@@ -315,10 +307,6 @@ class LoneAskers:
 
 def _key_of(call: Call) -> int:
     return hash((call.method, call.name))
-
-
-if TYPE_CHECKING:
-    from gateway.proxy.downstream.modern.call import ModernCall
 
 
 class ParkedCalls:

@@ -13,14 +13,14 @@ For a legacy client, a result with `isError` makes it failed. The last three sta
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, resolve
 from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import ClientFault, Fault, NotDelivered, as_fault
-from gateway.core.exchange.input_requests import AnswerTimeout
+from gateway.core.exchange.input_requests import AnswerTimeout, prepare_answers
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel, PreparedAnswer, Question
 from gateway.core.exchange.task_faults import CANCELLED_REASON, cancelled
@@ -281,26 +281,15 @@ async def serve_modern_client(task: HeldTask, call: Call, timeout: AnswerTimeout
     if call.method == tasks.CANCEL:
         task.interrupt("cancelled", cancelled("the client"))
         task.collect()  # this client need never poll again
-    else:
+    elif isinstance(answers := call.params.get("inputResponses"), dict):
         # A client that hangs up must not cut its own answer short.
-        await asyncio.shield(spawn(_deliver(task, _prepare(task, call.params.get("inputResponses")), timeout)))
+        await asyncio.shield(spawn(_deliver(task, prepare_answers(task.questions, answers).values(), timeout)))
+    else:
+        raise ClientFault("malformed_answer", "tasks/update needs params.inputResponses, as an object.")
     return Outcome({"resultType": "complete"})
 
 
-def _prepare(task: HeldTask, answers: object) -> list[PreparedAnswer]:
-    """Raises for the first malformed answer, before any is sent. Keys that are not open are passed over."""
-    if not isinstance(answers, dict):
-        raise ClientFault("malformed_answer", "tasks/update needs params.inputResponses, as an object.")
-    prepared = []
-    for key, question in task.questions.items():
-        if key in answers:
-            if not isinstance(answers[key], dict):
-                raise ClientFault("malformed_answer", f"The answer {key!r} in inputResponses must be an object.")
-            prepared.append(question.prepare(Outcome(answers[key])))
-    return prepared
-
-
-async def _deliver(task: HeldTask, prepared: list[PreparedAnswer], timeout: AnswerTimeout) -> None:
+async def _deliver(task: HeldTask, prepared: Iterable[PreparedAnswer], timeout: AnswerTimeout) -> None:
     try:
         for answer in prepared:
             if not task.is_over:

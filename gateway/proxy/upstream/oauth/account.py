@@ -245,7 +245,7 @@ class ServerAccount:
         if earlier is not None and (refusal.status == 403 or not settings.scopes):
             scopes |= set(earlier.scopes) - {OFFLINE}  # the flow adds that one where it can
         scopes = scopes.union(more_scopes, refusal.scopes if refusal.status == 403 else ())
-        flow = AuthorizationCodeFlow(self.endpoints, found, self._clock)
+        flow = AuthorizationCodeFlow(found, self._clock)
         # An issuer that has forgotten a client says so only on its own page, and the sign-in would never return. So the
         # earlier client is kept only if it was just seen to work: its token did, or its refresh got a proper refusal.
         # A client that the person gave to `login` is always kept, because nothing could replace it.

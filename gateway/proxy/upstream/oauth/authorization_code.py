@@ -22,13 +22,7 @@ from gateway import __version__
 from gateway.core.clock import Clock
 from gateway.core.log import log
 from gateway.proxy.upstream.oauth.account import StoredSignIn
-from gateway.proxy.upstream.oauth.endpoints import (
-    SECRET_METHODS,
-    AuthorizationEndpoints,
-    Discovery,
-    NoAuthorizationServer,
-    OAuthClient,
-)
+from gateway.proxy.upstream.oauth.endpoints import SECRET_METHODS, Discovery, NoAuthorizationServer, OAuthClient
 from gateway.proxy.upstream.oauth.source import TokenUnavailable, cure_for, quoted
 
 # Gets the sign-in page's URL in front of a person. Its second argument takes the query of an address that the
@@ -45,9 +39,9 @@ _ISSUERS_DENIAL = re.compile("admin|offline|prompt", re.IGNORECASE)
 class AuthorizationCodeFlow:
     """One sign-in. It listens on loopback until the browser comes back, or the time is up."""
 
-    def __init__(self, endpoints: AuthorizationEndpoints, found: Discovery, clock: Clock) -> None:
-        self._endpoints = endpoints
-        self._settings = endpoints.settings
+    def __init__(self, found: Discovery, clock: Clock) -> None:
+        self._endpoints = found.endpoints
+        self._settings = found.endpoints.settings
         self._found = found
         self._clock = clock
         # These three belong to the page that is open.
@@ -92,9 +86,9 @@ class AuthorizationCodeFlow:
 
     async def _ask(self, scopes: frozenset[str], redirect_uri: str, show: ShowPage) -> StoredSignIn:
         found, endpoints, verifier = self._found, self._endpoints, secrets.token_urlsafe(64)
-        page_url = found.required_endpoint("authorization_endpoint", endpoints)
-        token_endpoint = found.token_endpoint(endpoints)
-        revocation_url = found.endpoint("revocation_endpoint", endpoints)
+        page_url = found.required_endpoint("authorization_endpoint")
+        token_endpoint = found.token_endpoint()
+        revocation_url = found.endpoint("revocation_endpoint")
         client = self._client = await self._choose_client(self._client, redirect_uri, scopes)
         self._state, self._response = secrets.token_urlsafe(24), asyncio.get_running_loop().create_future()
         parameters = {
@@ -140,7 +134,7 @@ class AuthorizationCodeFlow:
         is_same_address = earlier is not None and earlier.redirect_uri == redirect_uri
         if earlier is not None and is_same_address and (earlier.scope is None or scopes <= set(earlier.scope.split())):
             return earlier
-        if (address := found.endpoint("registration_endpoint", self._endpoints)) is None:
+        if (address := found.endpoint("registration_endpoint")) is None:
             raise TokenUnavailable(
                 f"its authorization server{quoted(found.issuer)} does not register clients by itself. Register one "
                 "there, and give it as upstream.oauth.client_id and upstream.oauth.redirect_url"

@@ -93,6 +93,9 @@ class AuthorizationEndpoints:
         assert upstream.url is not None and upstream.oauth is not None
         self.settings = settings = upstream.oauth
         self.server_url = URL(upstream.url).with_user(None).with_fragment(None)
+        # The query is left out, because it may hold a key.
+        address = self.server_url.origin() if self.server_url.path == "/" else self.server_url.with_query(None)
+        self.default_resource = str(address) if settings.resource is None else settings.resource
         self._upstream = upstream
         self._seen = seen
         self._clock = clock
@@ -322,6 +325,7 @@ class NoAuthorizationServer(TokenUnavailable):
 class Discovery:
     """`resource` and `resource_scopes` describe the MCP server, and `metadata` its authorization server."""
 
+    endpoints: AuthorizationEndpoints
     resource: str
     resource_scopes: frozenset[str]
     issuer: str
@@ -332,30 +336,22 @@ class Discovery:
     def listed(self, name: str) -> list[str]:
         return _strings(self.metadata.get(name))
 
-    def endpoint(self, name: str, endpoints: AuthorizationEndpoints) -> str | None:
+    def endpoint(self, name: str) -> str | None:
         if not isinstance(address := self.metadata.get(name), str):
             return None
-        endpoints.check_address(address, name)
+        self.endpoints.check_address(address, name)
         return address
 
-    def required_endpoint(self, name: str, endpoints: AuthorizationEndpoints) -> str:
-        if (address := self.endpoint(name, endpoints)) is None:
+    def required_endpoint(self, name: str) -> str:
+        if (address := self.endpoint(name)) is None:
             raise TokenUnavailable(
                 f"the metadata of its authorization server{quoted(self.issuer)} has no {name}. {_NAME_ISSUER}"
             )
         return address
 
-    def token_endpoint(self, endpoints: AuthorizationEndpoints) -> TokenEndpoint:
+    def token_endpoint(self) -> TokenEndpoint:
         methods = tuple(self.listed("token_endpoint_auth_methods_supported"))
-        return TokenEndpoint(self.required_endpoint("token_endpoint", endpoints), self.issuer, methods)
-
-
-def default_resource(endpoints: AuthorizationEndpoints) -> str:
-    """The query is left out, because it may hold a key."""
-    if endpoints.settings.resource is not None:
-        return endpoints.settings.resource
-    url = endpoints.server_url
-    return str(url.origin()) if url.path == "/" else str(url.with_query(None))
+        return TokenEndpoint(self.required_endpoint("token_endpoint"), self.issuer, methods)
 
 
 async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, issuer: str | None) -> Discovery:
@@ -363,7 +359,7 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
     document = await _resource_metadata(endpoints, refusal) or {}
     resource = document.get("resource")
     if endpoints.settings.resource is not None or not isinstance(resource, str):
-        resource = default_resource(endpoints)
+        resource = endpoints.default_resource
     elif not _covers(resource, endpoints.server_url):
         # Otherwise a server could get a token that is meant for another.
         raise TokenUnavailable(
@@ -373,7 +369,7 @@ async def discover(endpoints: AuthorizationEndpoints, refusal: TokenRefusal, iss
     metadata = await _first_usable(endpoints, [issuer] if issuer else _strings(document.get("authorization_servers")))
     # An alias such as Entra's `{tenantid}` is shared by many issuers, so the sign-in is kept under the address.
     name = issuer if issuer and endpoints.settings.issuer_alias else metadata["issuer"]
-    return Discovery(resource, frozenset(_strings(document.get("scopes_supported"))), name, metadata)
+    return Discovery(endpoints, resource, frozenset(_strings(document.get("scopes_supported"))), name, metadata)
 
 
 def default_endpoints(endpoints: AuthorizationEndpoints) -> Discovery:
@@ -385,7 +381,7 @@ def default_endpoints(endpoints: AuthorizationEndpoints) -> Discovery:
         "registration_endpoint": f"{origin}/register",
         "code_challenge_methods_supported": ["S256"],
     }
-    return Discovery(default_resource(endpoints), frozenset(), origin, metadata, is_guessed=True)
+    return Discovery(endpoints, endpoints.default_resource, frozenset(), origin, metadata, is_guessed=True)
 
 
 async def _resource_metadata(endpoints: AuthorizationEndpoints, refusal: TokenRefusal) -> Json | None:

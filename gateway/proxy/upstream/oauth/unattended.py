@@ -12,14 +12,7 @@ from gateway.core.clock import Clock
 from gateway.core.exchange.call import Caller
 from gateway.core.kept import drop_oldest
 from gateway.core.log import log
-from gateway.proxy.upstream.oauth.endpoints import (
-    ID_JAG,
-    AuthorizationEndpoints,
-    OAuthClient,
-    TokenEndpoint,
-    default_resource,
-    discover,
-)
+from gateway.proxy.upstream.oauth.endpoints import ID_JAG, AuthorizationEndpoints, OAuthClient, TokenEndpoint, discover
 from gateway.proxy.upstream.oauth.source import Attempt, TokenRefusal, TokenUnavailable
 from gateway.proxy.upstream.transports.http_response import Response
 
@@ -68,7 +61,7 @@ class UnattendedTokens:
         self._plan: _Plan | None = None
         if oauth.token_url is not None:
             endpoint = TokenEndpoint(oauth.token_url, oauth.issuer)
-            self._plan = _Plan(endpoint, default_resource(self._endpoints), frozenset(oauth.scopes))
+            self._plan = _Plan(endpoint, self._endpoints.default_resource, frozenset(oauth.scopes))
         self._provider: AuthorizationEndpoints | None = None
         if oauth.identity_provider is not None:
             at_provider = oauth.model_copy(update={**dict(oauth.identity_provider), "private_key": None})
@@ -178,7 +171,7 @@ class UnattendedTokens:
         challenge = await self._endpoints.ask_server_for_challenge()
         found = await discover(self._endpoints, challenge, self._issuer)
         scopes = frozenset(self._settings.scopes) or challenge.scopes or found.resource_scopes
-        return _Plan(found.token_endpoint(self._endpoints), found.resource, scopes)
+        return _Plan(found.token_endpoint(), found.resource, scopes)
 
     async def close(self) -> None:
         for request in list(self._requests.values()):

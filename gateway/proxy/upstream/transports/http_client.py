@@ -27,8 +27,7 @@ from gateway.proxy.upstream.oauth.source import TokenSource
 from gateway.proxy.upstream.transports.http_connector import (
     ReusedConnectionClosed,
     ServerConnector,
-    TcpServerConnector,
-    UnixServerConnector,
+    connector_for,
     sends_new_work,
 )
 from gateway.proxy.upstream.transports.http_response import HttpError, Response, challenge_in, reason_in
@@ -136,10 +135,8 @@ class HttpClient:
         return self._limits.max_message_bytes
 
     def _new_connector(self, idle_seconds: float) -> ServerConnector:
-        if self._socket is not None:
-            return UnixServerConnector(f"unix:{self._socket}", idle_seconds, path=str(self._socket))
         through = f" through the proxy {self._proxy.with_user(None).origin()}" if self._proxy else ""
-        return TcpServerConnector(f"{self._origin}{through}", idle_seconds, self._tls)
+        return connector_for(f"{self._origin}{through}", idle_seconds, self._tls, self._socket)
 
     def path_for(self, caller: Caller) -> str:
         """The server's endpoint, with the operator's query and then the caller's."""

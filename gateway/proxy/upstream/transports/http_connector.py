@@ -9,6 +9,7 @@ import ssl
 import time
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -16,14 +17,19 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
+from gateway.auth.proxies import why_unreachable
 from gateway.core.exchange.faults import NotDelivered, UnknownOutcome, refused_while_closing
-from gateway.core.network_errors import describe_certificate_error, describe_os_error
 from gateway.limits.descriptors import NO_CONNECTION_LEFT, descriptor_limits
 
 # A parked call's streams are silent for minutes. These probes notice a vanished server within a minute, and keep
 # NAT gateways from forgetting the connection. macOS has another name for the first option.
 _KEEP_ALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _ANNOUNCED_IDLE_TIMEOUT = re.compile(r"\btimeout\s*=\s*([0-9]{1,9})", re.IGNORECASE)
+_ADVICE: dict[type, str] = {
+    aiohttp.ClientHttpProxyError: "Check upstream.proxy and the proxy variables.",
+    aiohttp.ClientProxyConnectionError: "Check that the proxy is running.",
+    aiohttp.ClientConnectorCertificateError: "See upstream.tls.ca_file.",
+}
 # aiohttp tells the factory of sockets nothing about the request that a socket is for.
 sends_new_work: ContextVar[bool] = ContextVar("sends_new_work", default=False)
 
@@ -116,34 +122,29 @@ class ServerConnector(aiohttp.BaseConnector):
         return response
 
     def _unreachable(self, error: Exception) -> NotDelivered:
-        """aiohttp's own messages are not used, because some quote the URL with its secrets."""
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return NotDelivered("connection_limit", NO_CONNECTION_LEFT, status=503, headers={"Retry-After": "1"})
-        advice = "Check that it is running."
-        if isinstance(error, aiohttp.ClientHttpProxyError):
-            cause, advice = f"the proxy answered HTTP {error.status}", "Check upstream.proxy and the proxy variables."
-        elif isinstance(error, aiohttp.ClientProxyConnectionError):
-            cause, advice = describe_os_error(error.os_error), "Check that the proxy is running."
-        elif isinstance(error, aiohttp.ClientConnectorCertificateError):
-            cause, advice = describe_certificate_error(error.certificate_error), "See upstream.tls.ca_file."
-        elif isinstance(error, aiohttp.ClientConnectorError):
-            cause = describe_os_error(error.os_error)
-        elif isinstance(error, TimeoutError):
+        if isinstance(error, TimeoutError):
             cause = "no connection within timeouts.connect"
         else:
-            cause = f"the connection failed with {type(error).__name__}"
+            cause = why_unreachable(error) or f"the connection failed with {type(error).__name__}"
+        advice = _ADVICE.get(type(error), "Check that it is running.")
         return NotDelivered("upstream_unreachable", f"Cannot reach the server at {self._place}: {cause}. {advice}")
 
 
-class TcpServerConnector(ServerConnector, aiohttp.TCPConnector):
+class _TcpConnector(ServerConnector, aiohttp.TCPConnector):
     """It takes a name's addresses in turn, and starts on the next when one is slow to answer."""
 
-    def __init__(self, place: str, idle_seconds: float, tls: ssl.SSLContext | None) -> None:
-        super().__init__(place, idle_seconds, ssl=tls or True, socket_factory=_socket_with_keep_alive)
 
-
-class UnixServerConnector(ServerConnector, aiohttp.UnixConnector):
+class _UnixConnector(ServerConnector, aiohttp.UnixConnector):
     pass
+
+
+def connector_for(place: str, idle_seconds: float, tls: ssl.SSLContext | None, path: Path | None) -> ServerConnector:
+    """With a `path`, the server is at that Unix socket."""
+    if path is not None:
+        return _UnixConnector(f"unix:{path}", idle_seconds, path=str(path))
+    return _TcpConnector(place, idle_seconds, ssl=tls or True, socket_factory=_socket_with_keep_alive)
 
 
 def _socket_with_keep_alive(address: aiohttp.AddrInfoType) -> socket.socket:
