@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gateway.cluster.dispatch.conversations import ConversationDispatcher, HandleDispatcher, has_stopped
+from gateway.cluster.dispatch.conversations import ConversationDispatcher, HandleDispatcher
+from gateway.cluster.dispatch.drain_notes import DrainNotes
 from gateway.cluster.dispatch.endpoint import ClusterEndpoint, Dispatcher, Services, StreamPosts
 from gateway.cluster.dispatch.late_answers import SharedAnswers
 from gateway.cluster.dispatch.relay import ReplicaRelay
@@ -91,13 +92,17 @@ class Cluster(Replicas):
             share_call=partial(SharedCall, self.takeover.own, settings.timeouts),
             new_id_prefix=lambda: f"{self.membership.replica}.{next(self._session_numbers)}.",
             on_task_end=partial(keep_task, self.records, self.membership),
-            has_stopped=partial(has_stopped, self.membership, settings.sessions),
+            has_replicas=True,
             takeover=self.takeover.stage,
             kept_answers=SharedAnswers(self.records),
         )
 
     def join(self, route: Route, site: Site) -> Site:
-        services = Services(route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics)
+        notes = DrainNotes(route, self.records)
+        services = Services(
+            route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics, notes
+        )
+        services.on_reconnect.append(route.pipeline.state_holders.doubt_all)
         self.takeover.own.routes[route.name] = route
         retries = RetryDispatcher(services)
         sessions = SessionDispatcher(services)
@@ -170,6 +175,9 @@ class Cluster(Replicas):
 
     async def begin_drain(self) -> bool:
         """The other replicas now take over this one's sessions, as their next requests come."""
+        with contextlib.suppress(StoreDown):
+            for joined in list(self._joined.values()):
+                await joined.services.drain_notes.write(self.membership.replica)
         self.membership.is_draining = True
         try:
             await self.membership.renew()

@@ -1,6 +1,6 @@
 """The stages that a route's calls pass between the downstream and the upstream."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from secrets import token_urlsafe
@@ -17,7 +17,8 @@ from gateway.core.wire import codec
 from gateway.core.wire.sealing import Sealer, new_key
 from gateway.proxy.cutover.switch import Switch
 from gateway.proxy.downstream.modern.parked_calls import CallSharing
-from gateway.proxy.stages.conversations.stage import ConversationStage, always_stopped
+from gateway.proxy.stages.conversations.holders import StateHolders
+from gateway.proxy.stages.conversations.stage import ConversationStage
 from gateway.proxy.stages.late_answers import KeptAnswers, LateAnswers
 from gateway.proxy.stages.policy.policy import Policy
 from gateway.proxy.stages.tasks.held import HeldTask
@@ -104,8 +105,7 @@ class Additions:
     new_id_prefix: Callable[[], str] = str
     kept_answers: KeptAnswers | None = None
     on_task_end: Callable[[HeldTask], None] | None = None
-    # Whether the replica that set a conversation's cookie is gone, and the conversation's state with it.
-    has_stopped: Callable[[str], Awaitable[bool]] = always_stopped
+    has_replicas: bool = False
 
 
 _NO_ADDITIONS = Additions()
@@ -128,12 +128,13 @@ class Pipeline:
         )
         gates = [gate for gate in (added.observer, added.admission) if gate is not None]
         self.tasks = Tasks(settings, shared.clock, shared.sealer, shared.replica, gates, added.on_task_end)
+        self.state_holders = StateHolders(
+            self.switch.lost_states, settings.sessions, shared.clock, is_shared=added.has_replicas
+        )
         self.handler: Handler = self.switch
 
         def conversations(handler: Handler) -> Handler:
-            return ConversationStage(
-                handler, settings.sessions, shared.replica, self.switch, shared.clock, added.has_stopped
-            )
+            return ConversationStage(handler, settings.sessions, shared.replica, self.switch, self.state_holders)
 
         # Outermost first. A stage that is off is None.
         stages: list[Stage | None] = [

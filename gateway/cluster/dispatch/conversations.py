@@ -1,21 +1,18 @@
 """Takes a modern client's call to the replica that holds its conversation's upstream session.
 
 A handle names its replica. For other conversations the store does: `conversation:ROUTE:KEY` has the `owner`, whether
-the conversation `has_state`, and how many `losses` it has had because an owner stopped.
+the conversation may have state (`has_state`), and how many `losses` it has had because an owner stopped.
 
 A caller's connections are counted in the memory of the replica that owns its conversation. So a discovery goes there,
 and a cookie that has no record yet goes back to the replica that set it.
 """
 
-import contextlib
 from functools import partial
 
 from gateway.cluster.dispatch.endpoint import Services, modern_method
 from gateway.cluster.dispatch.relay import RelayBroke
 from gateway.cluster.store import failover
 from gateway.cluster.store.base import StoreDown
-from gateway.cluster.store.membership import Membership
-from gateway.config.sessions import SessionSettings
 from gateway.core.exchange.conversation import Conversation
 from gateway.core.exchange.reply import Incoming, Reply
 from gateway.core.kept import drop_oldest
@@ -29,13 +26,6 @@ from gateway.proxy.stages.conversations.signs import conversation_of_request
 _REMEMBER_SECONDS = 86_400.0
 _MAX_OWNED = 100_000
 _MAX_ATTEMPTS = 3
-
-
-async def has_stopped(membership: Membership, settings: SessionSettings, replica: str) -> bool:
-    """For a cookie's replica. Under `kept` the conversation's record knows better. No call fails for this."""
-    with contextlib.suppress(StoreDown):
-        return settings.state != "kept" and await membership.status_of(replica) != "alive"
-    return False
 
 
 class HandleDispatcher:
@@ -80,6 +70,8 @@ class ConversationDispatcher:
         self._life = services.route.settings.sessions.conversation_timeout + _REMEMBER_SECONDS
         # The records of this replica's conversations, the least recently used first.
         self._owned: dict[str, Json] = {}
+        # For a conversation that is being claimed, how many of its losses its last owner has told it of.
+        self._losses_told: dict[str, int] = {}
         services.on_reconnect.append(self._write_again)
 
     def recognises(self, incoming: Incoming) -> bool:
@@ -123,14 +115,22 @@ class ConversationDispatcher:
         is_counted = is_auto and method == mcp.DISCOVER and conversation.sign in ("caller", "local")
         only_looks = method in mcp.HARMLESS and method != mcp.LISTEN and not is_counted
         seen = await services.records.read(self._record_key(conversation.key), self._life)
-        owner = cookies.replica_of_cookie(cookie) if seen is None and cookie and is_auto else seen and seen["owner"]
+        if seen is not None and conversation.key in self._owned:  # it may have moved while this replica was cut off
+            self._owned[conversation.key] = self._owned[conversation.key] | {"owner": seen["owner"]}
+        setter = cookies.replica_of_cookie(cookie) if cookie and is_auto else None
+        owner = seen["owner"] if seen else setter
         is_anothers_to_claim = seen is None and owner != services.replica
         if owner and (only_looks or is_anothers_to_claim) and await services.membership.status_of(owner) == "alive":
             return str(owner)
         if only_looks:
             return services.replica
-        acts = method not in mcp.HARMLESS or (seen is None and cookie is not None and cookies.expects_state(cookie))
-        return await self._claim_unless_owned(conversation.key, seen, acts=acts)
+        first_losses = 0
+        if cookie and setter and is_anothers_to_claim:  # that replica may have run its calls while the store was down
+            note = await services.drain_notes.of(setter)
+            first_losses = int(cookies.expects_state(cookie) or conversation.key not in note.stateless)
+        # Under `auto` any call may run while the store is down, and only a drain note says that none has left state.
+        claim = {"owner": services.replica, "has_state": is_auto or method not in mcp.HARMLESS, "losses": first_losses}
+        return await self._claim_unless_owned(conversation.key, incoming.caller.id, seen, claim)
 
     def _can_serve_alone(self, incoming: Incoming, conversation: Conversation) -> bool:
         """While the store is down. Any other conversation may have its state on another replica."""
@@ -140,24 +140,25 @@ class ConversationDispatcher:
         if self._route.settings.sessions.state == "kept":
             return False
         cookie = cookies.cookie_of(incoming.caller) if conversation.sign == "cookie" else None
-        if conversation.key in self._owned or (cookie and cookies.replica_of_cookie(cookie) == self._services.replica):
+        known = self._owned.get(conversation.key)
+        if (known["owner"] if known else cookie and cookies.replica_of_cookie(cookie)) == self._services.replica:
             return True
         if self._route.known_era("modern") is None:  # the call finds out, and is refused if the server has sessions
             self._route.report_lost_state(conversation.key)
             return True
         return False
 
-    async def _claim_unless_owned(self, key: str, seen: Json | None, *, acts: bool) -> str:
+    async def _claim_unless_owned(self, key: str, caller_id: str, seen: Json | None, claim: Json) -> str:
+        """A draining replica claims too, because it still runs a call that has reached it."""
         services, record_key = self._services, self._record_key(key)
         if seen is None and await services.membership.wait_for_rewrites():
             seen = await services.records.read(record_key, self._life)
-        if seen is not None and await services.membership.status_of(seen["owner"]) == "alive":
-            wanted = seen | {"has_state": seen["has_state"] or acts}
-        elif services.membership.is_draining:
-            return services.replica  # which refuses the call, and the client goes to another
+        if seen is None:
+            wanted = claim
+        elif seen["owner"] == services.replica or await services.membership.status_of(seen["owner"]) == "alive":
+            wanted = seen | {"has_state": seen["has_state"] or claim["has_state"]}
         else:
-            losses = 0 if seen is None else seen["losses"] + seen["has_state"]
-            wanted = {"owner": services.replica, "has_state": acts, "losses": losses}
+            wanted = claim | {"losses": await self._inherit(key, caller_id, seen)}
         record = wanted
         if wanted != seen:
             record = await services.records.update(record_key, partial(_if_still, seen, wanted), self._life) or wanted
@@ -165,11 +166,24 @@ class ConversationDispatcher:
             if record != self._owned.get(key):
                 await failover.require_everywhere(services.records, record_key, record)
             self._note_owned(key, record)
+        else:
+            self._losses_told.pop(key, None)
         return str(record["owner"])
+
+    async def _inherit(self, key: str, caller_id: str, seen: Json) -> int:
+        """Takes what the conversation's last owner has left for it, and returns its new number of losses."""
+        note = await self._services.drain_notes.of(seen["owner"])
+        if caller_id in note.connections:
+            self._route.pipeline.state_holders.connections.inherit(caller_id, *note.connections[caller_id])
+        if key not in note.stateless:
+            return int(seen["losses"] + seen["has_state"])
+        self._losses_told[key] = seen["losses"]
+        return int(seen["losses"])
 
     def _note_owned(self, key: str, record: Json) -> None:
         known = self._owned.pop(key, None)
-        if record["losses"] > (0 if known is None else known["losses"]):
+        told = self._losses_told.pop(key, 0)
+        if record["losses"] > (told if known is None else known["losses"]):
             self._route.report_lost_state(key)
         self._owned[key] = record
         drop_oldest(self._owned, keep=_MAX_OWNED)

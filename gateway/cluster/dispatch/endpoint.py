@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from gateway.cluster.dispatch.drain_notes import DrainNotes
 from gateway.cluster.dispatch.relay import ReplicaRelay
 from gateway.cluster.store.membership import Membership
 from gateway.cluster.store.records import Records
@@ -33,6 +34,7 @@ class Services:
     claims: Claims
     takeover: Takeover
     metrics: Metrics
+    drain_notes: DrainNotes
     # Called when the store is back, and may have lost records.
     on_reconnect: list[Callable[[], object]] = field(default_factory=list)
 

@@ -14,6 +14,7 @@ from gateway.core.background import spawn
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Fault, invalid_request
 from gateway.core.exchange.reply import Incoming
+from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.proxy.downstream.legacy.downstream import unknown_session
@@ -24,6 +25,7 @@ ENDED: Json = {"ended": True}
 # Few enough that the store keeps up with them, and with the requests too.
 _REFRESHES_AT_ONCE = 16
 _CANCELLATIONS_KEPT = 100
+_MOVES_KEPT = 10_000
 
 
 def session_key(route: str, session_id: str) -> str:
@@ -58,6 +60,8 @@ class SessionRecords:
         self._known: dict[str, Json] = {}
         # Open here since before another replica became the owner, so the server's side of them is out of date.
         self._superseded: set[str] = set()
+        # For a session that is moving here, whether it had left no state on its last owner.
+        self._came_stateless: dict[str, bool] = {}
         self._ttl = services.route.settings.sessions.client_idle_timeout
         self._services = services
         self._sessions = services.route.endpoint.legacy.sessions
@@ -194,6 +198,10 @@ class SessionRecords:
             joined = current | {"holders": sorted({*current["holders"], services.replica} - gone)}
             return joined | {"owner": services.replica} if as_owner and current["owner"] == seen["owner"] else joined
 
+        if as_owner:
+            note = await services.drain_notes.of(seen["owner"])
+            self._came_stateless[session_id] = conversation_of_session(session_id).key in note.stateless
+            drop_oldest(self._came_stateless, keep=_MOVES_KEPT)
         was_owner = self.is_owner(session_id)
         record = await services.records.update(self._key(session_id), change, self._ttl)
         self._note(session_id, record, was_owner=was_owner)
@@ -219,6 +227,8 @@ class SessionRecords:
             session = legacy.open_session(replace(incoming, caller=opener), record["handshake"], session_id)
             session.admit(incoming.caller)
             session.restore(record["log_level"], record["subscriptions"])
+            if not self._came_stateless.pop(session_id, False):
+                self._report_loss(session)
             try:
                 if (outcome := await session.initialize()).is_error or session.state.closed:
                     raise Fault("upstream_refused", f"The session cannot move here: {outcome.body.get('message')}")
@@ -226,14 +236,13 @@ class SessionRecords:
                 session.state.close()
                 raise
             self._register(session, record)
-            self._report_loss(session)
         finally:
             del self._openings[session_id]
 
     def _report_loss(self, session: ServedSession) -> None:
         route = self._services.route
         if route.settings.sessions.state in ("auto", "kept", "handles"):
-            route.report_lost_state(conversation_of_session(session.state).key, session.state)
+            route.report_lost_state(conversation_of_session(session.state.id).key, session.state)
 
     def _closed(self, session_id: str) -> None:
         """The session idled out here, or was closed at a limit.

@@ -9,7 +9,7 @@ from gateway.core.kept import drop_oldest
 # What tells a conversation from the others. "session" is a legacy client's own session. "offer" is the cookie
 # that an anonymous call's response will set, and "local" is the name of one of the local person's clients.
 Sign = Literal["session", "handle", "header", "chat", "connection", "cookie", "offer", "local", "caller"]
-LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client", "first_call"]
+LossCause = Literal["idle", "evicted", "server", "gateway", "replaced", "client", "first_call", "token"]
 
 _MAX_LOSSES = 100_000
 _EXPLANATIONS: dict[LossCause, str] = {
@@ -20,6 +20,7 @@ _EXPLANATIONS: dict[LossCause, str] = {
     "replaced": "the operator has moved the conversation to another server",
     "client": "the client's session ended while the call waited for its confirmation",
     "first_call": "the client skipped discovery, and its first call's session could not be kept for it",
+    "token": "the client's token has changed, and the gateway cannot verify that it is the same caller's",
 }
 
 
@@ -32,6 +33,8 @@ class Conversation:
     key: str
     # For a chat or a handle: the key that the same client's other requests have, such as its lists.
     parent: str | None = None
+    # For a header or a chat of a caller whose token is not verified: a digest that stays when that token changes.
+    apart_from_token: str | None = None
 
 
 @dataclass(slots=True, frozen=True, eq=False)

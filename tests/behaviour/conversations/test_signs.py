@@ -116,8 +116,8 @@ async def test_a_named_header_comes_before_the_cookie_and_belongs_to_its_caller(
     await served(rig, settings={"sessions.conversation_header": "X-Thread"})
     cookie = (await connected(rig, headers=ALICE)).headers["Cookie"]
     callers = [ALICE | {"X-Thread": "1"}, ALICE | {"X-Thread": "2"}, BOB | {"X-Thread": "1"}]
-    callers.append(callers[0] | {"Cookie": cookie})
-    assert [await where(rig.modern(headers=headers)) for headers in callers] == ["s1", "s2", "s3", "s1"]
+    callers += [callers[-1], callers[0] | {"Cookie": cookie}]
+    assert [await where(rig.modern(headers=headers)) for headers in callers] == ["s1", "s2", "lost", "s3", "s1"]
 
 
 @pytest.mark.parametrize("value", ["", "x", "1.a.b", "3.replica." + "a" * 22, "1.replica." + "é" * 22])
@@ -206,9 +206,10 @@ async def test_with_no_state_anonymous_calls_need_no_handshake_unless_they_have_
 
 @pytest.mark.parametrize("name", ["threadId", "vscode.conversationId", "openai/session", "sessionID"])
 async def test_a_chat_id_comes_before_the_cookie_and_belongs_to_its_caller(rig, name):
-    await served(rig)
-    alice, bob = await connected(rig, headers=ALICE), rig.modern(headers=BOB)
-    calls = [(alice, "a"), (alice, "b"), (bob, "a"), (rig.modern(headers=ALICE), "a")]
+    await served(rig, settings=KEYS)
+    her_key, his_key = ({"Authorization": f"Bearer {key}"} for key in KEYS["auth.keys"].values())
+    alice, bob = await connected(rig, headers=her_key), rig.modern(headers=his_key)
+    calls = [(alice, "a"), (alice, "b"), (bob, "a"), (rig.modern(headers=her_key), "a")]
     assert [(await client.call("where", meta={name: chat})).text for client, chat in calls] == ["s1", "s2", "s3", "s1"]
 
 
@@ -290,3 +291,30 @@ async def test_a_client_that_listens_before_it_has_a_cookie_stays_on_the_session
     for reply in (await client.request("tools/list"), await client.call("where")):
         assert "Set-Cookie" not in reply.headers
     assert reply.text == "s1"
+
+
+@pytest.mark.parametrize(
+    ("headers", "meta"), [({"X-Thread": "1"}, {}), ({}, {"threadId": "1"})], ids=["header", "chat"]
+)
+@pytest.mark.parametrize("first_tool", ["use", "read"])
+async def test_a_new_unverified_token_is_told_that_its_state_is_gone(rig, headers, meta, first_tool):
+    await rig.serve(server := await with_targets(rig), {"sessions.conversation_header": "X-Thread"})
+    before, after = (rig.modern(headers=token | headers) for token in (ALICE, BOB))
+    await before.request("tools/list")
+    await before.call(first_tool, {"target": "sandbox"}, meta=meta)
+    first, second = [await after.call("write", meta=meta) for _ in range(2)]
+    assert ("token has changed" in first.text, second.text) == (first_tool == "use", "default")
+    assert len(server.written) == (1 if first_tool == "use" else 2)
+
+
+async def test_a_script_that_skips_discovery_is_noticed_by_its_name(rig):
+    await rig.serve(server := await with_targets(rig))
+    nightly, deploy = ({"io.modelcontextprotocol/clientInfo": {"name": name, "version": "1"}} for name in "nd")
+    script = rig.modern(headers=ALICE)
+    await script.call("use", {"target": "sandbox"}, meta=nightly)
+    refused = await script.call("use", {"target": "production"}, meta=deploy)
+    assert "Several clients" in refused.text
+    assert (await script.call("write", meta=nightly)).result["isError"]
+    await rig.modern(headers=ALICE | cookie_of(refused)).call("use", {"target": "production"}, meta=deploy)
+    await script.call("write", meta=nightly)
+    assert server.written == ["sandbox"]

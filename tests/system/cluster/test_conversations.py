@@ -103,10 +103,96 @@ async def test_by_default_a_conversation_has_one_state_and_is_told_when_its_repl
     assert ("state is gone" in lost, others) == (True, ["s2", "s2"])
 
 
+async def client_with(rig, sign, gateway):
+    """A client, and the `_meta` of its calls."""
+    if sign == "a legacy session":
+        return await rig.legacy(url=gateway.url), {}
+    headers, meta = SIGNS[sign]
+    client = await connected(rig, url=gateway.url) if sign == "a cookie" else rig.modern({}, headers, url=gateway.url)
+    return client, meta
+
+
+async def told_of_loss(client, tool, meta):
+    """Sends the call again if it is refused, as the refusal says."""
+    params = {"name": tool, "arguments": {"target": "sandbox"}, "_meta": meta}
+    is_told = "state is gone" in (await client.request("tools/call", params)).text
+    if is_told:
+        assert not (await client.request("tools/call", params)).result.get("isError")
+    return is_told
+
+
+@pytest.mark.parametrize("sign", [*SIGNS, "a legacy session"])
+async def test_a_rolling_restart_tells_only_a_conversation_that_may_hold_state(rig, replicas, sign):
+    gateways = await replicas.start(await with_targets(rig), 5, {"sessions.conversation_header": "X-Chat"})
+    client, meta = await client_with(rig, sign, gateways[0])
+    told = []
+    for leaving, staying, tool in zip(gateways, gateways[1:], ["read", "use", "read", "read"], strict=False):
+        await leaving.drain()
+        told.append(await told_of_loss(at(client, staying), tool, meta))
+    assert told == [False, False, True, False]
+
+
+@pytest.mark.parametrize("sign", ["a chat", "a cookie", "a legacy session"])
+async def test_a_loss_that_was_not_yet_told_outlasts_the_next_drain(rig, replicas, sign):
+    a, b, c = await replicas.start(await with_targets(rig), 3)
+    client, meta = await client_with(rig, sign, a)
+    await told_of_loss(client, "use", meta)
+    await a.drain()
+    await at(client, b).request("tools/list")
+    await b.drain()
+    assert await told_of_loss(at(client, c), "write", meta)
+
+
+async def test_a_draining_replica_runs_no_write_that_the_next_would_not_know_of(rig, replicas):
+    a, b = await replicas.start(server := await with_targets(rig))
+    reader, newcomer = rig.modern(headers=ALICE, url=a.url), rig.modern(headers=BOB, url=a.url)
+    await reader.call("read")
+    await a.cluster.begin_drain()
+    assert refusal(await reader.call("use", {"target": "sandbox"}))[::2] == (503, "shutting_down")
+    await newcomer.call("use", {"target": "sandbox"})
+    assert [await told_of_loss(at(client, b), "write", {}) for client in (reader, newcomer)] == [False, True]
+    assert server.runs["use"] == 1
+
+
+@pytest.mark.parametrize(("idle", "is_refused"), [(0, True), (1800, False)])
+async def test_a_script_that_connected_before_a_drain_still_counts(rig, replicas, idle, is_refused):
+    a, b = await replicas.start(await with_targets(rig))
+    await rig.modern(headers=ALICE, url=a.url).request("server/discover")
+    await a.drain()
+    await rig.clock.advance(idle)
+    await (second := rig.modern(headers=ALICE, url=b.url)).request("server/discover")
+    assert ("Several clients" in (await second.call("write")).text) == is_refused
+
+
+async def test_with_the_store_down_a_replica_refuses_a_conversation_that_it_knows_to_have_moved(rig, replicas):
+    a, b = await replicas.start(server := await with_targets(rig))
+    await (client := rig.modern(headers=ALICE, url=a.url)).call("use", {"target": "stale"})
+    await replicas.cut_off(a)
+    await told_of_loss(at(client, b), "use", {})
+    await replicas.reconnect(a)
+    await client.call("write")
+    replicas.wires[a].cut()
+    assert ((await client.call("write")).status, server.written) == (503, ["sandbox"])
+
+
+async def test_a_replica_that_was_cut_off_does_not_say_that_its_conversations_hold_no_state(rig, replicas):
+    a, b, c = await replicas.start(await with_targets(rig), 3)
+    await told_of_loss(client := await rig.legacy(url=a.url), "read", {})
+    await replicas.cut_off(a)
+    await told_of_loss(at(client, b), "use", {})
+    await replicas.reconnect(a)
+    await until(lambda: f"replica:{a.shared.replica}" in replicas.keys("replica"))
+    await a.cluster.begin_drain()
+    await replicas.cut_off(b)
+    await client.request("ping")
+    assert await told_of_loss(at(client, c), "write", {})
+
+
 async def test_a_client_that_skips_discovery_finds_its_first_session_from_another_replica(rig, replicas):
     a, b = await replicas.start(await stocked(rig), settings={"public_url": "https://mcp.example"})
-    cookie = (await rig.modern(url=a.url).call("where")).headers["Set-Cookie"].partition(";")[0]
-    assert await where(rig.modern(headers={"Cookie": cookie}, url=b.url)) == "s1"
+    first = await rig.modern(url=a.url).call("where")
+    cookie = first.headers["Set-Cookie"].partition(";")[0]
+    assert await where(rig.modern(headers={"Cookie": cookie}, url=b.url)) == first.text
 
 
 async def test_a_replica_that_gets_a_conversation_back_after_a_partition_drops_its_stale_session(rig, replicas):

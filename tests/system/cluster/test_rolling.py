@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 from collections import Counter
 
@@ -12,6 +13,8 @@ from tests.support.scripted_clients import accept, until
 from tests.system.cluster.servers import legacy_server, modern_server
 
 pytestmark = pytest.mark.slow
+
+TOLD = "told that the state is gone"
 
 
 class Balancer:
@@ -33,6 +36,8 @@ class Balancer:
 
 async def approve_as_modern(client, label):
     reply = await client.call("approve", {"label": label})
+    if "state is gone" in json.dumps(reply.result):
+        return TOLD
     for field in ("first", "second"):
         reply = await client.retry(reply, {field: accept(**{field: f"{field}-{label}"})})
     return reply.text
@@ -42,6 +47,8 @@ async def approve_as_legacy(client, label):
     reply = await client.open("tools/call", {"name": "approve", "arguments": {"label": label}})
     for field in ("first", "second"):
         question = await reply.next()
+        if "state is gone" in json.dumps(question):
+            return TOLD
         assert question.get("method") == "elicitation/create", question
         await client.answer(question, accept(**{field: f"{field}-{label}"}))
     return (await reply.end()).text
@@ -60,14 +67,22 @@ async def keep_listening(client):
 
 
 @pytest.mark.parametrize(
-    ("era", "make_server"), [("modern", legacy_server), ("legacy", modern_server), ("legacy", legacy_server)]
+    ("era", "make_server", "state"),
+    [
+        ("modern", legacy_server, "auto"),
+        ("modern", legacy_server, "none"),
+        ("legacy", modern_server, "auto"),
+        ("legacy", legacy_server, "auto"),
+        ("legacy", legacy_server, "none"),
+    ],
 )
-async def test_nothing_fails_or_runs_twice_and_every_drain_ends_by_itself(rig, replicas, era, make_server):
+async def test_nothing_fails_or_runs_twice_and_every_drain_ends_by_itself(rig, replicas, era, make_server, state):
+    """The one exception is a call that is refused, and not run, because its conversation's state may be gone."""
     server, rng, gateways = await make_server(rig), random.Random(6), []
     labels, results = itertools.count(), {}
 
     async def add_replica():
-        gateways.extend(await replicas.start(server, 1, {"sessions.state": "none"}))
+        gateways.extend(await replicas.start(server, 1, {"sessions.state": state}))
         replicas.wires[gateways[-1]].latency = lambda: rng.choice([0, 0, 0.001, 0.005])
 
     async def replace_all():
@@ -94,6 +109,10 @@ async def test_nothing_fails_or_runs_twice_and_every_drain_ends_by_itself(rig, r
         await asyncio.wait([group.create_task(work(client)) for client in clients * 2])
         for task in listening:
             task.cancel()
+    told = [results.pop(label) for label in list(results) if results[label] == TOLD]
+    may_lose_state = state == "auto" and make_server is legacy_server
+    # Each worker is told once at most for each of the three drains.
+    assert 0 < len(told) <= 3 * len(clients * 2) if may_lose_state else not told
     assert results == {label: f"first-{label} second-{label}" for label in results}
     firsts = [call.message["params"] for call in server.got("tools/call")]
     runs = Counter(params["arguments"]["label"] for params in firsts if "requestState" not in params)

@@ -2,8 +2,8 @@
 
 A modern client never says that it connects or leaves. The nearest thing is `server/discover`, so each of those is one
 connection, until its cookie comes back and gives it a conversation of its own. A client that skips discovery is
-noticed only if its caller has no other connection. Nobody knows which connection a later call is from, so all of a
-caller's connections are forgotten together, once they have been idle for as long as a session lasts.
+noticed only if its caller has no other connection, or if its name is new. Nobody knows which connection a later call is
+from, so all of a caller's connections are forgotten together, once they have been idle for as long as a session lasts.
 """
 
 from dataclasses import dataclass, field
@@ -35,6 +35,8 @@ class Connections:
     undiscovered: Undiscovered = Undiscovered.ABSENT
     # The cookies that its first calls were given.
     first_cookies: set[str] = field(default_factory=set)
+    # The name of the client whose calls run in the caller's conversation.
+    client_name: str = ""
     # Some call has run in the caller's conversation, and may have left state there.
     has_state: bool = False
 
@@ -46,7 +48,12 @@ class Connections:
         self.cookies[cookie] = None
         drop_oldest(self.cookies, keep=_MAX_COOKIES)
 
-    def call_began(self, cookie: str) -> None:
+    def is_newcomer(self, client_name: str) -> bool:
+        """Whether a call shows by its name that it is not from the one client that has been counted."""
+        return self.count == 1 and bool(client_name) and self.client_name not in ("", client_name)
+
+    def call_began(self, cookie: str, client_name: str) -> None:
+        self.client_name = client_name or self.client_name
         if not self.count or self.undiscovered is Undiscovered.CALLING:
             self.undiscovered = Undiscovered.CALLING
             self.first_cookies.add(cookie)
@@ -62,7 +69,8 @@ class Connections:
         self.cookies.pop(cookie, None)
         if cookie not in self.first_cookies:
             return False
-        self.undiscovered, self.first_cookies, self.has_state = Undiscovered.ABSENT, set(), False
+        self.undiscovered, self.first_cookies = Undiscovered.ABSENT, set()
+        self.client_name, self.has_state = "", False
         return True
 
 
@@ -84,3 +92,17 @@ class ConnectionCounts:
         self._callers[caller] = connections
         drop_oldest(self._callers, keep=_MAX_CALLERS)
         return connections
+
+    def describe(self) -> dict[str, tuple[int, float]]:
+        """For another replica: each caller's count, and the wall-clock time at which it would be forgotten."""
+        offset = self._clock.wall() - self._clock.now() + self._idle_timeout
+        counted = {caller: self.of(caller) for caller in self._callers}
+        return {caller: (each.count, each.used_at + offset) for caller, each in counted.items() if each.count}
+
+    def inherit(self, caller: str, count: int, until: float) -> None:
+        """The connections stay, although the replica that saw them come has gone."""
+        if self._clock.wall() < until:
+            connections = self.use(caller)
+            for number in range(count):
+                connections.discovered(f"inherited {number}")
+            connections.has_state = True

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from gateway.auth.api_keys import digest, principal_of
 from gateway.auth.authenticator import Authenticator
 from gateway.config.sessions import CHAT_IDS, SessionSettings
-from gateway.core.exchange.call import LOCAL_CALLER, Caller, ClientSession
+from gateway.core.exchange.call import LOCAL_CALLER, Caller
 from gateway.core.exchange.conversation import Conversation, Sign
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
@@ -44,8 +44,8 @@ class SignReader:
         await self._inner.close()
 
 
-def conversation_of_session(session: ClientSession) -> Conversation:
-    return _conversation_of("session", session.id)
+def conversation_of_session(session_id: str) -> Conversation:
+    return _conversation_of("session", session_id)
 
 
 def conversation_of_request(
@@ -54,7 +54,7 @@ def conversation_of_request(
     """For a modern client. None for an anonymous caller whom nothing tells from the others."""
     sign = caller.conversation_sign or ""
     if sign.startswith("header:"):
-        return Conversation("header", digest(sign, caller.owner_and_query))
+        return _named_by_client("header", caller, None, sign)
     if sign == "connection":
         conversation = _conversation_of("connection")
     elif sign:
@@ -62,14 +62,19 @@ def conversation_of_request(
     elif caller.stranger:
         conversation = None
     elif settings.offers_handles and principal_of(caller.id) == LOCAL_CALLER.id:
-        conversation = _conversation_of("local", caller.id, codec.key_of(capabilities), _name_in(info))
+        conversation = _conversation_of("local", caller.id, codec.key_of(capabilities), name_in(info))
     else:
         conversation = _conversation_of("caller", caller.id, codec.key_of(capabilities))
     if (chat := settings.chat_id(params)) is None:
         return conversation
-    return Conversation(
-        "chat", digest("chat", chat, caller.owner_and_query), conversation.key if conversation else None
-    )
+    return _named_by_client("chat", caller, conversation.key if conversation else None, "chat", chat)
+
+
+def _named_by_client(sign: Sign, caller: Caller, parent: str | None, *names: str) -> Conversation:
+    """Another caller can guess such a name, so unlike a cookie it does not outlive a token that is not verified."""
+    is_unverified = caller.has_credential and not caller.verified
+    lasting = digest(*names, _apart_from_token(caller)) if is_unverified else None
+    return Conversation(sign, digest(*names, caller.owner_and_query), parent, lasting)
 
 
 def conversation_of_cookie(caller: Caller, value: str) -> Conversation:
@@ -80,11 +85,11 @@ def conversation_of_cookie(caller: Caller, value: str) -> Conversation:
 
 def sends_chat_ids(settings: SessionSettings, info: Json | None) -> bool:
     """A list has no chat id, so only the host's name shows that its calls will have one."""
-    name = _name_in(info)
+    name = name_in(info)
     return any(name.startswith(host) and key in settings.conversation_meta for key, host in CHAT_IDS.items())
 
 
-def _name_in(info: Json | None) -> str:
+def name_in(info: Json | None) -> str:
     return str((info or {}).get("name", ""))[:_LONGEST_NAME]
 
 

@@ -13,13 +13,11 @@ A session can be lost. The upstream notes that in `LostStates`, and then refuses
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol
 
 from gateway.auth.api_keys import digest
 from gateway.config.sessions import SessionSettings
-from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import Fault, method_not_found
@@ -31,8 +29,8 @@ from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.conversations import cookies, signs
-from gateway.proxy.stages.conversations.connections import ConnectionCounts
 from gateway.proxy.stages.conversations.handles import PREFIX, Handles, replica_of_handle
+from gateway.proxy.stages.conversations.holders import StateHolders
 
 META_STATE = "mcp-era-gateway/state"
 _MAX_REMEMBERED = 100_000
@@ -61,37 +59,27 @@ class Servers(Protocol):
     def rename_conversation(self, old: str, new: str) -> bool: ...
 
 
-async def always_stopped(replica: str) -> bool:
-    """Without a store, no other gateway process can be reached."""
-    return True
-
-
 class ConversationStage:
     """Sets `call.conversation`, by which the legacy upstream chooses a session. A modern server is not affected."""
 
     def __init__(
-        self,
-        inner: Handler,
-        settings: SessionSettings,
-        replica: str,
-        servers: Servers,
-        clock: Clock,
-        has_stopped: Callable[[str], Awaitable[bool]],
+        self, inner: Handler, settings: SessionSettings, replica: str, servers: Servers, holders: StateHolders
     ) -> None:
         self._inner = inner
         self._settings = settings
         self._replica = replica
         self._servers = servers
         self._lost_states = servers.lost_states
-        self._has_stopped = has_stopped
+        self._holders = holders
+        self._has_replicas = holders.is_shared
         self._handles = Handles(settings, replica)
-        self._connections = ConnectionCounts(settings.conversation_timeout, clock)
+        self._connections = holders.connections
         self._cookies_seen: dict[str, None] = {}
         # For a connection or a caller, the chat or handle of its latest tool call.
         self._latest: dict[str, Conversation] = {}
         # For each conversation, how many listen streams are open with no cookie.
         self._listening: Counter[str] = Counter()
-        self._has_warned = False
+        self._has_warned = self._has_listed = False
 
     async def __call__(self, call: Call, channel: Channel) -> Outcome:
         settings = self._settings
@@ -102,7 +90,7 @@ class ConversationStage:
             return await self._inner(call, channel)
         if call.session is not None or call.is_internal:
             return await self._run(call, channel)
-        await self._check_cookie(call)
+        self._check_cookie(call)
         if call.method == mcp.CALL_TOOL:
             return await self._call_tool(call, channel)
         if call.method == mcp.LISTEN and call.conversation is not None and call.caller.conversation_sign is None:
@@ -117,7 +105,7 @@ class ConversationStage:
 
     def _conversation_of(self, call: Call, *, has_cookie: bool = True) -> Conversation | None:
         if call.session is not None:
-            return signs.conversation_of_session(call.session)
+            return signs.conversation_of_session(call.session.id)
         client = call.client
         capabilities = client.capabilities if client.own_capabilities is None else client.own_capabilities
         caller, params = (
@@ -232,6 +220,9 @@ class ConversationStage:
     async def _run_for_caller(self, call: Call, channel: Channel, conversation: Conversation) -> Outcome:
         counted_as = _counted_as(call, conversation)
         connections = self._connections.use(counted_as)
+        client_name = signs.name_in(call.client.info)
+        if conversation.sign == "caller" and connections.is_newcomer(client_name):
+            connections.discovered(self._set_cookie(call, expects_state=False))
         if conversation.sign == "caller" and connections.count > 1:
             if not await self._only_reads(call):
                 log.warning("state_ambiguous", route=call.route, error=f"{_SEVERAL} {_WAYS_OUT}", about=call)
@@ -240,7 +231,7 @@ class ConversationStage:
             outcome = await self._run(call, channel)
             note = f"{_SEVERAL} So this call ran on a new session, with no state. {self._handles.advice(call.name)}"
             return _with_note(outcome, note) if connections.has_state else outcome
-        connections.call_began(self._offer_cookie(call))
+        connections.call_began(self._offer_cookie(call), client_name)
         connections.has_state |= not self._handles.is_read_only(call.name)
         try:
             return await self._run(call, channel)
@@ -258,29 +249,37 @@ class ConversationStage:
         if not is_discovery and conversation is not None and conversation.key in self._listening:
             return ""  # a cookie would take the client's calls away from the session on which it listens
         leaves_state = call.method == mcp.CALL_TOOL and not self._handles.is_read_only(call.name)
-        cookie = cookies.new_cookie(self._replica, expects_state=leaves_state)
-        call.set_cookie = cookies.set_cookie_header(cookie)
+        cookie = self._set_cookie(call, expects_state=leaves_state)
+        if is_discovery and self._has_replicas:
+            self._holders.note(signs.conversation_of_cookie(call.caller, cookie), leaves_state=False)
         if is_discovery and settings.offers_handles and conversation is not None:
             connections = self._connections.use(_counted_as(call, conversation))
             is_only_client = conversation.sign == "local" or not connections.count
             if is_only_client and (loss := self._lost_states.get(conversation.key)):
                 self._lost_states.remove(conversation.key, loss)  # a new connection expects no state
             connections.discovered(cookie)
+            if self._has_replicas:
+                self._holders.note(conversation, leaves_state=False)
         return cookie
 
-    async def _check_cookie(self, call: Call) -> None:
+    def _set_cookie(self, call: Call, *, expects_state: bool) -> str:
+        cookie = cookies.new_cookie(self._replica, expects_state=expects_state)
+        call.set_cookie = cookies.set_cookie_header(cookie)
+        return cookie
+
+    def _check_cookie(self, call: Call) -> None:
         """When a cookie first comes back, its client gets the session that it expects, or else is told of the loss."""
         if (cookie := cookies.cookie_of(call.caller)) is None or cookie in self._cookies_seen:
             return
-        key, replica = signs.conversation_of_cookie(call.caller, cookie).key, cookies.replica_of_cookie(cookie)
-        if replica == self._replica:
-            is_lost = not self._give_first_session(call, cookie, key) and cookies.expects_state(cookie)
-        elif call.method in mcp.HARMLESS:
-            return
-        else:
-            is_lost = await self._has_stopped(replica) and cookie not in self._cookies_seen
-        if is_lost:
-            self._lost_states.add(key, StateLoss("first_call" if replica == self._replica else "gateway"))
+        conversation = signs.conversation_of_cookie(call.caller, cookie)
+        if cookies.replica_of_cookie(cookie) != self._replica:
+            if self._has_replicas or call.method in mcp.HARMLESS:  # with replicas, the store knows what was lost
+                return
+            self._lost_states.add(conversation.key, StateLoss("gateway"))
+        elif self._give_first_session(call, cookie, conversation.key):
+            self._holders.note(conversation, leaves_state=True)
+        elif cookies.expects_state(cookie):
+            self._lost_states.add(conversation.key, StateLoss("first_call"))
         self._cookies_seen[cookie] = None
         drop_oldest(self._cookies_seen, keep=_MAX_REMEMBERED)
 
@@ -296,6 +295,7 @@ class ConversationStage:
             return await self._pass_on(call, channel)
         if call.method == mcp.CALL_TOOL:
             self._note_latest(conversation)
+        await self._note_holder(call, conversation)
         loss = self._lost_states.get(conversation.key)
         is_named_by_caller = conversation.sign in ("caller", "local") and settings.state != "kept"
         if loss is not None and loss.cause == "idle" and is_named_by_caller and call.method == mcp.CALL_TOOL:
@@ -312,6 +312,22 @@ class ConversationStage:
             if call.method != mcp.CALL_TOOL or settings.state == "kept":
                 raise
             return Outcome(mcp.with_meta(_tool_error(fault.message), META_STATE, "lost"))
+
+    async def _note_holder(self, call: Call, conversation: Conversation) -> None:
+        if not self._has_replicas and conversation.apart_from_token is None:
+            return
+        if call.is_internal or not (call.acts or call.session is not None or call.method == mcp.LISTEN):
+            return
+        is_tool_call, is_auto = call.method == mcp.CALL_TOOL, self._settings.state == "auto"
+        servers, era = self._servers, call.client.era
+        needs_hints = self._has_replicas and is_auto and is_tool_call and not self._has_listed
+        if needs_hints and servers.keeps_sessions and servers.known_era(era) != "modern":
+            await self._only_reads(call)  # the client may have read the list on another replica
+            self._has_listed = True
+        has_sessions = servers.keeps_sessions and servers.known_era(era) == "legacy"
+        leaves_state = is_tool_call and not self._handles.is_read_only(call.name) if is_auto else call.acts
+        if leaves_state or has_sessions:
+            self._holders.note(conversation, leaves_state=leaves_state)
 
     async def _run_after_idling(self, call: Call, channel: Channel, key: str, loss: StateLoss) -> Outcome:
         """A refusal would make an hourly job fail every time. So the call runs, and its result tells of the loss."""
@@ -334,6 +350,8 @@ class ConversationStage:
         outcome = await self._inner(call, channel)
         if call.method == mcp.LIST_TOOLS and call.server is not None and call.server.era == "legacy":
             self._handles.learn(outcome.body)
+        elif call.method == mcp.INITIALIZE and call.conversation is not None:
+            await self._note_holder(call, call.conversation)  # the server's era may have been unknown until now
         return outcome
 
     def _note_latest(self, conversation: Conversation) -> None:

@@ -11,7 +11,7 @@ from gateway.core.clock import Timer, resolve
 from gateway.core.exchange.call import Call
 from gateway.core.exchange.faults import Fault, NotDelivered, Stale, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.exchange.question import Candidates, Channel, Question, no_answer
+from gateway.core.exchange.question import Candidates, Channel, Question, QuestionRules, no_answer
 from gateway.core.log import log
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
@@ -225,6 +225,7 @@ class LegacyConnection:
             "request": request_id,
             "last_event": reader.last_id,
             "questions": list(self._questions.values()),
+            "question_rules": [question.rules and [*question.rules] for question in self._questions],
             "has_other_calls": self._use is not Use.EXCLUSIVE and not self.session.is_disposable,
         }
 
@@ -250,14 +251,18 @@ class LegacyConnection:
         question = self._router.open_question(message, self, partial(self.deliver_answer, message, is_own=is_own))
         self._questions[question] = message
         question.when_settled(partial(self._question_settled, question))
+        question.rules = self.inherited_rules(message) if candidates is None else candidates.rules
         if candidates is not None:
-            question.rules = candidates.rules
             self._carried[question] = asyncio.get_running_loop().create_future()
         if question.opens_url:
             self.take_name("elicitation", question.params.get("elicitationId"))
         self._update_freedom()
         self._wait_after_burst()
         self._channel.ask(question)
+
+    def inherited_rules(self, message: Json) -> QuestionRules | None:
+        """Only a call that was taken over from another replica has any."""
+        return None
 
     async def deliver_answer(self, message: Json, answer: Outcome, *, is_own: bool) -> None:
         # A task's question comes when the request has ended, and a legacy client may answer after that too.

@@ -8,7 +8,7 @@ from gateway.core.exchange.conversation import LossCause, StateLoss
 from gateway.core.exchange.faults import NotDelivered, UnknownOutcome
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection
-from gateway.core.exchange.question import Channel
+from gateway.core.exchange.question import Channel, QuestionRules
 from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
@@ -84,6 +84,11 @@ class _AdoptedConnection(LegacyConnection):
         assert isinstance(self.session.link, StreamableLink)
         self._is_picked_up = True
         return self._pick_up(self.session.link, message["id"], self._point)
+
+    def inherited_rules(self, message: Json) -> QuestionRules | None:
+        """A question that the call only carried keeps the strictest of its candidates' rules."""
+        inherited = zip(self._point["questions"], self._point.get("question_rules", ()), strict=False)
+        return next((QuestionRules(*rules) for asked, rules in inherited if rules and asked is message), None)
 
     async def _pick_up(self, link: StreamableLink, request_id: int, point: Json) -> Json:
         """The inherited questions come before anything newer, which may withdraw them or use the same words."""
