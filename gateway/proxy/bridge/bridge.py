@@ -28,9 +28,8 @@ from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.bridge.catalog import ToolCatalog, without_illegal_tools
 from gateway.proxy.bridge.feed import SESSION_METHODS, Feed, describe, serve_session_method
-from gateway.proxy.bridge.relay import Relay, SessionRelay, SilenceTimer, Watchdog
+from gateway.proxy.bridge.relay import Relay, SessionRelay, SilenceTimer, UrlRequired, Watchdog
 from gateway.proxy.bridge.server_tasks import TaskAdapter, offer_tasks, refusal_across_eras, with_task_support
-from gateway.proxy.bridge.url_required import UrlRequired
 from gateway.telemetry.observer import loggable_name
 from gateway_rules import Rule, Translation, Untranslatable
 
