@@ -171,6 +171,9 @@ _ONLY_DEGRADE = frozenset(
     {
         "completions-announced",
         "core-task-followed",
+        "form-choice-type",
+        "form-field-reference",
+        "form-root-members",
         "legacy-notifications",
         "log-level",
         "reserved-error-code",

@@ -68,6 +68,12 @@ def test_codex_shows_the_same_forms_as_directly(codex):
     assert forms == forms[:2] * 3
 
 
+def test_codex_shows_the_examples_pydantic_form(codex):
+    accepting(codex, "OPS-1")
+
+    assert "Deployed checkout under OPS-1." in codex.new_chat().call("example", "deploy", service="checkout")
+
+
 def test_a_person_confirms_in_codexs_form(codex):
     forms = accepting(codex)
 
