@@ -21,8 +21,7 @@ from gateway.core.exchange.faults import Challenge, Fault, LimitFault, as_fault,
 from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc
 from gateway.limits.descriptors import NO_CONNECTION_LEFT
-from gateway.proxy.listeners.bodies import BodyReader
-from gateway.proxy.listeners.http_io import IS_IN_RESERVE, fault_response, json_response
+from gateway.proxy.listeners.http_io import IS_IN_RESERVE, BodyReader, fault_response, json_response
 from gateway.proxy.listeners.messages import refusal
 from gateway.proxy.listeners.old_sse import OldSseMessages, OldSseStreams
 from gateway.proxy.listeners.origins import OriginGuard, cors_headers, is_preflight, preflight_headers

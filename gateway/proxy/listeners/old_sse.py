@@ -13,8 +13,7 @@ from gateway.core.exchange.faults import LimitFault, invalid_request
 from gateway.core.exchange.reply import Incoming, Reply, refuse
 from gateway.core.wire import mcp, sse
 from gateway.limits.callers import ByCaller
-from gateway.proxy.listeners.bodies import BodyReader
-from gateway.proxy.listeners.http_io import json_response, stream_response
+from gateway.proxy.listeners.http_io import BodyReader, json_response, stream_response
 from gateway.proxy.listeners.messages import TooDeep
 from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.listeners.single_stream import SharedStreamReply, SingleStreamClient

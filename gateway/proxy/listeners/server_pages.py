@@ -19,7 +19,7 @@ from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings, is_un
 from gateway.core.clock import Clock
 from gateway.core.exchange.faults import Fault, LimitFault, UnknownOutcome, invalid_request
 from gateway.core.log import log
-from gateway.proxy.listeners.bodies import BodyReader
+from gateway.proxy.listeners.http_io import BodyReader
 from gateway.proxy.upstream.transports.http_client import HttpClient
 from gateway.proxy.upstream.transports.http_response import Response
 

@@ -10,8 +10,7 @@ from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import invalid_request
 from gateway.core.exchange.reply import Incoming, Verb
 from gateway.core.wire import headers, mcp, sse
-from gateway.proxy.listeners.bodies import BodyReader
-from gateway.proxy.listeners.http_io import json_response, stream_response
+from gateway.proxy.listeners.http_io import BodyReader, json_response, stream_response
 from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.listeners.site import Site
 
