@@ -90,3 +90,9 @@ def test_codex_with_full_access_does_not_confirm_by_itself(tmp_path):
 
         shown = chat.call("guarded", "sleep", label="unseen", seconds=0)
     assert "not run" in shown
+
+
+def test_codex_takes_the_form_of_the_projects_example(codex):
+    accepting(codex, "OPS-1")
+
+    assert "Deployed checkout under OPS-1." in codex.new_chat().call("example", "deploy", service="checkout")
