@@ -8,7 +8,7 @@ import click
 from gateway.cli._host_file import HostFile, chosen_file, host_options
 from gateway.cli._options import SESSION_STATES, log_level_option, review_option, settings_from
 from gateway.config.host_files import Entry
-from gateway.config.wrapped import Launcher, launcher_of, unwrapped, wrapped
+from gateway.config.wrapped import launcher_of, launcher_with, unwrapped, wrapped
 from gateway.core.exchange.call import EraChoice
 from gateway.proxy.stages.policy.loading import load_rules
 
@@ -44,11 +44,11 @@ def wrap(file: Path | None, host: str | None, server: tuple[str, ...], yes: bool
 
     def change(name: str, entry: Entry) -> Entry:
         earlier = launcher_of(entry)
-        if earlier is None:
-            return wrapped(entry, Launcher([f"--wrapped={name}", *flags]), for_codex=host_file.is_codexs)
         # Options from an earlier run stay, so that wrapping a new server does not take the rules from the others.
-        launcher = Launcher(earlier.flags).with_flags(flags)
-        return entry if launcher == earlier else wrapped(unwrapped(entry), launcher, for_codex=host_file.is_codexs)
+        launcher = launcher_with(flags if earlier else [f"--wrapped={name}", *flags], earlier)
+        if launcher == earlier:
+            return entry
+        return wrapped(unwrapped(entry) if earlier else entry, launcher, for_codex=host_file.is_codexs)
 
     host_file = HostFile(path)
     host_file.save(host_file.changes(server, change), ask=not yes)

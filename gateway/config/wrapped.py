@@ -11,7 +11,7 @@ import itertools
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.config.child_environment import PROXIES
 from gateway.config.files import Document
@@ -45,15 +45,10 @@ class CannotWrapError(Exception):
     """The message says why the entry is left as it is."""
 
 
-class Launcher(NamedTuple):
-    """How a wrapped entry starts the gateway."""
-
-    flags: list[str]
-    python: str = sys.executable
-
-    def with_flags(self, flags: list[str]) -> "Launcher":
-        """A flag takes the place of an earlier one of its name."""
-        return self._replace(flags=[*{flag.partition("=")[0]: flag for flag in self.flags + flags}.values()])
+def launcher_with(flags: list[str], earlier: list[str]) -> list[str]:
+    """The words that start the gateway. A flag takes the place of the earlier launcher's flag of that name."""
+    by_name = {flag.partition("=")[0]: flag for flag in (*earlier[len(_START) + 1 :], *flags)}
+    return [sys.executable, *_START, *by_name.values()]
 
 
 def _command_of(entry: Entry) -> tuple[str | None, list[Any]]:
@@ -78,31 +73,29 @@ def _variables_name(entry: Entry) -> str:
     return "env" if "env" in entry and usual == "envs" and "envs" not in entry else usual
 
 
-def launcher_of(entry: Entry) -> Launcher | None:
-    """None unless `wrap` wrote the entry."""
+def launcher_of(entry: Entry) -> list[str]:
+    """The words that start the gateway. There are none unless `wrap` wrote the entry."""
     if isinstance(entry.get("command"), dict):  # Zed's older form
         return launcher_of(entry["command"])
-    words = _command_of(entry)[1]
-    flags = list(itertools.takewhile(lambda word: word != "--", map(str, words[len(_START) + 1 :])))
-    is_wrapped = words[1 : len(_START) + 1] == _START and any(flag.startswith("--wrapped=") for flag in flags)
-    return Launcher(flags, words[0]) if is_wrapped else None
+    words = list(itertools.takewhile(lambda word: word != "--", map(str, _command_of(entry)[1])))
+    is_wrapped = words[1 : len(_START) + 1] == _START and any(word.startswith("--wrapped=") for word in words)
+    return words if is_wrapped else []
 
 
-def wrapped(entry: Entry, launcher: Launcher, *, for_codex: bool) -> Entry:
+def wrapped(entry: Entry, launcher: list[str], *, for_codex: bool) -> Entry:
     if isinstance(entry.get("command"), dict):
         return entry | {"command": wrapped(entry["command"], launcher, for_codex=for_codex)}
     name, words = _command_of(entry)
-    start = [launcher.python, *_START, *launcher.flags]
     if name is None:
-        return _wrapped_address(entry, start, for_codex=for_codex)
+        return _wrapped_address(entry, launcher, for_codex=for_codex)
     if any(entry.get(url) for url in URL_NAMES):
         raise CannotWrapError("it has both a command and a url")
     for word, following in itertools.pairwise(words):
         if Path(str(word)).name in ("mcp-era-gateway", "gateway") and following == "stdio":
             raise CannotWrapError("it starts the gateway already")
-    if for_codex and "--review=browser" in launcher.flags:
+    if for_codex and "--review=browser" in launcher:
         entry = entry | {"env_vars": [*_FOR_BROWSER, *entry.get("env_vars", ())]}
-    return _with_command(entry, name, [*start, "--", *words])
+    return _with_command(entry, name, [*launcher, "--", *words])
 
 
 def _wrapped_address(entry: Entry, start: list[str], *, for_codex: bool) -> Entry:
