@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from aiohttp import web
 
 from tests.behaviour.policy.helpers import asking
 from tests.support.scripted_clients import until
-from tests.support.scripted_server import MODERN
+from tests.support.scripted_server import MODERN, form, text
 
 LEGACY = "2025-11-25"
 UI = "io.modelcontextprotocol/ui"
 APPS_AND_NO_FORMS = {"extensions": {UI: {"mimeTypes": ["text/html;profile=mcp-app"]}}}
 VIEW = "mcp-era-gateway/review"
+MARKUP = '<img src="missing" onerror="document.body.remove()"><b>bold</b>'
 
 
 async def reviewed(rig, revision=LEGACY, access="link", settings=None):
@@ -29,6 +31,36 @@ async def asking_server(rig, revision=LEGACY):
     server = await rig.server(revision)
     server.tools = {"deploy": asking(server), "rollback": asking(server)}
     return server
+
+
+def elicit(message, properties, required=()):
+    schema = {"type": "object", "properties": properties, "required": list(required)}
+    return ["elicitation/create", {"message": message, "requestedSchema": schema}]
+
+
+async def impatient_server(rig, reason="Request timed out", fails=True):
+    """Its first call gives up when `gives_up` is set. Later ones wait, and say what they were answered."""
+    server, calls = await rig.server(LEGACY), itertools.count()
+    server.gives_up, server.message = asyncio.Event(), "Sure?"
+
+    @server.tool
+    async def deploy(turn):
+        if next(calls):
+            return text(json.dumps((await turn.ask("elicitation/create", form(server.message)))["result"]))
+        await turn.send({"id": "q", "method": "elicitation/create", "params": form(server.message)})
+        await server.gives_up.wait()
+        if reason is not None:
+            await turn.notify("notifications/cancelled", {"requestId": "q", "reason": reason})
+        return text("gave up", isError=fails)
+
+    server.tools["other"] = deploy
+    return server
+
+
+async def give_up(rig, server):
+    await rig.clock.advance(60)
+    server.gives_up.set()
+    await until(lambda: rig.clock.has_timer(539))
 
 
 async def client_of(rig, revision=MODERN, capabilities=None, headers=None, **options):

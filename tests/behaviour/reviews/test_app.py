@@ -7,15 +7,16 @@ import pytest
 from tests.behaviour.auth.issuer import Issuer
 from tests.behaviour.reviews.helpers import (
     APPS_AND_NO_FORMS,
+    MARKUP,
     VIEW,
     Webhook,
     await_review,
     client_of,
     details,
+    elicit,
     hitl,
     reviewed,
 )
-from tests.behaviour.reviews.test_page import MARKUP, elicit
 from tests.support.peers import NODE_PEERS, node_program
 from tests.support.processes import run
 from tests.support.scripted_server import MODERN

@@ -1,45 +1,28 @@
 """An answer that comes after the server has given up is kept for the same call, and is given once."""
 
 import asyncio
-import itertools
 import json
 
 import pytest
 
 from gateway.core.clock import Clock
-from tests.behaviour.reviews.helpers import LEGACY, Page, await_review, client_of, decide, hitl
+from tests.behaviour.reviews.helpers import (
+    LEGACY,
+    Page,
+    await_review,
+    client_of,
+    decide,
+    give_up,
+    hitl,
+    impatient_server,
+)
 from tests.support.peers import node_script
-from tests.support.scripted_clients import accept, until
-from tests.support.scripted_server import MODERN, form, text
+from tests.support.scripted_clients import accept
+from tests.support.scripted_server import MODERN, text
 from tests.support.task_clients import BY_KEY, KEYS
 
 FORMS = {"elicitation": {}}
 AGAIN = "send it again with exactly the same arguments"
-
-
-async def impatient_server(rig, reason="Request timed out", fails=True):
-    """Its first call gives up when `gives_up` is set. Later ones wait, and say what they were answered."""
-    server, calls = await rig.server(LEGACY), itertools.count()
-    server.gives_up, server.message = asyncio.Event(), "Sure?"
-
-    @server.tool
-    async def deploy(turn):
-        if next(calls):
-            return text(json.dumps((await turn.ask("elicitation/create", form(server.message)))["result"]))
-        await turn.send({"id": "q", "method": "elicitation/create", "params": form(server.message)})
-        await server.gives_up.wait()
-        if reason is not None:
-            await turn.notify("notifications/cancelled", {"requestId": "q", "reason": reason})
-        return text("gave up", isError=fails)
-
-    server.tools["other"] = deploy
-    return server
-
-
-async def give_up(rig, server):
-    await rig.clock.advance(60)
-    server.gives_up.set()
-    await until(lambda: rig.clock.has_timer(539))
 
 
 async def answer_late(rig, server, client, answer):

@@ -2,14 +2,25 @@
 
 import asyncio
 import os
+import re
 
 import pytest
 
 from gateway.cluster.store.base import StoreDown
-from tests.behaviour.reviews.helpers import Page, answers, await_review, client_of, hitl, reviewed
+from tests.behaviour.reviews.helpers import (
+    MARKUP,
+    Page,
+    answers,
+    await_review,
+    client_of,
+    elicit,
+    give_up,
+    hitl,
+    impatient_server,
+    reviewed,
+)
 from tests.support.scripted_clients import META, accept
 
-MARKUP = '<img src="missing" onerror="document.body.remove()"><b>bold</b>'
 REGIONS = [{"const": "eu", "title": "Europe"}, {"const": "us", "title": "America"}]
 EVERY_KIND = {
     "name": {"type": "string", "minLength": 2},
@@ -26,11 +37,6 @@ EVERY_KIND = {
     "day": {"type": "string", "format": "date"},
     "moment": {"type": "string", "format": "date-time"},
 }
-
-
-def elicit(message, properties, required=()):
-    schema = {"type": "object", "properties": properties, "required": list(required)}
-    return ["elicitation/create", {"message": message, "requestedSchema": schema}]
 
 
 async def test_every_kind_of_field_with_mistakes_in_place_on_a_phone(rig, page):
@@ -151,12 +157,7 @@ async def any_page(request, page):
 
 
 async def press(page, name="Accept"):
-    """As a finger does: it waits for nothing but the veil, and needs no script in the page."""
-    button = page.get_by_role("button", name=name)
-    await button.scroll_into_view_if_needed()
-    await asyncio.sleep(1.1)
-    box = await button.bounding_box()
-    await page.mouse.click(box["x"] + 10, box["y"] + 10)
+    await page.get_by_role("button", name=name).click()
 
 
 async def open_review(rig, page, *asks, **arguments):
@@ -226,8 +227,7 @@ async def test_a_second_tap_does_not_answer_the_next_question_and_a_reload_tells
     # Time stands still for the veil, so that a slow machine taps as soon as a finger would.
     await (await any_page.context.new_cdp_session(any_page)).send("Animation.setPlaybackRate", {"playbackRate": 0})
     await any_page.reload()
-    await press(any_page)
-    await Page.open(rig.http, case["review_url"])
+    await any_page.get_by_role("button", name="Accept").click(force=True)  # as a finger, which does not wait
     assert len(server.answers()) == 1
 
     await (await any_page.context.new_cdp_session(any_page)).send("Animation.setPlaybackRate", {"playbackRate": 1})
@@ -303,6 +303,27 @@ async def test_the_page_shows_how_the_call_ended(rig, page):
     await page.get_by_text("the call goes on").wait_for()
     may_end.set()
     await page.get_by_text("the call then failed").wait_for()
+
+
+async def test_the_page_says_what_becomes_of_a_late_answer_and_keeps_what_is_typed(rig, page):
+    await rig.serve(server := await impatient_server(rig), {"review.access": "link"})
+    await open_review(rig, page)
+    await page.get_by_label("answer").fill("because")
+    await give_up(rig, server)
+    await page.get_by_text("The server has stopped waiting.").wait_for()
+    assert await page.get_by_label("answer").input_value() == "because"
+    await press(page)
+    await page.get_by_text("The answer is kept, and the agent is told to send the call again.").wait_for()
+
+
+async def test_the_page_says_when_a_stdio_gateways_agent_has_gone(rig, page):
+    await reviewed(rig)
+    _, case = await open_review(rig, page, "form")
+    rig.gateway.reviews.cases.serves_one_agent = True
+    of_an_earlier_run = await Page.open(rig.http, case["review_url"].replace("review_", "review_earlier"))
+    assert of_an_earlier_run.text == "The agent has gone. Nothing more will run."
+    await rig.gateway.close()
+    await page.get_by_text(re.compile("nothing more will run", re.IGNORECASE)).wait_for()
 
 
 async def test_a_second_question_that_lapsed_is_not_shown_as_accepted(rig):

@@ -20,11 +20,11 @@ from tests.behaviour.reviews.helpers import (
     asking_server,
     await_review,
     client_of,
+    elicit,
     hitl,
     reviewed,
     try_all_that_the_model_saw,
 )
-from tests.behaviour.reviews.test_page import elicit
 from tests.support.clock import ManualClock
 from tests.support.memory_store import MemoryStore
 from tests.support.oidc_provider import start_oidc_provider
