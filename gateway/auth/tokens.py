@@ -20,6 +20,7 @@ from joserfc import jwk, jws, jwt
 from joserfc.errors import JoseError
 from joserfc.jwa import JWSAlgModel
 from joserfc.jwk import Key
+from joserfc.util import base64_to_int
 
 from gateway.auth.api_keys import digest
 from gateway.auth.challenges import bearer_challenge, bearer_token
@@ -97,9 +98,9 @@ def usable_keys(published: Iterable[Any], algorithms: Iterable[str]) -> list[jwk
             fits = entry.get("crv") in curves if curves else entry.get("kty") == "RSA"
             if fits and entry.get("alg", algorithm) == algorithm:
                 with contextlib.suppress(*_MALFORMED):
-                    key = jwk.import_key(material | {"alg": algorithm})
-                    if not isinstance(key, jwk.RSAKey) or key.public_key.key_size >= _LEAST_RSA_BITS:
-                        keys.append(key)
+                    # The size is checked first, because joserfc takes a short key with a warning.
+                    if entry.get("kty") != "RSA" or base64_to_int(material["n"]).bit_length() >= _LEAST_RSA_BITS:
+                        keys.append(jwk.import_key(material | {"alg": algorithm}))
     return keys
 
 
