@@ -15,7 +15,7 @@ def address_of(upstream: UpstreamSettings) -> str:
         certain = Scrubber().also(ServerSecrets(upstream).values(LOCAL_CALLER, only_certain=True))
         return certain.without_values(shown_url(upstream.url or ""), REDACTED)
     shown = [upstream.command[0].rpartition("/")[2]]
-    for argument, secrets in secrets_in_command(upstream.command):
+    for argument, secrets in secrets_in_command(upstream):
         is_url = "://" in argument and " " not in argument
         values = [value for value, is_certain in secrets if is_certain or not is_url]
         hidden = Scrubber().also(values, shortest=1).without_values(argument, REDACTED)

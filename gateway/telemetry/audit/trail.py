@@ -116,12 +116,12 @@ class AuditTrail:
 
     def about(self, call: Call) -> AuditedCall:
         has_arguments = self._file is not None and self._settings.arguments
-        scrubber = self._secrets.of_call(call, only_certain=True) if has_arguments else None
+        scrubber = self._secrets.of_arguments(call) if has_arguments else None
         return AuditedCall.of(call, scrubber)
 
     def describe(self, call: Call, method: str, params: Json, earlier_answers: object) -> Json:
         """A question may repeat an earlier answer or a credential, which are hidden."""
-        scrubber = self._secrets.of_call(call, only_certain=True)
+        scrubber = self._secrets.of_question(call)
         answers = values_in(earlier_answers, self._settings.fields)
         return describe_question(method, params, scrubber.also(answers, SHORTEST_ANSWER))
 

@@ -5,6 +5,9 @@ caller. Some are *certain*: credentials, tokens, cookies and header values. The 
 parameters mix secrets with settings. Such a value is certain if its name or its shape suggests a secret, and otherwise
 only *possible*. Output for people hides both kinds. A recording and the audit log hide only the certain ones, because
 they lose their use without a word such as `production`.
+
+A caller chooses the values that it forwards, and could so choose which text is hidden. They are therefore never taken
+out of what a person approves, nor out of the arguments in the audit log.
 """
 
 import base64
@@ -13,8 +16,9 @@ import itertools
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -25,7 +29,7 @@ from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.kept import drop_oldest
-from gateway.core.wire import jsonrpc, mcp
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.telemetry.redaction.scrubber import REDACTED, SHOWN_NOWHERE, Scrubber, shown_url
 
 SHORTEST_ANSWER = 4
@@ -74,6 +78,17 @@ class Secrets:
     def of_call(self, call: Call, *, only_certain: bool = False) -> Scrubber:
         return self.of(call.route, call.caller, only_certain=only_certain).also(_states_of(call))
 
+    def of_arguments(self, call: Call) -> Scrubber:
+        """For the record of what a caller asked for, from which it must not be able to strike anything."""
+        return self.of(call.route, _forwarding_nothing(call.caller), only_certain=True)
+
+    def of_question(self, call: Call) -> Scrubber:
+        """For a copy of a question. What the caller wrote in its arguments stays, even if it also forwarded it."""
+        fixed = self.of_arguments(call)
+        chosen = self.of_call(call, only_certain=True).values - fixed.values
+        written = codec.dumps_text(call.params.get("arguments")) if chosen else ""
+        return fixed.also(value for value in chosen if codec.dumps_text(value)[1:-1] not in written)
+
     def before_reload(self, new: Settings) -> None:
         """A server that a reload replaces still finishes its calls, so its secrets are kept."""
         self._servers = {route: self._servers_of(route) for route in self._routes}
@@ -102,7 +117,7 @@ class ServerSecrets:
         return self.of(call.caller).also(_states_of(call)).texts(said, REDACTED)
 
     def hide_credentials(self, text: str, call: Call) -> str:
-        return Scrubber().also([*self.values(call.caller, only_certain=True), *_states_of(call)]).without_values(text)
+        return Scrubber().also(self.values(_forwarding_nothing(call.caller), only_certain=True)).without_values(text)
 
     def values(self, caller: Caller, *, only_certain: bool = False) -> Iterator[str]:
         yield from (value for value, is_certain in self._configured if is_certain or not only_certain)
@@ -118,7 +133,7 @@ class ServerSecrets:
         for name, given in (dict.fromkeys(INHERITED) | upstream.env).items():
             value = os.environ.get(name, "") if given is None else given
             found.update(_in_url(value) if name in INHERITED else _in_setting(name, value))
-        for _, in_argument in secrets_in_command(upstream.command or ()):
+        for _, in_argument in secrets_in_command(upstream):
             found.update(in_argument)
         return found
 
@@ -138,6 +153,10 @@ class RecentSecrets:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
+
+
+def _forwarding_nothing(caller: Caller) -> Caller:
+    return replace(caller, headers={}, environment={}, query="")
 
 
 def _states_of(call: Call) -> set[str]:
@@ -180,8 +199,9 @@ def values_in(answer: object, but: Collection[str] = (), depth: int = 0) -> Iter
         yield text
 
 
-def secrets_in_command(command: Sequence[str]) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
-    """Each argument, with its secrets. Nothing tells a bare password from another bare word, so all are certain."""
+def secrets_in_command(upstream: UpstreamSettings) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+    """Each argument, with its secrets. A bare word may be a password, and so is certain, unless it names a file."""
+    command = upstream.command or []
     last_word = command[0] if command else ""
     for before, argument in itertools.pairwise(command):
         name, value = before if _OPTION.fullmatch(before) else "", argument
@@ -192,7 +212,8 @@ def secrets_in_command(command: Sequence[str]) -> Iterator[tuple[str, list[tuple
             continue
         found = list(_in_setting(name, value))
         follows_launcher = _LAUNCHERS.fullmatch(PurePath(last_word).name) and not names_credential(name)
-        if follows_launcher and _PACKAGE.fullmatch(argument):
+        is_file = not names_credential(name) and os.path.exists(Path(upstream.cwd or "", value))  # noqa: PTH110
+        if is_file or (follows_launcher and _PACKAGE.fullmatch(argument)):
             found = []
         elif found == [(value, False)] and not name.startswith("--"):
             found = [(value, True)]

@@ -19,6 +19,7 @@ from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
 from gateway.auth.secret_sources import REREAD_SECONDS
+from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.console.helpers import url
 from tests.behaviour.oauth.parts import CLIENT_SECRET, CONFIDENTIAL, GuardingIssuer
 from tests.behaviour.policy.helpers import rule_file
@@ -39,6 +40,8 @@ URL_LOGIN = base64.b64encode(b"me:LEAK-url-password").decode()
 SECRET = re.compile("|".join([r"LEAK-[\w-]*", "§7", "u00a77", r"meg1\.\w", *map(re.escape, (KEY, URL_LOGIN))]))
 # A recording exists to replay answers.
 NEEDED_FOR_REPLAY = {"LEAK-answer", "§7", "u00a77"}
+# An approver's own answer, and the values that a caller could choose in order to hide a part of the question.
+SHOWN_TO_APPROVER = {"LEAK-answer", "LEAK-callers-header", "LEAK-callers-query", "LEAK-state-1", "LEAK-state-2"}
 QUOTING_PLACES = {
     "log",
     "wire log",
@@ -150,7 +153,7 @@ def assert_no_secrets(found):
     assert '"note":"plain words"' in found["audit.jsonl"] and '"outcome":{"kind":"ok"' in found["audit.jsonl"]
     leaks = {place: set(SECRET.findall(written)) for place, written in found.items()}
     leaks["calls.jsonl"] -= NEEDED_FOR_REPLAY
-    leaks["review page"] -= {"LEAK-answer"}  # the approver's own
+    leaks["review page"] -= SHOWN_TO_APPROVER
     assert not any(leaks.values()), "\n".join(f"{place}: {secrets}" for place, secrets in leaks.items() if secrets)
 
 
@@ -319,3 +322,40 @@ async def test_a_large_failure_for_want_of_a_capability(rig, tmp_path, rule):
     error = (await rig.modern({}).call("deploy")).error
     assert (error["code"], error["data"]["result"]["structuredContent"]["said"]) == (-32021, "gossip [redacted]")
     assert SECRET.findall(json.dumps(error)) == []
+
+
+@pytest.mark.parametrize("way", ["header", "query"])
+async def test_a_caller_cannot_hide_text_by_forwarding_it(rig, places, way):
+    server = await rig.server(LEGACY)
+
+    @server.tool
+    async def drop(turn):
+        await turn.ask("elicitation/create", form(f"Drop {turn.arguments['table']} from production?"))
+        return text("dropped")
+
+    await places.serve({"url": server.url}, {"forward_headers": ["X-A", "X-B"], "forward_query": ["a", "b"]})
+    forwarding = {
+        "header": {"headers": {"X-A": "customers", "X-B": "production"}},
+        "query": {"url": f"{rig.gateway.url}?a=customers&b=production"},
+    }
+    hitl(await rig.modern({}, **forwarding[way]).call("drop", {"table": "all_customers"}))
+    message = await places.webhook.message()
+    assert "Drop all_customers from production?" in (await Page.open(rig.http, message["review_url"])).html
+    assert "Drop all_customers" in json.dumps(message)
+    await decide(rig, message["review_url"], field0="yes")
+    await rig.gateway.close()
+    decision = decisions_in(places.folder / "audit.jsonl")[0]
+    assert decision["arguments"] == {"table": "all_customers"}
+    assert decision["question"]["message"].startswith("Drop all_customers")
+
+
+async def test_calls_that_name_a_childs_folders_are_recorded_whole(rig, tmp_path):
+    folders = ["Documents", "projects/web-2", str(tmp_path / "data")]
+    for folder in folders:
+        (tmp_path / folder).mkdir(parents=True)
+    upstream = {"command": [*CHILD, *folders, "hunter"], "cwd": str(tmp_path)}
+    await rig.serve(None, {"upstream": upstream, "record.file": str(recording := tmp_path / "calls.jsonl")})
+    paths = [f"{folder}/notes.txt" for folder in folders]
+    await rig.modern().call("tell", {"paths": paths, "word": "hunter"})
+    await rig.gateway.close()
+    assert json.loads(recording.read_text())["params"]["arguments"] == {"paths": paths, "word": "[redacted]"}

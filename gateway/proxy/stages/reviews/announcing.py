@@ -61,7 +61,7 @@ class Announcer:
                 self._start(self._open_browser(case, link))
         elif self._settings.webhook is not None:
             assert case.call is not None
-            scrubber = self._secrets.of_call(case.call, only_certain=True)
+            scrubber = self._secrets.of_question(case.call)
             scrubber = scrubber.also(values_in(case.answers), SHORTEST_ANSWER)
             message = _message(self._settings.webhook_format, case.facts, asked, link, scrubber)
             self._start(self._post(case, asked, codec.dumps(message), self._settings.webhook))

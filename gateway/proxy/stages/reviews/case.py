@@ -147,7 +147,7 @@ class Case:
         return asked
 
     def _shown(self, params: Json) -> Json:
-        """An approver need not be the caller, and so is not shown a credential that the server's message repeats."""
+        """The message is shown whole, apart from any of the gateway's own credentials that it repeats."""
         call, message, url = self.call, params.get("message"), params.get("url")
         if call is None or call.hider is None or not isinstance(message, str):
             return params
