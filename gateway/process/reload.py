@@ -47,6 +47,7 @@ class Reloader:
         self._watcher = FileWatcher(shared.clock, self._prepare, self._apply, self._reject)
         self._watcher.read = source.first_read | shadows.first_read
         metrics.file_rejected.labels("config").set_function(lambda: self._watcher.is_rejected)
+        shared.policy.expects_reloads = True
         if shared.settings.watch_config:
             self._watcher.start()
 

@@ -7,6 +7,7 @@ import pytest
 from gateway.config.watching import POLL_SECONDS
 from tests.behaviour.audit.helpers import decisions_in
 from tests.behaviour.console.helpers import page, rows
+from tests.behaviour.cutover.helpers import Deployment, begin_deploy, named_server
 from tests.behaviour.policy.helpers import rule_file
 from tests.support.deployments import KEY
 from tests.support.scripted_clients import accept
@@ -114,3 +115,14 @@ async def test_asking_again_and_again_does_not_keep_old_rules_alive(rig, tmp_pat
     for _ in range(2):
         assert (await retry(client, asked, {})).result["resultType"] == "input_required"
     assert (await retry(client, asked)).error
+
+
+@pytest.mark.parametrize("action", [{"confirm": True}, {"rename": "ship"}, {"hide": True}])
+async def test_a_call_that_began_before_the_first_rules_ends_without_them(rig, tmp_path, action):
+    server = await named_server(rig, "one", MODERN)
+    deployment = await Deployment(rig, tmp_path, upstream=server).start()
+    approve = await begin_deploy(rig.modern())
+    deployment.set_rules({"match": {"tool": "deploy"}, **action})
+    assert (await approve()).text == "one"
+    assert (await approve()).error  # a second run is a new call
+    assert len(server.deployed) == 1

@@ -1,8 +1,13 @@
-"""The operator's rules for one process."""
+"""The operator's rules for one process.
+
+A call keeps the rules that were in force when it began, even if there were none. Between two modern peers each round
+arrives as a call of its own, so a retry is led back to its rules. That happens once for each round, and for
+`limits.max_rounds` rounds, so that no client can keep old rules alive.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.config.changes import renamed_routes
 from gateway.config.settings import Settings
@@ -10,7 +15,8 @@ from gateway.config.values import ConfigError
 from gateway.config.watching import BeforeReading, FileWatcher, stamp
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.faults import Fault
+from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
 from gateway.core.exchange.relayed_rounds import Rounds
@@ -18,10 +24,15 @@ from gateway.core.log import log
 from gateway.core.wire.codec import Json
 
 if TYPE_CHECKING:
-    from gateway.proxy.stages.policy.ruleset import LoadedRule
-    from gateway.proxy.stages.policy.stage import RoutePolicy, RulesOfCall
+    from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules
+    from gateway.proxy.stages.policy.stage import RoutePolicy
 
 _MAX_LOGGED_RULES = 50
+
+
+class _RulesOfCall(NamedTuple):
+    rules: "RouteRules | None"
+    rounds: int
 
 
 class Policy:
@@ -32,12 +43,14 @@ class Policy:
     """
 
     def __init__(self, settings: Settings, clock: Clock, on_rules: Callable[[Json], None] | None = None) -> None:
+        # Whether a reload of the configuration could bring the first rules.
+        self.expects_reloads = False
         self._on_rules = on_rules
         self._has_reviews = settings.review.access is not None
         self._settings = settings
         self._clock = clock
         self._routes: dict[str, RoutePolicy] = {}
-        self._relayed: Rounds[RulesOfCall] = Rounds(clock)
+        self._relayed: Rounds[_RulesOfCall] = Rounds(clock)
         self._path: Path | None = None
         self._watcher: FileWatcher[list[LoadedRule]] | None = None
         self._rules: Sequence[LoadedRule] = []
@@ -109,7 +122,7 @@ class Policy:
         self._rules, file, coverage = rules, IndexedRules(rules), Coverage(routes)
         for name, route in routes.items():
             if name not in self._routes or self._routes[name].settings is not route:
-                self._routes[name] = RoutePolicy(name, route, self._clock, self._relayed, self._settings.review)
+                self._routes[name] = RoutePolicy(name, route, self._clock, self._settings.review)
             self._routes[name].adopt(file, coverage)
         if self._on_rules is not None:
             self._on_rules(self._described())
@@ -137,19 +150,44 @@ class Policy:
 
     def review_choices(self, call: Call) -> set[str]:
         """The values of the action `review` that some call of this client can meet."""
-        return {"if_unsupported"} if self._watcher is None else self._routes[call.route].review_choices(call)
+        if self._watcher is None:
+            return {"if_unsupported"}
+        from gateway.proxy.stages.policy.access import client_name
+
+        round_ = self._relayed.find(call)
+        rules = self._routes[call.route].rules if round_ is None else round_.details.rules
+        return {"if_unsupported"} if rules is None else rules.review_choices(client_name(call))
 
     def share_of(self, route: str) -> float:
-        return self._routes[route].share if route in self._routes else 0
+        """The percentage of conversations that go to the candidate, where no rule names their client or tool."""
+        return (route in self._routes and self._routes[route].rules.verdict(None).get("candidate")) or 0
 
     def stage(self, inner: Handler) -> Handler:
-        # A reload may bring the first rules. It is not a coroutine, so that until then a call gains no frame.
+        # It is not a coroutine, so that a call gains no frame where there are no rules.
         def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:
-            if not self._routes:
-                return inner(call, channel)
-            return self._routes[call.route].run(call, channel, inner)
+            rules = self._routes[call.route].rules if self._routes else None
+            if call.relays_rounds and (rules is not None or self.expects_reloads):
+                return self._run_round(call, rules, channel, inner)
+            return self._run(call, rules, channel, inner)
 
         return apply_rules
+
+    def _run(self, call: Call, rules: "RouteRules | None", channel: Channel, inner: Handler) -> Awaitable[Outcome]:
+        return inner(call, channel) if rules is None else self._routes[call.route].run(call, rules, channel, inner)
+
+    async def _run_round(self, call: Call, current: "RouteRules | None", channel: Channel, inner: Handler) -> Outcome:
+        as_sent, earlier, route = call.params, self._relayed.answered(call), self._settings.routes[call.route]
+        rules, rounds = (current, 0) if earlier is None else earlier.details
+        try:
+            outcome = await self._run(call, rules, channel, inner)
+        except Fault as fault:
+            if earlier is not None and ending_of(fault).kind == "unsent":
+                self._relayed.reopen(earlier)
+            raise
+        if outcome.needs_input and rounds < route.limits.max_rounds:
+            timeout = call.rules.park_timeout or route.timeouts.park
+            self._relayed.open(call, as_sent, outcome.body, _RulesOfCall(rules, rounds + 1), timeout)
+        return outcome
 
     def confirming_stage(self, inner: Handler) -> Handler:
         """Asks for `call.rules.confirmation`. It is a stage of its own, so that the audit sees it."""

@@ -1,17 +1,15 @@
 """Applies one route's rules to each of its calls."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from gateway.config.review import ReviewSettings
 from gateway.config.settings import RouteSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability
-from gateway.core.exchange.outcome import Outcome, ending_of
+from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler, refusal_of_caller
 from gateway.core.exchange.question import Channel, Confirmation
-from gateway.core.exchange.relayed_rounds import Rounds
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.proxy.stages.policy.access import LISTS, admit, client_name, note, require_scopes, shape_result
@@ -28,78 +26,43 @@ _MAX_RETIRED_APPS = 32
 _FEATURES = {"tools": "tool", "prompts": "prompt", "resources": "resource"}
 
 
-class RulesOfCall(NamedTuple):
-    """The rules under which a call between two modern peers began, and how many rounds it has had."""
-
-    rules: RouteRules
-    rounds: int
-
-
 class RoutePolicy:
-    """The rules stage of one route. A call keeps the rules that were in force when it began.
+    """The rules stage of one route."""
 
-    Between two modern peers each round arrives as a call of its own, so `relayed` leads a retry back to its rules. It
-    does so once for each round, and for `limits.max_rounds` rounds, so that no client can keep old rules alive.
-    """
-
-    def __init__(
-        self, route: str, settings: RouteSettings, clock: Clock, relayed: Rounds[RulesOfCall], review: ReviewSettings
-    ) -> None:
-        self._relayed = relayed
+    def __init__(self, route: str, settings: RouteSettings, clock: Clock, review: ReviewSettings) -> None:
         self._has_reviews = review.access is not None
         self._has_approvers = review.has_approvers
         self._route = route
         self.settings = settings
-        self._keeps_tool_errors = settings.keep_tool_errors
         self._annotations = ToolAnnotations(clock)
-        self._rules = RouteRules(IndexedRules([]), route)
+        self.rules = RouteRules(IndexedRules([]), route)
         self._apps: dict[str, App] = {}
         self._listening: set[RuledChannel] = set()
 
     def adopt(self, file: IndexedRules, coverage: Coverage) -> None:
         self._coverage = coverage
-        old, self._rules = self._rules, RouteRules(file, self._route, [*rules_of_tool_lists(self.settings)])
+        old, self.rules = self.rules, RouteRules(file, self._route, [*rules_of_tool_lists(self.settings)])
         self._annotations.forget()  # a reload may have brought another server
-        retired = [(uri, app) for uri, app in self._apps.items() if uri not in self._rules.apps]
-        self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self._rules.apps
+        retired = [(uri, app) for uri, app in self._apps.items() if uri not in self.rules.apps]
+        self._apps = dict(retired[-_MAX_RETIRED_APPS:]) | self.rules.apps
         if not self._listening:
             return
         for feature, notification in mcp.LIST_CHANGES.values():
-            is_changed = old.shaping(_FEATURES[feature]) != self._rules.shaping(_FEATURES[feature])
+            is_changed = old.shaping(_FEATURES[feature]) != self.rules.shaping(_FEATURES[feature])
             if feature == "tools" and self._has_reviews:  # `review` decides who is offered `await_review`
-                is_changed |= old.reviewing() != self._rules.reviewing()
+                is_changed |= old.reviewing() != self.rules.reviewing()
             if is_changed:
                 for channel in list(self._listening):
                     if feature in channel.lists:
                         channel.notify(notification, {})
 
-    def review_choices(self, call: Call) -> set[str]:
-        round_ = self._relayed.find(call)
-        return (self._rules if round_ is None else round_.details.rules).review_choices(client_name(call))
-
-    @property
-    def share(self) -> float:
-        """The percentage of conversations that go to the candidate, where no rule names their client or tool."""
-        return self._rules.verdict(None).get("candidate") or 0
-
-    def _current(self) -> RouteRules:
-        return self._rules
-
-    async def run(self, call: Call, channel: Channel, inner: Handler) -> Outcome:
-        as_sent, earlier = call.params, self._relayed.answered(call)
-        rules, rounds = (self._rules, 0) if earlier is None else earlier.details
+    async def run(self, call: Call, rules: RouteRules, channel: Channel, inner: Handler) -> Outcome:
+        """`rules` are those that were in force when the call began."""
+        as_sent = call.params
         try:
-            outcome = await self._run(call, rules, channel, inner)
-        except Fault as fault:
-            if earlier is not None and ending_of(fault).kind == "unsent":
-                self._relayed.reopen(earlier)
-            raise
+            return await self._run(call, rules, channel, inner)
         finally:
             call.params = as_sent  # the stages outside know only the client's names
-        if outcome.needs_input and rounds < self.settings.limits.max_rounds:
-            timeout = call.rules.park_timeout or self.settings.timeouts.park
-            self._relayed.open(call, as_sent, outcome.body, RulesOfCall(rules, rounds + 1), timeout)
-        return outcome
 
     async def _run(self, call: Call, rules: RouteRules, channel: Channel, inner: Handler) -> Outcome:
         shown_name = call.shown_name = call.name or ""
@@ -124,12 +87,11 @@ class RoutePolicy:
             call.rules = CallRules(promotes_tasks=True)
         elif call.method in mcp.ASKING:
             _set_up(call, verdict, own, confirmation, has_reviews=self._has_reviews)
-        ruled = RuledChannel(
-            call, channel, self._current, None if call.method == mcp.INITIALIZE else verdict, own, self._annotations
-        )
+        of_this_call = None if call.method == mcp.INITIALIZE else verdict
+        ruled = RuledChannel(call, channel, lambda: self.rules, of_this_call, own, self._annotations)
         outcome = await self._forward(call, ruled, inner)
         if not outcome.is_error and not outcome.needs_input:
-            if call.method in LISTS and rules is self._rules:
+            if call.method in LISTS and rules is self.rules:
                 self._coverage.watch(self._route, rules, call.method, call.params, outcome.body)
             outcome = Outcome(shape_result(call, rules, verdict, outcome.body))
             if call.method == mcp.INITIALIZE:
@@ -150,12 +112,12 @@ class RoutePolicy:
         if refusal := refusal_to_ask(call, confirmation, self.settings, has_reviews=self._has_reviews):
             return refusal
         # Nobody is asked on behalf of a caller whom the server would turn away.
-        asked_under = self._rules
+        asked_under = self.rules
         refusal = await _refusal_by_server(call, inner)
         if refusal := refusal or await ask_to_confirm(call, confirmation, self.settings.limits, channel):
             return refusal
-        if self._rules is not asked_under:
-            await self._place_again(call, self._rules, inner)
+        if self.rules is not asked_under:
+            await self._place_again(call, self.rules, inner)
         return await inner(call, channel)
 
     async def _place_again(self, call: Call, rules: RouteRules, inner: Handler) -> None:
@@ -177,7 +139,7 @@ class RoutePolicy:
             raise
         finally:
             self._listening.discard(channel)
-        if channel.lacking and outcome.failed and call.client.era == "modern" and not self._keeps_tool_errors:
+        if channel.lacking and outcome.failed and call.client.era == "modern" and not self.settings.keep_tool_errors:
             raise outcome.for_want_of(channel.lacking, call.without_secrets)
         return outcome
 
