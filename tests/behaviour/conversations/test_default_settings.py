@@ -9,7 +9,6 @@ import pytest
 from tests.behaviour.bridging.helpers import ALICE
 from tests.behaviour.conversations.helpers import restart, with_targets
 from tests.behaviour.conversations.live_clients import Model, TypeScriptClient, texts
-from tests.behaviour.conversations.test_official_peers import page, playwright  # noqa: F401 - fixtures
 from tests.support.gateways import gateway_command
 from tests.support.peers import node_program
 from tests.support.processes import free_port
@@ -140,7 +139,7 @@ async def test_anonymous_users_behind_a_plain_nginx_are_apart(rig, tmp_path, set
 
 
 @pytest.mark.parametrize(("settings", "headers"), [(None, ALICE), (PUBLIC, None)], ids=["one key", "no credentials"])
-async def test_two_models_that_follow_the_schemas_each_keep_their_own_page(rig, playwright, page, settings, headers):  # noqa: F811
+async def test_two_models_that_follow_the_schemas_each_keep_their_own_page(rig, playwright, page, settings, headers):
     await rig.serve(playwright, settings)
     url = rig.gateway.url_of("default")
     first, second = [Model(await TypeScriptClient.connect(rig, url, headers)) for _ in range(2)]

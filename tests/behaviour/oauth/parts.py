@@ -10,7 +10,10 @@ import jwt
 from aiohttp import web
 from yarl import URL
 
+from gateway.config.upstream import UpstreamSettings
+from gateway.proxy.upstream.oauth.account import TokenFile
 from tests.behaviour.auth.issuer import Issuer
+from tests.behaviour.auth.parts import LEGACY, tool_server
 from tests.support.scripted_clients import until
 
 EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
@@ -155,3 +158,20 @@ class Desktop:
         task = asyncio.ensure_future(request)
         assert (await http.get(await self.way_back(http))).status == 200
         return await task
+
+
+def person(**members):
+    return {"upstream.oauth": {"open_browser": True, **members}}
+
+
+async def serve(rig, issuer, revision=LEGACY, **members):
+    await rig.serve(server := issuer.guard(await tool_server(rig, revision)), person(**members))
+    return server
+
+
+def hello(rig, gateway=None):
+    return rig.modern(url=gateway and gateway.url_of("default")).call("hello")
+
+
+def file_of(url):
+    return TokenFile(UpstreamSettings(url=url, oauth={}))

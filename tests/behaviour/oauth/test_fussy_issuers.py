@@ -19,8 +19,7 @@ from gateway.config.values import ConfigError
 from tests.behaviour.auth.certificates import Authority
 from tests.behaviour.auth.issuer import private_key, public_jwk
 from tests.behaviour.auth.parts import tool_server
-from tests.behaviour.oauth.parts import CLIENT_ID, CONFIDENTIAL
-from tests.behaviour.oauth.test_sign_in import file_of, hello, person, serve
+from tests.behaviour.oauth.parts import CLIENT_ID, CONFIDENTIAL, file_of, hello, person, serve
 from tests.support.oidc_provider import sign_in_at, start_oidc_provider
 from tests.support.scripted_server import MODERN
 

@@ -7,10 +7,9 @@ import socket
 import pytest
 from aiohttp import web
 
-from gateway.config.upstream import UpstreamSettings
-from gateway.proxy.upstream.oauth.account import TokenFile
 from gateway.proxy.upstream.oauth.source import TokenUnavailable
-from tests.behaviour.auth.parts import LEGACY, YES, connect, each_client, each_server, tool_server
+from tests.behaviour.auth.parts import YES, connect, each_client, each_server, tool_server
+from tests.behaviour.oauth.parts import file_of, hello, person, serve
 from tests.support.processes import free_port
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN, text
@@ -18,23 +17,6 @@ from tests.support.tools import ROOT
 from tests.system.faults.servers import start_server
 
 FIXTURE = ROOT / "tests" / "fixtures" / "oauth-tokens-v1.json"
-
-
-def person(**members):
-    return {"upstream.oauth": {"open_browser": True, **members}}
-
-
-async def serve(rig, issuer, revision=LEGACY, **members):
-    await rig.serve(server := issuer.guard(await tool_server(rig, revision)), person(**members))
-    return server
-
-
-def hello(rig, gateway=None):
-    return rig.modern(url=gateway and gateway.url_of("default")).call("hello")
-
-
-def file_of(url):
-    return TokenFile(UpstreamSettings(url=url, oauth={}))
 
 
 @pytest.fixture

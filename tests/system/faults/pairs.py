@@ -109,3 +109,8 @@ class Pair:
 
     async def wait_for_timer(self, delay):
         await until(lambda: self.rig.clock.has_timer(delay))
+
+
+async def check_readiness(pair):
+    """Before any call, it makes the gateway probe a child."""
+    return await pair.rig.gateway.routes["default"].is_ready()

@@ -7,7 +7,15 @@ from aiohttp import web
 
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN
-from tests.system.faults.pairs import HTTP_UPSTREAMS, STDIO_UPSTREAMS, across, echo_once_told, forever, reason
+from tests.system.faults.pairs import (
+    HTTP_UPSTREAMS,
+    STDIO_UPSTREAMS,
+    across,
+    check_readiness,
+    echo_once_told,
+    forever,
+    reason,
+)
 
 ONCE = {"sessions.max_total": 1}
 ODD_REFUSALS = {
@@ -90,11 +98,6 @@ async def test_a_server_that_changes_its_era_is_probed_again(pair):
         server.sessions.clear()
         assert (await echo_once_told(client)).text == "hello"
         assert server.runs["echo"] == runs
-
-
-async def check_readiness(pair):
-    """Before any call, it makes the gateway probe a child."""
-    return await pair.rig.gateway.routes["default"].is_ready()
 
 
 @across(STDIO_UPSTREAMS)

@@ -11,8 +11,7 @@ from tests.support.gateways import gateway_command
 from tests.support.peers import server_command
 from tests.support.scripted_clients import until
 from tests.support.scripted_server import MODERN
-from tests.system.faults.pairs import STDIO_UPSTREAMS, across
-from tests.system.faults.test_detection import check_readiness
+from tests.system.faults.pairs import STDIO_UPSTREAMS, across, check_readiness
 
 VERSION = "io.modelcontextprotocol/protocolVersion"
 ENVELOPE = {"_meta": {VERSION: MODERN, "io.modelcontextprotocol/clientCapabilities": {}}}
