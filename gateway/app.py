@@ -103,7 +103,9 @@ class Gateway:
         )
 
         def make_route(name: str) -> Route:
-            return Route(name, shared, self.metrics, self.cluster.add_links(name, added), self.reviews)
+            route = Route(name, shared, self.metrics, self.cluster.add_links(name, added), self.reviews)
+            route.context.on_refused_retry.append(self._console.note_refused_retry)
+            return route
 
         self._table = RouteTable(shared, self.cluster, self.metrics, make_route)
         self.routes = self._table.routes

@@ -117,12 +117,12 @@ class Forwarding:
         return Caller(f"digest:{digest(identity)}", crossing, environment, checked_upstream=bool(crossing))
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
-        if self._is_only_local and (_was_proxied(headers) or not _names_loopback(headers.get("Host", "localhost"))):
+        if self._is_only_local and (was_proxied(headers) or not _names_loopback(headers.get("Host", "localhost"))):
             cause = f"This request came through a proxy, and nothing checks clients on this route. {_REMEDY}"
             raise invalid_request(cause, status=403, reason="proxy_refused")
         if identity := [(name, headers[name]) for name in self._identifying if name in headers]:
             return self._recent_caller(*identity)
-        if self._anonymous == "shared" or (self._anonymous == "auto" and self._is_local and not _was_proxied(headers)):
+        if self._anonymous == "shared" or (self._anonymous == "auto" and self._is_local and not was_proxied(headers)):
             return LOCAL_CALLER
         return Caller(f"stranger:{secrets.token_hex(12)}", stranger=True)
 
@@ -130,7 +130,7 @@ class Forwarding:
         """It holds nothing open."""
 
 
-def _was_proxied(headers: Mapping[str, str]) -> bool:
+def was_proxied(headers: Mapping[str, str]) -> bool:
     names = "\n" + "\n".join(headers).lower()
     return "\nforwarded" in names or "\nx-forwarded-" in names or "Via" in headers or "X-Real-IP" in headers
 

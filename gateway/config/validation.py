@@ -106,6 +106,8 @@ def location_of(problem: Any) -> Location:
 def describe_problem(
     problem: Any, root: type[BaseModel], noun: str = "setting", also_at_top: Iterable[str] = ()
 ) -> str:
+    if problem["type"] == "string_too_short" and problem["ctx"]["min_length"] > 1:
+        return f"expected at least {problem['ctx']['min_length']} characters"
     if problem["type"] != "extra_forbidden":
         message = str(problem["msg"]).removeprefix("Value error, ")
         return _CAUSES.get(problem["type"]) or re.sub("^Input should be", "expected", message)

@@ -38,6 +38,10 @@ class RetryDispatcher:
 
     async def dispatch(self, incoming: Incoming, reply: Reply) -> None:
         retry = open_envelope(self._context.route, incoming)
+        with self._context.admitting(retry):
+            await self._take_to_its_call(retry, incoming, reply)
+
+    async def _take_to_its_call(self, retry: Call, incoming: Incoming, reply: Reply) -> None:
         state = open_state(self._context.sealer, incoming.message["params"]["requestState"])
         state.check(retry)
         if state.call is None:

@@ -258,6 +258,8 @@ class Call:
     rules: CallRules = NO_RULES
     # The tool or prompt as the client named it, which a rule may have changed.
     shown_name: str | None = None
+    # The server's name for it, if that is another.
+    renamed_to: str | None = None
     # The labels of the operator's rules that acted on the call.
     operator_rules: list[str] = field(default_factory=list)
     # The label of a rule that turned the call away without asking anybody.

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from gateway.core.background import spawn
 from gateway.core.clock import resolve
-from gateway.core.exchange.faults import ClientFault, NotDelivered
+from gateway.core.exchange.faults import ClientFault, Fault, NotDelivered
 from gateway.core.exchange.outcome import BY_GATEWAY, Outcome
 from gateway.core.wire import codec, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
@@ -114,6 +114,8 @@ class Question:
         self.rules: QuestionRules | None = None
         # The server has withdrawn it, but a stage keeps it open so that a person can still answer.
         self.is_late = False
+        # For the console. It is told why an answer was malformed, or could not be delivered.
+        self.on_undelivered: Callable[[Fault], None] = _ignore
         self._deliver = deliver
         self._instead_of_withdrawal: Callable[[object], None] | None = None
         self._instead_of_delivery: Callable[[Outcome], bool] | None = None
@@ -199,7 +201,11 @@ class Question:
         for observer in self._offer_observers:
             observer(body)
         if self.translation is not None:
-            body = self.translation.apply(body)
+            try:
+                body = self.translation.apply(body)
+            except ClientFault as fault:
+                self.on_undelivered(fault)
+                raise
         if self.server_task is not None:
             body = mcp.with_meta(body, tasks.META_RELATED, self.server_task)
         return PreparedAnswer(self, answer, replace(answer, body=body))
@@ -215,7 +221,8 @@ class Question:
             for work in self._before_delivery:
                 await work(answer.as_given)
             await self._deliver(answer.for_server)
-        except NotDelivered:
+        except NotDelivered as fault:
+            self.on_undelivered(fault)
             if self._state is QuestionState.SENDING:
                 self._state = QuestionState.OPEN
             raise
@@ -242,12 +249,13 @@ class Question:
         observers, self._settle_observers = self._settle_observers, []
         self._offer_observers, self._before_delivery, self.translation = [], [], None
         self._instead_of_withdrawal = self._instead_of_delivery = None
+        self.on_undelivered = _ignore
         for observer in observers:
             observer(answer)
 
 
-def _ignore(answer: Outcome | None) -> None:
-    """Keeps the place of an observer that has been told."""
+def _ignore(news: object) -> None:
+    """Stands where there is no observer, or one that has been told."""
 
 
 async def _deliver_nowhere(answer: Outcome) -> None:

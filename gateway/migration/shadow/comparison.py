@@ -74,12 +74,21 @@ class ShadowComparison:
             if isinstance(shadow, FirstQuestion):
                 return ["only the candidate asks a question"]
             ignore = self._settings.ignore
-            return differing_paths(mcp.CALL_TOOL, params, main, shadow, baseline=self._baseline, ignore=ignore)
+            paths = differing_paths(mcp.CALL_TOOL, params, main, shadow, baseline=self._baseline, ignore=ignore)
+            if paths and (main.failed, main.is_error) != (shadow.failed, shadow.is_error):
+                return [f"the candidate {_how_it_ends(shadow)}, and the main server {_how_it_ends(main)}"]
+            return paths
         if isinstance(shadow, Outcome):
-            return [f"the candidate {'fails' if shadow.failed else 'succeeds'} without asking the question"]
+            return [f"the candidate {_how_it_ends(shadow)} without asking the question"]
         if main.method != shadow.method:
             return ["questions[0].method"]
         return differing_question_paths(main.method, main.params, shadow.params)
+
+
+def _how_it_ends(outcome: Outcome) -> str:
+    if outcome.is_error:
+        return f"fails with error {outcome.code}"
+    return "fails with a tool error" if outcome.failed else "succeeds"
 
 
 def _packed(response: FirstResponse) -> bytes:

@@ -1,9 +1,9 @@
 """What one route's shadows have shown, for the metrics, the log and the console."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gateway.core.exchange.call import Call
 from gateway.core.log import log
@@ -13,7 +13,14 @@ ShadowResult = Literal["same", "different", "failed", "skipped", "dropped"]
 
 _MAX_TOOLS = 200
 _MAX_FINDINGS = 10
+_MAX_CALLS_KEPT = 20
 _LONGEST_TEXT = 200
+
+
+class ShadowFinding(NamedTuple):
+    call_id: str
+    result: ShadowResult
+    texts: list[str]
 
 
 @dataclass(slots=True)
@@ -22,9 +29,8 @@ class ShadowRow:
     # None for the tools beyond the limit.
     tool: str | None
     counts: Counter[str] = field(default_factory=Counter)
-    # The latest call that differed or failed, and how.
-    call_id: str | None = None
-    findings: list[str] = field(default_factory=list)
+    # The latest calls that differed, and apart from them those that failed, so that an outage hides no difference.
+    findings: dict[ShadowResult, deque[ShadowFinding]] = field(default_factory=dict)
 
 
 class ShadowTally:
@@ -40,10 +46,11 @@ class ShadowTally:
         row = self._rows.setdefault(key, ShadowRow(self._route, key))
         row.counts[result] += 1
         if findings:
-            row.call_id, row.findings = call.id, [text[:_LONGEST_TEXT] for text in findings[:_MAX_FINDINGS]]
+            texts = [text[:_LONGEST_TEXT] for text in findings[:_MAX_FINDINGS]]
             if len(findings) > _MAX_FINDINGS:
-                row.findings.append(f"and {len(findings) - _MAX_FINDINGS} more")
-            log.warning("shadow", about=call, route=self._route, name=tool, result=result, findings=row.findings)
+                texts.append(f"and {len(findings) - _MAX_FINDINGS} more")
+            row.findings.setdefault(result, deque(maxlen=_MAX_CALLS_KEPT)).append(ShadowFinding(call.id, result, texts))
+            log.warning("shadow", about=call, route=self._route, name=tool, result=result, findings=texts)
 
     def rows(self) -> list[ShadowRow]:
         """The tools that need attention come first."""

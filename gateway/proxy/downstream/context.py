@@ -1,7 +1,8 @@
 """What a route gives to both of its downstreams."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
@@ -29,6 +30,17 @@ class RouteContext:
     on_refusal: Callable[[Fault], None]
     # Gives a new client session the start of its request ids and event ids. Among replicas, that names this one.
     new_id_prefix: Callable[[], str]
+    on_refused_retry: list[Callable[[Call, Fault], None]] = field(default_factory=list)
+
+    @contextmanager
+    def admitting(self, retry: Call) -> Iterator[None]:
+        """A retry that is refused in here passes no stage, so this reports it."""
+        try:
+            yield
+        except Fault as fault:
+            for observer in self.on_refused_retry:
+                observer(retry, fault)
+            raise
 
     async def check_caller(self, call: Call) -> None:
         await check_caller(call, self.handler)

@@ -45,7 +45,11 @@ async def test_on_loopback_only_loopback_names_are_served(rig):
 
 async def test_a_proxy_in_front_of_loopback_needs_the_token(rig):
     await asking_server(rig)
-    assert await status(rig, Forwarded="for=192.0.2.1") == 403
+    for name in ("Forwarded", "X-Forwarded-For", "Via", "X-Real-IP"):
+        assert await status(rig, **{name: "192.0.2.1"}) == 403
+    await asking_server(rig, settings={"console.token": TOKEN})
+    proxied = {"Host": "console.example", "X-Forwarded-For": "192.0.2.1"}
+    assert [await status(rig, Authorization=basic(given), **proxied) for given in (TOKEN, "wrong")] == [200, 401]
 
 
 async def test_it_is_read_only(rig):
@@ -78,7 +82,7 @@ async def test_a_token_counts_on_loopback_too_and_is_never_written(rig, capfd):
 
 
 def test_a_short_token_is_refused_without_being_quoted():
-    with pytest.raises(ConfigError, match=r"console\.token") as error:
+    with pytest.raises(ConfigError, match=r"console\.token.*at least 16 characters") as error:
         settings({"console.token": "tiny-one"})
     assert "tiny-one" not in str(error.value)
 

@@ -28,8 +28,8 @@ async def test_markup_stays_text_and_nothing_else_is_loaded(rig, browser):
     page.on("console", lambda message: complaints.append(message.text))
     page.on("dialog", lambda dialog: complaints.append(dialog.message))
     await page.goto(url(rig))
-    assert (requests, complaints) == ([url(rig), url(rig, "/console/console.css")], [])
-    assert await page.locator("img, script, [onerror], [style]").count() == 0
+    assert (requests, complaints) == ([url(rig), url(rig, "/console/console.css"), url(rig, "/console/console.js")], [])
+    assert await page.locator("img, body script, [onerror], [style]").count() == 0
     for place in ("#clients tbody", "#waiting tbody", ".subject", ".lanes", ".steps li"):
         assert MARKUP in await page.locator(place).first.inner_text(), place
     assert "<script>alert(2)</script>" in await page.locator(".from-server pre").first.text_content()
@@ -117,6 +117,68 @@ async def test_refreshing_keeps_the_opened_call_the_focus_the_scroll_and_the_fil
     await rig.gateway.close()
     await page.clock.run_for(5000)
     await expect(page.get_by_role("alert")).to_contain_text("out of date", timeout=30_000)
+
+
+async def open_page(rig, browser, path):
+    page = await browser.new_page(viewport={"width": 1200, "height": 700})
+    await page.clock.install()
+    await page.goto(url(rig, path))
+    return page
+
+
+async def refresh(rig, page):
+    await rig.clock.advance(1)
+    before = await page.locator("footer").inner_text()
+    await page.clock.run_for(5000)
+    await expect(page.locator("footer")).not_to_have_text(before, timeout=30_000)
+
+
+@pytest.mark.parametrize("place", ["#waiting", "#filter"])
+async def test_refreshing_does_not_scroll_away_from_the_waiting_list_or_the_filter(rig, browser, place):
+    await asking_server(rig)
+    await rig.modern().call("deploy")
+    page = await open_page(rig, browser, f"/console?live=1{place}")
+    top = (await page.locator(place).bounding_box())["y"]
+    assert await page.evaluate("scrollY") > 0
+    await expect(page.locator(".call[open]")).to_be_in_viewport()
+    for _ in range(20):
+        await rig.modern().call("echo")
+    await refresh(rig, page)
+    assert await page.locator(".call").count() == 21
+    assert abs((await page.locator(place).bounding_box())["y"] - top) < 2
+
+
+async def test_the_button_starts_and_stops_refreshing_and_closes_no_call(rig, browser):
+    await asking_server(rig)
+    await approve(rig)
+    await rig.modern().call("echo")
+    page = await open_page(rig, browser, "/console")
+    opened = page.locator(".call", has_text="deploy")
+    await opened.locator("> summary").click()
+    for label, then in (("Keep refreshing", "Stop refreshing"), ("Stop refreshing", "Keep refreshing")):
+        await page.get_by_role("link", name=label).click()
+        await expect(page.get_by_role("link", name=then)).to_be_visible(timeout=30_000)
+        assert await opened.locator(".ladder").is_visible()
+        if "live" in page.url:
+            await refresh(rig, page)
+    await page.evaluate("fetched = 0; fetch = () => fetched++; 0")
+    await page.clock.run_for(20_000)
+    assert await page.evaluate("fetched") == 0
+
+
+async def test_a_call_that_is_no_longer_kept_says_so(rig, browser):
+    await asking_server(rig, settings={"console.max_calls": 1})
+    client = rig.modern()
+    asked = await client.call("deploy")
+    overview = await open_page(rig, browser, "/console?live=1")
+    own_page = await open_page(rig, browser, await overview.locator("#waiting a").get_attribute("href"))
+    await client.retry(asked, {"answer": accept(answer="yes")})
+    await approve(rig)
+    for page in (overview, own_page):
+        await refresh(rig, page)
+        assert not await page.get_by_role("alert").is_visible()
+        assert "no longer kept" in await page.locator("main").inner_text()
+    assert "waiting" not in (await overview.locator("#list").inner_text()).lower()
 
 
 async def test_keyboard_and_password(rig, browser):

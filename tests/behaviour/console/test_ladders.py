@@ -3,8 +3,12 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.behaviour.console.helpers import LEGACY, asking_server, ladder, page
+from tests.behaviour.policy.helpers import rule_file
+from tests.support.deployments import KEY
+from tests.support.memory_store import MemoryStore
 from tests.support.scripted_clients import META, accept, until
 from tests.support.scripted_server import MODERN, RpcError, form, text
 
@@ -142,11 +146,67 @@ async def test_a_refused_retry_does_not_reach_the_server(rig):
     asked = await client.call("deploy")
     assert (await client.retry(asked, {"answer": {"action": "maybe"}})).error
     assert not server.answers()
-    assert (await ladder(rig))[5:] == [
+    assert (await ladder(rig, 1))[5:] == [
         "from-client tools/call retry with inputResponses: answered",
-        "to-client error the answer was not delivered",
+        "to-client error the answer was not delivered: "
+        "The answer to elicitation/create was refused: 'action' must be 'accept', 'decline' or 'cancel'",
         "note Waiting for the client",
     ]
+
+
+async def test_an_answer_that_the_server_did_not_take_has_its_reason(rig):
+    server = await asking_server(rig)
+    client = rig.modern()
+    asked = await client.call("deploy")
+
+    async def refuse_answers(request, message):
+        return web.Response(status=401) if "result" in (message or {}) else None
+
+    server.intercept = refuse_answers
+    assert (await client.retry(asked, {"answer": accept(answer="yes")})).status == 401
+    assert "not delivered: The server refused the request with HTTP 401" in (await ladder(rig))[-2]
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+@pytest.mark.parametrize("reason", ["tampered", "expired", "malformed_answer"])
+async def test_a_refused_retry_is_listed_as_failed(rig, reason, has_store):
+    server = await asking_server(rig, settings={"timeouts.park": 10})
+    if has_store:
+        await rig.serve(server, {"timeouts.park": 10, "state_keys": KEY}, store=MemoryStore())
+    client = rig.modern()
+    asked = await client.call("deploy")
+    if reason == "tampered":
+        asked.result["requestState"] = asked.result["requestState"][:-8] + "A" * 8
+    await rig.clock.advance(11 if reason == "expired" else 0)
+    assert (await client.retry(asked, {"answer": {"action": ["private"]}})).error["data"]["reason"] == reason
+    failed = (await page(rig, "/console?show=failed")).all("call")[0]
+    assert (failed.all("subject")[0].text, failed.all("outcome")[0].text) == (
+        "tools/call deploy",
+        reason.replace("_", " "),
+    )
+    assert "· retry" in failed.text and failed.all("fault") and "private" not in failed.text
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+@pytest.mark.parametrize("more", ["", ", confirm: true"])
+async def test_each_side_of_a_renamed_tool_has_its_own_name(rig, tmp_path, revision, more):
+    rules = rule_file(tmp_path, f"{{match: {{tool: echo}}, rename: repeat{more}}}")
+    await asking_server(rig, revision, {"rules": rules})
+    client = rig.modern()
+    reply = await client.call("repeat")
+    if more:
+        reply = await client.retry(reply, dict.fromkeys(reply.result["inputRequests"], accept(confirm=True)))
+    steps = await ladder(rig)
+    assert (reply.text, steps[0]) == ("echo", "from-client tools/call repeat")
+    assert [step for step in steps if step.startswith("to-server")] == ["to-server tools/call echo"]
+
+
+async def test_a_round_that_waits_for_its_client_is_kept_however_many_follow(rig):
+    await asking_server(rig, MODERN, {"console.max_calls": 1})
+    for _ in range(3):
+        await rig.modern().call("deploy")
+    for link in (await page(rig)).all("waiting")[0].all("a"):
+        assert (await page(rig, link.attributes["href"])).all("state")[0].text == "waiting"
 
 
 async def test_url_required_is_drawn_as_an_error_and_a_second_request(rig):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from gateway.auth.authenticator import was_proxied
 from gateway.config.settings import Settings
 from gateway.config.values import is_loopback
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Handler
 from gateway.core.exchange.question import Channel
@@ -24,8 +26,6 @@ from gateway.telemetry.redaction.secrets import Secrets
 if TYPE_CHECKING:
     from gateway.migration.shadow.tally import ShadowRow
     from gateway.process.admin.console.pages import ConsolePages
-
-_PROXIED = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host")
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -83,6 +83,10 @@ class Console:
 
         return note
 
+    def note_refused_retry(self, retry: Call, fault: Fault) -> None:
+        if self._journal is not None:
+            self._journal.note_refused_retry(retry, fault)
+
     def pages(self, routes: Mapping[str, Route], shadows: "Callable[[], list[ShadowRow]]" = list) -> dict[str, Page]:
         if (journal := self._journal) is None:
             return {"/console": _needs_token} if self._settings.console.enabled else {}
@@ -111,12 +115,11 @@ class Console:
         return response
 
     def _refusal(self, request: web.BaseRequest) -> web.Response | None:
-        # A web page can point its own name at 127.0.0.1, but cannot change the Host that its browser sends.
-        if is_loopback(self._settings.admin_listen.host) and not names_loopback(request):
-            return web.Response(status=403, text="The console answers only to localhost or a loopback address.\n")
         if (token := self._settings.console.token) is None:
-            if any(name in request.headers for name in _PROXIED):
-                return web.Response(status=403, text="Behind a proxy, the console needs console.token.\n")
+            # A web page can point its own name at 127.0.0.1, but cannot change the Host that its browser sends.
+            if was_proxied(request.headers) or not names_loopback(request):
+                cause = "Behind a proxy, or under another name than localhost, the console needs console.token.\n"
+                return web.Response(status=403, text=cause)
         elif not _is_token(_presented(request.headers.get("Authorization", "")), token):
             return web.Response(
                 status=401,

@@ -7,23 +7,29 @@ from collections import deque
 from gateway.config.settings import Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
-from gateway.core.exchange.faults import Fault, MissingCapability
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome, ending_of
 from gateway.core.exchange.ports import Handler
-from gateway.core.exchange.question import Channel
+from gateway.core.exchange.question import Channel, NoChannel
 from gateway.core.exchange.relayed_rounds import Rounds, requests_in
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.process.admin.console.records import LONGEST_NAME, OK, AwaitedRetry, CallEnding, CallRecord, Traffic
+from gateway.process.admin.console.records import (
+    LONGEST_MESSAGE,
+    LONGEST_NAME,
+    OK,
+    AwaitedRetry,
+    CallEnding,
+    CallRecord,
+    Traffic,
+    ending_of_fault,
+)
 from gateway.process.admin.console.tap import CallPayloads, ConsoleTap
 from gateway.telemetry.observer import loggable_name
 from gateway.telemetry.redaction.secrets import Secrets
 
-_LONGEST_MESSAGE = 400
 _MAX_LINKED_ROUNDS = 100
 _INTERNAL_ERROR = CallEnding("fault", "internal_error", "The gateway hit an internal error. Its log has details.")
-# These quote the server, which may in turn quote an answer or a credential.
-_QUOTING_FAULTS = ("upstream_refused", "untranslatable")
 
 
 class Journal:
@@ -60,7 +66,7 @@ class Journal:
             outcome = await inner(call, tap)
             ending = _ending_of(outcome)
             if ending.kind == "tool_error" and call.server is None:  # the words are the gateway's own
-                ending = ending._replace(message=outcome.failure_text[:_LONGEST_MESSAGE], quotes_server=False)
+                ending = ending._replace(message=outcome.failure_text[:LONGEST_MESSAGE], quotes_server=False)
             if tap.payloads is not None:
                 tap.record.ending_payload = tap.payloads.of_server(outcome.body)
                 tap.record.error_text = tap.payloads.error_text(outcome) if ending.quotes_server else None
@@ -68,7 +74,7 @@ class Journal:
             ending = CallEnding(*ending_of(error, call.interruption))
             raise
         except Fault as fault:
-            ending = _ending_of_fault(fault)
+            ending = ending_of_fault(fault)
             if tap.payloads is not None and ending.quotes_server:
                 tap.record.error_text = tap.payloads.error_text(Outcome(fault.as_error(), is_error=True))
             if earlier_round is not None and ending.kind == "unsent":
@@ -80,6 +86,9 @@ class Journal:
         if ending.kind == "input_required":
             self._await_retry(tap, params, outcome.body, earlier_round.details if earlier_round else None)
         return outcome
+
+    def note_refused_retry(self, retry: Call, fault: Fault) -> None:
+        self._end(self._begin(retry, NoChannel()), ending_of_fault(fault))
 
     def _begin(self, call: Call, channel: Channel) -> ConsoleTap:
         now, name = self.clock.now(), call.name
@@ -121,10 +130,11 @@ class Journal:
         self.relayed.open(call, params, result, AwaitedRetry(tap.record, questions, since), timeout)
 
     def records(self) -> list[CallRecord]:
-        """Running and ended calls, the latest to start first."""
+        """Running, waiting and ended calls, the latest to start first."""
         for tap in self.running:
             tap.update_record()
-        everything = itertools.chain((tap.record for tap in self.running), *self._ended.values())
+        everything = {tap.record for tap in self.running}.union(*self._ended.values())
+        everything.update(awaited.record for awaited in self.relayed.waiting())
         return sorted(everything, key=lambda record: -record.number)
 
 
@@ -153,13 +163,3 @@ def _ending_of(outcome: Outcome) -> CallEnding:
         return CallEnding(kind, ", ".join(method for method in mcp.QUESTION_KINDS if method in methods))
     code = str(outcome.code)[:LONGEST_NAME] if outcome.is_error else ""
     return CallEnding(kind, code, quotes_server=outcome.failed)
-
-
-def _ending_of_fault(fault: Fault) -> CallEnding:
-    kind = ending_of(fault).kind
-    if fault.reason in _QUOTING_FAULTS:
-        return CallEnding(kind, fault.reason, quotes_server=True)
-    if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind
-        return CallEnding(kind, fault.reason, "A question got an error in place of an answer.")
-    quotes_tool = isinstance(fault, MissingCapability) and bool(fault.tool_text)
-    return CallEnding(kind, fault.reason, fault.message[:_LONGEST_MESSAGE], quotes_tool)

@@ -64,6 +64,7 @@ class _Ladder:
         # The questions that the client has yet to answer, and the answers that a modern server has yet to get.
         self._open: list[QuestionAsked] = []
         self._gathered: list[GivenAnswer] = []
+        self._name_at_server = record.renamed_to or record.name or ""
         self._request()
         events = record.events
         for index, event in enumerate(events):
@@ -101,8 +102,8 @@ class _Ladder:
 
     def _request(self) -> None:
         record, method, name = self._record, self._record.method, self._record.name or ""
-        retry = name if record.retry_actions is None else f"{name} · retry: {record.retry_actions or 'no answer'}"
-        self._add("from-client", "request", method, retry, record.request_payload)
+        retry = "" if record.retry_actions is None else f" · retry: {record.retry_actions or 'no answer'}"
+        self._add("from-client", "request", method, name + retry, record.request_payload)
         is_unsent = record.ending is not None and record.ending.kind == "unsent" and not record.events
         if any(isinstance(event, QuestionAsked) and event.by == "rule" for event in record.events):
             return  # it is sent once it is confirmed
@@ -118,7 +119,7 @@ class _Ladder:
         else:
             self._server_was_called = True
             sent = mcp.DISCOVER if self._modern_server and method == mcp.INITIALIZE else method
-            self._add("to-server", "request", sent, retry if self._modern_server else name)
+            self._add("to-server", "request", sent, self._name_at_server + (retry if self._modern_server else ""))
 
     def _asked(self, asked: QuestionAsked, following: QuestionAsked | None) -> None:
         is_first = not self._open
@@ -190,17 +191,19 @@ class _Ladder:
                 self._park()
         elif any(answer.asked.question is not None and not answer.asked.question.is_open for answer in answers):
             self._note("Delivering the answer")
-        elif is_reviewed:
-            self._note("The answer was not delivered")
         else:
-            self._add("to-client", "error", "error", "the answer was not delivered")
+            why = next((f": {answer.why_undelivered}" for answer in answers if answer.why_undelivered), "")
+            if is_reviewed:
+                self._note(f"The answer was not delivered{why}")
+            else:
+                self._add("to-client", "error", "error", f"the answer was not delivered{why}")
 
     def _deliver(self, answer: GivenAnswer, action: str) -> None:
         method, by = self._record.method, answer.asked.by
         if by == "rule":
             self._server_was_called = action == "accept" and self._record.server_revision is not None
             if self._server_was_called:
-                self._add("to-server", "request", method, self._record.name or "")
+                self._add("to-server", "request", method, self._name_at_server)
             return
         if not self._modern_server and by != "error":
             self._add("to-server", _kind_of(action), "response", action)

@@ -21,6 +21,7 @@ from gateway.migration.shadow.tally import ShadowRow
 from gateway.process.admin.console import ladder
 from gateway.process.admin.console.journal import Journal
 from gateway.process.admin.console.records import LONGEST_NAME, CallRecord, ClientRow
+from gateway.proxy.cutover.backend import Backend
 from gateway.proxy.route import Route
 from gateway.telemetry.redaction.scrubber import shown_url
 from gateway_rules import is_modern
@@ -38,24 +39,30 @@ KINDS: dict[str, Callable[[CallRecord], bool]] = {
 _MAX_WAITING_ROWS = 200
 _MAX_SUGGESTIONS = 200
 _CONTENT_TYPES = {"css": "text/css", "js": "text/javascript"}
+_SCRIPT = re.compile(r"[\w./-]+\.(py|[cm]?js|ts)")
 # Controls, marks that reorder the text around them, and halves of characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(slots=True)
+class ServerRow:
+    address: str
+    transport: str
+    # The era in which the server is spoken to, for each era of client. None until it is known.
+    for_modern: str | None
+    for_legacy: str | None
+    is_pinned: bool
 
 
 @dataclass(slots=True)
 class RouteRow:
     name: str
     path: str
-    server: str
-    transport: str
-    # The era in which the server is spoken to, for each era of client. None until it is known.
-    for_modern: str | None
-    for_legacy: str | None
-    is_pinned: bool
+    main: ServerRow
+    candidate: ServerRow | None
     sessions: int
     calls: int
     legacy_calls: int
-    candidate: str | None
 
 
 @dataclass(slots=True)
@@ -75,36 +82,36 @@ def _route_rows(settings: Settings, routes: Mapping[str, Route], journal: Journa
     calls: Counter[tuple[str, bool]] = Counter()
     for row in journal.traffic:
         calls[row.route, is_modern(row.revision)] += row.calls
-    rows = []
-    for name, route in routes.items():
-        upstream, configured = route.pipeline.upstream, route.settings.upstream
-        candidate = route.settings.candidate
-        eras = (upstream.known_era("modern"), upstream.known_era("legacy"))
-        transport = upstream.legacy.dialer.transport
-        if transport == "auto" and "modern" in eras:
-            transport = "streamable-http"
-        rows.append(
-            RouteRow(
-                name,
-                f"{settings.prefix_of(name)}/mcp",
-                _server_of(configured.url, configured.command),
-                _TRANSPORTS.get(transport, transport),
-                *eras,
-                is_pinned=upstream.pinned is not None,
-                sessions=len(route.endpoint.legacy.sessions),
-                calls=calls[name, True] + calls[name, False],
-                legacy_calls=calls[name, False],
-                candidate=None if candidate is None else _server_of(candidate.url, candidate.command),
-            )
+    return [
+        RouteRow(
+            name,
+            f"{settings.prefix_of(name)}/mcp",
+            _server_row(route.pipeline.switch.main),
+            _server_row(route.pipeline.switch.candidate) if route.pipeline.switch.candidate else None,
+            sessions=len(route.endpoint.legacy.sessions),
+            calls=calls[name, True] + calls[name, False],
+            legacy_calls=calls[name, False],
         )
-    return rows
+        for name, route in routes.items()
+    ]
 
 
-def _server_of(url: str | None, command: list[str] | None) -> str:
-    """A URL's user, path and query may hold a key, and so may a command's arguments."""
-    if command:
-        return PurePath(command[0]).name
-    parts = urlsplit(shown_url(url or ""))
+def _server_row(backend: Backend) -> ServerRow:
+    upstream = backend.upstream
+    eras = (upstream.known_era("modern"), upstream.known_era("legacy"))
+    transport = upstream.legacy.dialer.transport
+    if transport == "auto" and "modern" in eras:
+        transport = "streamable-http"
+    return ServerRow(_address_of(backend), _TRANSPORTS.get(transport, transport), *eras, upstream.pinned is not None)
+
+
+def _address_of(backend: Backend) -> str:
+    """A URL's user, path and query may hold a key, and so may a command's arguments, unless they name a script."""
+    server = backend.upstream.target.settings.upstream
+    if server.command:
+        scripts = [word for word in server.command[1:2] if _SCRIPT.fullmatch(word)]
+        return " ".join([PurePath(server.command[0]).name, *scripts])
+    parts = urlsplit(shown_url(server.url or ""))
     return f"{parts.scheme}://{parts.netloc}"
 
 
@@ -204,7 +211,7 @@ class ConsolePages:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.filters |= {"duration": duration, "era": _era, "utc": self._utc}
+        self._templates.filters |= {"duration": duration, "era": _era, "utc": self._utc, "server": self._server_of}
         self._templates.globals |= {"steps_of": ladder.steps_of, "rules_of": ladder.rules_of, "version": __version__}
 
     def overview(self, request: web.BaseRequest) -> web.Response:
@@ -217,7 +224,6 @@ class ConsolePages:
             "overview.html",
             wanted,
             routes=_route_rows(self._settings, self._routes, journal),
-            shadows=self._shadows(),
             clients=_client_rows(journal),
             waiting=matching[:_MAX_WAITING_ROWS],
             waiting_count=len(waiting),
@@ -232,7 +238,7 @@ class ConsolePages:
     def call(self, request: web.BaseRequest) -> web.Response:
         call_id = request.query.get("id", "").strip()
         call = next((call for call in self._journal.records() if call.id == call_id), None)
-        response = self._render("call.html", CallFilter(live="live" in request.query and call is not None), call=call)
+        response = self._render("call.html", CallFilter(live="live" in request.query), call=call, call_id=call_id)
         response.set_status(404 if call is None else 200)
         return response
 
@@ -241,9 +247,18 @@ class ConsolePages:
         return web.Response(text=text, content_type=_CONTENT_TYPES[name.rpartition(".")[2]])
 
     def _render(self, template: str, wanted: CallFilter, **values: object) -> web.Response:
+        shadows = self._shadows()
+        findings = {each.call_id: each for row in shadows for kept in row.findings.values() for each in kept}
         values |= {"now": self._journal.clock.now(), "started": self._journal.started}
+        values |= {"shadows": shadows, "findings": findings}
         text = self._templates.get_template(template).render(wanted=wanted, settings=self._settings.console, **values)
         return web.Response(text=text, content_type="text/html")
+
+    def _server_of(self, call: CallRecord) -> str | None:
+        """The address of the server that had a call in a cut-over, unless it has left the route since."""
+        route = self._routes.get(call.route)
+        backend = route and route.pipeline.switch.backends.get(call.server_id or "")
+        return _address_of(backend) if backend else None
 
     def _utc(self, moment: float) -> str:
         clock = self._journal.clock

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gateway.core.exchange.call import Client
-from gateway.core.exchange.outcome import EndingKind
+from gateway.core.exchange.faults import Fault, MissingCapability
+from gateway.core.exchange.outcome import EndingKind, ending_of
 from gateway.core.exchange.question import Question
 from gateway_rules import Rule
 
 LONGEST_NAME = 200
+LONGEST_MESSAGE = 400
+# These quote the server, which may in turn quote an answer or a credential.
+_QUOTING_FAULTS = ("upstream_refused", "untranslatable")
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +39,7 @@ class GivenAnswer:
     # What the server was sent: the action, or `error` in place of a malformed answer. None if nothing.
     delivered: str | None = None
     approver: str | None = None
+    why_undelivered: str = ""
 
 
 @dataclass(slots=True)
@@ -93,6 +98,16 @@ class CallEnding(NamedTuple):
 OK = CallEnding("ok")
 
 
+def ending_of_fault(fault: Fault) -> CallEnding:
+    kind = ending_of(fault).kind
+    if fault.reason in _QUOTING_FAULTS:
+        return CallEnding(kind, fault.reason, quotes_server=True)
+    if fault.reason == "question_refused":  # what the client said in refusing is an answer of a kind
+        return CallEnding(kind, fault.reason, "A question got an error in place of an answer.")
+    quotes_tool = isinstance(fault, MissingCapability) and bool(fault.tool_text)
+    return CallEnding(kind, fault.reason, fault.message[:LONGEST_MESSAGE], quotes_tool)
+
+
 @dataclass(slots=True, eq=False)
 class CallRecord:
     """One call, running or ended, as the pages show it."""
@@ -113,6 +128,11 @@ class CallRecord:
     events: list[Event] = field(default_factory=list)
     has_asked: bool = False
     server_revision: str | None = None
+    # The name that the server was sent, if a rule changed it.
+    renamed_to: str | None = None
+    # Which server had the call. The id is None while the route has only one.
+    server_id: str | None = None
+    is_on_candidate: bool = False
     rules: Sequence[Rule] = ()
     operator_rules: Sequence[str] = ()
     ended: float | None = None

@@ -7,6 +7,7 @@ import time
 from gateway.config.settings import ConsoleSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call
+from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Channel, ConfirmationQuestion, Question
 from gateway.core.wire import mcp
@@ -23,6 +24,7 @@ from gateway.process.admin.console.records import (
     OmittedEvents,
     QuestionAsked,
     QuestionDropped,
+    ending_of_fault,
 )
 from gateway.proxy.downstream.modern.envelope import NotificationFilter
 from gateway.telemetry.observer import action_of
@@ -157,6 +159,8 @@ class ConsoleTap:
         """Copies what the inner stages have learnt about the call so far."""
         call, record = self.call, self.record
         record.server_revision = None if call.server is None else call.server.revision
+        record.renamed_to = call.renamed_to and call.renamed_to[:LONGEST_NAME]
+        record.server_id, record.is_on_candidate = call.placement.server, call.placement.is_on_candidate
         record.rules = call.rules_fired
         record.operator_rules = call.operator_rules
         self._notice_task()
@@ -183,6 +187,10 @@ class ConsoleTap:
             if self.payloads is not None and asked.by != "rule":  # a confirmation's answer never reaches the server
                 self.payloads.note_answer(answer)
 
+        def undelivered(fault: Fault) -> None:
+            if given is not None:
+                given.why_undelivered = ending_of_fault(fault).message or fault.reason
+
         def settled(answer: Outcome | None) -> None:
             asked.question = None
             is_legacy = self.call.session is not None
@@ -197,6 +205,7 @@ class ConsoleTap:
             elif self._is_live:
                 self._add(QuestionDropped(self._clock.now(), asked, is_refused=answer is not None))
 
+        question.on_undelivered = undelivered
         question.when_offered(arrived)
         question.when_settled(settled)
 

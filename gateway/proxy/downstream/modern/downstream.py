@@ -47,10 +47,12 @@ class ModernDownstream:
         request = OpenRequest(reply, message["id"], call, incoming.cancellation)
         if call.method == mcp.LISTEN:
             check_listen_filter(call.params, self._context.settings.limits.max_subscriptions)
-        if call.retry and (state := self._own_state(call, call.retry)) is not None:
-            self._resume(state, call, request)
-        else:
-            self.start(call, request, self._context.handler, CallRounds())
+        if call.retry:
+            with self._context.admitting(call):
+                if (state := self._own_state(call, call.retry)) is not None:
+                    self._resume(state, call, request)
+                    return
+        self.start(call, request, self._context.handler, CallRounds())
 
     def start(self, call: Call, request: OpenRequest, handler: Handler, rounds: CallRounds) -> None:
         """`self.calls` holds the call from now on."""
@@ -88,8 +90,9 @@ class ModernDownstream:
 
     async def _check_and_resume(self, state: RequestState, answers: Json, retry: Call, request: OpenRequest) -> None:
         try:
-            await self._context.check_caller(retry)
-            self._find(state).retry(state.round, answers, retry, request)
+            with self._context.admitting(retry):
+                await self._context.check_caller(retry)
+                self._find(state).retry(state.round, answers, retry, request)
         except Exception as error:
             self._context.on_refusal(fault := as_fault(error))
             request.finish(fault)

@@ -91,7 +91,7 @@ def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
         verdict = rules.verdict(subject.kind, name, client)
         if name != subject.name:
             note(call, verdict.rules["rename"])
-            call.params = subject.renamed(call, name)
+            call.params, call.renamed_to = subject.renamed(call, name), name
     require_scopes(call, verdict)
     if call.method == mcp.LISTEN:
         _filter_listen(call, rules)

@@ -17,6 +17,14 @@ function copyAttributes(shown, fresh) {
   }
 }
 
+// The gateway sends every call in use that it still has, so nothing more will be heard of this one.
+function markAsGone(call) {
+  const state = call.querySelector(".outcome .state.open");
+  if (!state) return;
+  Object.assign(state, { className: "state gone", textContent: "no longer kept" });
+  call.querySelector(".steps > .note:last-child")?.remove();
+}
+
 // Elements with an id are matched by it, and the rest by their place. No node is moved, since that drops the focus.
 function update(shown, fresh) {
   if (shown.nodeType !== Node.ELEMENT_NODE) {
@@ -29,7 +37,8 @@ function update(shown, fresh) {
     while (next !== end) {
       const node = next;
       next = next.nextSibling;
-      if (!isInUse(node)) node.remove();
+      if (isInUse(node)) markAsGone(node);
+      else node.remove();
     }
   };
   for (const wanted of [...fresh.childNodes]) {
@@ -47,33 +56,43 @@ function update(shown, fresh) {
   dropUntil(null);
 }
 
+// Returns what is wrong, if anything.
 async function refresh() {
   const address = new URL(location.pathname + location.search, location.origin);
   const inUse = [...document.querySelectorAll(".call")].filter(isInUse);
   address.searchParams.set("opened", inUse.slice(0, 100).map((call) => call.dataset.call).join(","));
   const response = await fetch(address, { signal: AbortSignal.timeout(4 * INTERVAL_MS) });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  // Rows come and go above what is being read, so the page is scrolled to keep that in its place.
+  const text = await response.text();
+  const fresh = new DOMParser().parseFromString(text, "text/html");
+  if (!fresh.querySelector("main")) return `The reply was HTTP ${response.status}: ${text.slice(0, 200)}`;
+  // Rows come and go above what is being read, which is the topmost of these. The page is scrolled to keep it in place.
   const isOnScreen = (node) => {
     const box = node.getBoundingClientRect();
     return box.bottom > 0 && box.top < innerHeight;
   };
-  const anchor = scrollY > 0 && [...document.querySelectorAll(".call")].filter(isInUse).find(isOnScreen);
+  const parts = [...document.querySelectorAll("section:not(#calls), #filter, .call")];
+  const anchor = scrollY > 0 && parts.filter((node) => !node.matches(".call") || isInUse(node)).find(isOnScreen);
   const top = anchor && anchor.getBoundingClientRect().top;
-  for (const part of ["main", "footer"]) update(document.querySelector(part), fresh.querySelector(part));
+  for (const part of ["header", "main", "footer"]) update(document.querySelector(part), fresh.querySelector(part));
   if (anchor) scrollBy(0, anchor.getBoundingClientRect().top - top);
 }
 
+async function refreshOrWarn() {
+  const problem = await refresh().catch(() => "The gateway does not answer.");
+  Object.assign(document.getElementById("stale"), { hidden: !problem, textContent: `This page is out of date. ${problem}` });
+}
+
 async function keepRefreshing() {
-  const warning = document.getElementById("stale");
-  try {
-    if (!document.hidden) await refresh();
-    warning.hidden = true;
-  } catch {
-    warning.hidden = false;
-  }
+  if (!document.hidden && new URLSearchParams(location.search).has("live")) await refreshOrWarn();
   setTimeout(keepRefreshing, INTERVAL_MS);
 }
+
+// Following the link would load the page anew, and close the opened calls.
+document.getElementById("refresh")?.addEventListener("click", (event) => {
+  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.replaceState(null, "", event.currentTarget.href);
+  refreshOrWarn();
+});
 
 setTimeout(keepRefreshing, INTERVAL_MS);
