@@ -13,8 +13,7 @@ from gateway.config.values import ConfigError
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
-from gateway.migration.call.answers import AnswerFile
-from gateway.migration.call.single import SingleCall
+from gateway.migration.call import AnswerFile, SingleCall
 from gateway.migration.driver import Driver
 from gateway.migration.text import printable
 from gateway_rules import LATEST, REVISIONS

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from gateway.core.exchange.call import Server
 from gateway.core.wire import jsonrpc, mcp
 from gateway.migration.addresses import address_of
-from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Finding, Findings
+from gateway.migration.check.findings import MAX_FINDINGS, CheckResult, Finding, Findings, assess_state
 from gateway.migration.check.live import LiveChecks, items_of
-from gateway.migration.check.state import assess_state
 from gateway.migration.check.survey import LINGER_SECONDS, Surveyor
 from gateway.migration.check.traffic import TrafficChecks
 from gateway.migration.driver import Driver

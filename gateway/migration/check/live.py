@@ -22,8 +22,8 @@ from gateway.migration.check.findings import (
     Subject,
     of_rule,
 )
-from gateway.migration.check.messages import MessageChecker
 from gateway.migration.check.survey import MISSING_URI, Survey, View
+from gateway.migration.check.traffic import MessageChecker
 from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.text import count, quoted, shorten

@@ -22,7 +22,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.migration.call.answers import sampled
+from gateway.migration.call import sampled
 from gateway.migration.compare.operations import Operation
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.replay.clients import RecordedClients

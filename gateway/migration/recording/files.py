@@ -1,17 +1,24 @@
-"""A recording's files: the current one, and those that were rotated out, of which `FILE.1` is the latest."""
+"""A recording's files, and the thread that writes them. Of those that were rotated out, `FILE.1` is the latest."""
 
 import contextlib
 import fcntl
 import itertools
 import os
+import queue
 import stat
+import threading
 from pathlib import Path
 
 from gateway.config.values import ConfigError
+from gateway.core.log import log
+from gateway.migration.recording.redaction import LineRedactor
 
 # Ends a line that a crash or a full disk left unfinished, so that a reader can tell it from damage.
 CUT_OFF = b" [cut off]"
 _OWNER_ONLY = 0o600
+
+MAX_BACKLOG_BYTES = 128 * 2**20
+_CLOSE_SECONDS = 15.0
 
 
 def oldest_first(path: Path) -> list[Path]:
@@ -95,3 +102,54 @@ def _open(path: Path) -> tuple[int, bool]:
     except OSError:
         os.close(descriptor)
         raise
+
+
+class Writer:
+    """Owns the recording's file, and the thread that writes to it."""
+
+    def __init__(self, file: RotatingFile, redactor: LineRedactor, max_backlog: int) -> None:
+        self._max_backlog = max_backlog
+        self._file = file
+        self._redactor = redactor
+        self._lines: queue.SimpleQueue[tuple[bytes, list[str]] | None] = queue.SimpleQueue()
+        # Each of these counts has one thread that changes it.
+        self._bytes_queued = self._bytes_taken = self._dropped = self._failed = 0
+        self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
+        self._thread.start()
+
+    def append(self, line: bytes, credentials: list[str]) -> None:
+        """The line is not redacted yet. `credentials` are those that its server was given."""
+        backlog = self._bytes_queued - self._bytes_taken
+        if backlog and backlog + len(line) > self._max_backlog:
+            self._dropped += 1
+            _warn(self._dropped, "calls come faster than they can be written")
+            return
+        self._bytes_queued += len(line)
+        self._lines.put((line, credentials))
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
+            log.error("call_not_recorded", error="the gateway stopped first", lost=self._lines.qsize())
+
+    def _work(self) -> None:
+        while self._write_next():
+            pass
+        self._file.close()
+
+    def _write_next(self) -> bool:
+        if (entry := self._lines.get()) is None:
+            return False
+        try:
+            self._file.write(self._redactor.redact(*entry))
+        except Exception as error:  # the text of any but the system's errors may quote the call
+            self._failed += 1
+            _warn(self._failed, error.strerror if isinstance(error, OSError) else type(error).__name__)
+        self._bytes_taken += len(entry[0])
+        return True
+
+
+def _warn(lost: int, cause: str | None) -> None:
+    if lost.bit_count() == 1:  # the 1st, 2nd, 4th and so on, so that a full disk does not flood the log too
+        log.error("call_not_recorded", error=cause, lost=lost)

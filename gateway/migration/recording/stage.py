@@ -22,9 +22,8 @@ from gateway.core.log import log
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall, RecordedQuestion
-from gateway.migration.recording.files import RotatingFile
-from gateway.migration.recording.line_redactor import LineRedactor
-from gateway.migration.recording.writer import MAX_BACKLOG_BYTES, Writer
+from gateway.migration.recording.files import MAX_BACKLOG_BYTES, RotatingFile, Writer
+from gateway.migration.recording.redaction import LineRedactor
 from gateway.telemetry.redaction.secrets import Secrets
 
 # A change that is announced later than this after a call is not taken for that call's work.

@@ -21,8 +21,7 @@ from gateway.core.kept import drop_oldest
 from gateway.core.wire import codec, jsonrpc, sealing, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.sealing import BrokenSealError, Sealer
-from gateway.telemetry.audit.entries import AUDITED_METHODS, AuditedCall
-from gateway.telemetry.audit.trail import AuditTrail
+from gateway.telemetry.audit.trail import AUDITED_METHODS, AuditedCall, AuditTrail
 from gateway.telemetry.redaction.secrets import Secrets
 
 _EARLIER_ANSWERS_KEPT = 100

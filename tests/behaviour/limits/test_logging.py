@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.telemetry import log_writer
+from gateway.telemetry import logs
 from tests.support.gateways import gateway_command
 from tests.support.processes import environment, free_port, is_listening
 from tests.support.scripted_clients import until
@@ -68,8 +68,8 @@ async def test_a_broken_text_log_fails_no_call_and_its_lines_are_counted(rig, st
 async def test_what_waits_is_bounded_and_every_line_is_written_whole_or_counted(is_blocking):
     reading, writing = os.pipe()
     os.set_blocking(writing, is_blocking)
-    gaps, count = [], 3 * log_writer.MAX_WAITING_BYTES // 1000
-    writer = log_writer.LogWriter(writing, gaps.append)
+    gaps, count = [], 3 * logs.MAX_WAITING_BYTES // 1000
+    writer = logs.LogWriter(writing, gaps.append)
     for _ in range(count):
         writer.append(b"x" * 1000)
     with os.fdopen(reading, "rb") as pipe:

@@ -14,7 +14,7 @@ from gateway.auth.secret_sources import REREAD_SECONDS
 from gateway.config.record import RecordSettings
 from gateway.config.values import ConfigError
 from gateway.core.exchange import relayed_rounds
-from gateway.migration.recording import line_redactor, stage
+from gateway.migration.recording import redaction, stage
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor
 from tests.support.processes import PATIENCE_SECONDS
@@ -244,7 +244,7 @@ async def test_calls_go_on_while_a_line_is_redacted(rig, serve, path, monkeypatc
 async def test_a_long_line_is_redacted_the_same_by_another_process(rig, serve, path, monkeypatch):
     server = await serve(upstream__headers={"X-Key": "own-sesame"}, record__redact_patterns=[r"\d{4}-\d{4}"])
     monkeypatch.setattr(Redactor, "line", None)
-    rest = {"big": 2**80 + 1, "odd": "é\ud800", "padding": "x" * line_redactor.LONG_LINE_BYTES}
+    rest = {"big": 2**80 + 1, "odd": "é\ud800", "padding": "x" * redaction.LONG_LINE_BYTES}
     said = "own-sesame hunter22 1234-5678"
     server.tools["large"] = returning(text(said, structuredContent={"password": "hunter22"} | rest))
     await rig.modern().call("large")
@@ -253,7 +253,7 @@ async def test_a_long_line_is_redacted_the_same_by_another_process(rig, serve, p
 
 
 def test_a_line_that_needs_too_much_memory_is_given_up():
-    redactor = line_redactor.LineRedactor(RecordSettings(), 100 * 2**20)
+    redactor = redaction.LineRedactor(RecordSettings(), 100 * 2**20)
     fits = b'{"result":{"text":"%s"}}' % (b"x" * 3_000_000)
     assert redactor.redact(fits, []) == fits
     with pytest.raises(OSError, match="a line of 6 MiB could not be redacted"):

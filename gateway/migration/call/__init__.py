@@ -1,1 +1,0 @@
-"""Answers for the questions of a single call, from a person or a file."""
