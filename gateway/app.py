@@ -16,24 +16,23 @@ from gateway.config.values import ConfigError, HostPort
 from gateway.config.watching import SettingsSource
 from gateway.core.clock import Clock, resolve
 from gateway.core.log import log
-from gateway.migration.recorder import Recorder
 from gateway.migration.shadow.stage import Shadows
 from gateway.process.admin.console.console import Console
 from gateway.process.admin.front import AdminFront
-from gateway.process.drain import drain
+from gateway.process.drain import Signals, drain
 from gateway.process.reload import Reloader
 from gateway.process.route_table import RouteTable
-from gateway.process.signals import Signals
 from gateway.proxy.listeners.http import HttpFront
 from gateway.proxy.listeners.server import HttpServer
 from gateway.proxy.pipeline import Additions, Shared, Stage
 from gateway.proxy.route import Route
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.traces import Traces
+from gateway.telemetry.traces import open_spans
 
 if TYPE_CHECKING:
     from gateway.cluster.store.base import Store
+    from gateway.migration.recording.stage import RecordingStage
     from gateway.proxy.stages.reviews.service import Reviews
 
 
@@ -89,17 +88,17 @@ class Gateway:
         self.metrics = Metrics()
         self.cluster = self._open_cluster(store)
         self.reviews = self._open_reviews()
-        self._traces = Traces(settings.tracing)
-        self._recorder = Recorder(settings, self.clock, shared.secrets)
+        self._spans = spans = open_spans(settings.tracing)
+        self._recorder = self._open_recorder()
         self._console = Console(settings, self.clock, shared.secrets)
         self._shadows = Shadows(settings, self.clock, self.metrics)
         added = Additions(
-            server_span=self._traces.server_stage,
+            server_span=spans.server_stage if spans else None,
             console=self._console.stage,
-            recording=self._recorder.stage,
+            recording=self._recorder.stage if self._recorder else None,
             own_stages=stages,
             shadow=self._shadows.stage,
-            client_span=self._traces.client_stage,
+            client_span=spans.client_stage if spans else None,
         )
 
         def make_route(name: str) -> Route:
@@ -192,6 +191,13 @@ class Gateway:
 
         return Cluster(store or open_store(self.settings), self.shared, self.metrics)
 
+    def _open_recorder(self) -> "RecordingStage | None":
+        if self.settings.record.file is None:
+            return None
+        from gateway.migration.recording.stage import RecordingStage  # loaded only when it is on
+
+        return RecordingStage(self.settings.record.file, self.settings, self.clock, self.shared.secrets)
+
     def _open_reviews(self) -> "Reviews | None":
         if self.settings.review.access is None:
             return None
@@ -268,5 +274,6 @@ class Gateway:
         if self._front is not None:
             await self._front.close()
         await asyncio.gather(*(server.close() for server in self._servers))
-        for part in (self.shared, self._recorder, self._traces):
-            part.close()
+        for part in (self.shared, self._recorder, self._spans):
+            if part is not None:
+                part.close()

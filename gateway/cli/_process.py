@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import uvloop
 from prometheus_client import disable_created_metrics
 
-from gateway.process.signals import Signals
+from gateway.process.drain import Signals
 
 T = TypeVar("T")
 

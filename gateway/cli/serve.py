@@ -12,7 +12,7 @@ from gateway.cli._process import run, tune_collector
 from gateway.config.load import config_path
 from gateway.config.settings import Settings
 from gateway.config.watching import SettingsSource
-from gateway.process.signals import Signals
+from gateway.process.drain import Signals
 from gateway.telemetry.logs import configure_logs
 
 _HOOK_SECONDS = 2.0

@@ -17,9 +17,9 @@ from gateway.core.exchange.ports import pages
 from gateway.core.exchange.question import NoChannel
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.migration.check.survey import CAPABILITY_OF_LIST, PROFILES
+from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver, client_with
-from gateway.proxy.stages.policy.access import LISTS, holds_scopes
+from gateway.proxy.stages.policy.access import holds_scopes
 from gateway.proxy.stages.policy.annotations import is_destructive
 from gateway.proxy.stages.policy.coverage import Coverage
 from gateway.proxy.stages.policy.format import NAMED_KINDS
@@ -89,9 +89,9 @@ async def _read_lists(driver: Driver) -> dict[str, list[Json]]:
         return await driver.pipeline.switch(call, NoChannel())
 
     offered = jsonrpc.object_at(_body_of(await request(mcp.DISCOVER, {}), mcp.DISCOVER), "capabilities")
-    lists: dict[str, list[Json]] = {method: [] for method in LISTS}
-    for method, (member, _, key) in LISTS.items():
-        if CAPABILITY_OF_LIST[method] in offered or method == mcp.LIST_TOOLS:
+    lists: dict[str, list[Json]] = {method: [] for method in mcp.LISTS}
+    for method, (member, key, _, feature) in mcp.LISTS.items():
+        if feature in offered or method == mcp.LIST_TOOLS:
             async for page in pages(partial(request, method)):
                 entries = None if page.code == jsonrpc.METHOD_NOT_FOUND else _body_of(page, method).get(member)
                 lists[method] += mcp.named_entries(entries, key).values()

@@ -26,7 +26,10 @@ _STANDARD_ERROR = 2
 
 
 class LogWriter:
-    """Lines that cannot wait or cannot be written are dropped. `on_gap` is told how many, once writing works again."""
+    """Writes from a thread of its own, so that a stalled, closed or full standard error holds up no call.
+
+    Lines that cannot wait or cannot be written are dropped. `on_gap` is told how many, once writing works again.
+    """
 
     # Of the whole process, which has one standard error.
     dropped_lines = 0

@@ -103,8 +103,8 @@ class Observer:
         if call.placement.is_on_candidate:
             line["server"] = "candidate"
             self.metrics.candidate_calls.labels(self.route, label).inc()
-        if client.info is not None and isinstance(client_name := client.info.get("name"), str):
-            line["client"] = client_name[:_LONGEST_NAME]
+        if client.name is not None:
+            line["client"] = client.name[:_LONGEST_NAME]
         if watched.questions:
             line["questions"] = watched.questions
         if watched.actions:

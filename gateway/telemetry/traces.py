@@ -6,45 +6,34 @@ from typing import TYPE_CHECKING
 
 from gateway.config.settings import TracingSettings
 from gateway.config.values import ConfigError
-from gateway.core.exchange.ports import Handler
 from gateway.core.log import log
 
 if TYPE_CHECKING:
     from gateway.telemetry.spans import Spans
 
 
-class Traces:
-    def __init__(self, settings: TracingSettings) -> None:
-        self._spans: Spans | None = None
-        if not _is_wanted(settings, os.environ):
-            return
-        try:
-            self._start(settings)
-        except ConfigError as error:
-            if settings.endpoint is not None:
-                raise
-            # The variables may be inherited, and meant for another program.
-            log.warning("tracing_problem", error=f"Traces are off: {error}")
+def open_spans(settings: TracingSettings) -> "Spans | None":
+    if not _is_wanted(settings, os.environ):
+        return None
+    try:
+        return _start(settings)
+    except ConfigError as error:
+        if settings.endpoint is not None:
+            raise
+        # The variables may be inherited, and meant for another program.
+        log.warning("tracing_problem", error=f"Traces are off: {error}")
+        return None
 
-    def _start(self, settings: TracingSettings) -> None:
-        try:
-            from gateway.telemetry import spans
-        except ImportError:
-            raise ConfigError(
-                "an OTLP endpoint is set, but traces need the `otel` extra. Install the gateway again with it "
-                '(in a clone: pip install ".[otel]"), or set OTEL_SDK_DISABLED=true.'
-            ) from None
-        self._spans = spans.Spans(settings)
 
-    def server_stage(self, inner: Handler) -> Handler:
-        return self._spans.server_stage(inner) if self._spans else inner
-
-    def client_stage(self, inner: Handler) -> Handler:
-        return self._spans.client_stage(inner) if self._spans else inner
-
-    def close(self) -> None:
-        if self._spans is not None:
-            self._spans.close()
+def _start(settings: TracingSettings) -> "Spans":
+    try:
+        from gateway.telemetry import spans
+    except ImportError:
+        raise ConfigError(
+            "an OTLP endpoint is set, but traces need the `otel` extra. Install the gateway again with it "
+            '(in a clone: pip install ".[otel]"), or set OTEL_SDK_DISABLED=true.'
+        ) from None
+    return spans.Spans(settings)
 
 
 def _is_wanted(settings: TracingSettings, environment: Mapping[str, str]) -> bool:

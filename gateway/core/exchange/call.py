@@ -116,6 +116,11 @@ class Client:
     # The elicitation modes that the client lacks, and that a review shows in its place: "form" and "url".
     reviewed_modes: frozenset[str] = frozenset()
 
+    @property
+    def name(self) -> str | None:
+        name = (self.info or {}).get("name")
+        return name if isinstance(name, str) else None
+
 
 @dataclass(slots=True)
 class Server:

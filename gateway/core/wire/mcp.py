@@ -1,5 +1,7 @@
 """Names that the protocol defines, and its revisions."""
 
+from typing import NamedTuple
+
 from gateway.core.wire.codec import Json
 from gateway_rules import REVISIONS, RULES, is_modern
 
@@ -46,19 +48,34 @@ ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 TOOLS_CHANGED = "notifications/tools/list_changed"
 RESOURCE_UPDATED = "notifications/resources/updated"
 
-LISTS = frozenset({LIST_TOOLS, "prompts/list", "resources/list", "resources/templates/list"})
-CACHEABLE = LISTS | SKILL_METHODS | {DISCOVER, READ_RESOURCE}
+
+class Listing(NamedTuple):
+    """A list: the member that holds it, the member that names an entry, what an entry is, and its capability."""
+
+    member: str
+    key: str
+    kind: str
+    feature: str
+
+
+LISTS = {
+    LIST_TOOLS: Listing("tools", "name", "tool", "tools"),
+    "prompts/list": Listing("prompts", "name", "prompt", "prompts"),
+    "resources/list": Listing("resources", "uri", "resource", "resources"),
+    "resources/templates/list": Listing("resourceTemplates", "uriTemplate", "template", "resources"),
+}
+CACHEABLE = SKILL_METHODS | {*LISTS, DISCOVER, READ_RESOURCE}
 # The methods that can return `input_required`.
 ASKING = frozenset({CALL_TOOL, GET_PROMPT, READ_RESOURCE})
 LEGACY_ONLY = frozenset({INITIALIZE, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, "tasks/list", "tasks/result"})
 MODERN_ONLY = frozenset({DISCOVER, LISTEN, "tasks/update"})
 TASK_METHODS = frozenset({"tasks/get", "tasks/update", "tasks/cancel", "tasks/list", "tasks/result"})
-KNOWN_METHODS = LISTS | ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {COMPLETE}
+KNOWN_METHODS = ASKING | LEGACY_ONLY | MODERN_ONLY | TASK_METHODS | {*LISTS, COMPLETE}
 _CLIENT_NOTIFICATIONS = frozenset(
     {INITIALIZED, CANCELLED, PROGRESS, "notifications/roots/list_changed", "notifications/tasks/status"}
 )
 # Running one of these twice changes nothing.
-HARMLESS = LISTS | SKILL_METHODS | {DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
+HARMLESS = SKILL_METHODS | {*LISTS, DISCOVER, INITIALIZE, LISTEN, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, COMPLETE}
 
 # The gateway's own tools for reviews. An App sends a person's answer by the second.
 AWAIT_REVIEW = "await_review"

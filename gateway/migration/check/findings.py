@@ -26,6 +26,8 @@ MAX_FINDINGS = 10_000
 
 @dataclass(slots=True, frozen=True)
 class StateAssessment:
+    """It rests on recorded calls, and never on a tool's definition."""
+
     signs: list[str]
     # The value for `sessions.state`, and why.
     setting: Literal["auto", "shared"]
@@ -201,25 +203,6 @@ DEPRECATED_QUESTIONS = {
     ),
     mcp.SAMPLE: _check("deprecated-sampling", "info", False, _DEPRECATIONS, "Call a model provider's API yourself."),
 }
-CHECKS = (
-    MODERN_PATH_UNTESTED,
-    NEEDS_LEGACY_ERA,
-    NEEDS_MODERN_ERA,
-    DEPRECATED_LOGGING,
-    DEPRECATED_CONTEXT,
-    *DEPRECATED_QUESTIONS.values(),
-    LIST_VARIES,
-    REVISION_NOT_SPOKEN,
-    OLD_TRANSPORT,
-    NO_OLD_TRANSPORT,
-    LIST_FAILS,
-    DUPLICATE_NAME,
-    INVALID_MESSAGE,
-    INVALID_SCHEMA,
-    EXTERNAL_REFERENCE,
-    OTHER_DIALECT,
-    INVALID_HEADER,
-)
 
 # Without these rules a client still works, though with less.
 _ONLY_DEGRADE = frozenset(

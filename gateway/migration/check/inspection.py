@@ -12,7 +12,6 @@ from gateway.migration.check.survey import LINGER_SECONDS, Surveyor
 from gateway.migration.check.traffic import TrafficChecks
 from gateway.migration.driver import Driver
 from gateway.migration.recording.reader import Recording
-from gateway.migration.replay.definitions import KIND_OF_LIST
 from gateway.migration.text import printable
 from gateway_rules import LATEST, is_modern
 
@@ -81,7 +80,7 @@ async def inspect(
     result = _result(address_of(driver.settings.upstream), target, server, findings, traffic)
     result.server = " ".join(str(info[name])[:200] for name in ("name", "version") if info.get(name)) or None
     result.revisions, result.transports = survey.revisions, survey.transports
-    result.listed = {kind: sum(1 for _ in items_of(survey.fullest, method)) for method, kind in KIND_OF_LIST.items()}
+    result.listed = {mcp.LISTS[method].kind: len([*items_of(survey.fullest, method)]) for method in mcp.LISTS}
     if survey.negotiated and is_modern(target):
         signs = [*traffic.state.signs.values()]
         runs_once = upstream.target.launcher is not None and upstream.target.launcher.runs_once

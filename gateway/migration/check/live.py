@@ -24,8 +24,6 @@ from gateway.migration.check.findings import (
 )
 from gateway.migration.check.survey import MISSING_URI, Survey, View
 from gateway.migration.check.traffic import MessageChecker
-from gateway.migration.replay.definitions import KIND_OF_LIST
-from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.text import count, quoted, shorten
 from gateway_rules import REVISIONS, is_modern
 
@@ -87,13 +85,13 @@ def header_faults(schema: Any) -> Iterator[tuple[Check, str]]:
 
 def items_of(view: View, method: str) -> Iterator[Any]:
     for page in view.lists.get(method, ()):
-        items = None if page.is_error else page.body.get(LIST_ITEMS[method][0])
+        items = None if page.is_error else page.body.get(mcp.LISTS[method].member)
         yield from items if isinstance(items, list) else ()
 
 
 def _subject(method: str, item: Any) -> Subject:
-    name = item.get(LIST_ITEMS[method][1]) if isinstance(item, dict) else None
-    return KIND_OF_LIST[method], name if isinstance(name, str) else "(unnamed)"
+    name = item.get(mcp.LISTS[method].key) if isinstance(item, dict) else None
+    return mcp.LISTS[method].kind, name if isinstance(name, str) else "(unnamed)"
 
 
 class LiveChecks:
@@ -110,7 +108,7 @@ class LiveChecks:
     def run(self) -> None:
         self._handshake()
         self._transport()
-        for method in KIND_OF_LIST:
+        for method in mcp.LISTS:
             self._list(method)
             if is_modern(self._target):
                 self._variation(method)
@@ -146,7 +144,7 @@ class LiveChecks:
             self._add(kinds.NO_OLD_TRANSPORT, SERVER, message)
 
     def _list(self, method: str) -> None:
-        member, seen = LIST_ITEMS[method][0], set()
+        member, seen = mcp.LISTS[method].member, set()
         for view in self._survey.views.values():
             for page in view.lists.get(method, ()):
                 self._page(method, page)
@@ -165,7 +163,7 @@ class LiveChecks:
                 message = f"{method} fails with {page.code}: {quoted(page.body['message'])}."
                 self._add(kinds.LIST_FAILS, SERVER, message, aspect=method)
             return
-        member = LIST_ITEMS[method][0]
+        member = mcp.LISTS[method].member
         emptied = page.body | {member: []} if isinstance(page.body.get(member), list) else page.body
         checked = self._checker.result(method, {}, emptied)
         for rule in checked.needed:

@@ -22,12 +22,6 @@ from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway_rules import is_modern
 
 MISSING_URI = "mcp-era-gateway-check://no-such-resource"
-CAPABILITY_OF_LIST = {
-    mcp.LIST_TOOLS: "tools",
-    "prompts/list": "prompts",
-    "resources/list": "resources",
-    "resources/templates/list": "resources",
-}
 
 _QUESTIONS: Json = {"elicitation": {"form": {}}, "sampling": {}, "roots": {"listChanged": True}}
 _EVERYTHING: Json = _QUESTIONS | {
@@ -152,8 +146,8 @@ class Surveyor:
                     raise HandshakeRefused(f"The server refused `server/discover`: {described.body['message'][:300]}")
                 server = Server("modern", server.revision, described.body)
             view = View(server)
-            for method, capability in CAPABILITY_OF_LIST.items():
-                if capability in server.capabilities:
+            for method, listing in mcp.LISTS.items():
+                if listing.feature in server.capabilities:
                     view.lists[method] = [page async for page in pages(partial(request, method))]
             if is_last and server.era == "legacy" and is_modern(self._target):
                 await asyncio.wait([self._was_asked], timeout=self._linger)

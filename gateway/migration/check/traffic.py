@@ -1,4 +1,4 @@
-"""The findings that only recorded calls show, and what happens to a message on its way to a client of the target revision."""
+"""The findings that only recorded calls show, and what happens to one message on its way to the target revision."""
 
 import contextlib
 from collections import Counter
@@ -11,13 +11,14 @@ from mcp_types import methods
 from pydantic import ValidationError
 
 from gateway.core.exchange.call import Server
-from gateway.core.wire import codec, mcp
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.check import findings as kinds
 from gateway.migration.check.findings import INVALID_MESSAGE, SERVER, Check, Findings, RecordedState, Subject, of_rule
-from gateway.migration.recording.conversation import REDACTED, URL_REQUIRED, RecordedCall, RecordedQuestion
+from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.text import count
+from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway_rules import LATEST_LEGACY, Rule, Translation, Untranslatable, is_modern, rules_between
 from gateway_rules.shapes import choices, form_fields
 
@@ -206,9 +207,11 @@ class TrafficChecks:
         method, outcome = conversation.method, conversation.outcome
         # The messages have only what both of the recorded peers knew.
         checker = MessageChecker(self._target, min(conversation.client_revision, conversation.server_revision or ""))
-        asks_by_error = _URL_RULE in conversation.rules or (outcome is not None and outcome.code == URL_REQUIRED)
+        asks_by_error = _URL_RULE in conversation.rules or (
+            outcome is not None and outcome.code == jsonrpc.URL_ELICITATION_REQUIRED
+        )
         if self._leaves_legacy and asks_by_error:
-            yield of_rule(_URL_RULE), f"It asks for a URL with error {URL_REQUIRED}, which {self._target} forbids.", ""
+            yield of_rule(_URL_RULE), f"It asks for a URL with error -32042, which {self._target} forbids.", ""
         for asked in conversation.questions:
             if asked.method not in _ASKS_FOR:
                 continue

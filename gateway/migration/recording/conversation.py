@@ -11,8 +11,6 @@ from gateway_rules import REVISIONS
 T = TypeVar("T")
 
 VERSION = 1
-REDACTED = "[redacted]"
-URL_REQUIRED = -32042
 LIST_CHANGED = frozenset(method for _, method in mcp.LIST_CHANGES.values())
 MAX_LOGS = 100
 _LONGEST_LOG_BYTES = 16 * 2**10

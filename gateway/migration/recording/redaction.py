@@ -1,6 +1,7 @@
 """Keeps secrets out of a recording and out of the reports that quote one.
 
-A thread would not do: parsing or searching many megabytes holds the interpreter's lock, and so stops the event loop.
+A long line is redacted in a process of its own, which runs this module. A thread would not do: parsing or searching
+many megabytes holds the interpreter's lock, and so stops the event loop.
 """
 
 import itertools

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -133,7 +134,10 @@ class RecordingStage:
         self._label_key = os.urandom(16)
         self._roots: WeakKeyDictionary[ClientSession, list[Json]] = WeakKeyDictionary()
 
-    async def record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
+    def stage(self, inner: Handler) -> Handler:
+        return partial(self._record, inner)
+
+    async def _record(self, inner: Handler, call: Call, channel: Channel) -> Outcome:
         if call.method in (mcp.INITIALIZE, mcp.LISTEN):
             return await inner(call, _FeedWatcher(call, channel, self._notifications, self._roots))
         if call.is_internal or call.is_notification or call.method in _PLUMBING:
@@ -165,14 +169,13 @@ class RecordingStage:
                     self._end(call, params, tap.draft, ending)
 
     def _begin(self, call: Call) -> Draft:
-        client, name = call.client, (call.client.info or {}).get("name")
         conversation = RecordedCall(
             call.route,
             call.method,
             call.params,
-            client.revision,
-            client.capabilities,
-            client_name=name if isinstance(name, str) else None,
+            call.client.revision,
+            call.client.capabilities,
+            client_name=call.client.name,
             caller=self._label(call.caller.id if call.session is None else call.session.owner),
             session=None if call.session is None else self._label(call.session.id),
             time=datetime.fromtimestamp(self._clock.wall(), UTC).isoformat(timespec="milliseconds"),

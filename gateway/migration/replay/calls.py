@@ -15,7 +15,7 @@ from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
 from gateway.migration.replay.criteria import Criteria
-from gateway.migration.replay.definitions import KIND_OF_LIST, definition_changes, items_in, only_reads
+from gateway.migration.replay.definitions import definition_changes, items_in, only_reads
 from gateway.migration.replay.entries import entry_for
 from gateway.migration.replay.ids import MAX_IDS, CallIds, IdMap, things_in
 from gateway.migration.replay.notifications import log_level_for
@@ -137,9 +137,9 @@ def graded_entries(
         place = graded.change.place
         if (ignored := criteria.ignores.path_around(place)) is not None:
             if graded.is_breaking:
-                criteria.ignores.note_hidden(ignored, f"a breaking change of a {KIND_OF_LIST[method]}", place)
+                criteria.ignores.note_hidden(ignored, f"a breaking change of a {mcp.LISTS[method].kind}", place)
             continue
         is_accepted = criteria.accepts(place[2], "definition_changed", place)
         grade = "safe" if not graded.is_breaking else "accepted" if is_accepted else "breaking"
         entry = entry_for("definition_changed", graded.summary, graded.change, criteria.redactor)
-        yield {"of": KIND_OF_LIST[method], "name": place[2], "grade": grade} | entry
+        yield {"of": mcp.LISTS[method].kind, "name": place[2], "grade": grade} | entry

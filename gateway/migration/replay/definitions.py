@@ -8,19 +8,13 @@ from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
 from gateway.migration.paths import Place
 from gateway.migration.replay.diff import ABSENT, Change, Differ
-from gateway.migration.replay.normal_form import LIST_ITEMS, normal_outcome
+from gateway.migration.replay.normal_form import normal_outcome
 from gateway.migration.replay.schemas import GradedChange, SchemaComparison
 from gateway.migration.replay.words import name_parts
 
 # For each list's method, all of its items.
 Definitions = dict[str, list[Json]]
 
-KIND_OF_LIST = {
-    mcp.LIST_TOOLS: "tool",
-    "prompts/list": "prompt",
-    "resources/list": "resource",
-    "resources/templates/list": "template",
-}
 _FOR_PEOPLE = frozenset({"name", "title", "description", "icons", "annotations", "size"})
 # For each hint, its default, and the value with which hosts stop asking before a call.
 _HINTS = {"readOnlyHint": (False, True), "destructiveHint": (True, False), "idempotentHint": (False, True)}
@@ -34,7 +28,7 @@ def only_reads(tool: Json) -> bool:
 
 
 def items_in(method: str, page: Outcome) -> list[Json]:
-    member, identity = LIST_ITEMS[method]
+    member, identity, *_ = mcp.LISTS[method]
     items = None if page.is_error else page.body.get(member)
     listed = items if isinstance(items, list) else []
     return [item for item in listed if isinstance(item, dict) and isinstance(item.get(identity), str)]
@@ -44,7 +38,7 @@ def definition_changes(
     method: str, old: list[Json], new: list[Json], *, is_whole: bool = True
 ) -> Iterator[GradedChange]:
     """The third step of each place is the item's name. If `old` is only a page, nothing can be called new."""
-    member, kind = LIST_ITEMS[method][0], KIND_OF_LIST[method]
+    member, kind = mcp.LISTS[method].member, mcp.LISTS[method].kind
     before, after = _by_name(method, old), _by_name(method, new)
     for name in before | after:
         place = ("result", member, name)
@@ -57,7 +51,7 @@ def definition_changes(
 
 
 def _by_name(method: str, items: list[Json]) -> dict[str, Json]:
-    member, identity = LIST_ITEMS[method]
+    member, identity, *_ = mcp.LISTS[method]
     unique = {item[identity]: item for item in items_in(method, Outcome({member: items}))}
     named: dict[str, Json] = normal_outcome(method, {}, Outcome({member: list(unique.values())}))[1][member]
     return {name: without_none(item) for name, item in named.items()}

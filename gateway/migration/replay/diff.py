@@ -8,7 +8,6 @@ from typing import Any
 
 from gateway.core.wire import codec
 from gateway.migration.paths import Place, any_index
-from gateway.migration.recording.conversation import REDACTED
 from gateway.migration.replay.baseline import Variation, VariationIndex, VariationKind
 from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.ignores import Ignores
@@ -23,6 +22,7 @@ from gateway.migration.replay.words import (
     split,
     whole_word,
 )
+from gateway.telemetry.redaction.scrubber import REDACTED
 
 ABSENT: Any = object()
 

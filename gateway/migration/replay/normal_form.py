@@ -6,18 +6,11 @@ from typing import Any
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json, without_none
-from gateway.migration.recording.conversation import URL_REQUIRED, RecordedQuestion, without_envelope
+from gateway.migration.recording.conversation import RecordedQuestion, without_envelope
 from gateway_rules import LATEST, LATEST_LEGACY, Translation
 from gateway_rules.edit import edit_items, edit_object, without
 from gateway_rules.shapes import choices, edit_fields
 
-# For each list, its member and what identifies an item.
-LIST_ITEMS = {
-    mcp.LIST_TOOLS: ("tools", "name"),
-    "prompts/list": ("prompts", "name"),
-    "resources/list": ("resources", "uri"),
-    "resources/templates/list": ("resourceTemplates", "uriTemplate"),
-}
 _SDK_META = ("_fastmcp", "fastmcp")
 _SDK_REFUSAL = re.compile(r"\d+ validation errors? for |Input validation error|Invalid arguments for ")
 _SDK_PREFIX = re.compile(
@@ -34,7 +27,7 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
     if outcome.is_error:
         return "error", _normal_error(method, params, body)
     result = _without_sdk_meta(without_none(without_envelope(_upward.result(method, params, body))))
-    for member in ("contents", *(LIST_ITEMS.get(method, ())[:1])):
+    for member in ("contents", *(mcp.LISTS.get(method, ())[:1])):
         result = edit_items(result, member, lambda item: _without_blanks(_without_sdk_meta(item)))
     result = _without_blanks(result)
     if result.get("isError") is True:
@@ -43,8 +36,8 @@ def normal_outcome(method: str, params: Json, outcome: Outcome) -> tuple[str, Js
         result["nextCursor"] = "(more pages)"
     if method == mcp.LIST_TOOLS:
         result = edit_items(result, "tools", _normal_tool)
-    if method in LIST_ITEMS:
-        member, identity = LIST_ITEMS[method]
+    if method in mcp.LISTS:
+        member, identity, *_ = mcp.LISTS[method]
         if member in result:
             result[member] = _by_identity(result[member], identity)
     return "result", result
@@ -69,7 +62,11 @@ def hides_its_error(outcome: Outcome) -> bool:
 
 def url_questions(outcome: Outcome) -> list[RecordedQuestion]:
     """A legacy server asks these with an error, where a modern one would ask them as questions."""
-    entries = jsonrpc.object_at(outcome.body, "data").get("elicitations") if outcome.code == URL_REQUIRED else None
+    entries = (
+        jsonrpc.object_at(outcome.body, "data").get("elicitations")
+        if outcome.code == jsonrpc.URL_ELICITATION_REQUIRED
+        else None
+    )
     return (
         [RecordedQuestion(mcp.ELICIT, entry) for entry in entries if isinstance(entry, dict)]
         if type(entries) is list

@@ -12,6 +12,7 @@ from gateway.config.settings import RouteSettings, Settings
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import LOCAL_CALLER, EraChoice
 from gateway.core.exchange.faults import Fault, NotDelivered
+from gateway.core.wire import mcp
 from gateway.migration.check.survey import PROFILES
 from gateway.migration.driver import Driver
 from gateway.migration.recording.conversation import RecordedCall
@@ -21,7 +22,6 @@ from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.definitions import Definitions
 from gateway.migration.replay.ids import IdMap
-from gateway.migration.replay.normal_form import LIST_ITEMS
 from gateway.migration.replay.reset import Reset
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.selection import Selection
@@ -86,7 +86,7 @@ async def read_lists(clients: RecordedClients, reader: RecordedCall) -> tuple[De
     played = clients.of(reader)
     lists: Definitions = {}
     failures = {}
-    for method in LIST_ITEMS:
+    for method in mcp.LISTS:
         listed = await clients.read_list(played, method)
         if isinstance(listed, NotDelivered) and not lists:
             raise listed
@@ -195,7 +195,7 @@ class Replay:
             )
             if whose == "server":
                 lists[method] = []  # its clients are shown nothing
-        return {method: redact(items, ("result", LIST_ITEMS[method][0])) for method, items in lists.items()}
+        return {method: redact(items, ("result", mcp.LISTS[method].member)) for method, items in lists.items()}
 
     async def _compare_lists(self, clients: RecordedClients, old_lists: Definitions) -> None:
         """Before any call, because calls may change the lists."""

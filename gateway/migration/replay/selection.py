@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.migration.recording.conversation import LIST_CHANGED, REDACTED, RecordedCall, RecordedQuestion
+from gateway.migration.recording.conversation import LIST_CHANGED, RecordedCall, RecordedQuestion
 from gateway.migration.recording.reader import Recording
 from gateway.migration.replay.ids import IdSources
+from gateway.telemetry.redaction.scrubber import REDACTED
 from gateway_rules import is_modern
 
 MAX_SUBJECTS = 1000

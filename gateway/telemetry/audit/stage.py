@@ -227,7 +227,7 @@ def _task_key(call: Call, holder: Json) -> str:
 
 def _outline_of(call: Call) -> Call:
     """What a line needs of a call, without its arguments and credentials."""
-    client = Client(call.client.era, call.client.revision, {}, {"name": (call.client.info or {}).get("name")})
+    client = Client(call.client.era, call.client.revision, {}, {"name": call.client.name})
     return Call(call.route, call.method, {}, replace(call.caller, headers={}, environment={}), client)
 
 

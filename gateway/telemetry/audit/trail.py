@@ -1,6 +1,7 @@
 """Takes each decision to the file and the log, and holds an approval back until it is recorded.
 
-Every line has all the members of a decision, so that a reader which knows only decisions can read any line.
+A line's members are a stored format: add to them, but change none. Every line has all the members of a decision, so
+that a reader which knows only decisions can read any line.
 """
 
 import asyncio
@@ -101,14 +102,13 @@ def action_of_answer(answer: Outcome | None) -> str:
 
 def entry_of(call: Call, about: AuditedCall, question: Json | None, action: str, decider: Decider) -> Json:
     """`call` brought the answer. It is not the one that asked where each round is a call of its own."""
-    client = (call.client.info or {}).get("name")
     decided_by = {"kind": decider.kind, "name": decider.name, "via": decider.via, "late": decider.is_late or None}
     return {
         "call_id": about.call_id,
         "route": call.route,
         "caller": call.caller.label,
         "caller_verified": call.caller.verified,
-        "client": client[:_LONGEST_NAME] if isinstance(client, str) else None,
+        "client": call.client.name and call.client.name[:_LONGEST_NAME],
         "method": about.method,
         "name": about.name,
         "arguments_digest": about.arguments_digest,

@@ -5,15 +5,11 @@ import sys
 import pytest
 
 from gateway.config.settings import TracingSettings
-from gateway.telemetry.traces import Traces
+from gateway.telemetry.traces import open_spans
 from tests.support.processes import free_port, run
 from tests.support.scripted_clients import until
 
 pytestmark = pytest.mark.slow
-
-
-async def handler(call, channel):
-    raise AssertionError("never called")
 
 
 @pytest.mark.parametrize(
@@ -23,15 +19,14 @@ def test_off_adds_no_stage(monkeypatch, collector, variable):
     if variable:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
         monkeypatch.setenv(*variable.split("="))
-    traces = Traces(TracingSettings())
-    assert traces.server_stage(handler) is traces.client_stage(handler) is handler
+    assert open_spans(TracingSettings()) is None
 
 
 def test_off_imports_nothing():
     script = """
 import sys, gateway.app
 from gateway.config.settings import TracingSettings
-gateway.app.Traces(TracingSettings()).close()
+gateway.app.open_spans(TracingSettings())
 print([name for name in sys.modules if name.startswith("opentelemetry")])
 """
     assert run([sys.executable, "-c", script]).stdout == "[]\n"

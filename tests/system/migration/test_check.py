@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from gateway.migration.check.findings import CHECKS
+from gateway.migration.check import findings as kinds
 from gateway.migration.check.inspection import suggested_rules
 from gateway.proxy.stages.policy.loading import load_rules
 from tests.support.processes import free_port
@@ -223,4 +223,8 @@ async def test_a_server_that_is_not_there_exits_2_and_leaves_no_older_report(tmp
 
 def test_the_docs_list_each_kind_of_finding():
     page = (ROOT / "docs" / "migration-commands.md").read_text()
-    assert [kind.id for kind in CHECKS if f"`{kind.id}`" not in page] == []
+    checks = [
+        kind for kind in (*vars(kinds).values(), *kinds.DEPRECATED_QUESTIONS.values()) if type(kind) is kinds.Check
+    ]
+    assert len(checks) > 15
+    assert [kind.id for kind in checks if f"`{kind.id}`" not in page] == []

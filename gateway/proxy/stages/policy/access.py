@@ -24,33 +24,16 @@ _KIND_OF_METHOD = {
     mcp.READ_DIRECTORY: "resource",
 }
 _KIND_OF_REFERENCE = {"ref/prompt": "prompt", "ref/resource": "resource"}
-_LIST_OF_METHOD = {
-    mcp.LIST_TOOLS: "tools",
-    "prompts/list": "prompts",
-    "resources/list": "resources",
-    "resources/templates/list": "templates",
-    mcp.DISCOVER: "discover",
-}
+_LIST_OF_METHOD = {method: f"{listing.kind}s" for method, listing in mcp.LISTS.items()} | {mcp.DISCOVER: "discover"}
+# Rules match a template by its text, like a resource.
+KIND_IN_LIST = {method: listing.feature.removesuffix("s") for method, listing in mcp.LISTS.items()}
 _LEGACY_RESOURCE_NOT_FOUND = -32002
-
-# A list's method: the member that holds it, the kind of its entries, and what names an entry.
-LISTS = {
-    mcp.LIST_TOOLS: ("tools", "tool", "name"),
-    "prompts/list": ("prompts", "prompt", "name"),
-    "resources/list": ("resources", "resource", "uri"),
-    "resources/templates/list": ("resourceTemplates", "resource", "uriTemplate"),
-}
 
 
 def note(call: Call, rule: LoadedRule) -> None:
     """Records that the rule acted on the call."""
     if rule.label not in call.operator_rules:
         call.operator_rules.append(rule.label)
-
-
-def client_name(call: Call) -> str | None:
-    name = (call.client.info or {}).get("name")
-    return name if isinstance(name, str) else None
 
 
 @dataclass(slots=True)
@@ -76,7 +59,7 @@ class RequestedItem:
 
 def admit(call: Call, rules: RouteRules) -> Verdict | Outcome:
     """Gives the call the server's names, and returns the rules for it. A hidden thing gets a not-found error."""
-    client = client_name(call)
+    client = call.client.name
     if not rules.rules or (subject := _subject_of(call)) is None:
         listed = _LIST_OF_METHOD.get(call.method, "")
         verdict = rules.verdict("list" if listed else None, listed, client)
@@ -150,7 +133,7 @@ def _filter_listen(call: Call, rules: RouteRules) -> None:
 
 def shape_result(call: Call, rules: RouteRules, verdict: Verdict, result: Json) -> Json:
     is_guarded = False
-    if call.method in LISTS:
+    if call.method in mcp.LISTS:
         result = _shape_list(call, rules, result)
     elif call.method == mcp.READ_RESOURCE and rules.names("resource"):
         result, is_guarded = _shape_contents(call, rules, result)
@@ -173,7 +156,7 @@ def _keep(holder: Json, member: str, wanted: Callable[[object], bool]) -> Json:
 
 
 def _shape_list(call: Call, rules: RouteRules, page: Json) -> Json:
-    member, kind, key = LISTS[call.method]
+    (member, key, *_), kind = mcp.LISTS[call.method], KIND_IN_LIST[call.method]
     if not isinstance(entries := page.get(member), list) or not rules.names(kind):
         return page
     shaped = []

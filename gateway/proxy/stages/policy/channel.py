@@ -9,7 +9,7 @@ from gateway.core.exchange.outcome import Decider, Outcome
 from gateway.core.exchange.question import Channel, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import client_name, holds_scopes, note
+from gateway.proxy.stages.policy.access import holds_scopes, note
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import renders_app_forms, with_app
 from gateway.proxy.stages.policy.ruleset import RouteRules, Verdict
@@ -32,7 +32,7 @@ def lend_capabilities(call: Call, rules: RouteRules) -> Json:
     if rules.has("roots") and missing_capability(mcp.LIST_ROOTS, {}, own):
         lent["roots"] = {}
     declared = call.client.capabilities  # with what reviews have lent
-    if rules.has("decline", client_name(call)) and missing_capability(mcp.ELICIT, {}, declared):
+    if rules.has("decline", call.client.name) and missing_capability(mcp.ELICIT, {}, declared):
         lent["elicitation"] = jsonrpc.object_at(own, "elicitation") | {"form": {}}
     if lent:
         call.client = replace(call.client, capabilities=declared | lent, own_capabilities=own)
@@ -117,7 +117,7 @@ class RuledChannel:
 
     def ask(self, question: Question) -> None:
         call = self._call
-        verdict = self._verdict or self._current().verdict(None, client=client_name(call))
+        verdict = self._verdict or self._current().verdict(None, client=call.client.name)
         if answer_by_rule(call, verdict, self._own, question):
             return
         required = missing_capability(question.method, question.params, self._own)

@@ -11,7 +11,7 @@ from gateway.config.settings import RouteSettings
 from gateway.core.log import log
 from gateway.core.wire import mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import LISTS
+from gateway.proxy.stages.policy.access import KIND_IN_LIST
 from gateway.proxy.stages.policy.annotations import is_destructive
 from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules, Uri, UriGlobs, compile_globs
 
@@ -39,15 +39,13 @@ class Coverage:
         if params.get("cursor") is None:
             self._begun.add((route, method))
         if (route, method) in self._begun and (route, method) not in self._listed:
-            member, kind, _ = LISTS[method]
-            self.note(route, rules, method, page.get(member), is_last=not page.get("nextCursor"))
-            for guard, is_certain in self.unmatched(rules, kind):
+            self.note(route, rules, method, page.get(mcp.LISTS[method].member), is_last=not page.get("nextCursor"))
+            for guard, is_certain in self.unmatched(rules, KIND_IN_LIST[method]):
                 if is_certain:
                     log.warning("guard_matches_nothing", route=route, **guard._asdict())
 
     def note(self, route: str, rules: RouteRules, method: str, entries: object, *, is_last: bool = True) -> None:
-        _, kind, key = LISTS[method]
-        named = mcp.named_entries(entries, key)
+        kind, named = KIND_IN_LIST[method], mcp.named_entries(entries, mcp.LISTS[method].key)
         self._matched |= {guard for guard, rule in self._open(rules, kind) if _matches(guard, rule, named)}
         if is_last:
             self._listed.add((route, method))
@@ -55,7 +53,7 @@ class Coverage:
     def unmatched(self, rules: RouteRules, *kinds: str) -> Iterator[tuple[Guard, bool]]:
         """The guards of one route that have matched nothing, each with whether all its lists have been seen."""
         for guard, rule in self._open(rules, *kinds):
-            methods = [method for method, (_, kind, _) in LISTS.items() if kind == guard.kind]
+            methods = [method for method, kind in KIND_IN_LIST.items() if kind == guard.kind]
             routes = (name for name in self._routes if self._covers(rule, guard, name))
             yield guard, all((route, method) in self._listed for route in routes for method in methods)
 

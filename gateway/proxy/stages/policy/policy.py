@@ -152,11 +152,9 @@ class Policy:
         """The values of the action `review` that some call of this client can meet."""
         if self._watcher is None:
             return {"if_unsupported"}
-        from gateway.proxy.stages.policy.access import client_name
-
         round_ = self._relayed.find(call)
         rules = self._routes[call.route].rules if round_ is None else round_.details.rules
-        return {"if_unsupported"} if rules is None else rules.review_choices(client_name(call))
+        return {"if_unsupported"} if rules is None else rules.review_choices(call.client.name)
 
     def share_of(self, route: str) -> float:
         """The percentage of conversations that go to the candidate, where no rule names their client or tool."""

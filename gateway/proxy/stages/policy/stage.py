@@ -12,7 +12,7 @@ from gateway.core.exchange.ports import Handler, refusal_of_caller
 from gateway.core.exchange.question import Channel, Confirmation
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import LISTS, admit, client_name, note, require_scopes, shape_result
+from gateway.proxy.stages.policy.access import admit, note, require_scopes, shape_result
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
 from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
 from gateway.proxy.stages.policy.channel import RuledChannel, lend_capabilities
@@ -83,7 +83,7 @@ class RoutePolicy:
         elif call.method == mcp.LIST_TOOLS:
             self._annotations.forget()  # the rules must not know less than the client does
         _place(call, rules, verdict)
-        if call.method == mcp.DISCOVER and rules.has("promote_after", client_name(call)):
+        if call.method == mcp.DISCOVER and rules.has("promote_after", call.client.name):
             call.rules = CallRules(promotes_tasks=True)
         elif call.method in mcp.ASKING:
             _set_up(call, verdict, own, confirmation, has_reviews=self._has_reviews)
@@ -91,12 +91,12 @@ class RoutePolicy:
         ruled = RuledChannel(call, channel, lambda: self.rules, of_this_call, own, self._annotations)
         outcome = await self._forward(call, ruled, inner)
         if not outcome.is_error and not outcome.needs_input:
-            if call.method in LISTS and rules is self.rules:
+            if call.method in mcp.LISTS and rules is self.rules:
                 self._coverage.watch(self._route, rules, call.method, call.params, outcome.body)
             outcome = Outcome(shape_result(call, rules, verdict, outcome.body))
             if call.method == mcp.INITIALIZE:
                 self._follow_session(call, ruled, outcome.body)
-        if rules.apps and rules.has("app", client_name(call)) and renders_app_forms(own):
+        if rules.apps and rules.has("app", call.client.name) and renders_app_forms(own):
             return _for_app_host(call, verdict, outcome)
         return outcome
 
@@ -104,7 +104,7 @@ class RoutePolicy:
         if not rules.needs_annotations(tool := call.name or ""):
             return verdict
         call.placement.own_share = verdict.get("candidate")  # the hints that count are those of the tool's server
-        verdict = rules.verdict("tool", tool, client_name(call), await self._annotations.is_destructive(call, inner))
+        verdict = rules.verdict("tool", tool, call.client.name, await self._annotations.is_destructive(call, inner))
         require_scopes(call, verdict)
         return verdict
 
@@ -124,9 +124,9 @@ class RoutePolicy:
         """No server has heard of the call yet, so it follows a cut-over or a rollback that came while it waited."""
         _place(call, rules, Verdict())
         tool = call.name or ""
-        call.placement.own_share = rules.verdict("tool", tool, client_name(call)).get("candidate")
+        call.placement.own_share = rules.verdict("tool", tool, call.client.name).get("candidate")
         is_destructive = await self._annotations.is_destructive(call, inner) if rules.needs_annotations(tool) else None
-        _place(call, rules, rules.verdict("tool", tool, client_name(call), is_destructive))
+        _place(call, rules, rules.verdict("tool", tool, call.client.name, is_destructive))
 
     async def _forward(self, call: Call, channel: RuledChannel, inner: Handler) -> Outcome:
         if call.method == mcp.LISTEN:
@@ -153,7 +153,7 @@ class RoutePolicy:
 
 def _place(call: Call, rules: RouteRules, verdict: Verdict) -> None:
     placement = call.placement
-    placement.share = rules.verdict(None, "", client_name(call)).get("candidate") or 0
+    placement.share = rules.verdict(None, "", call.client.name).get("candidate") or 0
     placement.own_share = verdict.get("candidate")
     placement.shadow = (call.method == mcp.CALL_TOOL and verdict.get("shadow")) or False
     if "candidate" in verdict.rules:
@@ -183,8 +183,10 @@ def _set_up(call: Call, verdict: Verdict, own: Json, confirmation: Confirmation 
 
 
 def _for_app_host(call: Call, verdict: Verdict, outcome: Outcome) -> Outcome:
-    if outcome.code == jsonrpc.METHOD_NOT_FOUND and call.method in LISTS and call.method.startswith("resources/"):
-        return Outcome({LISTS[call.method][0]: []})  # the host was told of resources, which only the gateway has
+    if outcome.code == jsonrpc.METHOD_NOT_FOUND and call.method in mcp.LISTS and call.method.startswith("resources/"):
+        return Outcome(
+            {mcp.LISTS[call.method].member: []}
+        )  # the host was told of resources, which only the gateway has
     if outcome.needs_input and "app" in verdict.rules:
         if (result := round_with_app(outcome.body, verdict.get("app"))) is not outcome.body:
             note(call, verdict.rules["app"])

@@ -21,7 +21,6 @@ from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.limits import callers
 from gateway.proxy.stages.late_answers import call_keys
-from gateway.proxy.stages.policy.access import client_name
 from gateway.proxy.stages.reviews.case import Case
 from gateway.proxy.stages.reviews.status import (
     CaseFacts,
@@ -107,7 +106,7 @@ class Cases:
             owner=call.caller.owner,
             session=session_digest(call),
             caller_name=call.caller.name,
-            client_name=client_name(call),
+            client_name=call.client.name,
             client_revision=call.client.revision,
             needed_scopes=list(call.needed_scopes),
             opened_at=self._clock.wall(),

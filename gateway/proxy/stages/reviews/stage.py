@@ -25,8 +25,6 @@ from gateway.proxy.stages.reviews.links import Links
 from gateway.proxy.stages.reviews.reviewed_call import ReviewedCall, lend_modes
 from gateway.proxy.stages.reviews.tools import ReviewTools, tool_definitions
 
-_RESOURCE_LISTS = {"resources/list": "resources", "resources/templates/list": "resourceTemplates"}
-
 
 class ReviewStage:
     """It sits outside the `gates`, so that a reviewed call is counted, bounded and logged for its whole life.
@@ -155,8 +153,10 @@ def _with_tools(call: Call, outcome: Outcome, own: list[Json]) -> Outcome:
 
 
 def _for_app_host(call: Call, outcome: Outcome) -> Outcome:
-    if outcome.code == jsonrpc.METHOD_NOT_FOUND and call.method in _RESOURCE_LISTS:
-        return Outcome({_RESOURCE_LISTS[call.method]: []})  # the host was told of resources, which only the gateway has
+    if outcome.code == jsonrpc.METHOD_NOT_FOUND and call.method in mcp.LISTS and call.method.startswith("resources/"):
+        return Outcome(
+            {mcp.LISTS[call.method].member: []}
+        )  # the host was told of resources, which only the gateway has
     if call.method in (mcp.INITIALIZE, mcp.DISCOVER) and not outcome.is_error:
         varies = {"cacheScope": "private"} if call.client.era == "modern" else {}
         return Outcome(with_apps_offered(outcome.body) | varies)
