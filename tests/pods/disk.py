@@ -82,13 +82,13 @@ def _save_images(image, programs, folder):
 def build_disk(folder):
     """Returns the kernel and the disk."""
     programs, debian = _kept("programs", _programs), _kept("debian", _debian)
-    root, disk = folder / "root", folder / "disk.img"
+    root, disk = folder / "guest", folder / "disk.img"
     _build("cp", "--archive", debian, root)
     for name in _PROGRAMS.split():
         shutil.copy(programs / "bin" / name, root / "usr/local/bin")
     shutil.copytree(Path(__file__).with_name("guest"), root / "usr/local/bin", dirs_exist_ok=True)
     shutil.copytree(ROOT / "helm/mcp-era-gateway", root / "chart")
-    image = Image(folder / "buildah")
+    image = Image(folder)
     try:
         image.build()
         _save_images(image, programs, root / "images")
