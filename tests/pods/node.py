@@ -72,7 +72,7 @@ class Node:
         started = time.monotonic()
         while not (value := condition(self.pods())):
             assert time.monotonic() - started < _PATIENCE_SECONDS, f"waited for {what}: {self.events()[-20:]}"
-            time.sleep(2)
+            time.sleep(3)
         print(f"{time.monotonic() - started:.0f} s for {what}")
         return value
 

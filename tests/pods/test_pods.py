@@ -9,16 +9,20 @@ from tests.support.scripted_clients import accept
 
 pytestmark = pytest.mark.timeout(1800)
 
-ALONE = {
+SIDECAR = {
     "image": {"repository": "localhost/mcp-era-gateway", "tag": "1"},
     "server": {"image": "localhost/server:1"},
     "serverKeepsState": False,
-    "resources": {"limits": {"memory": "400Mi"}},
-    "probes": {"liveness": {"periodSeconds": 5, "failureThreshold": 3}},
+    "resources": {"requests": {"cpu": "300m"}, "limits": {"memory": "400Mi"}},
+    # Longer than the tests' patience, so a pod that waits out its grace period fails them.
+    "drain": {"grace": 900},
+    "probes": {"startup": {"periodSeconds": 3}},
 }
+ALONE = SIDECAR | {"probes": SIDECAR["probes"] | {"liveness": {"periodSeconds": 5, "failureThreshold": 3}}}
 # Emulation is about thirty times slower than a node, so the store gets more time than its defaults give.
 SLOW_STORE = {"store": {"timeout": 15, "lease": 45}}
-REPLICAS = ALONE | {"replicaCount": 2, "valkey": {"enabled": True, "image": "localhost/valkey:1"}, "config": SLOW_STORE}
+VALKEY = {"enabled": True, "image": "localhost/valkey:1"}
+REPLICAS = SIDECAR | {"replicaCount": 2, "valkey": VALKEY, "config": SLOW_STORE}
 UPGRADED = REPLICAS | {"config": SLOW_STORE | {"timeouts": {"hold": 40}}}
 MISTYPED = REPLICAS | {"config": SLOW_STORE | {"limits": {"max_btach": 9}}}
 
@@ -78,11 +82,7 @@ def test_a_hung_gateway_is_restarted_within_its_probes_grace(node):
 
 
 def test_with_no_store_a_parked_call_does_not_hold_its_pod(node):
-    """The grace period is longer than the tests' patience, so only a drain that does not wait can end the pod."""
-    old = node.pods()
-    apply(node, "upgrade", ALONE | {"drain": {"grace": 900}}, "--no-hooks")
-    [name] = wait_for_ready(node, 1, besides=old)
-    wait_until_gone(node, old)
+    [name] = node.pods()
     answer = ask(node, "stranded")
     apply(node, "upgrade", REPLICAS)
     pods = wait_for_ready(node, 2, besides=[name])
