@@ -3,8 +3,9 @@
 import asyncio
 import os
 import select
+import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -52,9 +53,12 @@ async def serve_stdio(endpoint: Endpoint, limits: LimitSettings, stop: "asyncio.
 
 
 async def _read(client: SingleStreamClient, limits: LimitSettings) -> None:
-    splitter = LineSplitter(limits.max_message_bytes)
+    splitter, read = LineSplitter(limits.max_message_bytes), await _open_input()
     while True:
-        chunk = await _in_thread(_read_some)
+        try:
+            chunk = await read()
+        except OSError:
+            chunk = b""
         for line in splitter.feed(chunk) if chunk else splitter.flush():
             try:
                 if line is None:
@@ -76,15 +80,27 @@ async def _write(outbox: Outbox) -> None:
         if not outbox.has_events:
             await outbox.changed()
         lines = b"".join(data + b"\n" for data, _ in outbox.take())
-        if lines and not await _in_thread(partial(_write_all, lines)):
+        # A pipe that is writable takes this much without blocking, so a small message needs no thread.
+        fits = len(lines) <= select.PIPE_BUF and select.select([], [_STDOUT], [], 0)[1]
+        if not (_write_all(lines) if fits else await _in_thread(partial(_write_all, lines))):
             return
+
+
+async def _open_input() -> Callable[[], Awaitable[bytes]]:
+    """Hosts give a pipe or a socket. The event loop cannot watch a file, and would leave a terminal non-blocking."""
+    mode = os.fstat(_STDIN).st_mode
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return partial(_in_thread, _read_some)
+    reader, pipe = asyncio.StreamReader(_READ_BYTES), os.fdopen(os.dup(_STDIN), "rb", buffering=0)
+    await asyncio.get_running_loop().connect_read_pipe(partial(asyncio.StreamReaderProtocol, reader), pipe)
+    return partial(reader.read, _READ_BYTES)
 
 
 def _read_some() -> bytes:
     while True:
         try:
             return os.read(_STDIN, _READ_BYTES)
-        except BlockingIOError:  # the host shares a non-blocking pipe
+        except BlockingIOError:  # another program has made the terminal non-blocking
             select.select([_STDIN], [], [])
         except OSError:
             return b""
@@ -103,7 +119,7 @@ def _write_all(data: bytes) -> bool:
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """Event loops cannot watch regular files, and an executor's thread would block the exit while it waits."""
+    """An executor's thread would block the exit while it waits."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()  # so that a cancelled wait leaves it able to take the value
     threading.Thread(target=lambda: result.set_result(work()), daemon=True).start()
