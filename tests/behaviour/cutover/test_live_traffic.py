@@ -35,7 +35,7 @@ class Customer:
 
     def __init__(self, era, number):
         self.era, self.name = era, f"{era}{number}"
-        self.results = []
+        self.results, self.times_told = [], 0
         self._numbers = itertools.count()
         self._asked, self._approved = defaultdict(asyncio.Event), defaultdict(asyncio.Event)
 
@@ -54,6 +54,9 @@ class Customer:
 
     async def call(self, tool, label):
         result = await self._client.call_tool(tool, {"label": label})
+        if result.is_error and "moved the conversation to another server" in result.content[0].text:
+            self.times_told += 1
+            result = await self._client.call_tool(tool, {"label": label})  # the ledger shows that it runs only once
         assert not result.is_error, result
         assert result.content[0].text.endswith(f"ed {label}")
         self.results.append(result.content[0].text)
@@ -143,6 +146,8 @@ async def test_live_traffic_moves_to_a_port_and_back(start_process, start_gatewa
     refunds = {"start": "old", "shadow": "old", "tool": "new", "all": "new", "back": "old", "finished": "new"}
     assert {step: reached(f"ordered {{}}.{step}") for step in orders} == {step: {orders[step]} for step in orders}
     assert {step: reached(f"refunded {{}}.{step}.waits") for step in refunds} == {s: {refunds[s]} for s in refunds}
+    # Each leaves the old server twice, and is told in the one or two calls that it has then sent.
+    assert all(2 <= customer.times_told <= 4 for customer in customers), [each.times_told for each in customers]
     assert reached("ordered {}.half", era="modern") == {"old", "new"}
     for customer in customers:
         assert servers[f"ordered {customer.name}.half"] == servers[f"refunded {customer.name}.half.waits"]
