@@ -177,7 +177,8 @@ class _Forms(WatchedChannel):
             question.withdraw()
         elif not form.has_timed_out:  # the server may have changed its mind, and only the call's failure would tell
             seconds = min(_MOMENT_SECONDS, self._stage.clock.now() - form.asked_at)
-            asyncio.get_running_loop().call_later(seconds, self._withdraw_unless_held, question)
+            timer = asyncio.get_running_loop().call_later(seconds, self._withdraw_unless_held, question)
+            form.settled.add_done_callback(lambda _: timer.cancel())
 
     def _withdraw_unless_held(self, question: Question) -> None:
         if not self._is_holding:
