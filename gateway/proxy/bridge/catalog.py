@@ -12,7 +12,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import Connection, pages
 from gateway.core.kept import drop_oldest
 from gateway.core.log import log
-from gateway.core.wire import headers, jsonrpc, mcp, tasks
+from gateway.core.wire import codec, headers, jsonrpc, mcp, tasks
 from gateway.core.wire.codec import Json
 from gateway.core.wire.headers import illegal_marks
 
@@ -32,6 +32,11 @@ class ToolFacts:
 _ORDINARY = ToolFacts()
 
 
+def _may_have_marks(tools: object) -> bool:
+    """Few lists have any, and searching the text is much quicker than walking every schema."""
+    return b'"x-mcp-header"' in codec.dumps(tools)
+
+
 @dataclass(slots=True)
 class _Tools:
     # Only the tools that are not ordinary, unless the server has core tasks.
@@ -41,12 +46,12 @@ class _Tools:
     def learn(self, call: Call, page: Json) -> None:
         keeps_all = call.server is not None and tasks.has_core_tasks(call.server.capabilities)
         tools = page.get("tools")
+        has_marks = _may_have_marks(tools)
         for tool in tools if isinstance(tools, list) else ():
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 support = jsonrpc.object_at(tool, "execution").get("taskSupport")
-                facts = ToolFacts(
-                    headers.mirrors_of(tool.get("inputSchema")), None if support == "forbidden" else support
-                )
+                mirrors = headers.mirrors_of(tool.get("inputSchema")) if has_marks else {}
+                facts = ToolFacts(mirrors, None if support == "forbidden" else support)
                 if facts == _ORDINARY and not keeps_all:
                     self.facts.pop(name, None)
                 else:
@@ -108,6 +113,8 @@ def without_illegal_tools(call: Call, connection: Connection, page: Json) -> Jso
     """Where the gateway makes the headers, it is the HTTP client that must leave such tools out of a list."""
     tools = page.get("tools")
     if call.parameter_headers is not None or not connection.mirrors_parameters or not isinstance(tools, list):
+        return page
+    if not _may_have_marks(tools):
         return page
     kept = []
     for tool in tools:
