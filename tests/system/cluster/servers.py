@@ -85,5 +85,5 @@ async def resumable_server(rig):
         last = request.headers.get("Last-Event-ID")
         return await follow(request, int(last)) if last else None
 
-    server.intercept, server.emit = resume, emit
+    server.intercept, server.emit, server.follow = resume, emit, follow
     return server

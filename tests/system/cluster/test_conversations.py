@@ -9,10 +9,13 @@ from gateway.proxy.stages.conversations.handles import replica_of_handle
 from tests.behaviour.bridging.helpers import ALICE, BOB, YES, refusal, stocked
 from tests.behaviour.conversations.helpers import connected, where, with_targets
 from tests.behaviour.conversations.live_clients import TypeScriptClient
+from tests.behaviour.policy.helpers import rule_file
 from tests.support.deployments import KEY, at
 from tests.support.peers import node_program
 from tests.support.scripted_clients import until
+from tests.support.scripted_server import form
 from tests.support.tools import ROOT
+from tests.system.cluster.servers import resumable_server
 
 KEPT = {"sessions.state": "kept"}
 VERSION_1 = json.loads((ROOT / "tests" / "fixtures" / "conversations-v1.json").read_text())
@@ -243,6 +246,50 @@ async def test_a_cookie_of_version_1_still_leads_to_its_record(rig, replicas):
     client = rig.modern(headers={"Cookie": VERSION_1["cookie"]}, url=a.url)
     assert refusal(await client.call("where")) == (200, -32603, "state_lost")
     assert replicas.keys("conversation") == [VERSION_1["key"]]
+
+
+@pytest.mark.parametrize("has_note", [True, False])
+async def test_a_drain_note_of_version_1_still_spares_its_conversations(rig, replicas, has_note):
+    stored = json.loads((ROOT / "tests" / "fixtures" / "drain-note-v1.json").read_text())
+    (a,) = await replicas.start(await with_targets(rig), 1)
+    if has_note:
+        await a.cluster.records.write(stored["key"], stored["note"], 60)
+    assert await told_of_loss(rig.modern(headers={"Cookie": stored["cookie"]}), "write", {}) != has_note
+
+
+async def test_a_carried_question_keeps_its_candidates_rules_over_a_takeover(rig, replicas, tmp_path):
+    server = await resumable_server(rig)
+
+    @server.tool
+    async def guarded(turn):
+        await asyncio.Event().wait()
+
+    @server.tool
+    async def carrier(turn):
+        await server.emit({"method": "notifications/message", "params": {"level": "info", "data": "It has an id."}})
+        return await server.follow(turn.request, 0)
+
+    rules = rule_file(tmp_path, "{match: {tool: guarded}, decline: if_unsupported}")
+    a, b = await replicas.start(server, 2, {"rules": rules, "sessions.turn_wait": 0})
+    rig.stack.callback(asyncio.create_task(rig.modern(url=a.url).call("guarded")).cancel)
+    await until(lambda: server.runs["guarded"])
+    carrying = asyncio.create_task(rig.modern(url=a.url).call("carrier"))
+    await until(lambda: server.runs["carrier"])
+    rig.stack.callback(asyncio.create_task(server.sessions["s1"].ask("elicitation/create", form())).cancel)
+    await until(lambda: server.sessions["s1"].answers)
+    await server.sessions["s1"].ask("ping")  # the gateway has now read the question
+    await rig.clock.advance(1)
+    asked = await carrying
+    await replicas.cut_off(a)
+    (key,), records = replicas.keys("call"), b.cluster.records
+    record = await records.read(key)
+    (stored,) = record["resume"]["question_rules"]
+    assert stored[1] == "if_unsupported"
+    stored[1] = "always"  # a rule whose effect shows at once on the replica that takes over
+    await records.write(key, record, 600)
+    rig.stack.callback(asyncio.create_task(rig.modern(url=b.url).retry(asked, YES)).cancel)
+    (answer,) = await until(lambda: server.answers()[1:])  # the first is the ping's
+    assert answer.message["result"] == {"action": "decline"}
 
 
 def test_a_handle_of_version_1_still_names_its_replica():
