@@ -1,11 +1,14 @@
 """The gateway's log. A line that is written during a call names the call, its caller and its upstream session."""
 
 import logging
+import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-import structlog
+LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_standard = logging.getLogger("gateway")
 
 
 class Loggable(Protocol):
@@ -40,16 +43,11 @@ def logging_about(call: Loggable) -> AbstractContextManager[None]:
 class Log:
     """Give `about=call` where a line is written outside the call's own task, as in a timer or a stream's reader.
 
-    Lines go to structlog if the command or the embedding program has set it up, else to the standard logger `gateway`.
+    Lines go to `writer` once the gateway has set up its own log, and otherwise to the log of the embedding program.
     """
 
     def __init__(self) -> None:
-        self._structured = structlog.get_logger()
-        self._standard = structlog.wrap_logger(
-            logging.getLogger("gateway"),
-            [structlog.stdlib.filter_by_level, structlog.processors.format_exc_info, _as_text],
-            structlog.stdlib.BoundLogger,
-        )
+        self.writer: Callable[[str, str, dict[str, Any]], None] | None = None
 
     def debug(self, event: str, **fields: Any) -> None:
         self._write("debug", event, fields)
@@ -69,11 +67,23 @@ class Log:
             about = subject.call
         if about is not None:
             fields = about.log_fields() | fields
-        getattr(self._structured if structlog.is_configured() else self._standard, level)(event, **fields)
+        (self.writer or _write_for_program)(level, event, fields)
 
 
-def _as_text(logger: object, level: str, line: Any) -> str:
-    return " ".join([line.pop("event"), *(f"{name}={value!r}" for name, value in line.items())])
+def format_exception(fields: dict[str, Any]) -> None:
+    if (error := fields.pop("exc_info", None)) is not None:
+        fields["exception"] = "".join(traceback.format_exception(error)).rstrip("\n")
+
+
+def _write_for_program(level: str, event: str, fields: dict[str, Any]) -> None:
+    """To structlog if the program has set that up, and otherwise to the standard logger `gateway`."""
+    import structlog  # with rich, which it imports, it would add megabytes to a gateway that writes its own log
+
+    if structlog.is_configured():
+        getattr(structlog.get_logger(), level)(event, **fields)
+    elif _standard.isEnabledFor(LEVELS[level]):
+        format_exception(fields)
+        _standard.log(LEVELS[level], " ".join([event, *(f"{name}={value!r}" for name, value in fields.items())]))
 
 
 log = Log()

@@ -9,13 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
-
-import structlog
 
 from gateway.config.settings import LogSettings
-from gateway.core.log import log
+from gateway.core.log import LEVELS, format_exception, log
 from gateway.core.wire import codec
+from gateway.core.wire.codec import Json
 
 MAX_WAITING_BYTES = 4 * 2**20
 # Lines are written together, because a system call for each would cost as much as making it.
@@ -93,21 +91,6 @@ class LogWriter:
         return bytes(rest)
 
 
-class _LineLogger:
-    """What structlog hands each rendered line to."""
-
-    def __init__(self) -> None:
-        # If the process began with no standard error, its number may belong to a socket by now.
-        descriptor = None if sys.__stderr__ is None else _STANDARD_ERROR
-        self._writer = LogWriter(descriptor, lambda count: log.warning("log_lines_dropped", count=count))
-        atexit.register(self._writer.close)
-
-    def info(self, line: bytes | str) -> None:
-        self._writer.append(line if isinstance(line, bytes) else line.encode(errors="backslashreplace"))
-
-    debug = warning = error = critical = info
-
-
 class _LibraryLogs(logging.Handler):
     """Takes what asyncio and other libraries would write to standard error themselves, and so could block on."""
 
@@ -116,10 +99,7 @@ class _LibraryLogs(logging.Handler):
         write("library_message", library=record.name, text=self.format(record))
 
 
-def _as_json(logger: Any, level: str, event: Any) -> bytes:
-    if "exc_info" in event:
-        event = structlog.processors.format_exc_info(logger, level, event)
-    event["level"] = level
+def _as_json(event: Json) -> bytes:
     milliseconds = time.time_ns() // 1_000_000
     event["timestamp"] = f"{_second_as_text(milliseconds // 1000)}.{milliseconds % 1000:03}Z"
     try:
@@ -133,35 +113,41 @@ def _second_as_text(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
-def _escaped(logger: Any, level: str, event: Any) -> Any:
-    """Text from a peer must not move the cursor or start a line of its own."""
-    for name, value in event.items():
-        if isinstance(value, str) and name != "exception" and not value.isprintable():
-            event[name] = ascii(value)[1:-1]
-    return event
+def _text_renderer(has_colours: bool) -> Callable[[Json], bytes]:
+    from structlog.dev import ConsoleRenderer  # a log in JSON does without it, and so without rich
+
+    render = ConsoleRenderer(colors=has_colours, sort_keys=False, pad_event_to=0)
+
+    def as_text(event: Json) -> bytes:
+        # Text from a peer must not move the cursor or start a line of its own.
+        for name, value in event.items():
+            if isinstance(value, str) and name != "exception" and not value.isprintable():
+                event[name] = ascii(value)[1:-1]
+        event["timestamp"] = time.strftime("%H:%M:%S")
+        return render(None, event["level"], event).encode(errors="backslashreplace")
+
+    return as_text
 
 
 @functools.cache
-def _line_logger() -> _LineLogger:
-    return _LineLogger()
+def _standard_error() -> LogWriter:
+    # If the process began with no standard error, its number may belong to a socket by now.
+    descriptor = None if sys.__stderr__ is None else _STANDARD_ERROR
+    writer = LogWriter(descriptor, lambda count: log.warning("log_lines_dropped", count=count))
+    atexit.register(writer.close)
+    return writer
 
 
 def configure_logs(settings: LogSettings) -> None:
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
-    processors: list[Any] = [_as_json]
-    if settings.format == "text" or (settings.format == "auto" and is_terminal):
-        processors = [
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-            structlog.processors.format_exc_info,
-            _escaped,
-            structlog.dev.ConsoleRenderer(colors=is_terminal, sort_keys=False, pad_event_to=0),
-        ]
-    lines = _line_logger()
-    structlog.configure(
-        processors=processors,
-        logger_factory=lambda *names: lines,
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[settings.level.upper()]),
-        cache_logger_on_first_use=True,
-    )
+    is_text = settings.format == "text" or (settings.format == "auto" and is_terminal)
+    render = _text_renderer(is_terminal) if is_text else _as_json
+    lines, least = _standard_error(), LEVELS[settings.level or "info"]
+
+    def write(level: str, event: str, fields: Json) -> None:
+        if LEVELS[level] >= least:
+            format_exception(fields)
+            lines.append(render({**fields, "event": event, "level": level}))
+
+    log.writer = write
     logging.lastResort = _LibraryLogs(logging.WARNING)

@@ -10,6 +10,9 @@ LOAD_SERVE = """
 import sys
 from gateway.cli.main import main
 main.get_command(None, "serve")
+from gateway.telemetry.logs import LogSettings, configure_logs, log
+configure_logs(LogSettings())
+log.info("started")
 print(*sys.modules)
 """
 
@@ -17,8 +20,8 @@ print(*sys.modules)
 def test_serve_loads_no_library_of_another_feature():
     loaded = set(run([sys.executable, "-c", LOAD_SERVE]).stdout.split())
 
-    assert {"aiohttp", "structlog"} <= loaded
-    assert loaded.isdisjoint({"jinja2", "jsonschema", "jwt", "authlib", "redis", "opentelemetry", "ruamel"})
+    assert "aiohttp" in loaded
+    assert loaded.isdisjoint({"jinja2", "jsonschema", "jwt", "authlib", "redis", "opentelemetry", "ruamel", "rich"})
 
 
 def test_help_lists_every_command_and_imports_none():
