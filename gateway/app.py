@@ -11,7 +11,7 @@ from gateway import __version__
 from gateway.cluster.replicas import Replicas
 from gateway.config.changes import own_copy
 from gateway.config.load import settings_from_values
-from gateway.config.settings import DEFAULT_ROUTE, Settings
+from gateway.config.settings import DEFAULT_ROUTE, LogSettings, Settings
 from gateway.config.values import ConfigError, HostPort
 from gateway.config.watching import SettingsSource
 from gateway.core.clock import Clock, resolve
@@ -60,14 +60,13 @@ class Gateway:
 
         def load() -> Settings:
             loaded = settings_from_values({"upstream": upstream, **settings}, path)
-            has_address = "listen" in loaded.model_fields_set
-            return loaded if has_address else loaded.model_copy(update={"listen": HostPort("127.0.0.1", 0)})
+            return loaded if loaded.listen else loaded.model_copy(update={"listen": HostPort("127.0.0.1", 0)})
 
         source = SettingsSource(path, load)
         loaded = load()
-        if "log" in loaded.model_fields_set:
+        if loaded.log != LogSettings():
             configure_logs(loaded.log)
-        return cls(loaded, stages=stages, with_admin="admin_listen" in loaded.model_fields_set, source=source)
+        return cls(loaded, stages=stages, with_admin=loaded.admin_listen is not None, source=source)
 
     def __init__(
         self,
@@ -150,7 +149,7 @@ class Gateway:
         self._front = self._table.open_front()
         handler = self._front if self.reviews is None else self.reviews.beside(self._front)
         self._servers.append(server := HttpServer(handler, self.settings.http))
-        self.address = await server.start(self.settings.listen, "--listen", self._front.tls)
+        self.address = await server.start(self.settings.address, "--listen", self._front.tls)
         if self.reviews is not None:
             self.reviews.start(self._front.scheme, self.address, self.settings.public_base)
         if self._with_admin:
@@ -220,9 +219,9 @@ class Gateway:
     async def serve_admin(self) -> None:
         self._servers.append(server := HttpServer(self.admin))
         try:
-            self.admin_address = await server.start(self.settings.admin_listen, "--admin-listen")
+            self.admin_address = await server.start(self.settings.admin_address, "--admin-listen")
         except ConfigError as error:
-            if "admin_listen" in self.settings.model_fields_set:
+            if self.settings.admin_listen is not None:
                 raise
             # Nobody asked for this port, and a second gateway on one machine should still start.
             log.warning("no_admin_port", error=str(error))

@@ -109,7 +109,7 @@ class Forwarding:
         self._is_only_local = is_only_local
         self._identifying = sorted({*passage.listed, *passage.variables})
         self._anonymous = settings.routes[route].sessions.anonymous
-        self._is_local = is_loopback(settings.listen.host) and settings.public_url is None
+        self._is_local = is_loopback(settings.address.host) and settings.public_url is None
         self._recent_caller = lru_cache(maxsize=256)(self._caller_with)
 
     def _caller_with(self, *identity: tuple[str, str]) -> Caller:
@@ -198,7 +198,7 @@ def build_authenticator(settings: Settings, route: str, clock: Clock) -> Authent
 
 def _own_audiences(settings: Settings, route: str) -> list[str]:
     """Never taken from `Host`, where a client could name whatever resource its token was made for."""
-    listen, scheme = settings.listen, "https" if settings.http.tls else "http"
+    listen, scheme = settings.address, "https" if settings.http.tls else "http"
     if settings.public_base is not None:
         bases = [settings.public_base]
     elif is_loopback(listen.host) and listen.port:
@@ -222,6 +222,6 @@ def why_unchecked(route: RouteSettings) -> str | None:
 
 def _refuse_exposure(settings: Settings, route: str, risk: str) -> None:
     has_public_url = settings.public_url and not is_loopback(urlsplit(settings.public_url).hostname or "")
-    if has_public_url or not is_loopback(settings.listen.host):
-        place = "the public URL" if has_public_url else settings.listen
+    if has_public_url or not is_loopback(settings.address.host):
+        place = "the public URL" if has_public_url else settings.address
         raise ConfigError(f"route {route}: {risk}, so anyone who reaches {place} could use it. {_REMEDY}")

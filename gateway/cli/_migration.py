@@ -37,7 +37,7 @@ def seconds(context: click.Context, parameter: click.Parameter, text: str | None
 def quiet_settings(options: dict[str, Any], *, route_is_recorded: bool = False) -> Settings:
     """With one route. Where `--route` may name a route of the recording, a lone server need not have that name."""
     settings = settings_from(options)
-    is_quiet = "level" not in settings.log.model_fields_set and not settings.log.wire
+    is_quiet = settings.log.level is None and not settings.log.wire
     configure_logs(settings.log.model_copy(update={"level": "error"}) if is_quiet else settings.log)
     settings = only_route(settings, None if route_is_recorded and len(settings.routes) == 1 else options["route"])
     settings = with_sign_in(settings, (text.partition(":")[0].lower() for text in options.get("header", ())))

@@ -107,7 +107,7 @@ async def _refusals_to_serve(settings: Settings) -> list[str]:
             refusals.append(str(error))
     if settings.review.access is not None:
         try:
-            check_reviews(settings, settings.listen, settings.public_base)
+            check_reviews(settings, settings.address, settings.public_base)
         except ConfigError as error:
             refusals.append(str(error))
     return refusals

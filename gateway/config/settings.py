@@ -105,7 +105,9 @@ class AuditSettings(Section):
     log: bool | None = Field(
         default=None, description="Writes each decision to the log. The default is to do so if there is a file."
     )
-    required: bool = Field(default=True, description="An approval is delivered only after its line is in the file.")
+    required: bool | None = Field(
+        default=None, description="An approval is delivered only after its line is in the file. On if there is a file."
+    )
     arguments: bool = Field(default=True, description="The file gets each call's arguments, without their secrets.")
     timeout: Duration = Field(default=10, description="How long a required line may take to reach the disk.")
     fields: Words = Field(default=[], description="The names of form fields whose values go into the file.")
@@ -116,9 +118,8 @@ class AuditSettings(Section):
 
     @model_validator(mode="after")
     def _has_a_file(self) -> Self:
-        is_demanded = self.required and "required" in self.model_fields_set
-        if self.file is None and (is_demanded or self.fields):
-            raise ValueError(f"{'required' if is_demanded else 'fields'} needs a file: give --audit FILE")
+        if self.file is None and (self.required or self.fields):
+            raise ValueError(f"{'required' if self.required else 'fields'} needs a file: give --audit FILE")
         return self
 
 
@@ -243,8 +244,8 @@ class RouteSettings(Section):
 
 
 class LogSettings(Section):
-    level: Literal["debug", "info", "warning", "error"] = Field(
-        default="info", description="The least level that is written."
+    level: Literal["debug", "info", "warning", "error"] | None = Field(
+        default=None, description="The least level that is written. Without it, `info` when serving, else `error`."
     )
     format: Literal["auto", "json", "text"] = Field(
         default="auto", description="`auto`: text on a terminal, else JSON."
@@ -253,8 +254,14 @@ class LogSettings(Section):
 
 
 class Settings(Section):
-    listen: Address = Field(default=HostPort("127.0.0.1", 8080), description="Where clients connect.")
-    admin_listen: Address = Field(default=HostPort("127.0.0.1", 9464), description="Health checks and metrics.")
+    listen: Address | None = Field(
+        default=None,
+        description="Where clients connect. Without it, `serve` takes 127.0.0.1:8080, and the library a free port.",
+    )
+    admin_listen: Address | None = Field(
+        default=None,
+        description="Health checks and metrics. Without it, `serve` takes 127.0.0.1:9464 if that is free.",
+    )
     public_url: HttpUrl | None = Field(default=None, description="The address that clients use, behind a proxy.")
     state_keys: Annotated[Words, AfterValidator(_state_keys)] = Field(
         default=[], repr=False, description="Base64 32-byte keys for `requestState`. The first seals, and all open."
@@ -271,6 +278,14 @@ class Settings(Section):
     http: HttpSettings = HttpSettings()
     log: LogSettings = LogSettings()
     routes: dict[Annotated[str, AfterValidator(_route_name)], RouteSettings]
+
+    @property
+    def address(self) -> HostPort:
+        return self.listen or HostPort("127.0.0.1", 8080)
+
+    @property
+    def admin_address(self) -> HostPort:
+        return self.admin_listen or HostPort("127.0.0.1", 9464)
 
     @property
     def public_base(self) -> str | None:

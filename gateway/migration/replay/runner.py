@@ -121,7 +121,7 @@ class ReplayPlan:
         if self.both_eras:
             return ["modern", "legacy"]
         # The port's clients will meet its modern path, whichever the recorded ones took. The old server's did not.
-        is_chosen = "era" in self.server.route.upstream.model_fields_set or self.criteria.is_learning
+        is_chosen = self.server.route.upstream.era != "auto" or self.criteria.is_learning
         return [None if is_chosen else "prefer-modern"]
 
 

@@ -224,7 +224,7 @@ class HttpFront:
 
     def _base_of(self, request: web.BaseRequest) -> str:
         host = request.headers.get("Host", "")
-        authority = host if _AUTHORITY.fullmatch(host) else self._settings.listen
+        authority = host if _AUTHORITY.fullmatch(host) else self._settings.address
         return self._settings.public_base or f"{self.scheme}://{authority}"
 
     async def close(self) -> None:

@@ -55,7 +55,7 @@ class OriginGuard:
 
     def __init__(self, settings: Settings) -> None:
         public = [settings.public_url] if settings.public_url else []
-        self._is_local = is_loopback(settings.listen.host)
+        self._is_local = is_loopback(settings.address.host)
         self._hosts = {_host_of(host) for host in settings.http.allowed_hosts}
         self._takes_any_host = "*" in self._hosts or not (self._is_local or self._hosts)
         self._hosts |= {urlsplit(url).hostname or "" for url in public}

@@ -228,7 +228,7 @@ class AuditTrail:
         action = action_of_answer(answer)
         entry = entry_of(call, about, question, action, answer.decided_by)
         written = self._decide(entry, arguments=about.arguments, fields=listed_fields(answer, self._settings.fields))
-        if written is None or not self._settings.required or action not in _APPROVING:
+        if written is None or self._settings.required is False or action not in _APPROVING:
             return
         on_disk = asyncio.wrap_future(written)
         on_disk.add_done_callback(lambda done: done.exception())  # a late failure is logged, and needs no other reader

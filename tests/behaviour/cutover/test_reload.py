@@ -143,7 +143,7 @@ async def test_settings_that_need_a_restart_are_named_and_the_rest_applies(rig, 
     old, new = await named_server(rig, "old"), await named_server(rig, "new")
     deployment = await Deployment(rig, tmp_path, upstream=old).start()
     with capture_logs() as logs:
-        deployment.edit(upstream=new, admin_listen="127.0.0.1:1", sessions={"state": "none"}, log={"level": "info"})
+        deployment.edit(upstream=new, admin_listen="127.0.0.1:1", sessions={"state": "none"}, log={"format": "auto"})
     assert [line["settings"] for line in logs if line["event"] == "restart_needed"] == [
         ["sessions.state", "admin_listen"]
     ]

@@ -53,7 +53,8 @@ async def test_the_modern_path_is_tested_unless_another_is_chosen(half_ported, p
     assert (replayed.json["tested"], replayed.differences) == (["modern"], [("outcome_changed", "result")])
     assert "its modern path" in replayed.reports["text"] and "`era: legacy`" in replayed.reports["text"]
     assert "The legacy path was not tested" in replayed.reports["text"]
-    for era in ("legacy", "auto"):
+    assert (await replay(path, half_ported, flags={"upstream.era": "auto"})).json["tested"] == ["modern"]
+    for era in ("legacy", "prefer-legacy"):
         replayed = await replay(path, half_ported, flags={"upstream.era": era})
         assert (replayed.status, replayed.json["tested"]) == (0, ["legacy"])
         assert "The modern path was not tested" in replayed.reports["text"]

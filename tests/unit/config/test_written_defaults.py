@@ -56,3 +56,10 @@ def test_the_commands_that_wait_longer_for_a_probe_still_do(tmp_path, monkeypatc
     written = _migration.quiet_settings(options | {"config": file_with(tmp_path, "timeouts.probe")})
 
     assert effects(written) == effects(_migration.quiet_settings(options))
+
+
+def test_only_the_guards_of_a_reload_ask_whether_a_setting_was_written():
+    """The others that ask read rule files and baselines, where a member has no default."""
+    asking = {path.name for path in (ROOT / "gateway").rglob("*.py") if "model_fields_set" in path.read_text()}
+
+    assert asking == {"changes.py", "loading.py", "baseline.py"}

@@ -66,7 +66,7 @@ class Console:
 
     def follow_settings(self) -> None:
         """When payloads or error texts are switched off, the calls that were kept with them are forgotten."""
-        console, is_local = self._settings.console, is_loopback(self._settings.admin_listen.host)
+        console, is_local = self._settings.console, is_loopback(self._settings.admin_address.host)
         earlier = self._kept_texts
         self._kept_texts = {name for name in ("payloads", "error_text") if getattr(console, name)}
         if not console.enabled or not (is_local or console.token):
