@@ -4,6 +4,8 @@ import gc
 import itertools
 import os
 import shlex
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +34,17 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Otherwise every full collection walks all the tests and the SDKs that they import, for up to a second.
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_home():
+    """Keeps the sockets, tokens and backups of tests out of the developer's own. Other tools still find their files."""
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:  # a socket's path must be short
+        for entry in Path.home().glob("*"):
+            if entry.name != ".mcp-era-gateway":
+                Path(home, entry.name).symlink_to(entry)
+        patch.setenv("HOME", home)
+        yield
 
 
 @pytest.fixture

@@ -1,14 +1,26 @@
 """The `reviews` command, as a process of its own."""
 
 import asyncio
+import json
 import socket
 import sys
 import tempfile
+from asyncio.subprocess import PIPE
 from pathlib import Path
 
 import pytest
 
-from tests.behaviour.reviews.helpers import Webhook, client_of, decide, fake_browser, hitl, reviewed
+from tests.behaviour.reviews.helpers import (
+    LEGACY,
+    Webhook,
+    asking_server,
+    client_of,
+    decide,
+    fake_browser,
+    hitl,
+    reviewed,
+)
+from tests.support.gateways import gateway_command
 from tests.support.scripted_clients import until
 
 pytestmark = pytest.mark.slow
@@ -63,3 +75,29 @@ async def test_it_says_when_no_gateway_runs_and_clears_away_a_killed_ones_socket
         left_behind.bind(str(sockets / "old.sock"))
     code, said = await reviews()
     assert (code, "no gateway with --review is running" in said, list(sockets.iterdir())) == (2, True, [])
+
+
+async def test_it_finds_a_stdio_gateway_which_then_leaves_no_socket(sockets, rig):
+    command = gateway_command("stdio", "--review", "link", "--upstream", (await asking_server(rig)).url)
+    hello = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "desktop", "version": "1"}}
+    call = {"name": "deploy", "arguments": {"ask": ["form"]}}
+    gateway = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
+    try:
+        for method, params in (("initialize", hello), ("tools/call", call)):
+            request = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+            gateway.stdin.write(json.dumps(request).encode() + b"\n")
+            await gateway.stdout.readline()
+        assert (await reviews())[1].split()[-3:] == ["default", "-", "deploy"]
+    finally:
+        gateway.stdin.close()
+        await gateway.wait()
+    assert list(sockets.iterdir()) == []
+
+
+@pytest.mark.parametrize("home", ["missing", "file"])
+async def test_reviews_work_where_no_socket_can_be_made(rig, tmp_path, monkeypatch, home):
+    (tmp_path / "file").touch()  # nothing can be written below it, even by root
+    monkeypatch.setenv("HOME", str(tmp_path / home))
+    server = await reviewed(rig)
+    await decide(rig, hitl(await (await client_of(rig)).call("deploy", {"ask": ["form"]}))["review_url"], field0="yes")
+    assert (len(server.answers()), [path.name for path in tmp_path.iterdir()]) == (1, ["file"])
