@@ -3,7 +3,8 @@
 A TypeScript server gives up on a question after 60 s and ends the call, and people take longer. So when a legacy server
 gives up on a form, this stage keeps the form open, at the client or in its review, and holds the call's outcome back.
 When the answer comes, it is kept, and the agent gets the outcome with a note that says to send the call again. If the
-same caller then sends the same call, and the server asks exactly the same question, that question gets the answer.
+same caller then sends the same call, and the server asks exactly the same question after the same earlier questions
+and answers, that question gets the answer. While a client's session is open, no other session can have it.
 
 The gateway never sends the call again by itself. An answer is kept only if the agent is told of it, and is given once.
 """
@@ -20,7 +21,7 @@ from gateway.auth.api_keys import digest
 from gateway.config.settings import RouteSettings
 from gateway.core.background import spawn
 from gateway.core.clock import Clock, resolve
-from gateway.core.exchange.call import Call
+from gateway.core.exchange.call import Call, ClientSession
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Decider, Outcome
 from gateway.core.exchange.ports import Handler
@@ -105,10 +106,25 @@ class LateAnswers:
         finally:
             forms.close()
 
+    async def keep(self, keys: list[str], answer: Outcome, session: ClientSession | None, seconds: float) -> None:
+        """Some clients open a session for each call, so the answer passes to its caller when its session ends."""
+        deadline = self.clock.now() + seconds
+
+        async def pass_to_caller() -> None:
+            unused = await self.kept.take(keys[0])
+            if unused is not None and deadline > self.clock.now():
+                await self.kept.keep(keys[-1], unused, deadline - self.clock.now())
+
+        await self.kept.keep(keys[0], {"body": answer.body, "by": asdict(answer.decided_by)}, seconds)
+        if session is not None and session.closed:
+            await pass_to_caller()
+        elif session is not None:
+            session.on_close.append(lambda: spawn(pass_to_caller()))
+
 
 @dataclass(slots=True)
 class _Form:
-    key: str
+    keys: list[str]
     asked_at: float
     has_timed_out: bool = False
     late_answer: Outcome | None = None
@@ -126,37 +142,48 @@ class _Forms(WatchedChannel):
         self._call = call
         # As the client sent them, because later stages replace the call's.
         self._params = call.params
+        # A digest of the call's forms and answers so far. "Are you sure?" means something else after other answers.
+        self._history = ""
         self._is_holding = self._has_ended = False
 
     def ask(self, question: Question) -> None:
         self._withdraw_lapsed()  # the server has moved on
-        if (key := self._key_of(question)) is None:
+        if question.mode == "form":
+            self._history = codec.digest([self._history, mcp.apart_from_meta(question.params)])
+            question.before_delivery(self._note_answer)
+        if not (keys := self._keys_of(question)):
             self._channel.ask(question)
         elif self._stage.kept.may_have_any and not self._call.inherited.was_sent:
-            spawn(self._answer_or_pass_on(question, key))
+            spawn(self._answer_or_pass_on(question, keys))
         else:
-            self._pass_on(question, key)
+            self._pass_on(question, keys)
 
-    def _key_of(self, question: Question) -> str | None:
-        """None unless the question is a legacy server's form, and is known to be this call's own."""
+    async def _note_answer(self, answer: Outcome) -> None:
+        self._history = codec.digest([self._history, mcp.apart_from_meta(answer.body)])
+
+    def _keys_of(self, question: Question) -> list[str]:
+        """The session's key if there is one, and then the caller's. Only a legacy server's own form has any."""
         call = self._call
         is_servers_own = not isinstance(question, ConfirmationQuestion) and question.server_task is None
         is_legacy = call.server is not None and call.server.era == "legacy"
         if question.mode != "form" or question.rules is not None or not (is_servers_own and is_legacy):
-            return None
+            return []
         # With the rule in it, a client's answer cannot stand in for an approver's after a reload.
-        asked = codec.digest([call.rules.review, mcp.apart_from_meta(question.params)])
-        return next((digest(key, asked) for key in call_keys(call, self._params, self._stage.route)), None)
+        asked = call.rules.review, self._history, (call.client.info or {}).get("name")
+        keys = [digest(key, asked) for key in call_keys(call, self._params, self._stage.route)]
+        return keys[:1] if call.session is None else [digest(keys[-1], call.session.id), keys[0]]
 
-    async def _answer_or_pass_on(self, question: Question, key: str) -> None:
-        if (kept := await self._stage.kept.take(key)) is not None:
-            with contextlib.suppress(Fault):  # if it cannot be delivered, the person is asked
-                await question.answer(Outcome(kept["body"], decided_by=Decider(**kept["by"] | {"is_late": True})))
+    async def _answer_or_pass_on(self, question: Question, keys: list[str]) -> None:
+        for key in keys:
+            kept = await self._stage.kept.take(key) if question.is_open else None
+            if kept is not None:
+                with contextlib.suppress(Fault):  # if it cannot be delivered, the person is asked
+                    await question.answer(Outcome(kept["body"], decided_by=Decider(**kept["by"] | {"is_late": True})))
         if question.is_open:
-            self._pass_on(question, key)
+            self._pass_on(question, keys)
 
-    def _pass_on(self, question: Question, key: str) -> None:
-        self.open[question] = form = _Form(key, self._stage.clock.now())
+    def _pass_on(self, question: Question, keys: list[str]) -> None:
+        self.open[question] = form = _Form(keys, self._stage.clock.now())
 
         async def take_late_answer(answer: Outcome) -> None:
             if not answer.is_error and answer.body.get("action") in ("accept", "decline"):
@@ -200,10 +227,10 @@ class _Forms(WatchedChannel):
         for form in forms.values():
             # A moment before the question expires, since that would hide the outcome and report a cancelled call.
             await clock.wait(max(0, form.asked_at + park - _MOMENT_SECONDS - clock.now()), form.settled)
-        answers = {form.key: form.late_answer for form in forms.values() if form.late_answer is not None}
-        for key, answer in answers.items():
-            await self._stage.kept.keep(key, {"body": answer.body, "by": asdict(answer.decided_by)}, park)
-        actions = {answer.body["action"] for answer in answers.values()}
+        answers = [(form.keys, form.late_answer) for form in forms.values() if form.late_answer is not None]
+        for keys, answer in answers:
+            await self._stage.keep(keys, answer, self._call.session, park)
+        actions = {answer.body["action"] for _, answer in answers}
         return _with_note(outcome, _NOTES["decline" if "decline" in actions else "accept"]) if answers else outcome
 
     def _gave_up(self, question: Question, form: _Form, outcome: Outcome) -> bool:

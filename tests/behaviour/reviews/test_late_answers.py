@@ -17,8 +17,8 @@ from tests.behaviour.reviews.helpers import (
     impatient_server,
 )
 from tests.support.peers import node_script
-from tests.support.scripted_clients import accept
-from tests.support.scripted_server import MODERN, text
+from tests.support.scripted_clients import accept, until
+from tests.support.scripted_server import MODERN, form, text
 from tests.support.task_clients import BY_KEY, KEYS
 
 FORMS = {"elicitation": {}}
@@ -65,6 +65,56 @@ async def test_it_is_bound_to_its_caller_tool_arguments_question_and_time(rig):
     assert await is_asked(ada)
 
 
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer one"}])
+async def test_it_stays_with_its_session_even_if_the_token_is_refreshed(rig, headers):
+    await rig.serve(server := await impatient_server(rig))
+    own, other = [await client_of(rig, LEGACY, FORMS, dict(headers)) for _ in range(2)]
+    await answer_late(rig, server, own, accept(answer="yes"))
+    assert await is_asked(other)
+    own.headers |= dict.fromkeys(headers, "Bearer two")
+    assert not await is_asked(own)
+
+
+@pytest.mark.parametrize(("seconds", "asked"), [(0, [False, True]), (301, [True, True])])
+async def test_a_client_that_opens_a_session_for_each_call_gets_it(rig, seconds, asked):
+    await rig.serve(server := await impatient_server(rig))
+    await answer_late(rig, server, first := await client_of(rig, LEGACY, FORMS), accept(answer="yes"))
+    await rig.clock.advance(300)
+    await first.delete()
+    await until(lambda: rig.clock.has_timer(300))
+    await rig.clock.advance(seconds)
+    assert [await is_asked(await client_of(rig, LEGACY, FORMS)) for _ in asked] == asked
+
+
+@pytest.mark.parametrize("first_question", ["How much?", "Sure?"])
+async def test_it_is_for_the_same_step_after_the_same_answers(rig, first_question):
+    server = await impatient_server(rig)
+    second_step = server.tools["deploy"]
+
+    @server.tool
+    async def deploy(turn):
+        await turn.ask("elicitation/create", form(first_question))
+        return await second_step(turn)
+
+    async def after_first_answer(amount):
+        reply = await client.open("tools/call", {"name": "deploy", "arguments": {}})
+        await client.answer(await reply.next(), accept(answer=amount))
+        return reply, await reply.next()
+
+    await rig.serve(server)
+    client = await client_of(rig, LEGACY, FORMS)
+    reply, question = await after_first_answer("5")
+    await give_up(rig, server)
+    await client.answer(question, accept(answer="yes"))
+    await reply.end()
+    reply, question = await after_first_answer("500")
+    assert question.get("method") == "elicitation/create"
+    await client.answer(question, {"action": "decline"})
+    await reply.end()
+    _, result = await after_first_answer("5")
+    assert json.loads(result["result"]["content"][0]["text"]) == accept(answer="yes")
+
+
 async def test_it_is_given_once_among_replicas(rig, start_replicas):
     first, *others = await start_replicas(server := await impatient_server(rig), 3, {"sessions.state": "none"})
     await answer_late(rig, server, rig.modern(url=first.url), accept(answer="yes"))
@@ -82,7 +132,8 @@ async def test_a_review_stays_open(rig, action):
         await rig.clock.advance(539.5)
         assert (await await_review(client, case)).result["content"] == text("gave up")["content"]
         return
-    await decide(rig, case["review_url"], action, field0="yes")
+    page = await decide(rig, case["review_url"], action, field0="yes")
+    assert ("told to send the call again" in page.text) is (action == "accept")
     assert (AGAIN in (await await_review(client, case)).result["content"][1]["text"]) is (action == "accept")
     assert json.loads((await client.call("deploy")).text)["action"] == action
 

@@ -187,7 +187,7 @@ class ReviewedCall:
         elif (case := self._case or self._open_case(self._work)) is not None:
             if (question.rules or self._call.rules).review == "always":
                 case.facts.app_key = None  # the rule asks for the page, so the host's own user must not answer
-            if isinstance(question, ConfirmationQuestion):
+            if for_person and isinstance(question, ConfirmationQuestion):
                 question.move_to_review()
             self._add(case, question, for_person=for_person)
             self._reply_if_free()

@@ -96,7 +96,7 @@ def closing_words(status: CaseStatus) -> tuple[str, str]:
     heading = _DECIDED[decision.action] + (f" by {decision.approver}." if decision.approver else ".")
     if status.for_person is not None:
         return "The answer is being sent.", "The server has not confirmed it yet."
-    if decision.question.is_late:
+    if decision.question.is_late and decision.action == "accept" and interruption is None:
         return heading, "The answer is kept, and the agent is told to send the call again."
     if interruption is not None:
         return heading, "The call was interrupted afterwards, so its outcome is unknown."
