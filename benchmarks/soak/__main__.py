@@ -83,7 +83,7 @@ def parse_options():
     parser.add_argument("--seed", type=int, default=1, help="chooses the calls and their faults (default: 1)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--replicas", action="store_true", help="kill and freeze three replicas, and fail their store over"
+        "--replicas", action="store_true", help="kill, freeze and cut off three replicas, and fail their store over"
     )
     mode.add_argument("--add-up", type=Path, nargs="+", metavar="FILE", help="run nothing, and add up these results")
     parser.add_argument("--result", type=Path, metavar="FILE", help="with --replicas, write the result here")

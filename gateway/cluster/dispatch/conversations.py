@@ -141,7 +141,8 @@ class ConversationDispatcher:
             return False
         cookie = cookies.cookie_of(incoming.caller) if conversation.sign == "cookie" else None
         known = self._owned.get(conversation.key)
-        if (known["owner"] if known else cookie and cookies.replica_of_cookie(cookie)) == self._services.replica:
+        owner = known["owner"] if known else cookie and cookies.replica_of_cookie(cookie)
+        if owner == self._services.replica and not self._services.membership.may_be_replaced:
             return True
         if self._route.known_era("modern") is None:  # the call finds out, and is refused if the server has sessions
             self._route.report_lost_state(conversation.key)

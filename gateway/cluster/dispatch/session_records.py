@@ -120,12 +120,14 @@ class SessionRecords:
 
         await self._services.records.update(self._key(session_id), change, self._ttl)
 
-    async def find(self, session_id: str, caller: Caller) -> Json:
-        """The record of a living session that is this caller's."""
+    async def find(self, session_id: str, caller: Caller, *, may_use_state: bool = False) -> Json:
+        """The record of a living session that is this caller's. A server's state must never be in two places."""
         try:
             record = await self._read(session_id)
         except StoreDown:
-            if (record := self._known.get(session_id)) is None:
+            record, keeps_state = self._known.get(session_id), self._services.route.settings.sessions.state != "none"
+            is_unsafe = may_use_state and keeps_state and self._services.membership.may_be_replaced
+            if record is None or (is_unsafe and record["server_era"] == "legacy"):
                 raise
         except UnreadableRecord as fault:  # its key was retired, and only 404 makes a client start again
             raise invalid_request(fault.message, status=404, reason=fault.reason) from None

@@ -264,7 +264,11 @@ class SessionDispatcher:
         if await self._try_waiting_call(message, reply) or await self._try_issuer(message, reply):
             return
         message.drop_last_event()
-        record = await self.records.find(message.session_id, message.incoming.caller)
+        may_use_state = message.kind is Kind.BATCH or (
+            message.kind is Kind.CALL and message.incoming.message["method"] not in mcp.HARMLESS
+        )
+        find = partial(self.records.find, message.session_id, message.incoming.caller, may_use_state=may_use_state)
+        record = await find()
         if message.kind in (Kind.CANCELLATION, Kind.DELETE):
             await self._tell_holders(message, record)
             reply.finish(None, 200 if message.kind is Kind.DELETE else 202)
@@ -276,7 +280,7 @@ class SessionDispatcher:
             for _ in range(_MAX_ATTEMPTS):
                 if await self._try_to_serve(message, record, reply):
                     return
-                record = await self.records.find(message.session_id, message.incoming.caller)
+                record = await find()
             raise StoreDown
 
     async def _try_waiting_call(self, message: SessionMessage, reply: Reply) -> bool:

@@ -32,6 +32,11 @@ class Membership:
         self._lock = asyncio.Lock()
         self._renewing: asyncio.Task[None] | None = None
 
+    @property
+    def may_be_replaced(self) -> bool:
+        """For when the store fails. The others may still reach it, count this replica as dead, and take its work."""
+        return time.monotonic() - self.renewed_at > self.lease / 2
+
     async def start(self) -> None:
         with contextlib.suppress(StoreDown):  # it is checked again when it is back
             await self._store.check()

@@ -89,6 +89,22 @@ async def test_a_pages_approval_that_was_given_up_leaves_its_question_open(rig, 
     assert [answer.message["result"]["action"] for answer in partition.server.answers()] == ["decline"]
 
 
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+@pytest.mark.parametrize("state", ["auto", "none"])
+async def test_an_owner_that_may_have_been_replaced_builds_no_state_that_would_be_lost(rig, replicas, era, state):
+    server = await legacy_server(rig)
+    a, b = await replicas.start(server, settings={"sessions.state": state})
+    client = rig.modern(url=a.url) if era == "modern" else await rig.legacy(url=a.url)
+    assert (await client.call("echo")).text == "echo"
+    await replicas.cut_off(a)
+    a.cluster.membership.renewed_at -= a.cluster.membership.lease
+    await at(client, b).call("echo")  # it is told that its state is lost, and starts again
+    reply = await at(client, a).call("echo")
+    assert reply.text == "echo" if state == "none" else reply.error["data"]["reason"] == "store_down"
+    await replicas.reconnect(a)
+    assert (await at(client, a).call("echo")).text == "echo"
+
+
 @pytest.mark.parametrize("skew", [-86_400, 86_400])
 async def test_a_deadline_is_on_the_receivers_clock(replicas, rig, monkeypatch, skew):
     [gateway] = await replicas.start(await legacy_server(rig), 1)
