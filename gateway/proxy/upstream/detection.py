@@ -4,12 +4,19 @@ Most legacy servers answer `server/discover` with an error, and their process th
 A child that has not read the probe is still starting. One that has read it may ignore unknown methods, and then it
 answers a `ping`. If that meets silence too, the child is slow or the probe has hung it, and only a second process can
 tell which.
+
+No first message suits every child: one kind dies of the probe, and another keeps to the era of an `initialize` that it
+has refused. Two processes side by side would cost every server a launch, and break those that run only once. So the
+wrong guess is made once, and an `EraNote` keeps later runs from repeating it.
 """
 
 import asyncio
 import contextlib
 import math
+import os
+import time
 from collections.abc import Awaitable
+from pathlib import Path
 
 from gateway.core.background import spawn
 from gateway.core.exchange.call import LOCAL_CALLER, Call, Caller, Client, Era, EraChoice, Server
@@ -40,6 +47,8 @@ _START_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 10.0, 3600.0
 # A readiness check waits this long for the first answer of a child. Kubernetes allows it a second.
 _READY_WAIT_SECONDS = 0.5
 _MAX_SERVER_VERSIONS = 100
+# A note may stem from a passing failure, and a server may learn another era without changing its description.
+_NOTE_SECONDS = 7 * 24 * 3600
 _RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
 _CREDENTIAL_FAULTS = ("upstream_credentials", "token_unavailable", "sign_in_needed")
 _PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
@@ -153,6 +162,28 @@ def _response_of(request: "asyncio.Task[Json]") -> Json:
 
 def _revisions_in(request: "asyncio.Task[Json]") -> list[str]:
     return revisions_offered(_response_of(request), LATEST)
+
+
+class EraNote:
+    """A file which says that trying this era first has cost a command a second launch. Losing it costs only time."""
+
+    def __init__(self, command: list[str] | None, era: Era) -> None:
+        self._path = Path(os.path.expanduser("~/.mcp-era-gateway/eras"), f"v1-{codec.digest([command, era])}")  # noqa: PTH111
+        # The digest of the server's description, or empty if there is no note.
+        self.server = ""
+        with contextlib.suppress(OSError, ValueError):
+            if time.time() - self._path.stat().st_mtime < _NOTE_SECONDS:
+                self.server = self._path.read_text()
+
+    def update(self, server: Server, *, is_other_era: bool, launches: int) -> None:
+        description = codec.digest(server.description)
+        with contextlib.suppress(OSError):
+            if is_other_era and launches > 1:
+                self._path.parent.parent.mkdir(mode=0o700, exist_ok=True)
+                self._path.parent.mkdir(mode=0o700, exist_ok=True)
+                self._path.write_text(description)
+            elif not is_other_era or description != self.server:
+                self._path.unlink()
 
 
 class DetectingUpstream:
@@ -300,10 +331,12 @@ class DetectingUpstream:
     async def _detect(self, preferred: Era, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []
         eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
-        probe = None
-        if self._probes and self.target.launcher is not None and call.caller.conversation_sign == "connection":
-            # The one client on stdio has given up on `server/discover`, whose process is well on its way.
-            await asyncio.wait(self._probes.values())
+        probe, note, launcher = None, None, self.target.launcher
+        if launcher is not None and call.caller.conversation_sign == "connection":
+            if self._probes:  # the one client on stdio has given up on `server/discover`, whose process is on its way
+                await asyncio.wait(self._probes.values())
+            note, earlier_starts = EraNote(self.target.settings.upstream.command, preferred), launcher.starts
+            eras = eras[::-1] if note.server else eras
         if self._probe_met_silence:
             eras, self._probe_met_silence = ("legacy", "modern"), False
         if preferred == "modern" and self.target.http is not None:
@@ -327,6 +360,8 @@ class DetectingUpstream:
                     raise  # a server that asks for a pause is not tried again at once
                 faults.append(fault)
                 continue
+            if note is not None and launcher is not None:
+                note.update(connection.server, is_other_era=era != preferred, launches=launcher.starts - earlier_starts)
             if era == "modern" or self.verdicts.get(preferred) != "modern":
                 self._decide(preferred, era)
             if (preferred, era) == ("modern", "legacy"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import shlex
 
 import pytest
@@ -16,6 +17,12 @@ from tests.system.faults.pairs import STDIO_UPSTREAMS, across, check_readiness
 VERSION = "io.modelcontextprotocol/protocolVersion"
 ENVELOPE = {"_meta": {VERSION: MODERN, "io.modelcontextprotocol/clientCapabilities": {}}}
 HANDSHAKE = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "host", "version": "1"}}
+
+
+@pytest.fixture(autouse=True)
+def notes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return tmp_path / ".mcp-era-gateway" / "eras"
 
 
 class SlowCommand:
@@ -149,19 +156,53 @@ async def stdio_host(command):
         await gateway.wait()
 
 
-@pytest.mark.parametrize("server", ["legacy", "modern", "dual"])
-@pytest.mark.parametrize("client", ["legacy", "modern"])
-async def test_a_server_on_an_official_sdk_is_launched_once_for_a_host(tmp_path, client, server):
-    (command := SlowCommand(tmp_path, server_command(server))).finish_starting()
-    envelope = ENVELOPE if client == "modern" else {}
+async def run_host(command, client, tool="echo"):
+    """Returns the text of the tool's result, and how many launches this run took."""
+    earlier, envelope = command.launches, ENVELOPE if client == "modern" else {}
     async with stdio_host(command.words) as (send, read):
         send(1, *(("server/discover", ENVELOPE) if client == "modern" else ("initialize", HANDSHAKE)))
         assert "result" in await read()
-        send(2, "tools/call", {"name": "whoami", **envelope})
-        revision = json.loads((await read())["result"]["content"][0]["text"])["revision"]
-    assert (revision == MODERN) == ((client if server == "dual" else server) == "modern")
-    # A process on the Python SDK keeps to the era of its first request, even one that it has refused.
-    assert command.launches == (2 if (client, server) == ("legacy", "modern") else 1)
+        send(2, "tools/call", {"name": tool, **envelope})
+        return (await read())["result"]["content"][0]["text"], command.launches - earlier
+
+
+@pytest.mark.parametrize("server", ["legacy", "modern", "dual"])
+@pytest.mark.parametrize("client", ["legacy", "modern"])
+async def test_a_server_on_an_official_sdk_is_launched_once_for_a_host(tmp_path, notes, client, server):
+    (command := SlowCommand(tmp_path, server_command(server))).finish_starting()
+    text, launches = await run_host(command, client, "whoami")
+    assert (json.loads(text)["revision"] == MODERN) == ((client if server == "dual" else server) == "modern")
+    if (client, server) == ("legacy", "modern"):
+        # A process on the Python SDK keeps to the era of its first request, even one that it has refused.
+        assert (launches, (await run_host(command, client, "whoami"))[1]) == (2, 1)
+    else:
+        assert (launches, notes.exists()) == (1, False)
+
+
+@across(["legacy-stdio"], ["modern"])
+@pytest.mark.parametrize("change", ["a week passes", "another revision", "another era", "no home"])
+async def test_a_probe_that_killed_a_server_is_not_repeated_until_something_changes(pair, tmp_path, notes, change):
+    async def screen(pipe, message):
+        if kills := message["method"] == "server/discover":
+            pipe.drop()
+        return kills
+
+    pair.server.screen = screen
+    (command := SlowCommand(tmp_path, pair.server.command, runs_once=True)).finish_starting()
+    assert [await run_host(command, "modern") for _ in range(2)] == [("hello", 2), ("hello", 1)]
+    [note] = notes.iterdir()
+    if change == "a week passes":
+        os.utime(note, (0, note.stat().st_mtime - 7 * 24 * 3600))
+    elif change == "no home":
+        notes.parent.rename(tmp_path / "elsewhere")
+        notes.parent.touch()
+    elif change == "another revision":
+        pair.server.revision = "2025-06-18"
+    else:
+        pair.server.revision, pair.server.screen = MODERN, None
+    is_still_needed = change in ("a week passes", "no home")
+    assert await run_host(command, "modern") == ("hello", 2 if is_still_needed else 1)
+    assert note.exists() == (change == "a week passes")
 
 
 @across(["legacy-stdio"], ["legacy"])
