@@ -4,7 +4,7 @@ A TypeScript server gives up on a question after 60 s and ends the call, and peo
 gives up on a form, this stage keeps the form open, at the client or in its review, and holds the call's outcome back.
 When the answer comes, it is kept, and the agent gets the outcome with a note that says to send the call again. If the
 same caller then sends the same call, and the server asks exactly the same question after the same earlier questions
-and answers, that question gets the answer. While a client's session is open, no other session can have it.
+and answers, that question gets the answer. It stays with its chat, or else with its session while that is open.
 
 The gateway never sends the call again by itself. An answer is kept only if the agent is told of it, and is given once.
 """
@@ -116,9 +116,11 @@ class LateAnswers:
                 await self.kept.keep(keys[-1], unused, deadline - self.clock.now())
 
         await self.kept.keep(keys[0], {"body": answer.body, "by": asdict(answer.decided_by)}, seconds)
-        if session is not None and session.closed:
+        if session is None or len(keys) == 1:
+            return
+        if session.closed:
             await pass_to_caller()
-        elif session is not None:
+        else:
             session.on_close.append(lambda: spawn(pass_to_caller()))
 
 
@@ -171,7 +173,9 @@ class _Forms(WatchedChannel):
         # With the rule in it, a client's answer cannot stand in for an approver's after a reload.
         asked = call.rules.review, self._history, (call.client.info or {}).get("name")
         keys = [digest(key, asked) for key in call_keys(call, self._params, self._stage.route)]
-        return keys[:1] if call.session is None else [digest(keys[-1], call.session.id), keys[0]]
+        if call.session is None or self._stage.route.sessions.chat_id(self._params):  # a chat may span sessions
+            return keys[:1]
+        return [digest(keys[-1], call.session.id), keys[0]]
 
     async def _answer_or_pass_on(self, question: Question, keys: list[str]) -> None:
         for key in keys:

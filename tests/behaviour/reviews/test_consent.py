@@ -22,7 +22,9 @@ from tests.behaviour.reviews.helpers import (
     hitl,
     reviewed,
 )
+from tests.support.clock import ManualClock
 from tests.support.gateways import gateway_command
+from tests.support.memory_store import MemoryStore
 from tests.support.processes import free_port
 from tests.support.scripted_clients import EVERYTHING, accept, until
 from tests.support.scripted_server import MODERN, text
@@ -88,6 +90,23 @@ async def test_a_confirmation_that_a_host_accepts_by_itself_goes_to_a_review(rig
     assert not server.got("tools/call")
     await decide(rig, hitl(reply)["review_url"])
     assert (await await_review(client, hitl(reply))).text == "deploy"
+
+
+async def test_a_confirmation_that_leaves_its_review_keeps_its_field(rig, tmp_path, start_replicas):
+    server, store = await asking_server(rig, MODERN), MemoryStore(ManualClock())
+
+    async def start(review):
+        (folder := tmp_path / review).mkdir()
+        rules = rule_file(folder, f"{{match: {{tool: deploy}}, confirm: true, review: {review}}}")
+        return (await start_replicas(server, 1, {"review.access": "link", "rules": str(rules)}, store))[0]
+
+    first, second = await start("always"), await start("never")
+    case = hitl(await (client := await client_of(rig, MODERN, FORMS, url=first.url)).call("deploy", {"ask": []}))
+    await first.close()
+    client.url = second.url
+    asked = await await_review(client, case)
+    await client.retry(asked, dict.fromkeys(asked.result["inputRequests"], accept()))
+    assert not server.got("tools/call")
 
 
 @pytest.mark.parametrize(("action", "seconds"), [("decline", 0), ("cancel", 1.5)])

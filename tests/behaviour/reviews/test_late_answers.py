@@ -25,8 +25,8 @@ FORMS = {"elicitation": {}}
 AGAIN = "send it again with exactly the same arguments"
 
 
-async def answer_late(rig, server, client, answer):
-    reply = await client.open("tools/call", {"name": "deploy", "arguments": {"n": 1}})
+async def answer_late(rig, server, client, answer, meta=None):
+    reply = await client.open("tools/call", {"name": "deploy", "arguments": {"n": 1}}, meta=meta)
     question = await reply.next()
     await give_up(rig, server)
     if "result" in question:
@@ -35,8 +35,8 @@ async def answer_late(rig, server, client, answer):
     return await reply.end()
 
 
-async def is_asked(client, tool="deploy", n=1):
-    message = await (await client.open("tools/call", {"name": tool, "arguments": {"n": n}})).next()
+async def is_asked(client, tool="deploy", n=1, meta=None):
+    message = await (await client.open("tools/call", {"name": tool, "arguments": {"n": n}}, meta=meta)).next()
     return "method" in message or "inputRequests" in message["result"]
 
 
@@ -73,6 +73,13 @@ async def test_it_stays_with_its_session_even_if_the_token_is_refreshed(rig, hea
     assert await is_asked(other)
     own.headers |= dict.fromkeys(headers, "Bearer two")
     assert not await is_asked(own)
+
+
+async def test_it_follows_its_chat_to_another_session(rig):
+    await rig.serve(server := await impatient_server(rig))
+    first, second = [await client_of(rig, LEGACY, FORMS) for _ in range(2)]
+    await answer_late(rig, server, first, accept(answer="yes"), {"openai/session": "a"})
+    assert [await is_asked(second, meta={"openai/session": chat}) for chat in "baa"] == [True, False, True]
 
 
 @pytest.mark.parametrize(("seconds", "asked"), [(0, [False, True]), (301, [True, True])])
