@@ -23,7 +23,7 @@ from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.proxy.listeners.outbox import Outbox
 from gateway.proxy.stages.reviews.saved import call_of
-from gateway.proxy.stages.reviews.status import CaseHolder, CaseState, CaseStatus, OwnCases
+from gateway.proxy.stages.reviews.status import CaseHolder, CaseState, CaseStatus, OtherReplicas, OwnCases
 
 # Stands where a relayed request names its route. No route can have this name.
 REVIEWS_ROUTE = "/reviews"
@@ -39,8 +39,8 @@ class _RequestCancelled(Exception):
     """The request that waited for a review was cancelled after its replica had gone."""
 
 
-class SharedReviews:
-    """The `OtherReplicas` of a gateway with a store, and the endpoint for what they relay."""
+class SharedReviews(OtherReplicas):
+    """Those of a gateway with a store, and the endpoint for what they relay."""
 
     def __init__(self, records: Records, membership: Membership, relay: ReplicaRelay, takeover: Takeover) -> None:
         self._takeover = takeover

@@ -232,7 +232,7 @@ class Cases:
 
     def holder_of(self, case_id: str) -> CaseHolder:
         match = CASE_ID.fullmatch(case_id)
-        return self if match is None or case_id in self._entries else self._others.holder(match[1])
+        return self if match is None or case_id in self._entries else self._others.holder(match[1]) or self
 
     async def look(self, case_id: str) -> CaseStatus | None:
         entry = self._entries.get(case_id)

@@ -20,7 +20,7 @@ from gateway.proxy.stages.reviews.links import PATH, SIGNED_IN, Links
 from gateway.proxy.stages.reviews.local import LocalSocket
 from gateway.proxy.stages.reviews.page import ReviewPage
 from gateway.proxy.stages.reviews.stage import ReviewStage
-from gateway.proxy.stages.reviews.status import NoOtherReplicas, OtherReplicas
+from gateway.proxy.stages.reviews.status import OtherReplicas
 from gateway.telemetry.redaction.secrets import Secrets
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Reviews:
         self._links: Links | None = None
         self._socket: LocalSocket | None = None
         self._announcer = Announcer(settings.review, clock, secrets)
-        others = others or NoOtherReplicas()
+        others = others or OtherReplicas()
         self.cases = Cases(settings, clock, replica, others)
         others.offer(self.cases)
         self.page = ReviewPage(settings.review, clock, self.cases, self.links, _sign_in(settings, sealer, clock))

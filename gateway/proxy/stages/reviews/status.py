@@ -165,9 +165,12 @@ class OwnCases(CaseHolder, Protocol):
         """The cases of this process that wait for a person, in brief."""
 
 
-class OtherReplicas(Protocol):
+class OtherReplicas:
+    """What reviews need of the other replicas. As it stands, it is for a gateway that has none."""
+
     def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
         """Wraps the giving of an answer, and ends once no other replica could find its question still open."""
+        return nullcontext()
 
     def offer(self, own: OwnCases) -> None:
         """Serves the other replicas' requests about the cases of this process."""
@@ -177,51 +180,17 @@ class OtherReplicas(Protocol):
 
     async def waiting(self) -> tuple[list[CaseStatus], bool]:
         """The cases that wait elsewhere, in brief, and whether some may be missing."""
+        return [], False
 
-    def holder(self, replica: str) -> CaseHolder:
+    def holder(self, replica: str) -> CaseHolder | None:
         """The way to the cases that this replica opened, wherever they are now."""
+        return None
 
     async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
         """Lets the same call find its case when it is sent again to another replica."""
-
-    async def find(self, call_key: str) -> str | None: ...
-
-    def keep_ended(self, status: CaseStatus, seconds: float) -> None:
-        """Lets the outcome of an ended case outlive this replica."""
-
-
-class NoOtherReplicas:
-    """For a gateway with no store. It is also the holder of every case that is not here."""
-
-    def answering(self, case_id: str) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
-
-    def offer(self, own: OwnCases) -> None:
-        """Nobody would ask."""
-
-    def note_waiting(self) -> None:
-        """Nobody would look."""
-
-    async def waiting(self) -> tuple[list[CaseStatus], bool]:
-        return [], False
-
-    def holder(self, replica: str) -> CaseHolder:
-        return self
-
-    async def publish(self, call_key: str, case_id: str, seconds: float) -> None:
-        """Nobody would read it."""
 
     async def find(self, call_key: str) -> str | None:
         return None
 
     def keep_ended(self, status: CaseStatus, seconds: float) -> None:
-        """Nobody would read it."""
-
-    async def look(self, case_id: str) -> CaseStatus | None:
-        return None
-
-    async def wait(self, case_id: str, caller: Caller, seconds: float) -> CaseStatus | None:
-        return None
-
-    async def answer(self, case_id: str, number: int, answer: Outcome) -> CaseStatus | None:
-        return None
+        """Lets the outcome of an ended case outlive this replica."""
