@@ -11,6 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.system.sdk.tour")
 
+from gateway.core.log import log  # noqa: E402
 from tests.support.gateways import Gateway  # noqa: E402
 from tests.support.peers import Peer, server_command  # noqa: E402
 from tests.support.processes import Process, free_port, heed_interrupts  # noqa: E402
@@ -45,6 +46,12 @@ def scratch_home():
                 Path(home, entry.name).symlink_to(entry)
         patch.setenv("HOME", home)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_own_log():
+    """A command that ran in this process has set up the gateway's own log, which would take later tests' lines."""
+    log.writer = None
 
 
 @pytest.fixture
