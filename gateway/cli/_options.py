@@ -11,7 +11,7 @@ import click
 from gateway.auth.secret_sources import own_header_names
 from gateway.config.host_files import route_name_for
 from gateway.config.load import load_settings
-from gateway.config.oauth import OAuthSettings
+from gateway.config.upstream import OAuthSettings
 from gateway.config.settings import Settings
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.values import ConfigError
