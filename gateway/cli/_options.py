@@ -11,9 +11,8 @@ import click
 from gateway.auth.secret_sources import own_header_names
 from gateway.config.host_files import route_name_for
 from gateway.config.load import load_settings
-from gateway.config.upstream import OAuthSettings
 from gateway.config.settings import Settings
-from gateway.config.upstream import UpstreamSettings
+from gateway.config.upstream import OAuthSettings, UpstreamSettings
 from gateway.config.values import ConfigError
 from gateway.config.wrapped import upstream_of_wrapped
 from gateway.core.exchange.call import EraChoice

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
@@ -76,11 +76,6 @@ class ReviewSettings(Section):
     keep: Duration = Field(default=3600, description="How long an ended review and its result are kept.")
     max_open: Count = Field(default=5_000, description="Open reviews in one process. As many ended ones are kept.")
     max_open_per_caller: Count = Field(default=500, description="Open reviews of one caller.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_access(cls, value: Any) -> Any:
-        return {"access": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _access_has_its_settings(self) -> Self:

@@ -1,18 +1,14 @@
 """Settings for a route's server: where it is, how the gateway signs in to it, and how long it may take."""
 
-from pathlib import Path
-from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
-from gateway.config.auth import Scopes, SecretSettings, VariableName
-from gateway.config.values import Duration, HttpUrl, Section, is_loopback
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
+
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, model_validator
-from gateway.config.auth import HeaderName, VariableName
-from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Words
+
+from gateway.config.auth import HeaderName, Scopes, SecretSettings, VariableName
+from gateway.config.values import Duration, DurationOrZero, HttpUrl, Section, Words, is_loopback
 from gateway.core.exchange.call import EraChoice
 
 _OWN_PARAMETERS = {"response_type", "client_id", "redirect_uri", "state", "code_challenge", "code_challenge_method"}

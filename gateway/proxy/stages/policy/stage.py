@@ -2,35 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from gateway.core.background import spawn
-from gateway.core.exchange.call import Call
-from gateway.core.exchange.outcome import Decider, Outcome
-from gateway.core.exchange.question import Channel, Question
-from gateway.core.wire import jsonrpc, mcp
-from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import holds_scopes, note
-from gateway.proxy.stages.policy.annotations import ToolAnnotations
-from gateway.proxy.stages.policy.apps import renders_app_forms, with_app
-from gateway.proxy.stages.policy.ruleset import RouteRules, Verdict
-from gateway_rules import missing_capability
-from dataclasses import replace
+
 from gateway.config.review import ReviewSettings
 from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn
 from gateway.core.clock import Clock
 from gateway.core.exchange.call import Call, CallRules
 from gateway.core.exchange.faults import Fault, MissingCapability
-from gateway.core.exchange.outcome import Outcome
+from gateway.core.exchange.outcome import Decider, Outcome
 from gateway.core.exchange.ports import Handler, refusal_of_caller
-from gateway.core.exchange.question import Channel, Confirmation
+from gateway.core.exchange.question import Channel, Confirmation, Question
 from gateway.core.wire import jsonrpc, mcp
 from gateway.core.wire.codec import Json
-from gateway.proxy.stages.policy.access import admit, note, require_scopes, shape_result
+from gateway.proxy.stages.policy.access import admit, holds_scopes, note, require_scopes, shape_result
 from gateway.proxy.stages.policy.annotations import ToolAnnotations
-from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app
+from gateway.proxy.stages.policy.apps import App, offer_app_forms, renders_app_forms, round_with_app, with_app
 from gateway.proxy.stages.policy.confirm import ask_to_confirm, confirmation_for, refusal_to_ask
 from gateway.proxy.stages.policy.coverage import Coverage
 from gateway.proxy.stages.policy.loading import rules_of_tool_lists
 from gateway.proxy.stages.policy.ruleset import IndexedRules, RouteRules, Verdict
+from gateway_rules import missing_capability
 
 # The code that the specification gives a client whose user turns sampling down.
 _USER_REJECTED = -1

@@ -23,8 +23,7 @@ from gateway.auth.documents import (
 )
 from gateway.auth.secret_sources import SeenSecrets, read_secret
 from gateway.auth.tls import client_context
-from gateway.config.upstream import OAuthSecretSettings
-from gateway.config.upstream import UpstreamSettings, UpstreamTlsSettings
+from gateway.config.upstream import OAuthSecretSettings, UpstreamSettings, UpstreamTlsSettings
 from gateway.config.values import ConfigError, is_loopback
 from gateway.core.clock import Clock
 from gateway.core.wire import jsonrpc, mcp
