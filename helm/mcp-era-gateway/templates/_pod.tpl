@@ -3,9 +3,13 @@ The parts of a pod that runs the gateway. A parent chart includes them with this
   include "mcp-era-gateway.sidecar" (index .Subcharts "mcp-era-gateway")
 */}}
 
+{{- define "mcp-era-gateway.listenHost" -}}
+{{- with .Values.listen.host }}{{ contains ":" . | ternary (printf "[%s]" .) . }}{{ end }}
+{{- end }}
+
 {{- define "mcp-era-gateway.container" -}}
 {{- $values := .Values }}
-{{- $host := contains ":" $values.listen.host | ternary (printf "[%s]" $values.listen.host) $values.listen.host -}}
+{{- $host := include "mcp-era-gateway.listenHost" . -}}
 name: mcp-era-gateway
 {{- with $values.image }}
 {{- /* An unquoted tag of digits is a float, which only JSON prints in full. */}}
@@ -142,7 +146,7 @@ unless pods are to reload it. Its ConfigMap then has a new name whenever the pod
 {{- if or .Values.rules.inline .Values.rules.existingConfigMap }}
 - name: gateway-rules
   configMap:
-    name: {{ default (printf "%s-rules" (include "mcp-era-gateway.fullname" .)) .Values.rules.existingConfigMap | quote }}
+    name: {{ default (print (include "mcp-era-gateway.fullname" .) (include "mcp-era-gateway.rulesSuffix" .)) .Values.rules.existingConfigMap | quote }}
 {{- end }}
 - name: gateway-tmp
   emptyDir: {}
@@ -171,6 +175,15 @@ unless pods are to reload it. Its ConfigMap then has a new name whenever the pod
 {{- end }}
 {{- end }}
 {{- printf "-config-%s" (toJson $checked | sha256sum | trunc 10) }}
+{{- end }}
+
+{{/*
+Rules name routes. A pod whose routes are fixed must not reload the rules for other routes, which would leave its own unguarded.
+*/}}
+{{- define "mcp-era-gateway.rulesSuffix" -}}
+{{- $config := default dict .Values.config }}
+{{- $routes := keys (default dict $config.routes) (default dict $config.mcpServers) | sortAlpha -}}
+-rules{{ if and $routes (not .Values.reloadConfig) }}-{{ toJson $routes | sha256sum | trunc 10 }}{{ end }}
 {{- end }}
 
 {{- define "mcp-era-gateway.podAnnotations" -}}

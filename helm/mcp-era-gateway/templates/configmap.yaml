@@ -12,7 +12,7 @@ data:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "mcp-era-gateway.metadata" (list . "-rules") | nindent 2 }}
+  {{- include "mcp-era-gateway.metadata" (list . (include "mcp-era-gateway.rulesSuffix" .)) | nindent 2 }}
 data:
   {{- dict .Values.rules.key (include "mcp-era-gateway.rules" .) | toYaml | nindent 2 }}
 {{- end }}

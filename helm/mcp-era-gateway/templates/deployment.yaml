@@ -33,7 +33,12 @@ spec:
       containers:
         {{- $server := dict "name" "server" "image" .Values.server.image }}
         {{- $_ := set $server "lifecycle" (include "mcp-era-gateway.serverLifecycle" . | fromYaml) }}
-        {{- list (mergeOverwrite $server (default dict .Values.server.container | deepCopy)) | toYaml | nindent 8 }}
+        {{- $server = mergeOverwrite $server (default dict .Values.server.container | deepCopy) }}
+        {{- /* Its hook also runs after a failed probe, and would wait out the pod's grace period for a drain that never comes. */}}
+        {{- range compact (list $server.livenessProbe $server.startupProbe) }}
+        {{- $_ := merge . (dict "terminationGracePeriodSeconds" 5) }}
+        {{- end }}
+        {{- list $server | toYaml | nindent 8 }}
       {{- else }}
       containers:
         - {{ include "mcp-era-gateway.container" . | indent 10 | trim }}

@@ -6,21 +6,29 @@ exist yet, so the pod carries both files in its annotations, and every Secret an
 {{- $container := include "mcp-era-gateway.container" . | fromYaml }}
 {{- $container = pick $container "name" "image" "imagePullPolicy" "env" "envFrom" "resources" "securityContext" "volumeMounts" }}
 {{- $_ := set $container "args" (list "validate" "--config=/etc/mcp-era-gateway/config/gateway.yaml") }}
+{{- /* Some settings are refused only off loopback. */}}
+{{- $listen := dict "name" "MCP_GATEWAY_LISTEN" "value" (printf "%s:%v" (include "mcp-era-gateway.listenHost" .) .Values.listen.port) }}
+{{- $_ := set $container "env" (append $container.env $listen) }}
 {{- $files := dict "mcp-era-gateway/config" (include "mcp-era-gateway.config" .) }}
 {{- $carried := dict "gateway-config" (list "config" "gateway.yaml") }}
 {{- if .Values.rules.inline }}
 {{- $_ := set $files "mcp-era-gateway/rules" (include "mcp-era-gateway.rules" .) }}
 {{- $_ := set $carried "gateway-rules" (list "rules" .Values.rules.key) }}
 {{- end }}
-{{- $volumes := list }}
+{{- $volumes := dict }}
 {{- $references := list }}
 {{- range include "mcp-era-gateway.volumes" . | fromYamlArray }}
 {{- $volume := . }}
 {{- with get $carried .name }}
 {{- $volume = merge (dict "name" $volume.name) (include "mcp-era-gateway.annotationVolume" . | fromYaml) }}
 {{- end }}
-{{- $volumes = append $volumes $volume }}
+{{- if or (not .persistentVolumeClaim) .persistentVolumeClaim.readOnly }}{{ $_ := set $volumes .name $volume }}{{ end }}
 {{- $references = concat $references (list $volume.secret $volume.configMap) }}
+{{- end }}
+{{- /* A claim that is written to may be bound to another node, and a parent chart's volumes are unknown. Both are empty here. */}}
+{{- $mounted := list }}
+{{- range $container.volumeMounts }}
+{{- $mounted = append $mounted (default (dict "name" .name "emptyDir" dict) (get $volumes .name)) }}
 {{- end }}
 {{- range concat $container.env (default list $container.envFrom) }}
 {{- $references = concat $references (list .secretRef .configMapRef (.valueFrom).secretKeyRef (.valueFrom).configMapKeyRef) }}
@@ -56,7 +64,7 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- dict "containers" (list $container) "volumes" $volumes | toYaml | nindent 6 }}
+      {{- dict "containers" (list $container) "volumes" (uniq $mounted) | toYaml | nindent 6 }}
       {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}

@@ -56,6 +56,39 @@ def test_a_hung_gateway_is_not_given_the_time_of_a_drain(helm):
     assert [sidecar[probe]["terminationGracePeriodSeconds"] for probe in ("startupProbe", "livenessProbe")] == [5, 5]
 
 
+def test_a_hung_server_is_not_given_the_time_of_a_drain(helm):
+    probe = {"tcpSocket": {"port": 8000}}
+    probes = {"livenessProbe": probe, "startupProbe": probe | {"terminationGracePeriodSeconds": 40}}
+    objects = helm.render(server={"image": "orders:1", "container": probes | {"readinessProbe": probe}})
+    [server] = pod_of(objects)["spec"]["containers"]
+    assert [server[name]["terminationGracePeriodSeconds"] for name in probes] == [5, 40]
+    assert server["readinessProbe"] == probe
+
+
+def test_pods_share_their_rules_only_with_pods_that_have_the_same_routes(helm):
+    def name(route, tool):
+        rules = {"rules": [{"match": {"route": route, "tool": tool}, "confirm": True}]}
+        objects = helm.render(config={"routes": {route: UPSTREAM}}, rules={"inline": rules})
+        [rendered] = [item["metadata"]["name"] for item in objects.values() if item["kind"] == "ConfigMap"]
+        assert pod_of(objects)["spec"]["volumes"][1]["configMap"]["name"] == rendered
+        return rendered
+
+    assert name("orders", "cancel") == name("orders", "refund") != name("shop", "cancel")
+
+
+def test_the_check_of_an_upgrade_needs_no_volume_that_it_may_not_get(helm):
+    claims = {"audit": {"claimName": "a"}, "shared": {"claimName": "b", "readOnly": True}}
+    volumes = [{"name": name, "persistentVolumeClaim": claim} for name, claim in claims.items()]
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in (*claims, "of-the-parent")]
+    job = helm.render("--is-upgrade", embedded=True, extraVolumes=volumes, extraVolumeMounts=mounts)["Job/check"]
+    given = {volume.pop("name"): list(volume) for volume in job["spec"]["template"]["spec"]["volumes"]}
+    assert given == {
+        **{name: ["emptyDir"] for name in ("audit", "of-the-parent", "gateway-tmp")},
+        "shared": ["persistentVolumeClaim"],
+        "gateway-config": ["downwardAPI"],
+    }
+
+
 def test_valkey_has_a_memory_limit_and_a_patient_probe(helm):
     def valkey(**values):
         objects = helm.render(**UPSTREAM, valkey={"enabled": True} | values)

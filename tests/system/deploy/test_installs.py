@@ -199,6 +199,7 @@ async def test_a_sidecar_starts_before_its_server_and_drains_before_it(
         ("production", "reloadConfig=true", None),
         ("gateway", "config.limits.max_btach=9", "max_btach"),
         ("gateway", "rules.inline.rules[0].hied=true", "hied"),
+        ("gateway", "config.upstream.headers.Authorization=Bearer 0123456789", "anyone who reaches 0.0.0.0"),
     ],
 )
 def test_an_upgrade_is_checked_before_it_changes_anything(
