@@ -192,6 +192,28 @@ def test_a_server_that_stops_before_it_has_read_the_request(on_loop):
         assert server.accepted == 3
 
 
+def test_a_request_that_was_given_up_does_not_arrive_later(on_loop):
+    """A server that does not read yet stands for a partition: the request's end waits in the gateway's kernel."""
+
+    @on_loop
+    async def _(bench):
+        loop = asyncio.get_running_loop()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+            listener.setblocking(False)
+            client = bench.client(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp")
+            request = asyncio.ensure_future(fetch(client, body=bytes(12_000) + b"end"))
+            with (await loop.sock_accept(listener))[0] as accepted:
+                received = await loop.sock_recv(accepted, 1)
+                await turns(10)
+                request.cancel()
+                await turns(10)
+                with pytest.raises(ConnectionResetError):
+                    while chunk := await loop.sock_recv(accepted, 65536):
+                        received += chunk
+        assert not received.endswith(b"end")
+
+
 def test_a_stream_that_outlives_its_response_is_hung_up_on(on_loop):
     @on_loop
     async def _(bench):

@@ -1,11 +1,15 @@
 """aiohttp's connection pools, made to say whether a failed request may have reached the server."""
 
+import asyncio
 import contextlib
 import errno
+import fcntl
 import re
 import select
 import socket
 import ssl
+import struct
+import termios
 import time
 from contextvars import ContextVar
 from functools import partial
@@ -98,7 +102,9 @@ class ServerConnector(aiohttp.BaseConnector):
 
     def _note_release(self, protocol: ResponseHandler) -> None:
         self._idle_since[protocol] = time.monotonic()
-        if protocol.transport is not None and protocol.transport.get_write_buffer_size():
+        if protocol.transport is None:
+            return
+        if _drops_undelivered_bytes(protocol.transport) or protocol.transport.get_write_buffer_size():
             protocol.abort()  # the server has not read the whole request, and closing would wait until it does
 
     async def send_once(
@@ -130,6 +136,19 @@ class ServerConnector(aiohttp.BaseConnector):
             cause = why_unreachable(error) or f"the connection failed with {type(error).__name__}"
         advice = _ADVICE.get(type(error), "Check that it is running.")
         return NotDelivered("upstream_unreachable", f"Cannot reach the server at {self._place}: {cause}. {advice}")
+
+
+def _drops_undelivered_bytes(transport: asyncio.Transport) -> bool:
+    """Returns whether the kernel holds bytes that the server has not acknowledged, and has closing drop them.
+
+    It would go on sending them otherwise. A request that was given up in a network partition would run when it heals.
+    """
+    opened = transport.get_extra_info("socket")
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it has closed, or this is not Linux
+        if any(fcntl.ioctl(opened.fileno(), termios.TIOCOUTQ, bytes(4))):
+            opened.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return True
+    return False
 
 
 class _TcpConnector(ServerConnector, aiohttp.TCPConnector):
