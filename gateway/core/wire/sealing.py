@@ -54,7 +54,7 @@ class Sealer:
         if (cipher := self._ciphers.get(header)) is None:
             raise UnknownKeyError if len(header) == len(self._header) else BrokenSealError
         try:
-            raw = base64.urlsafe_b64decode(body + "==")
+            raw = base64.b64decode(body.replace("-", "+").replace("_", "/") + "==")
             plain = cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], f"{header}.{purpose}".encode())
         except (ValueError, InvalidTag):
             raise BrokenSealError from None

@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote
 
 from pydantic import (
     AfterValidator,
@@ -151,9 +152,10 @@ class Timeouts(_Part):
 def _file_uri(text: str) -> str:
     if text.startswith("file://"):
         return text
-    for path in (PurePosixPath(text), PureWindowsPath(text)):
-        if path.is_absolute():
-            return path.as_uri()
+    if text.startswith("/"):
+        return f"file://{quote(str(PurePosixPath(text)))}"
+    if (path := PureWindowsPath(text)).is_absolute():
+        return ("file:///" if path.drive.endswith(":") else "file:") + quote(path.as_posix(), safe="/:")
     raise ValueError("expected a file:// URI, or an absolute path on the server's machine")
 
 
