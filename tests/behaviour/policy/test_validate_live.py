@@ -139,6 +139,15 @@ async def test_the_running_gateway_warns_once_every_route_of_the_rule_has_listed
     assert warned == [[("line 3", "x")], [("line 2", "delet_repo")], [], []]
 
 
+async def test_the_running_gateway_warns_of_a_typo_though_another_route_is_never_used(rig, tmp_path):
+    routes = {"a": await shop(rig, MODERN), "unused": await rig.server()}
+    rule = "{match: {tool: [elsewhere, delet_repo]}, hide: true}"
+    gateway = await rig.serve(config=config_file(tmp_path, rule, routes=routes))
+    with capture_logs() as logs:
+        await tool_pages(rig.modern(url=gateway.url_of("a")))
+    assert events(logs, "guard_nearly_matches", "pattern", "server_name") == [("delet_repo", "delete_repo")]
+
+
 async def test_the_running_gateway_warns_of_a_missing_program_though_it_starts_no_spare(rig, tmp_path):
     routes = {"no-such-program": {"upstream": {"command": "no-such-program"}}}
     routes["fine"] = {"upstream": {"command": [sys.executable]}}

@@ -1,9 +1,10 @@
 """Finds the guards that match nothing, such as a `hide` with a typo, which leaves its tool exposed.
 
 A rule may be meant for any one of the routes that it covers. So a pattern matches nothing only once all of those
-routes have listed what they have.
+routes have listed what they have. One of them may never be used, so a near miss is reported at once.
 """
 
+import difflib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from gateway.core.wire.codec import Json
 from gateway.proxy.stages.policy.access import KIND_IN_LIST
 from gateway.proxy.stages.policy.annotations import is_destructive
 from gateway.proxy.stages.policy.ruleset import LoadedRule, RouteRules, Uri, UriGlobs, compile_globs
+
+# Looking for a near miss costs a comparison for each name, so only a few patterns get one.
+_MAX_SEARCHES, _LONGEST_NAME, _NEAR = 20, 200, 0.9
 
 
 class Guard(NamedTuple):
@@ -39,10 +43,14 @@ class Coverage:
         if params.get("cursor") is None:
             self._begun.add((route, method))
         if (route, method) in self._begun and (route, method) not in self._listed:
-            self.note(route, rules, method, page.get(mcp.LISTS[method].member), is_last=not page.get("nextCursor"))
-            for guard, is_certain in self.unmatched(rules, KIND_IN_LIST[method]):
+            entries = page.get(mcp.LISTS[method].member)
+            self.note(route, rules, method, entries, is_last=not page.get("nextCursor"))
+            names = [name[:_LONGEST_NAME] for name in mcp.named_entries(entries, mcp.LISTS[method].key)]
+            for number, (guard, is_certain) in enumerate(self.unmatched(rules, KIND_IN_LIST[method])):
                 if is_certain:
                     log.warning("guard_matches_nothing", route=route, **guard._asdict())
+                elif number < _MAX_SEARCHES and (near := difflib.get_close_matches(guard.pattern, names, 1, _NEAR)):
+                    log.warning("guard_nearly_matches", route=route, **guard._asdict(), server_name=near[0])
 
     def note(self, route: str, rules: RouteRules, method: str, entries: object, *, is_last: bool = True) -> None:
         kind, named = KIND_IN_LIST[method], mcp.named_entries(entries, mcp.LISTS[method].key)
