@@ -119,11 +119,13 @@ class Route:
         session = None if call.session is None else self.endpoint.legacy.sessions.get(call.session.id)
         return self.is_removed or self._refuses == "all" or (session is not None and not session.is_over_http)
 
-    async def is_ready(self, *, backs_off: bool = False) -> bool:
+    async def is_ready(self, *, is_scrape: bool = False) -> bool:
         """It follows the main server, until the candidate has all conversations and that one may be stopped."""
         switch = self.pipeline.switch
         has_moved = self._policy.share_of(self.name) >= 100
-        return await ((has_moved and switch.candidate) or switch.main).upstream.is_ready(backs_off=backs_off)
+        upstream = ((has_moved and switch.candidate) or switch.main).upstream
+        http = upstream.target.http
+        return await (http.is_up() if is_scrape and http else upstream.is_ready(backs_off=is_scrape))
 
     @property
     def has_work(self) -> bool:

@@ -73,7 +73,7 @@ class Metrics:
         self.file_rejected = Gauge(
             "mcp_gateway_reload_rejected", "1 while a file's last change is not in force.", ("file",), registry=registry
         )
-        self.upstream_up = gauge("upstream_up", "1 while the route's server takes connections, or its program starts.")
+        self.upstream_up = gauge("upstream_up", "1 while the route's server answers, or its program starts.")
         self.tool_failures = counter("tool_failures", "Tool calls that failed.", "tool", "outcome")
         self.lossy_rewrites = counter("lossy_rewrites", "Translations that lost something, by rule.", "rule")
         self.calls_in_flight = gauge("calls_in_flight", "Calls that are running or parked, and listen streams.")

@@ -89,7 +89,7 @@ class AdminFront:
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         routes = [] if self.is_draining else list(self._routes.values())
-        verdicts = await asyncio.gather(*(route.is_ready(backs_off=True) for route in routes))
+        verdicts = await asyncio.gather(*(route.is_ready(is_scrape=True) for route in routes))
         for route, is_up in zip(routes, verdicts, strict=True):
             if route.name in self._routes:  # a reload may have removed it meanwhile
                 self._upstream_up.labels(route.name).set(is_up)

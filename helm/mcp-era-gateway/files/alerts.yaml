@@ -31,7 +31,7 @@ groups:
           severity: critical
         annotations:
           summary: "The server of route {{ $labels.route }} is down."
-          description: A replica cannot connect to it, or cannot start its program. `validate --live` names the cause.
+          description: A replica gets no answer from it, or cannot start its program. `validate --live` names the cause.
 
       - alert: McpGatewayReloadRejected
         expr: max by (namespace, job, file) (mcp_gateway_reload_rejected{job=~".*mcp-era-gateway.*"}) == 1

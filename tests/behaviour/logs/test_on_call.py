@@ -1,5 +1,6 @@
 """What somebody on call asks: which server is down, which tool fails, and who sends wrong credentials."""
 
+import asyncio
 import re
 import sys
 
@@ -38,13 +39,41 @@ async def is_up(rig):
     return re.search(r'mcp_gateway_upstream_up\{route="default"\} (.*)', await scrape(rig))[1] == "1.0"
 
 
-async def test_an_http_server_is_seen_to_go_and_come_back_with_no_request(rig):
+async def test_an_http_server_is_seen_to_go_and_come_back_with_no_call(rig):
     await rig.serve(server := await rig.server())
-    assert (await is_up(rig), server.received) == (True, [])
+    assert await is_up(rig)
+    assert [request.verb for request in server.received] == ["OPTIONS"]
     await server.close()
     assert not await is_up(rig)
-    server = await rig.server(port=URL(server.url).port)
-    assert (await is_up(rig), server.received) == (True, [])
+    await rig.server(port=URL(server.url).port)
+    assert await is_up(rig)
+
+
+@pytest.mark.parametrize("status", [502, 503, 504])
+async def test_a_dead_server_behind_a_proxy_is_down(rig, status):
+    async def proxy(request, message):
+        return web.Response(status=status)
+
+    await rig.serve(server := await rig.server())
+    server.intercept = proxy
+    assert not await is_up(rig)
+    server.intercept = None
+    assert await is_up(rig)
+
+
+async def test_a_silent_server_stalls_no_scrape_and_is_then_down(rig):
+    may_answer = asyncio.Event()
+
+    async def slow_proxy(request, message):
+        await may_answer.wait()
+        return web.Response(status=504)
+
+    await rig.serve(server := await rig.server())
+    server.intercept = slow_proxy
+    assert await is_up(rig) and len(server.received) == 1
+    may_answer.set()
+    await asyncio.gather(*rig.gateway.routes["default"].pipeline.upstream.target.http._probes)
+    assert not await is_up(rig)
 
 
 async def test_a_program_that_works_is_launched_once(rig, tmp_path):

@@ -6,6 +6,7 @@ import contextlib
 import io
 import re
 import ssl
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -17,6 +18,7 @@ from gateway import __version__
 from gateway.auth.proxies import proxy_for
 from gateway.auth.secret_sources import OwnHeaders, own_header_names
 from gateway.config.settings import RouteSettings
+from gateway.core.background import spawn_into
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.faults import Challenge, Fault, NotDelivered, UnknownOutcome, refused_while_closing
 from gateway.core.log import log
@@ -46,6 +48,10 @@ _MAX_HEADERS = 256
 # Each response that waits for memory holds several times this.
 _READ_BUFFER_BYTES = 64 * 1024
 _READINESS_SECONDS = 1.0
+# A server is probed once it has been silent for the first, and is down if the probe takes the second.
+_PROBE_AFTER_SECONDS, _PROBE_SECONDS = 10.0, 30.0
+# From here on, a status is a proxy's word that the server behind it does not answer.
+_BAD_GATEWAY = 502
 _ERROR_BODY_SECONDS = 10.0
 _CHALLENGE_BODY_SECONDS = 1.0
 # A request that crosses the server's closing of an idle connection has an unknown outcome, so the gateway should
@@ -98,6 +104,8 @@ class HttpClient:
         has_certificate = upstream.tls is not None and upstream.tls.cert_file is not None
         has_user_info = bool(url.user or url.password)
         self._tokens = tokens
+        self._probes: set[asyncio.Task[None]] = set()
+        self._probe_at, self._is_down = 0.0, False
         # A person at a command may have given the wrong credentials, or none. That is not the operator's concern.
         has_tokens = tokens is not None and not (upstream.oauth and upstream.oauth.open_browser)
         self._has_own_credentials = bool(own_headers.current() or has_user_info or has_certificate or has_tokens)
@@ -231,6 +239,8 @@ class HttpClient:
         if self.wire_log is not None:
             self.wire_log.note_secrets([*headers.items(), *response.headers.items()])
             self.wire_log.note_secrets((names.SESSION, value) for value in url.query.values())
+        if response.status < _BAD_GATEWAY:
+            self._probe_at, self._is_down = time.monotonic() + _PROBE_AFTER_SECONDS, False
         if response.status < 200:
             response.release()
             raise UnknownOutcome("the server's reply was not HTTP that the gateway can read")
@@ -308,6 +318,20 @@ class HttpClient:
         if size > self.max_bytes:
             raise too_large(self.max_bytes)
         return body.getvalue()
+
+    async def is_up(self) -> bool:
+        """Whether the server answers, even behind a proxy. A probe that is slow counts for a later check."""
+        if time.monotonic() >= self._probe_at and not self._probes:
+            await asyncio.wait([spawn_into(self._probes, self._probe())], timeout=_READINESS_SECONDS)
+        return await self.is_reachable() and not self._is_down
+
+    async def _probe(self) -> None:
+        # Some servers open a session for any request that names none.
+        headers, due = self._default_headers | {names.SESSION: "mcp-era-gateway-probe"}, self._probe_at
+        with contextlib.suppress(Fault, TimeoutError):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                (await self.send("OPTIONS", self.path, headers)).release()
+        self._is_down = self._probe_at == due  # nothing was answered meanwhile
 
     async def is_reachable(self) -> bool:
         """Whether a new connection opens. No request is sent."""
