@@ -18,7 +18,7 @@ from tests.support.tools import require
 
 pytestmark = pytest.mark.slow
 
-PUBLIC = {"public_url": "https://mcp.example"}
+PUBLIC = {"public_url": "https://mcp.example", "auth.allow_unauthenticated": True}
 NGINX = """
 daemon off; pid {folder}/pid; error_log stderr; events {{}}
 http {{
