@@ -87,8 +87,9 @@ async def test_live_traffic_moves_to_a_port_and_back(start_process, start_gatewa
         start_process([python, HERE / script, port := free_port(), ledger], port=port)
         urls.append(f"http://127.0.0.1:{port}/mcp")
     old = {"upstream": urls[0], "sessions": {"conversation_header": "X-Chat"}, "watch_config": False}
+    old["rules"] = rules.name
     port = {"url": urls[1], "era": "modern"}
-    both = old | {"candidate": port, "rules": rules.name}
+    both = old | {"candidate": port}
     steps = {
         "shadow": (both, [SHADOW]),
         "tool": (both, [SHADOW, ONE_TOOL]),
@@ -99,6 +100,7 @@ async def test_live_traffic_moves_to_a_port_and_back(start_process, start_gatewa
         "undone": (old, []),
     }
     config.write_text(json.dumps(old))
+    rules.write_text(json.dumps({"rules": []}))
     gateway = start_gateway("--config", config)
     customers = [Customer(era, number) for era in REVISIONS for number in range(CLIENTS_PER_ERA)]
 
