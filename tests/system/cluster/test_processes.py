@@ -84,7 +84,8 @@ async def as_legacy_client(rig, url):
 )
 async def test_a_rolling_restart_behind_nginx_fails_nothing(rig, start_replica, start_nginx, connect, make_server):
     server = await make_server(rig)
-    start = partial(start_replica, server.url, SESSION_STATE="none")  # or each restart would lose some state
+    # By default each restart would tell of a legacy server's lost state, as test_rolling.py shows.
+    start = partial(start_replica, server.url, **({"SESSION_STATE": "none"} if make_server is legacy_server else {}))
     replicas = [await asyncio.to_thread(start) for _ in range(3)]
     url = start_nginx([replica.port for replica in replicas])
     labels, results = itertools.count(), {}
