@@ -55,7 +55,11 @@ class Worker:
             "elicitation/create",
             "notifications/message",
         )
+        # One user's modern calls are one conversation, whose server does not say which of them a log line is for.
+        is_shared = self._plan.era == "modern" and message.get("method") == "notifications/message"
         for found in TAG.finditer(reply.raw):
+            if is_shared and int(found[1]) % USERS == self._number % USERS:
+                continue
             if int(found[1]) != self._number or (found[0].decode() != self._tag and not is_loose):
                 self._ledger.misrouted.append(f"{self._tag} got {reply.raw[:200]} in {self._plan}")
         return message

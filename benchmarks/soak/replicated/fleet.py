@@ -186,6 +186,7 @@ class Fleet:
                 if next(self._resets):  # the replica cannot know whether its requests will arrive, and they do
                     for relay in relays:
                         relay.reset_senders()
+                    self._ledger.reset()
                     await asyncio.sleep(_AFTER_RESET_SECONDS)
 
     @contextlib.asynccontextmanager

@@ -32,7 +32,7 @@ class ReplicaLedger:
         self._given, self._accepted, self._endings = {}, set(), {}
         self._last_session, self._warned = {}, set()
         self._crossed, self._silent_losses, self._false_results = [], [], []
-        self._kills = self._stalls = 0
+        self._kills = self._resets = self._stalls = 0
         # When the gateway said that a call's outcome is unknown, and whether a stall was under way.
         self._given_up, self._late = {}, []
         self.by_feature, self.events = defaultdict(Counter), Counter()
@@ -81,8 +81,11 @@ class ReplicaLedger:
     def killed(self):
         self._kills += 1
 
+    def reset(self):
+        self._resets += 1
+
     def gave(self, question):
-        self._given.setdefault(question, self._kills)
+        self._given.setdefault(question, (self._kills, self._resets))
 
     def accepted(self, question):
         self._accepted.add(question)
@@ -93,7 +96,7 @@ class ReplicaLedger:
             self.events["Losses of state that the client was told of"] += 1
 
     def ended(self, tag, feature, ending, conversation=None):
-        self._endings[tag] = ending, self._kills
+        self._endings[tag] = ending, (self._kills, self._resets)
         self.by_feature[feature][ending] += 1
         if ending == "outcome_unknown":
             self._given_up[tag] = self._now(), self._stalls > 0
@@ -107,14 +110,18 @@ class ReplicaLedger:
             self._warned.discard(conversation)
 
     def _undelivered(self):
-        """Approvals that were accepted and never arrived: those that were dropped, and those that a kill explains.
+        """Approvals that were accepted and never arrived: those that were dropped, and those that a fault explains.
 
-        A replica may be killed between accepting an answer and sending it on. Its client must then hear so.
+        A replica may be killed between accepting an answer and sending it on, or its connections to the server may be
+        reset. Its client must then hear so.
         """
         dropped, died = [], []
         for question in sorted(self._accepted - self._approved):
-            ending, kills = self._endings[question.partition("/")[0]]
-            (died if ending in UNKNOWN and kills > self._given[question] else dropped).append(f"{question}: {ending}")
+            ending, (kills, resets) = self._endings[question.partition("/")[0]]
+            kills_before, resets_before = self._given[question]
+            was_killed = kills > kills_before and ending in UNKNOWN
+            was_reset = resets > resets_before and ending in ("outcome_unknown", "upstream_failed")
+            (died if was_killed or was_reset else dropped).append(f"{question}: {ending}")
         return dropped, died
 
     def violations(self):
@@ -136,6 +143,6 @@ class ReplicaLedger:
         return {
             "Unknown outcomes": len(unknown),
             "Unknown outcomes whose tool had started": sum((tag, 0) in self._runs for tag in unknown),
-            "Unknown outcomes whose accepted answer died with a replica": len(self._undelivered()[1]),
+            "Failed calls whose accepted answer died with a replica or a connection": len(self._undelivered()[1]),
             **self.events,
         }

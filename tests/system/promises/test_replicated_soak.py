@@ -71,6 +71,10 @@ class Scene:
         self._seconds += seconds_ago
         return self
 
+    def reset(self):
+        self.ledger.reset()
+        return self
+
     def warn(self):
         self.ledger.told_of_loss("cart")
         return self
@@ -94,6 +98,9 @@ class Scene:
         (lambda scene: scene.approve().kill().end("expired"), "Accepted answers dropped"),
         (lambda scene: scene.kill().approve().end(BROKE), "Accepted answers dropped"),
         (lambda scene: scene.approve().kill().end(BROKE), None),
+        (lambda scene: scene.approve().reset().end("upstream_failed"), None),
+        (lambda scene: scene.approve().reset().end("expired"), "Accepted answers dropped"),
+        (lambda scene: scene.reset().approve().end("upstream_failed"), "Accepted answers dropped"),
         (lambda scene: scene.give_up().call(), "Late effects"),
         (lambda scene: scene.approve().give_up().deliver(), "Late effects"),
         (lambda scene: scene.give_up(seconds_ago=0.1).call(), None),
