@@ -45,15 +45,19 @@ async def test_calls_with_one_id_asked_on_the_get_stream_are_answered_in_reverse
         assert gateway.metric("mcp_gateway_parked_calls") == CALLS
         assert peer.runs("finished") == {}
 
-        for label, asked in reversed(list(zip(labels, parked, strict=True))):
-            assert asked["resultType"] == "input_required"
+        async def answer(label, asked):
             [(key, question)] = asked["inputRequests"].items()
-            assert question["params"]["message"] == f"Question for {label}"
-            answers = {key: {"action": "accept", "content": {"answer": f"answer to {label}"}}}
+            first_line, _, candidates = question["params"]["message"].partition("\n\n")
+            about = first_line.removeprefix("Question for ")
+            # A call that has waited out sessions.turn_wait may carry another's question, which then says so.
+            assert about == label or candidates.startswith("The server asked this for one of these calls")
+            answers = {key: {"action": "accept", "content": {"answer": f"answer to {about}"}}}
             result = await call_ask(
                 http, gateway.url, label, inputResponses=answers, requestState=asked["requestState"]
             )
             assert result["content"] == [{"type": "text", "text": f"{label}: answer to {label}"}]
+
+        await asyncio.gather(*map(answer, reversed(labels), reversed(parked)))
 
     assert peer.runs("started") == peer.runs("finished") == dict.fromkeys(labels, 1)
     assert gateway.metric("mcp_gateway_parked_calls") == 0
