@@ -257,9 +257,16 @@ async def test_only_listed_fields_are_kept_and_an_echo_is_hidden(rig, audited, e
     await audited.serve(revision, {"audit.fields": "ticket"})
     first = ["elicitation/create", form("Why?", "ticket", "pin")]
     second = ["elicitation/create", form("OPS-7 with 4711, as the-token?", "ticket", "pin")]
+    asks = audited.server.tools["deploy"]
+
+    @audited.server.tool
+    async def deploy(turn):
+        turn.arguments = {"ask": [first, second]}  # what the caller itself wrote in its arguments would stay
+        return await asks(turn)
+
     client = await connect(rig, era, headers={"Authorization": "Bearer the-token"})
     with capture_logs() as logged:
-        await converse(client, "deploy", [first, second], accept(ticket="OPS-7", pin="4711"))
+        await converse(client, "deploy", [], accept(ticket="OPS-7", pin="4711"))
     lines = await audited.all_lines(2)
     assert [line["fields"] for line in lines] == [{"ticket": "OPS-7"}] * 2
     assert lines[1]["question"]["message"] == "OPS-7 with [hidden], as [hidden]?"
