@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.ports import pages
@@ -88,3 +89,18 @@ async def test_parallel_calls_under_a_hint_rule_share_one_list(rig, tmp_path, fi
     may_list.set()
     assert {reply.text for reply in await asyncio.gather(*calls)} == {"one"}
     assert len(server.got("tools/list")) == (2 if first_hangs_up else 1)
+
+
+async def test_a_guard_is_not_said_to_match_nothing_before_the_page_after_an_empty_cursor(rig, tmp_path):
+    server = await rig.server()
+
+    async def list_tools(turn):
+        name, more = ("drop", {}) if "cursor" in turn.params else ("look", {"nextCursor": ""})
+        return {"tools": [{"name": name, "inputSchema": {"type": "object"}}], **more}
+
+    server.methods["tools/list"] = list_tools
+    await rig.serve(server, {"hidden_tools": ["drop", "typo"]})
+    with capture_logs() as logs:
+        for params in ({}, {"cursor": ""}):
+            await rig.modern().request("tools/list", params)
+    assert [line["pattern"] for line in logs if line["event"] == "guard_matches_nothing"] == ["typo"]

@@ -44,7 +44,7 @@ class Coverage:
             self._begun.add((route, method))
         if (route, method) in self._begun and (route, method) not in self._listed:
             entries = page.get(mcp.LISTS[method].member)
-            self.note(route, rules, method, entries, is_last=not page.get("nextCursor"))
+            self.note(route, rules, method, entries, is_last=page.get("nextCursor") is None)
             names = [name[:_LONGEST_NAME] for name in mcp.named_entries(entries, mcp.LISTS[method].key)]
             for number, (guard, is_certain) in enumerate(self.unmatched(rules, KIND_IN_LIST[method])):
                 if is_certain:
