@@ -102,7 +102,7 @@ class Cluster(Replicas):
         services = Services(
             route, self.records, self.membership, self.relay, self.claims, self.takeover, self._metrics, notes
         )
-        services.on_reconnect.append(route.pipeline.state_holders.doubt_all)
+        services.on_reconnect.append(route.state_holders.doubt_all)
         self.takeover.own.routes[route.name] = route
         retries = RetryDispatcher(services)
         sessions = SessionDispatcher(services)

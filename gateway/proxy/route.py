@@ -39,6 +39,7 @@ class Route:
         admission, review_stage = Admission(settings.limits, shared.clock), None if reviews is None else reviews.stage
         added = replace(added, reviews=review_stage, observer=observer.stage, admission=admission.stage)
         self.pipeline = Pipeline(name, shared, observer.fired, added)
+        self.state_holders = self.pipeline.state_holders
         self.context = RouteContext(
             name,
             shared.replica,

@@ -7,7 +7,7 @@ import pytest
 from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.changes import put_in_force
 from gateway.config.load import load_settings
-from gateway.config.record import RecordSettings
+from gateway.config.settings import RecordSettings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.exchange.call import LOCAL_CALLER, Call
 from gateway.migration.recording.redaction import Redactor

@@ -31,7 +31,7 @@ class DrainNotes:
         return f"drain-note:{self._route.name}:{replica}"
 
     async def write(self, replica: str) -> None:
-        holders = self._route.pipeline.state_holders
+        holders = self._route.state_holders
         note = {"stateless": holders.release_stateless(), "connections": holders.connections.describe()}
         if any(note.values()):
             await self._records.write(self._key(replica), note, _REMEMBER_SECONDS)

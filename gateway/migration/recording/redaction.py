@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from gateway.auth.secret_sources import SeenSecrets
-from gateway.config.record import RecordSettings
+from gateway.config.settings import RecordSettings
 from gateway.core.wire import codec
 from gateway.core.wire.codec import Json
 from gateway.migration.paths import Paths, Place

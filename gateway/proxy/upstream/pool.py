@@ -10,7 +10,7 @@ from enum import IntEnum, auto
 from typing import TypeVar
 
 from gateway.auth.api_keys import principal_of
-from gateway.config.sessions import SessionSettings
+from gateway.config.limits import SessionSettings
 from gateway.config.settings import RouteSettings
 from gateway.config.upstream import TimeoutSettings
 from gateway.core.background import spawn

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import quote
 
-from gateway.config.record import SECRET_KEYS
+from gateway.config.settings import SECRET_KEYS
 from gateway.core.wire import codec
 
 HIDDEN = "[hidden]"

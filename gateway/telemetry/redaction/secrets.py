@@ -24,8 +24,7 @@ from urllib.parse import parse_qsl, unquote
 
 from gateway.auth.secret_sources import SeenSecrets
 from gateway.config.child_environment import INHERITED
-from gateway.config.record import SECRET_KEYS
-from gateway.config.settings import Settings
+from gateway.config.settings import SECRET_KEYS, Settings
 from gateway.config.upstream import UpstreamSettings
 from gateway.core.exchange.call import Call, Caller
 from gateway.core.kept import drop_oldest

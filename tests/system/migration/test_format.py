@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from gateway.config.record import RecordSettings
+from gateway.config.settings import RecordSettings
 from gateway.config.values import ConfigError
 from gateway.migration.paths import Paths, spell
 from gateway.migration.recording import reader

@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from gateway.auth.secret_sources import REREAD_SECONDS
-from gateway.config.record import RecordSettings
+from gateway.config.settings import RecordSettings
 from gateway.config.values import ConfigError
 from gateway.core.exchange import relayed_rounds
 from gateway.migration.recording import redaction, stage

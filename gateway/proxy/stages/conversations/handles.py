@@ -7,7 +7,7 @@ import secrets
 from typing import NamedTuple
 
 from gateway.auth.api_keys import digest
-from gateway.config.sessions import SessionSettings
+from gateway.config.limits import SessionSettings
 from gateway.core.exchange.call import Caller
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.kept import drop_oldest

@@ -9,7 +9,7 @@ conversation, although the header or the chat id is the same.
 
 from enum import Enum, auto
 
-from gateway.config.sessions import SessionSettings
+from gateway.config.limits import SessionSettings
 from gateway.core.clock import Clock
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import refused_while_closing

@@ -8,7 +8,7 @@ from multidict import CIMultiDict
 
 from gateway.auth.api_keys import digest, principal_of
 from gateway.auth.authenticator import Authenticator
-from gateway.config.sessions import CHAT_IDS, SessionSettings
+from gateway.config.limits import CHAT_IDS, SessionSettings
 from gateway.core.exchange.call import LOCAL_CALLER, Caller
 from gateway.core.exchange.conversation import Conversation, Sign
 from gateway.core.wire import codec

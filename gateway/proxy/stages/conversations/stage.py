@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from gateway.auth.api_keys import digest
-from gateway.config.sessions import SessionSettings
+from gateway.config.limits import SessionSettings
 from gateway.core.exchange.call import Call, Era
 from gateway.core.exchange.conversation import Conversation, LostStates, StateLoss
 from gateway.core.exchange.faults import Fault, method_not_found
