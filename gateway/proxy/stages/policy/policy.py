@@ -164,7 +164,7 @@ class Policy:
         # It is not a coroutine, so that a call gains no frame where there are no rules.
         def apply_rules(call: Call, channel: Channel) -> Awaitable[Outcome]:
             rules = self._routes[call.route].rules if self._routes else None
-            if call.relays_rounds and (rules is not None or self.expects_reloads):
+            if (rules is not None or self.expects_reloads) and call.relays_rounds:
                 return self._run_round(call, rules, channel, inner)
             return self._run(call, rules, channel, inner)
 
