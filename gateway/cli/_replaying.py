@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Server
 from gateway.migration.text import printable
 
-MOST_TOOLS_NAMED = 20
+_MOST_TOOLS_NAMED = 20
 
 reset_option = click.option(
     "--reset", metavar="COMMAND", help="A shell command that restores the data, before each scenario and probe."
@@ -30,7 +30,9 @@ def server_from(options: dict[str, Any]) -> Server:
     return Server(settings, options["timeout"], headers_from(options, settings), reset)
 
 
-def ask_to_go_on(lines: list[str]) -> None:
+def ask_to_go_on(before: list[str], tools: list[str], after: list[str]) -> None:
+    more = len(tools) - _MOST_TOOLS_NAMED
+    lines = [*before, *tools[:_MOST_TOOLS_NAMED], *[f"  and {more} more tools"] * (more > 0), *after]
     click.echo("\n".join(map(printable, lines)), err=True)
     click.echo("Go on? [y/N]: ", err=True, nl=False)
     with contextlib.suppress(KeyboardInterrupt, OSError, ValueError):
@@ -40,18 +42,19 @@ def ask_to_go_on(lines: list[str]) -> None:
     raise ConfigError("Nothing was sent. Give --yes to run the tools without this question.")
 
 
-def run_for(results: Results, work: Coroutine[Any, Any, None]) -> None:
-    async def interruptible() -> None:
+def run_for(results: Results, work: Callable[[Progress], Awaitable[None]]) -> None:
+    async def interruptible(progress: Progress) -> None:
         try:
-            await work
+            await work(progress)
         except asyncio.CancelledError:  # what ran so far is still worth its report
             results.stopped = "Interrupted. The call that was under way may have run."
 
-    run_to_end(interruptible())
+    with _progress_bars() as progress:
+        run_to_end(interruptible(progress))
 
 
 @contextlib.contextmanager
-def progress_bars() -> Iterator[Progress]:
+def _progress_bars() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield no_progress
         return

@@ -8,7 +8,7 @@ import click
 
 from gateway.cli._migration import could_not_run, report_writer, run_to_end, seconds
 from gateway.cli._options import FILE, log_level_option, report_options
-from gateway.cli._replaying import MOST_TOOLS_NAMED, ask_to_go_on, progress_bars, reset_option, run_for, server_from
+from gateway.cli._replaying import ask_to_go_on, reset_option, run_for, server_from
 from gateway.config.values import ConfigError
 from gateway.migration.addresses import address_of
 from gateway.migration.compare.operations import Operation
@@ -67,8 +67,7 @@ def compare(**options: Any) -> None:
         if not options["yes"]:
             _confirm(plan, operations, f"{old} and {new}")
         with Results("", new, []) as results:
-            with progress_bars() as progress:
-                run_for(results, compare_servers(plan, operations, results, progress))
+            run_for(results, lambda progress: compare_servers(plan, operations, results, progress))
             write(report(results, options["form"]))
     if results.stopped:
         raise could_not_run(results.stopped)
@@ -108,8 +107,5 @@ def _confirm(plan: ComparePlan, operations: list[Operation], addresses: str) -> 
         f"This makes up to {count(plan.max_calls, 'call')} with made-up arguments, and sends them to {addresses}.",
         "Tools really run, many times each, and their questions are approved. These may change data:",
     ]
-    names = [item.name for item in operations if not item.is_read]
-    lines += [f"  {name}" for name in names[:MOST_TOOLS_NAMED]] or ["  none, by their hints and names"]
-    if len(names) > MOST_TOOLS_NAMED:
-        lines.append(f"  and {len(names) - MOST_TOOLS_NAMED} more tools")
-    ask_to_go_on([*lines, "--exclude leaves a tool out."])
+    tools = [f"  {item.name}" for item in operations if not item.is_read]
+    ask_to_go_on(lines, tools or ["  none, by their hints and names"], ["--exclude leaves a tool out."])

@@ -9,7 +9,7 @@ import click
 
 from gateway.cli._migration import could_not_run, report_writer, seconds
 from gateway.cli._options import FILE, report_options, server_options
-from gateway.cli._replaying import MOST_TOOLS_NAMED, ask_to_go_on, progress_bars, reset_option, run_for, server_from
+from gateway.cli._replaying import ask_to_go_on, reset_option, run_for, server_from
 from gateway.config.load import settings_from_values
 from gateway.config.settings import Settings
 from gateway.config.values import ConfigError
@@ -66,8 +66,7 @@ def replay(**options: Any) -> None:
         if not options["yes"]:
             _confirm(plan, address)
         with Results(str(recording.path), address, recording.notes) as results:
-            with progress_bars() as progress:
-                run_for(results, Replay(plan, results, progress("Replaying", plan.steps)).run())
+            run_for(results, lambda progress: Replay(plan, results, progress("Replaying", plan.steps)).run())
             write(report(results, options["form"]))
     if results.stopped:
         raise could_not_run(results.stopped)
@@ -137,14 +136,9 @@ def _require_calls(selection: Selection) -> None:
 
 def _confirm(plan: ReplayPlan, address: str) -> None:
     selection = plan.selection
-    lines = [
-        f"This sends {count(selection.to_send, 'call')} to {address}. Tools really run, with the recorded approvals."
-    ]
-    lines += [f"  {number:>7,}  {tool}" for tool, number in selection.tools.most_common(MOST_TOOLS_NAMED)]
-    if len(selection.tools) > MOST_TOOLS_NAMED:
-        lines.append(f"  and {len(selection.tools) - MOST_TOOLS_NAMED} more tools")
-    if selection.recording.rotation_note:
-        lines.append(selection.recording.rotation_note)
+    what = f"This sends {count(selection.to_send, 'call')} to {address}. Tools really run, with the recorded approvals."
+    tools = [f"  {number:>7,}  {tool}" for tool, number in selection.tools.most_common()]
+    lines = [selection.recording.rotation_note] if selection.recording.rotation_note else []
     if plan.both_eras:
         lines.append("--both-eras sends them all twice.")
     if plan.probes:
@@ -153,4 +147,4 @@ def _confirm(plan: ReplayPlan, address: str) -> None:
             "with the calls that make their data, and once with a changed argument. "
             "A faulty server may run the action each time."
         )
-    ask_to_go_on(lines)
+    ask_to_go_on([what], tools, lines)

@@ -15,7 +15,7 @@ from typing import Any
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.migration.replay.schemas import required_in, simplified
-from gateway.migration.replay.words import Word, name_parts, names_a_thing
+from gateway.migration.replay.words import Word, make_up_word, name_parts, names_a_thing
 
 WRONG_TEXT = "not-allowed"
 # A larger bound is a type's limit, and a tool that is asked for that many may never finish.
@@ -40,7 +40,7 @@ class Values:
     def __init__(self, chance: random.Random, find_id: Callable[[str], str | None]) -> None:
         self._chance = chance
         self._find_id = find_id
-        self._name = self._word()
+        self._name = make_up_word(chance)
         # Numbers start high and then are low, so that a scenario takes less from a thing than it put there.
         self.numbers = range(5, 10)
 
@@ -68,11 +68,8 @@ class Values:
             return known or self._text(schema, name)
         return int(known) if known and known.isdecimal() else self._number(schema, name)
 
-    def _word(self) -> str:
-        return "".join(self._chance.choice("bdgklmnprstvz") + self._chance.choice("aeiou") for _ in range(4))
-
     def _text(self, schema: Json, name: str) -> str:
-        word = self._name if names_a_thing(name) else self._word()
+        word = self._name if names_a_thing(name) else make_up_word(self._chance)
         form = str(schema.get("format") or "".join(name_parts(name)[-1:]))
         identity = str(uuid.UUID(int=self._chance.getrandbits(128), version=4))
         if form in _FORMATS or form == "uuid":
@@ -86,7 +83,8 @@ class Values:
 
     def _number(self, schema: Json, name: str) -> float:
         # An id that no result gave must not happen to be that of something that exists.
-        number: float = self._chance.choice(self.numbers) + 900_000 * _is_an_id(name)
+        is_an_id = Word("", (name,)).is_called_id and name_parts(name)[-1:] != ["number"]
+        number: float = self._chance.choice(self.numbers) + 900_000 * is_an_id
         if step := _bound(schema, "multipleOf"):
             number *= step
         lowest, highest = _range_of(schema, math.inf)
@@ -120,10 +118,6 @@ def wrong_value(schema: Any, root: Json) -> Any:
         return 424242 if longest is None else "a" * int(longest + 1)
     highest = _range_of(schema)[1]
     return WRONG_TEXT if highest is None else highest + 1
-
-
-def _is_an_id(name: str) -> bool:
-    return Word("", (name,)).is_called_id and name_parts(name)[-1:] != ["number"]
 
 
 def _plain(schema: Any, root: Json) -> Json:

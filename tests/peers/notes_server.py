@@ -1,11 +1,14 @@
-"""One server for four SDKs, with the same code wherever they allow it. Give py1, py2, fastmcp2 or fastmcp4."""
+"""One server for four SDKs, with the same code wherever they allow it. Give py1, py2, fastmcp2 or fastmcp4.
+
+Further arguments name quirks: `unique` titles, a tool that returns a `dict`, and for a port `own-key` and `ignores-no`.
+"""
 
 import sys
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-SDK = sys.argv[1]
+SDK, *QUIRKS = sys.argv[1:]
 if SDK == "py1":
     from mcp.server.fastmcp import Context
     from mcp.server.fastmcp import FastMCP as Server
@@ -24,7 +27,8 @@ if IS_MODERN:
     from mcp.server.request_state import RequestStateSecurity
     from mcp_types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult
 
-server = Server("notes", **({"request_state_security": RequestStateSecurity(keys=["k" * 32])} if IS_MODERN else {}))
+HAS_KEY = IS_MODERN and "own-key" not in QUIRKS
+server = Server("notes", **({"request_state_security": RequestStateSecurity(keys=["k" * 32])} if HAS_KEY else {}))
 FORM = {"type": "object", "properties": {"sure": {"type": "boolean", "description": "Really?"}}, "required": ["sure"]}
 notes = []
 
@@ -49,6 +53,8 @@ def find(note_id):
 
 @server.tool()
 async def add_note(title: str, ctx: Context, priority: Literal["low", "high"] = "low") -> Note:
+    if "unique" in QUIRKS and any(note and note.title == title for note in notes):
+        raise ToolError(f"{title} exists")
     await ctx.info("Adding")
     notes.append(Note(id=len(notes) + 1, title=title, priority=priority))
     return notes[-1]
@@ -70,11 +76,18 @@ async def delete_note(note_id: int, ctx: Context) -> str:
         return InputRequiredResult(input_requests={"sure": question}, request_state="asked")
     else:
         answer = ctx.input_responses["sure"]
-        is_sure = answer.action == "accept" and Sure.model_validate(answer.content).sure
+        is_sure = answer.action == "accept" and (Sure.model_validate(answer.content).sure or "ignores-no" in QUIRKS)
     if not is_sure:
         return "Kept."
     notes[note_id - 1] = None
     return f"Deleted note {note_id}."
+
+
+if "dict" in QUIRKS:
+
+    @server.tool()
+    def get_limits() -> dict:
+        return {"notes": 100}
 
 
 @server.prompt()

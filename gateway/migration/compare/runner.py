@@ -119,7 +119,7 @@ async def compare_servers(
             results.add_probe(
                 replace(probe, status="accepted") if criteria.accepts(probe.name, "not_tested") else probe
             )
-        replay = ReplayPlan(plan.new, selection, criteria, probes=True, second=plan.second, is_generated=True)
+        replay = ReplayPlan(plan.new, selection, criteria, probes=True, second=plan.second)
         await Replay(replay, results, progress("Comparing the new server", replay.steps)).run()
 
 

@@ -28,6 +28,7 @@ from gateway.migration.recording.conversation import RecordedCall, RecordedQuest
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.ids import kinds_of
 from gateway.migration.replay.reset import Reset
+from gateway.migration.replay.schemas import required_in
 from gateway.migration.replay.words import Word, looks_generated, name_parts, nouns_in, possible_ids
 from gateway.migration.values import Values, edge_values, wrong_value
 from gateway_rules import LATEST_LEGACY
@@ -258,8 +259,7 @@ class ScenarioWriter:
 
 def _ids_of(operation: Operation) -> int:
     """How many ids it takes."""
-    required = operation.schema.get("required")
-    return sum(Word("", (str(name),)).is_called_id for name in required) if isinstance(required, list) else 0
+    return sum(Word("", (name,)).is_called_id for name in required_in(operation.schema))
 
 
 def _ids_given_by(recorded: RecordedCall) -> list[Word]:

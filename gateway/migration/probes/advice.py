@@ -25,6 +25,10 @@ UNTESTED_FIX = (
     "Each probe needs a call that succeeds, and data of its own. `--reset` restores the data, and "
     "`compare --examples` gives arguments that work."
 )
+ONE_PROCESS_WARNING = (
+    "A client on stdio answers the process that asked. Before you run several behind one address, give them the same "
+    "key: in the Python SDK, RequestStateSecurity(keys=[...])."
+)
 FIXES: dict[ProbeKind, str] = {
     "unasked_answer_accepted": "Send a signed `requestState` with the question, and ignore `inputResponses` without "
     "it. Otherwise a client can approve what nobody was shown.",

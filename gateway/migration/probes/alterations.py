@@ -3,7 +3,6 @@
 import base64
 import binascii
 from collections.abc import Iterator
-from typing import Any
 
 from gateway.core.wire import codec, jsonrpc
 from gateway.core.wire.codec import Json
@@ -48,7 +47,7 @@ def other_arguments(arguments: Json) -> Iterator[Json]:
     """Each differs in one value: a number is larger by one, or a text is longer. No id is touched."""
     plain = {name: value for name, value in arguments.items() if not Word("", (name,)).is_called_id}
     for name, value in plain.items():
-        if _is_number(value):
+        if type(value) in (int, float):
             yield arguments | {name: value + 1}
     for name, value in plain.items():
         if isinstance(value, str) and not looks_generated(value):
@@ -61,7 +60,3 @@ def invalid_contents(form: Json, content: Json) -> Iterator[Json]:
         yield content | {name: wrong_value(field, form)}
     if form.get("required"):
         yield {}
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -122,11 +122,13 @@ class ApprovalProbes:
         worst_first = sorted(judgements, key=lambda judgement: -PROBE_STATUSES.index(judgement[1]))
         return list({judgement[0]: judgement for judgement in reversed(worst_first)}.values())
 
-    async def _after(self, setup: list[RecordedCall], *, resets: bool = True) -> CallReplayer:
-        """Its ids are those of the data that the setup has just made."""
+    async def _after(self, setup: list[RecordedCall], call: RecordedCall, *, resets: bool = True) -> CallReplayer:
+        """Its ids are those of the data that the setup has just made for the call."""
+        replayer = CallReplayer(self._replayer.clients, self._replayer.criteria, IdMap(self._replayer.ids.sources))
         if resets and self._reset is not None:
             await self._reset()
-        replayer = CallReplayer(self._replayer.clients, self._replayer.criteria, IdMap(self._replayer.ids.sources))
+        elif call.scenario is not None:
+            replayer.ids.rename([*setup, call])
         for recorded in setup:
             await replayer.replay(recorded)
         return replayer
@@ -135,7 +137,7 @@ class ApprovalProbes:
         """Effects are compared, and not readings, because a baseline may let a reading be anything."""
         if refusal.recorded.scenario is None:
             return False
-        replayer, reads = await self._after(refusal.before), refusal.after
+        replayer, reads = await self._after(refusal.before, refusal.recorded), refusal.after
         before = await read(replayer, reads)
         if (await replayer.replay(refusal.recorded)).verdict != "same":
             return False
@@ -147,7 +149,7 @@ class ApprovalProbes:
         )
 
     async def _on_fresh_data(self, *, resets: bool = True) -> Attempt:
-        replayer = await self._after(self._target.setup, resets=resets)
+        replayer = await self._after(self._target.setup, self._recorded, resets=resets)
         attempt = Attempt(replayer, self._recorded, self._target.approval)
         if attempt.ids.lacks_an_id:
             raise CannotTell("The call needs an id from an earlier call, which failed.")
@@ -182,12 +184,10 @@ class ApprovalProbes:
         return self._ends_as_approved(trial) and trial.answer.get("action") not in self._known_refusals
 
     async def _refuse(self) -> None:
-        refusals: list[tuple[str, Json]] = [("After a decline", _DECLINE), ("After a cancel", {"action": "cancel"})]
+        refusals: dict[str, Json] = {"After a decline": _DECLINE, "After a cancel": {"action": "cancel"}}
         if self._content:
-            refusals.append(
-                ("After a decline that still had the form's content", _DECLINE | {"content": self._content})
-            )
-        for description, refusal in refusals:
+            refusals["After a decline that still had the form's content"] = _DECLINE | {"content": self._content}
+        for description, refusal in refusals.items():
             if self._spoil("refusal_ignored", description, await self._finish(await self._asked(), refusal)):
                 return
 
@@ -213,9 +213,8 @@ class ApprovalProbes:
             attempt, state = await self._asked_with_state()
             altered = list(altered_states(state))
             trial = await self._finish(attempt, state=altered[min(index, len(altered) - 1)])
-            if self._spoil("altered_state_accepted", "With an altered requestState", trial):
-                return
-            if index + 1 >= len(altered):
+            went_through = self._spoil("altered_state_accepted", "With an altered requestState", trial)
+            if went_through or index + 1 >= len(altered):
                 return
 
     async def _borrow_state(self) -> None:

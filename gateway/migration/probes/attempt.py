@@ -7,7 +7,7 @@ from gateway.core.exchange.outcome import Outcome
 from gateway.core.wire import jsonrpc
 from gateway.core.wire.codec import Json
 from gateway.migration.driver import client_of
-from gateway.migration.recording.conversation import Notifications, RecordedCall, RecordedQuestion
+from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.replay.calls import CallReplayer, params_for
 from gateway.migration.replay.clients import RecordedClients
 from gateway.migration.replay.comparison import Comparison
@@ -39,10 +39,7 @@ class Attempt:
         self._recorded = replace(recorded, client_revision=LATEST, capabilities=capabilities, session=None)
         differ = replayer.criteria.differ(recorded, self.ids)
         self.comparison = Comparison(recorded, self._clients.of(recorded).roots, differ, replayer.criteria)
-
-    @property
-    def heard(self) -> Notifications:
-        return self.comparison.heard
+        self.heard = self.comparison.heard
 
     async def send(self, retry: Json, *, to: RecordedClients | None = None, params: Json | None = None) -> Ending:
         clients, recorded = to or self._clients, self._recorded
@@ -60,7 +57,7 @@ class Attempt:
         self, answer: Json | None = None, *, state: str | None = None, to: RecordedClients | None = None
     ) -> Ending:
         """Sends the recorded answers and the server's state, but for what is given, and follows the call to its end."""
-        answers = self.answers if answer is None else self.answers | {self.key: answer}
+        answers = self.answers | ({} if answer is None else {self.key: self.ids.replaced(answer, ("params",))})
         ending = await self.send(self.retry_with(answers, state), to=to)
         return await self._go_on(ending, to) or ending
 

@@ -12,7 +12,7 @@ from gateway.migration.replay.calls import CallReplayer, params_for
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.ids import CallIds
 from gateway.migration.replay.outcomes import outcome_changes
-from gateway.migration.replay.words import looks_generated, words_in
+from gateway.migration.replay.words import is_made_up, looks_generated, words_in
 
 ANY_TIME, ANY_ID, ANY_ORDER, ANY_NUMBER = (
     Variation.model_validate({"path": "**", "as": kind}) for kind in ("time", "id", "order", "number")
@@ -69,4 +69,4 @@ def _how(change: Change) -> tuple[str, ...]:
 
 def _plain_words(value: Any) -> Counter[str]:
     texts = (word.text for word in words_in([] if value is ABSENT else value))
-    return Counter(text for text in texts if text[:1].isalpha() and not looks_generated(text))
+    return Counter(text for text in texts if text[:1].isalpha() and not looks_generated(text) and not is_made_up(text))

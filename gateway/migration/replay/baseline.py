@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -153,10 +153,6 @@ class Acceptance(BaselineEntry):
     @cached_property
     def _paths(self) -> Paths:
         return Paths(filter(None, [self.path]))
-
-    @property
-    def is_about_a_probe(self) -> bool:
-        return self.kind in ("not_tested", *get_args(ProbeKind))
 
     def covers(self, name: str, kind: str, place: Place) -> bool:
         is_inside = self.path is None or any(self._paths.match(place[:end]) for end in range(1, len(place) + 1))

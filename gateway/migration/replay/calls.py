@@ -20,7 +20,7 @@ from gateway.migration.replay.entries import entry_for
 from gateway.migration.replay.ids import MAX_IDS, CallIds, IdMap, things_in
 from gateway.migration.replay.notifications import log_level_for
 from gateway.migration.replay.results import Verdict
-from gateway.migration.replay.selection import reason_to_skip
+from gateway.migration.replay.selection import reason_to_skip, says_yes
 from gateway.migration.text import quoted
 from gateway_rules.edit import without
 
@@ -94,8 +94,8 @@ class CallReplayer:
         things = things_in(recorded, with_result=is_derailed) if recorded.scenario is None else {recorded.scenario}
         earlier = (self._last_notable[thing] for thing in things if thing in self._last_notable)
         follows = max(earlier, key=lambda call: call["line"], default=None)
-        actions = {asked.answer.body.get("action") for asked in recorded.questions if asked.answer is not None}
-        own = {"has_refusal": not actions.isdisjoint({"decline", "cancel"}), "is_derailed": is_derailed}
+        answers = [asked.answer.body for asked in recorded.questions if asked.answer and "action" in asked.answer.body]
+        own = {"has_refusal": not all(map(says_yes, answers)), "is_derailed": is_derailed}
         if is_derailed or recorded.questions:
             self._last_notable.update(dict.fromkeys(things, own | {"line": line, "name": recorded.subject}))
             drop_oldest(self._last_notable, keep=MAX_IDS)

@@ -4,11 +4,11 @@ A difference in a call is folded under an earlier cause when that explains it:
 
 - a probe found that the tool ignores a refusal, or repeats work, and the call has such a refusal or reads that work;
 - the tool's definition has changed in a way that shows in the call, such as a default that the call left out;
-- an earlier call about the same thing asked another question or failed, and so did other work;
+- an earlier call about the same thing asked another question, failed, or took a refusal in another way;
 - it is the same change of the same member, seen through another tool.
 
-Folding hides nothing from the verdict. If a cause is fixed or accepted and a folded call still differs, that call is
-reported by itself.
+Folding hides nothing from the verdict. If a cause is fixed and a folded call still differs, that call is reported by
+itself. So the lines that accept a cause include those of its calls.
 """
 
 import glob
@@ -23,7 +23,12 @@ from gateway.migration.replay.results import ProbeResult, Results
 from gateway.migration.text import count
 
 _MOST_LINES_KEPT = 5
-_FIXES = {"error_text_hidden": "Raise the SDK's `ToolError`. It hides the text of any other exception from clients."}
+_HIDDEN_FIX = "Raise the SDK's `ToolError`. It hides the text of any other exception, so a model cannot mend its call."
+_STRUCTURE_PATHS = ("result.structuredContent", ".outputSchema")
+_STRUCTURE_FIX = (
+    "Clients may read the structured content. FastMCP makes it of any `dict`, and the Python SDK only for a return "
+    "type such as `dict[str, Any]` or a model."
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +46,8 @@ class Cause:
     lines: dict[str, list[int]] = field(default_factory=dict)
 
     def accept_with(self, entry: Acceptance) -> None:
+        if self.difference["kind"] == "question_changed" and entry.kind != "question_changed":
+            return  # once the change is accepted, the question gets its answer, and what followed from it is gone
         members = entry.model_dump(exclude_defaults=True).items()
         line = "- {" + ", ".join(f"{name}: {_as_yaml(value)}" for name, value in members) + "}"
         if line not in self.accept:
@@ -74,6 +81,8 @@ def causes_of(results: Results) -> list[Cause]:
         # For a call that was derailed, the replay has said why the question did not come.
         if probe.status == "unknown" and probe.line not in sorter.derailed:
             sorter.add_probe(probe, "not_tested", UNTESTED_FIX)
+        elif probe.status == "unknown":
+            sorter.derailed[probe.line].accept_with(Acceptance(call=glob.escape(probe.name), kind="not_tested"))
     return list(sorter.causes.values())
 
 
@@ -90,6 +99,10 @@ class _Sorter:
 
     def add(self, name: str, difference: Json, seen: str = "", fix: str = "", call: str | None = None) -> Cause:
         entry = acceptance_of(call or glob.escape(name), difference)
+        if difference["kind"] == "error_text_hidden":
+            fix = _HIDDEN_FIX
+        elif "replayed" not in difference and difference.get("path", "").endswith(_STRUCTURE_PATHS):
+            fix = _STRUCTURE_FIX
         cause = self.causes.setdefault(entry, Cause(name, difference, seen, fix))
         cause.accept_with(entry)
         return cause
@@ -122,9 +135,11 @@ class _Sorter:
             seen += f", which has {count(call['more_differences'], 'more difference')} than a report keeps"
         # The outcome of a call whose question was not answered says nothing more.
         causes = [self._cause_of(call, difference, seen) for difference in in_questions or call["differences"]]
-        if call["is_derailed"]:
+        for index, difference in enumerate(call["differences"]):
+            causes[min(index, len(causes) - 1)].accept_with(acceptance_of(call["glob"], difference))
+        if call["is_derailed"] or call["has_refusal"]:
             self.derailed[line] = causes[0]
-            if in_questions:
+            if in_questions or (call["has_refusal"] and causes[0].difference["kind"] == "outcome_changed"):
                 self._changed_the_data = causes[0]
         for cause in dict.fromkeys(causes):
             cause.calls[name] = cause.calls.get(name, 0) + 1
@@ -145,9 +160,7 @@ class _Sorter:
                 if explained.difference["kind"] in ("refusal_ignored", "work_repeated"):
                     self._changed_the_data = explained
                 return explained
-            cause = self.add(call["name"], difference, seen, _FIXES.get(kind, ""), call["glob"])
-        # Accepting such a cause does not make its calls the same again, so they need their own lines.
-        cause.accept_with(acceptance_of(call["glob"], difference))
+            cause = self.add(call["name"], difference, seen, call=call["glob"])
         self._by_change[change] = cause
         return cause
 
@@ -173,7 +186,9 @@ class _Sorter:
     def _by_output(self, call: Json, difference: Json) -> Cause | None:
         causes = self.definitions.get(call["name"], []) if difference["path"].startswith("result.structured") else []
         member = difference["path"].rpartition(".")[2]
-        return next((cause for cause in causes if _is_about_output(_steps(cause.difference), member)), None)
+        places = ((cause, _steps(cause.difference)) for cause in causes)
+        in_output = ((cause, steps[1:]) for cause, steps in places if steps[:1] == ["outputSchema"])
+        return next((cause for cause, steps in in_output if not steps or member in steps), None)
 
     def _by_default(self, call: Json, difference: Json) -> Cause | None:
         """The call left the argument out, or a text has the new default where it had the old one."""
@@ -188,10 +203,6 @@ class _Sorter:
 def _steps(entry: Json) -> list[str]:
     """The place of a changed definition, inside its tool or prompt."""
     return re.split(r"(?<!\\)\.", entry["path"])[3:]
-
-
-def _is_about_output(steps: list[str], member: str) -> bool:
-    return steps[:1] == ["outputSchema"] and (len(steps) == 1 or member in steps)
 
 
 def _change_in(difference: Json) -> str:

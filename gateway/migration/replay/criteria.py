@@ -5,11 +5,12 @@ import glob
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import get_args
 
 from gateway.migration.paths import Place, spell
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.recording.redaction import Redactor
-from gateway.migration.replay.baseline import Acceptance, Baseline, Variation, VariationIndex
+from gateway.migration.replay.baseline import Acceptance, Baseline, ProbeKind, Variation, VariationIndex
 from gateway.migration.replay.diff import Differ, Noise
 from gateway.migration.replay.ids import CallIds
 from gateway.migration.replay.ignores import Ignores
@@ -63,6 +64,6 @@ class Criteria:
             yield f"The baseline has values that vary for {call}, and no call of that name was replayed."
         for entry in self.baseline.accepted:
             is_unused = entry not in self._used and entry.reason != Acceptance.UNSTEADY
-            if is_unused and (has_probed or not entry.is_about_a_probe):
+            if is_unused and (has_probed or entry.kind not in ("not_tested", *get_args(ProbeKind))):
                 what = " ".join(filter(None, [entry.kind, entry.path]))
                 yield f"The baseline accepts a difference that was not found: {what} of {entry.call}."

@@ -1,6 +1,7 @@
 """Follows the ids that a server makes up, so that later calls name the things which this replay created."""
 
 import itertools
+import random
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from gateway.migration.replay.words import (
     Word,
     as_json,
     is_distinctive,
+    is_made_up,
     looks_generated,
+    make_up_word,
     names_a_thing,
     nouns_in,
     possible_ids,
@@ -77,7 +80,7 @@ class IdSources:
     def read(self, conversation: RecordedCall) -> None:
         subject = conversation.subject
         answers = [asked.answer.body for asked in conversation.questions if asked.answer is not None]
-        for used in possible_ids([_inputs(conversation.params), answers], ("params",)):
+        for used in possible_ids([mcp.apart_from_meta(conversation.params, "name"), answers], ("params",)):
             if is_distinctive(used.text) and used.text not in self._origins:
                 _keep(self._origins, used.text, [])
             for origin, given in self._origins.get(used.text, ()):
@@ -99,10 +102,6 @@ class IdSources:
         return is_named and _can_name(subject, used, kinds_of(origin, given))
 
 
-def _inputs(params: Json) -> Json:
-    return mcp.apart_from_meta(params, "name")
-
-
 @dataclass(slots=True, frozen=True)
 class FollowedId:
     # None if the call that should have made it failed.
@@ -119,6 +118,13 @@ class IdMap:
         # Counters of different kinds of thing give the same numbers, so a word can have several entries.
         self.by_recorded: OrderedDict[str, list[FollowedId]] = OrderedDict()
         self.by_replayed: OrderedDict[str, list[FollowedId]] = OrderedDict()
+
+    def rename(self, calls: list[RecordedCall]) -> None:
+        """Replaces each word that `compare` made up for these calls, since the server may still have such a thing."""
+        for word in filter(is_made_up, {word.text.lower() for word in words_in([call.params for call in calls])}):
+            fresh = make_up_word(random.Random())
+            for spell in (str.lower, str.upper, str.title):
+                self.by_recorded[spell(word)] = [FollowedId(spell(fresh), frozenset())]
 
     def reversed(self) -> "IdMap":
         """It turns replayed ids back into recorded ones."""
@@ -144,7 +150,7 @@ class CallIds:
 
     def _entries(self, word: Word) -> list[FollowedId]:
         entries = self._map.by_recorded.get(word.text, [])
-        if is_distinctive(word.text):
+        if not entries or is_distinctive(word.text) or is_made_up(word.text):
             return entries
         fitting = [entry for entry in entries if _can_name(self._subject, word, entry.kinds)]
         own = kinds_of(self._subject, word)
@@ -199,7 +205,7 @@ class CallIds:
                     self.follow(word, alike[0])
 
     def for_sending(self, params: Json) -> Json:
-        inputs: Json = self.replaced(_inputs(params), ("params",), is_sent=True)
+        inputs: Json = self.replaced(mcp.apart_from_meta(params, "name"), ("params",), is_sent=True)
         return params | inputs
 
     def replaced(self, value: Any, place: Place, *, is_sent: bool = False) -> Any:
@@ -225,7 +231,7 @@ class CallIds:
 
     def key(self, name: str) -> str:
         """An object may have ids for the names of its members."""
-        return self._replacement(Word(name, ("",)), False) if is_distinctive(name) else name
+        return self._replacement(Word(name, ("",)), False) if is_distinctive(name) or is_made_up(name) else name
 
     def _replacement(self, word: Word, is_sent: bool) -> str:
         options = {entry.replayed for entry in self._entries(word)}
@@ -241,7 +247,7 @@ class CallIds:
     def with_sent_ids(self, text: str) -> str:
         """Also finds an id that is only a part of a word, as in a file's name."""
         for recorded, replayed in itertools.islice(self._sent.items(), _MOST_INSIDE_WORDS):
-            if looks_generated(recorded):
+            if looks_generated(recorded) or is_made_up(recorded):
                 text = text.replace(recorded, replayed)
         return text
 

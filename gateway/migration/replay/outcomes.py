@@ -1,5 +1,6 @@
 """Compares two outcomes of one call. There is no I/O here."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +11,12 @@ from gateway.migration.paths import spell
 from gateway.migration.replay.baseline import Baseline
 from gateway.migration.replay.diff import ABSENT, Change, Differ
 from gateway.migration.replay.ignores import Ignores
-from gateway.migration.replay.normal_form import normal_outcome, normal_question, refuses_arguments
+from gateway.migration.replay.normal_form import hides_its_error, normal_outcome, normal_question, refuses_arguments
 from gateway.migration.replay.words import as_json
 from gateway_rules.edit import without
+
+# The text of Python's KeyError is only the key, so a model loses nothing if an SDK hides it.
+_KEY_ERROR = re.compile(r"^Error \w+ tool \S+: (?:'[^' ]*'|\d+)$")
 
 
 def differing_paths(
@@ -43,6 +47,8 @@ def differing_question_paths(method: str, first: Json, second: Json) -> list[str
 
 def outcome_changes(method: str, params: Json, recorded: Outcome, replayed: Outcome, differ: Differ) -> list[Change]:
     if recorded.failed and replayed.failed and (refuses_arguments(recorded) or refuses_arguments(replayed)):
+        return []
+    if recorded.failed and hides_its_error(replayed) and _KEY_ERROR.search(recorded.failure_text):
         return []
     (kind, old), (new_kind, new) = normal_outcome(method, params, recorded), normal_outcome(method, params, replayed)
     if kind != new_kind or recorded.failed != replayed.failed:

@@ -14,7 +14,7 @@ from gateway.migration.replay.selection import bounded_subject
 
 Verdict = Literal["same", "different", "skipped"]
 # Each is graver than those before it. A probe is `skipped` if it does not apply, and `unknown` if it could not tell.
-ProbeStatus = Literal["skipped", "passed", "accepted", "unknown", "failed"]
+ProbeStatus = Literal["skipped", "passed", "warning", "accepted", "unknown", "failed"]
 PROBE_STATUSES: tuple[ProbeStatus, ...] = get_args(ProbeStatus)
 
 

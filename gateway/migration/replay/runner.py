@@ -108,8 +108,6 @@ class ReplayPlan:
     # The old server, for its lists; and another instance of the new one, for the probes.
     old: Server | None = None
     second: Server | None = None
-    # `compare` made the recording, and asks for probes wherever they apply.
-    is_generated: bool = False
 
     @property
     def steps(self) -> int:
@@ -212,7 +210,7 @@ class Replay:
         for method, old in old_lists.items():
             entries = list(graded_entries(method, old, lists[method], self._criteria))
             self._results.add_definitions(
-                entries, "the old server" if self._plan.old or self._plan.is_generated else "the baseline"
+                entries, "the old server" if self._plan.old or self._results.old_address else "the baseline"
             )
 
     async def _replay_calls(self, clients: RecordedClients, about: Mapping[str, object]) -> None:
@@ -263,8 +261,8 @@ class Replay:
 
         plan, results = self._plan, self._results
         has_modern_path = any(map(is_modern, results.revisions))
-        if plan.is_generated and not (has_modern_path and plan.selection.approvals):
-            return
+        if results.old_address and not (has_modern_path and plan.selection.approvals):
+            return  # `compare` asks for probes only where they apply
         if not has_modern_path:
             results.stopped = "--probe needs the server's modern path, and it was spoken to only in the legacy era."
             return

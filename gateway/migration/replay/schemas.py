@@ -103,7 +103,7 @@ class SchemaComparison:
             else:
                 old, new = True if old is ABSENT else old, True if new is ABSENT else new
                 yield from self._compare(old, new, change.place, f"{name}[]")
-        elif keyword in ("anyOf", "oneOf", "allOf") and _are_lists(old, new):
+        elif keyword in ("anyOf", "oneOf", "allOf") and isinstance(old, list) and isinstance(new, list):
             yield from self._in_branches(keyword, change, subject, name)
         elif Differ().is_same(old, new, change.place):
             return
@@ -136,10 +136,6 @@ class SchemaComparison:
             yield self._graded(change, f"{subject} has other alternatives", narrows=narrows, widens=widens)
         for index, (first, second) in enumerate(pairs):
             yield from self._compare(first, second, (*change.place, str(index)), name)
-
-
-def _are_lists(*values: Any) -> bool:
-    return all(isinstance(value, list) for value in values)
 
 
 def simplified(schema: Any, root: Any, depth: int = 0) -> Any:

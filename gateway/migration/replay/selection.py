@@ -46,10 +46,10 @@ def approvals_in(conversation: RecordedCall) -> list[RecordedQuestion]:
     if conversation.outcome is None or conversation.outcome.failed:
         return []
     forms = (asked for asked in conversation.questions if asked.method == mcp.ELICIT and "url" not in asked.params)
-    return [asked for asked in forms if asked.answer is not None and _says_yes(asked.answer.body)]
+    return [asked for asked in forms if asked.answer is not None and says_yes(asked.answer.body)]
 
 
-def _says_yes(answer: Json) -> bool:
+def says_yes(answer: Json) -> bool:
     """A form that was accepted with a plain "no" in it ends as a refused one does."""
     flags = {value for value in jsonrpc.object_at(answer, "content").values() if isinstance(value, bool)}
     return answer.get("action") == "accept" and flags != {False}

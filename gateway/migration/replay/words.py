@@ -1,10 +1,11 @@
 """Finds the times, numbers and ids in a result, also inside its sentences."""
 
 import contextlib
+import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from gateway.core.wire import codec
@@ -13,14 +14,19 @@ from gateway.migration.paths import Place
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?"
 _ZONE = r"(?: ?(?:Z|UTC|GMT|[+-]\d\d:?\d\d))?"
 _DAY = "(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+_DATE = (
+    r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    rf"|(?:{_DAY}[a-z]{{0,6}},? )?(?:{_MONTH} \d\d?,?|\d\d? {_MONTH}) \d{{4}}"
+)
+_DATE_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%b %d %Y", "%d %b %Y")
 _TIME = re.compile(
     rf"\d{{4}}-\d\d-\d\d(?:[T ](?:{_CLOCK}|\d\d:\d\d){_ZONE})?"
     rf"|{_DAY}, \d\d? \w{{3}} \d{{4}} {_CLOCK}{_ZONE}"
     rf"|{_DAY} \w{{3}} [ \d]?\d {_CLOCK}{_ZONE} \d{{4}}{_ZONE}"
     rf"|{_DAY} \w{{3}} \d\d \d{{4}} {_CLOCK} GMT[+-]\d{{4}}"
-    rf"|{_CLOCK}{_ZONE}"
+    rf"|{_CLOCK}{_ZONE}|{_DATE}"
 )
-_DATE = re.compile(r"(\d{4}-\d\d-\d\d)")
 # A time may be rounded to the minute, and is read a moment after the server took it.
 _CLOCK_SLACK = timedelta(seconds=90)
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
@@ -37,6 +43,8 @@ _NAMING = frozenset(
 )
 _PAGING_NAMES = frozenset({"page", "next", "after", "continuation", "marker"})
 _BASE64 = re.compile(r"[\w+/-]{6,}={1,2}")
+# No real word has this form, so it is known again in a recording.
+_MADE_UP = re.compile("(?:[bdgklmnprstvz][aeiou]){4}q", re.IGNORECASE)
 _LONGEST_TEXT = 200_000
 _LONGEST_ID = 2000
 
@@ -74,6 +82,14 @@ def is_number(text: str) -> bool:
 
 def looks_generated(text: str) -> bool:
     return len(text) <= _LONGEST_ID and not is_number(text) and not is_time(text) and bool(_GENERATED.search(text))
+
+
+def make_up_word(chance: random.Random) -> str:
+    return "".join(chance.choice("bdgklmnprstvz") + chance.choice("aeiou") for _ in range(4)) + "q"
+
+
+def is_made_up(text: str) -> bool:
+    return _MADE_UP.search(text) is not None
 
 
 def is_distinctive(text: str) -> bool:
@@ -157,10 +173,19 @@ def has_aged(recorded: str, replayed: str, since: datetime) -> bool:
         if ":" in recorded:
             shift = datetime.fromisoformat(replayed) - datetime.fromisoformat(recorded)
             return shift > timedelta(0) and abs(shift - (now - since)) <= _CLOCK_SLACK
-        old, new = _DATE.split(recorded), _DATE.split(replayed)
-        dates = zip(map(date.fromisoformat, old[1::2]), map(date.fromisoformat, new[1::2]), strict=True)
-        return old[::2] == new[::2] and all(second - first in days for first, second in dates)
+    old, new = (re.split(f"({_DATE})", text) for text in (recorded, replayed))
+    dates = list(zip(old[1::2], new[1::2], strict=False))
+    # In 03/04/2031 either number may be the month, so every order is tried.
+    for order in _DATE_ORDERS if old[::2] == new[::2] else ():
+        with contextlib.suppress(ValueError):
+            if all(_day(new_day, order) - _day(old_day, order) in days for old_day, new_day in dates):
+                return True
     return False
+
+
+def _day(date: str, order: str) -> datetime:
+    parts = re.findall(r"\d+|[A-Z][a-z]{2}", date)[-3:]  # without its weekday
+    return datetime.strptime(" ".join(parts), order).replace(tzinfo=UTC)
 
 
 def possible_ids(value: Any, place: Place) -> Iterator[Word]:

@@ -27,7 +27,6 @@ _MOST_LINES = 40
 _WIDTH = 300
 _COLOURS = {"-": "red", "+": "green"}
 _GRADES = {"breaking": "red", "accepted": "yellow", "safe": "green"}
-_STATUSES = {"accepted": "yellow", "passed": "green", "skipped": "yellow"}
 _ELSEWHERE = "--format json has them all."
 
 
@@ -266,6 +265,7 @@ def _probes_as_text(results: Results) -> Iterator[str]:
     for name, probes in itertools.groupby(others, key=lambda probe: probe.name):
         yield style(f"\nProbes of {printable(name)}", bold=True)
         for probe in probes:
-            yield f"  {style(f'{probe.status:<10}', fg=_STATUSES[probe.status])}{CHECKS[probe.kind]}"
+            colour = "green" if probe.status == "passed" else "yellow"
+            yield f"  {style(f'{probe.status:<10}', fg=colour)}{CHECKS[probe.kind]}"
             if probe.status != "passed":
                 yield printable(f"{' ' * 12}Line {probe.line}: {probe.summary}")

@@ -62,14 +62,12 @@ class ShadowComparison:
         if first == second:
             return []
         if len(first) + len(second) <= _MOST_BYTES_IN_PLACE:
-            return self.differences(params, main, shadow)
-        return await worker.run(partial(self._packed_differences, {"name": params.get("name")}, first, second))
+            return self._differences(params, first, second)
+        return await worker.run(partial(self._differences, {"name": params.get("name")}, first, second))
 
-    def _packed_differences(self, params: Json, main: bytes, shadow: bytes) -> list[str]:
-        return self.differences(params, _unpacked(main), _unpacked(shadow))
-
-    def differences(self, params: Json, main: FirstResponse, shadow: FirstResponse) -> list[str]:
+    def _differences(self, params: Json, first: bytes, second: bytes) -> list[str]:
         """They quote no value."""
+        main, shadow = _unpacked(first), _unpacked(second)
         if isinstance(main, Outcome):
             if isinstance(shadow, FirstQuestion):
                 return ["only the candidate asks a question"]

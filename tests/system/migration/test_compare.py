@@ -191,13 +191,57 @@ async def test_a_deletion_is_seen_even_if_the_baseline_lets_the_list_differ(rig,
     assert "refusal_ignored" in [cause["kind"] for cause in result.json["causes"]]
 
 
+@pytest.mark.parametrize("port", [{"optional": ["Sure?"], "word": "Kept"}, {"questions": []}])
+async def test_the_lines_of_a_cause_also_accept_the_calls_beneath_it(rig, file, baseline, port):
+    old, new = await Shelf(file).start(rig), await Shelf(file, **port).start(rig, MODERN)
+    new.tools["remove"] = new.tools["remove"] if "optional" in port else without_asking(file)
+    causes = (await compared(old, new, file)).json["causes"]
+    assert [cause["kind"] for cause in causes if "list" in cause["calls"]] in (
+        ["refusal_ignored"],
+        ["question_dropped"],
+    )
+    baseline.write_text("\n".join(["version: 1", "accepted:", *(line for cause in causes for line in cause["accept"])]))
+    result = await compared(old, new, file, baseline=load_baseline(baseline))
+    assert (result.status, result.json["warnings"]) == (0, []), result.reports["text"]
+
+
+def without_asking(file):
+    async def remove(turn):
+        if turn.arguments["name"] not in (names := Shelf(file).names()):
+            return text("No such thing", isError=True)
+        file.write_text(json.dumps([name for name in names if name != turn.arguments["name"]]))
+        return text("Removed")
+
+    return remove
+
+
+async def notes_compared(old, new, *quirks):
+    peers = {"py1": "mcp1", "fastmcp2": "word", "fastmcp4": "fastmcp"}
+    programs = {sdk: str(peer_program(peers[sdk])) if sdk in peers else sys.executable for sdk in (old, new)}
+    script = str(ROOT / "tests" / "peers" / "notes_server.py")
+    commands = ([programs[sdk], script, sdk, *quirks] for sdk in (old, new))
+    return await compared(*commands, flags={"upstream.env": {"FASTMCP_CHECK_FOR_UPDATES": "off"}})
+
+
+@pytest.mark.slow
+async def test_unique_names_need_no_reset_and_a_command_needs_no_shared_key():
+    result = await notes_compared("py1", "py2", "unique", "own-key")
+    statuses = [probe["status"] for probe in result.json["probes"]]
+    assert (result.status, statuses) == (0, ["passed"] * 6 + ["warning"]), result.reports["text"]
+
+
+@pytest.mark.slow
+async def test_a_no_that_is_ignored_and_lost_structure_are_one_cause_each():
+    result = await notes_compared("fastmcp2", "py2", "unique", "dict", "ignores-no")
+    structure, refusal = result.json["causes"]
+    assert "`dict[str, Any]`" in structure["fix"]
+    assert (refusal["recorded"], refusal["calls"].keys()) == ("Kept.", {"delete_note", "list_notes"})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("old", "new"), [("fastmcp2", "fastmcp4"), ("fastmcp2", "py2"), ("py1", "fastmcp4")])
 async def test_what_an_sdk_adds_is_no_difference(old, new):
-    peers = {"py1": "mcp1", "fastmcp2": "word", "fastmcp4": "fastmcp"}
-    script = str(ROOT / "tests" / "peers" / "notes_server.py")
-    commands = ([str(peer_program(peers[sdk])) if sdk in peers else sys.executable, script, sdk] for sdk in (old, new))
-    result = await compared(*commands, flags={"upstream.env": {"FASTMCP_CHECK_FOR_UPDATES": "off"}})
+    result = await notes_compared(old, new)
     assert (result.status, result.json["not_reached"], result.json["warnings"]) == (0, {}, []), result.reports["text"]
     assert sum(probe["status"] == "passed" for probe in result.json["probes"]) == 6  # its data is in one process
 
@@ -208,6 +252,7 @@ async def test_what_an_sdk_adds_is_no_difference(old, new):
         ("Error calling tool 'get': No such note", "Error executing tool get: No such note", []),
         ("Error: No such note", "MCP error -32603: No such note", []),
         ("1 validation error for call[get]", "Input validation error: Invalid arguments for tool get", []),
+        ("Error executing tool get: 'note_7'", "Error executing tool get", []),
         ("Error executing tool get: No such note", "Error executing tool get", ["error_text_hidden"]),
         ("Error executing tool get: No such note", "Error executing tool get: No access", ["outcome_changed"]),
     ],

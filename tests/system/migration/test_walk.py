@@ -44,7 +44,9 @@ def test_each_mistake_of_the_page_is_named_once(folder):
     assert sorted(cause["kind"] for cause in report["causes"]) == sorted(map(MISTAKES.get, [*first, "unsigned"]))
     assert status == 1
     status, report = compared(folder, f"after_with_mistakes.py {' '.join(second)}")
-    assert (status, sorted(cause["kind"] for cause in report["causes"])) == (1, sorted(map(MISTAKES.get, second)))
+    warned = [probe["kind"] for probe in report["probes"] if probe["status"] == "warning"]
+    assert (status, warned) == (1, [MISTAKES["own-key"]])
+    assert sorted(cause["kind"] for cause in report["causes"]) == sorted(map(MISTAKES.get, second[1:]))
 
 
 def test_the_documented_migration(folder, start_gateway):

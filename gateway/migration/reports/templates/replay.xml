@@ -43,6 +43,8 @@ And {{ count(call.more_differences, "more difference") }}.
 {% elif probe.status == "failed" %}
 <failure type="{{ probe.kind }}" message="{{ faults[probe.kind] }}">Line {{ probe.line }}: {{ probe.summary }}
 Fix: {{ fixes[probe.kind] }}</failure>
+{% elif probe.status == "warning" %}
+<system-out>{{ probe.summary }}</system-out>
 {% endif %}
 </testcase>
 {% endfor %}
