@@ -11,7 +11,6 @@ from gateway.cli._options import FILE, log_level_option, report_options
 from gateway.cli._replaying import ask_to_go_on, reset_option, run_for, server_from
 from gateway.config.values import ConfigError
 from gateway.migration.addresses import address_of
-from gateway.migration.compare.operations import Operation
 from gateway.migration.compare.runner import (
     BASELINE_FILE,
     MAX_CALLS,
@@ -21,6 +20,7 @@ from gateway.migration.compare.runner import (
     compare_servers,
     load_examples,
 )
+from gateway.migration.compare.scenarios import Operation
 from gateway.migration.replay.baseline import load_baseline
 from gateway.migration.replay.results import Results
 from gateway.migration.replay.runner import Server, is_url

@@ -14,8 +14,7 @@ from gateway.config.values import ConfigError
 from gateway.core.exchange.faults import Fault, NotDelivered
 from gateway.core.wire import codec, mcp
 from gateway.migration.addresses import address_of
-from gateway.migration.compare.operations import Operation, operations_in
-from gateway.migration.compare.scenarios import CLIENT, Examples, ScenarioWriter
+from gateway.migration.compare.scenarios import CLIENT, Examples, Operation, ScenarioWriter, operations_in
 from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.recording.reader import Recording
 from gateway.migration.recording.redaction import Redactor

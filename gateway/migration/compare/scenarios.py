@@ -9,13 +9,15 @@ second, so a limit on calls or time costs depth before it costs breadth.
 
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import quote
 
 from gateway.core.exchange.faults import Fault, NotDelivered
 from gateway.core.exchange.outcome import Outcome
@@ -23,15 +25,20 @@ from gateway.core.exchange.question import Question, no_answer
 from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
 from gateway.migration.call import sampled
-from gateway.migration.compare.operations import Operation
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.replay.clients import RecordedClients
+from gateway.migration.replay.definitions import Definitions, arguments_as_schema, only_reads
 from gateway.migration.replay.ids import kinds_of
 from gateway.migration.replay.reset import Reset
 from gateway.migration.replay.schemas import required_in
 from gateway.migration.replay.words import Word, looks_generated, name_parts, nouns_in, possible_ids
 from gateway.migration.values import Values, edge_values, wrong_value
 from gateway_rules import LATEST_LEGACY
+
+_CREATING = frozenset({"create", "add", "new", "write", "make", "insert", "save", "put", "open", "register", "store"})
+_REMOVING = frozenset({"delete", "remove", "drop", "clear", "reset", "cancel", "purge", "close", "move", "rename"})
+_VARIABLE = re.compile(r"\{\+?(\w+)\*?\}")
+_MOST_RESOURCES = 20
 
 # It has no roots, because some servers would take those in place of the folders that they were given.
 CLIENT = RecordedCall("default", "", {}, LATEST_LEGACY, {"elicitation": {"form": {}}, "sampling": {}}, "compare")
@@ -42,6 +49,51 @@ _MOST_QUESTIONS = 10
 
 # For a glob of names, the arguments to use. A list gives a scenario for each of its entries.
 Examples = dict[str, list[Json]]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    method: str
+    name: str
+    schema: Json
+    is_read: bool = True
+
+    @property
+    def properties(self) -> Json:
+        return jsonrpc.object_at(self.schema, "properties")
+
+    @property
+    def creates(self) -> bool:
+        return not self.is_read and not _CREATING.isdisjoint(name_parts(self.name))
+
+    @property
+    def removes(self) -> bool:
+        return not self.is_read and not _REMOVING.isdisjoint(name_parts(self.name))
+
+    @cached_property
+    def nouns(self) -> frozenset[str]:
+        """What it is about, as far as its names tell."""
+        return nouns_in(self.name, *required_in(self.schema)) - _CREATING
+
+    def params(self, arguments: Json) -> Json:
+        if self.method == mcp.READ_RESOURCE:
+            return {"uri": _VARIABLE.sub(lambda found: quote(str(arguments.get(found[1], ""))), self.name)}
+        return {"name": self.name, "arguments": arguments}
+
+
+def operations_in(lists: Definitions) -> list[Operation]:
+    operations = [
+        Operation(mcp.CALL_TOOL, tool["name"], jsonrpc.object_at(tool, "inputSchema"), only_reads(tool))
+        for tool in lists.get(mcp.LIST_TOOLS, ())
+    ]
+    for prompt in lists.get("prompts/list", ()):
+        operations.append(Operation(mcp.GET_PROMPT, prompt["name"], arguments_as_schema(prompt.get("arguments"))))
+    for resource in lists.get("resources/list", [])[:_MOST_RESOURCES]:
+        operations.append(Operation(mcp.READ_RESOURCE, resource["uri"], {}))
+    for template in lists.get("resources/templates/list", ()):
+        variables = [{"name": name, "required": True} for name in _VARIABLE.findall(template["uriTemplate"])]
+        operations.append(Operation(mcp.READ_RESOURCE, template["uriTemplate"], arguments_as_schema(variables)))
+    return operations
 
 
 @dataclass(frozen=True, slots=True)

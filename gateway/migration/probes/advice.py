@@ -25,10 +25,6 @@ UNTESTED_FIX = (
     "Each probe needs a call that succeeds, and data of its own. `--reset` restores the data, and "
     "`compare --examples` gives arguments that work."
 )
-ONE_PROCESS_WARNING = (
-    "A client on stdio answers the process that asked. Before you run several behind one address, give them the same "
-    "key: in the Python SDK, RequestStateSecurity(keys=[...])."
-)
 FIXES: dict[ProbeKind, str] = {
     "unasked_answer_accepted": "Send a signed `requestState` with the question, and ignore `inputResponses` without "
     "it. Otherwise a client can approve what nobody was shown.",
@@ -41,7 +37,6 @@ FIXES: dict[ProbeKind, str] = {
     "MCPServer does so by default. If altering it can do no harm, accept this in the baseline.",
     "state_not_bound": "Put the tool's name and a digest of its arguments in `requestState`, and compare them in each "
     "round. Otherwise the approval of one call serves for another.",
-    "state_in_one_process": "Keep the call's progress in `requestState` or in a shared store, and give every process "
-    "the same key: in the Python SDK, `RequestStateSecurity(keys=[...])`. If only one process ever runs, accept this "
-    "in the baseline.",
+    "state_in_one_process": "Where several processes share an address, keep the call's progress in requestState or a "
+    "shared store, and give them the same key: in the Python SDK, RequestStateSecurity(keys=[...]).",
 }

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
-from gateway.core.wire import codec, jsonrpc
+from gateway.core.wire import codec, jsonrpc, mcp
 from gateway.core.wire.codec import Json
+from gateway.migration.probes.advice import FIXES
 from gateway.migration.probes.alterations import altered_states, invalid_contents, other_arguments
 from gateway.migration.probes.attempt import Attempt, Ending
-from gateway.migration.probes.targets import Refusal, Target
+from gateway.migration.probes.targets import Refusal, Target, targets_in
 from gateway.migration.probes.witnesses import (
     ANY_ID,
     ANY_NUMBER,
@@ -31,10 +32,12 @@ from gateway.migration.recording.conversation import RecordedCall
 from gateway.migration.replay.baseline import ProbeKind, Variation
 from gateway.migration.replay.calls import CallReplayer
 from gateway.migration.replay.clients import RecordedClients
+from gateway.migration.replay.definitions import only_reads
 from gateway.migration.replay.ids import CallIds, IdMap
 from gateway.migration.replay.outcomes import outcome_changes
 from gateway.migration.replay.reset import Reset
-from gateway.migration.replay.results import PROBE_STATUSES, ProbeStatus
+from gateway.migration.replay.results import PROBE_STATUSES, ProbeResult, ProbeStatus, Results
+from gateway.migration.replay.selection import Selection
 from gateway.migration.text import quoted
 
 _MOST_OTHER_ARGUMENTS = 3
@@ -395,3 +398,33 @@ class ApprovalProbes:
         secrets = redactor.secrets_in(ending.body, ("error" if ending.is_error else "result",))
         text = " ".join(redactor.value(ending.failure_text, ("error", "message"), secrets).split())
         return f"It said {quoted(text)}."
+
+
+async def probe_approvals(
+    selection: Selection,
+    replayer: CallReplayer,
+    second: RecordedClients | None,
+    reset: Reset | None,
+    results: Results,
+    on_progress: Callable[[], object],
+) -> None:
+    clients, accepts = replayer.clients, replayer.criteria.accepts
+    tools = await clients.read_list(clients.of(next(iter(selection))[1]), mcp.LIST_TOOLS)
+    read_tools = {tool["name"] for tool in tools if only_reads(tool)} if isinstance(tools, list) else set()
+    # A client on stdio answers the process that asked, so a state that no other process takes does it no harm.
+    is_stdio = clients.driver.settings.upstream.command is not None
+    for targets in targets_in(selection, read_tools):
+        found: dict[ProbeKind, ProbeResult] = {}
+        for target in targets:
+            for kind, status, summary in await ApprovalProbes(replayer, second, reset, target).run():
+                if is_stdio and kind == "state_in_one_process" and status in ("failed", "unknown"):
+                    status, summary = "warning" if status == "failed" else "skipped", f"{summary} {FIXES[kind]}"
+                if kind not in found or (found[kind].status == "unknown" and status != "unknown"):
+                    found[kind] = ProbeResult(target.recorded.subject, target.line, kind, status, summary)
+            if all(probe.status != "unknown" for probe in found.values()):
+                break
+        for probe in found.values():
+            if probe.is_failure and accepts(probe.name, probe.kind if probe.status == "failed" else "not_tested"):
+                probe = replace(probe, status="accepted")
+            results.add_probe(probe)
+        on_progress()

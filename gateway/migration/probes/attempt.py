@@ -10,9 +10,8 @@ from gateway.migration.driver import client_of
 from gateway.migration.recording.conversation import RecordedCall, RecordedQuestion
 from gateway.migration.replay.calls import CallReplayer, params_for
 from gateway.migration.replay.clients import RecordedClients
-from gateway.migration.replay.comparison import Comparison
+from gateway.migration.replay.comparison import Comparison, log_level_for
 from gateway.migration.replay.ids import CallIds
-from gateway.migration.replay.notifications import log_level_for
 from gateway.proxy.upstream.target import declared_capabilities
 from gateway_rules import LATEST
 

@@ -1,6 +1,6 @@
 """Answers a server's questions from one recorded conversation, and says how the new conversation differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,14 +8,14 @@ from typing import Any
 from gateway.core.exchange.faults import Fault
 from gateway.core.exchange.outcome import Outcome
 from gateway.core.exchange.question import Question, no_answer
-from gateway.core.wire import mcp
-from gateway.core.wire.codec import Json
-from gateway.migration.paths import Place
+from gateway.core.wire import codec, mcp
+from gateway.core.wire.codec import Json, without_none
+from gateway.migration.paths import Place, spell
 from gateway.migration.recording.conversation import MAX_LOGS, Notifications, RecordedCall, RecordedQuestion
+from gateway.migration.recording.redaction import Redactor
 from gateway.migration.replay.clients import NO_ANSWER
 from gateway.migration.replay.criteria import Criteria
 from gateway.migration.replay.diff import ABSENT, Change, Differ
-from gateway.migration.replay.entries import entry_for
 from gateway.migration.replay.ignores import Ignores
 from gateway.migration.replay.normal_form import (
     hides_its_error,
@@ -24,9 +24,86 @@ from gateway.migration.replay.normal_form import (
     refuses_arguments,
     url_questions,
 )
-from gateway.migration.replay.notifications import notification_changes
 from gateway.migration.replay.outcomes import outcome_changes
-from gateway.migration.text import quoted
+from gateway.migration.text import quoted, shorten
+
+_LONGEST_VALUE = 20_000
+
+
+def entry_for(kind: str, summary: str, change: Change, redactor: Redactor, secrets: Iterable[str] = ()) -> Json:
+    entry: Json = {"kind": kind, "summary": summary, "path": spell(change.place)}
+    for side, value in (("recorded", change.recorded), ("replayed", change.replayed)):
+        if value is not ABSENT:
+            entry[side] = redactor.value(value, change.place, secrets)
+    return _bounded(entry)
+
+
+def _bounded(entry: Json) -> Json:
+    """Shortens long texts to the part where they begin to differ."""
+    old, new = entry.get("recorded"), entry.get("replayed")
+    if isinstance(old, str) and isinstance(new, str):
+        start = common_start(old, new) - 200
+        if start > 0 and max(len(old), len(new)) > _LONGEST_VALUE:
+            entry |= {"recorded": "…" + old[start:], "replayed": "…" + new[start:]}
+    for side in ("recorded", "replayed"):
+        if side in entry:
+            text = entry[side] if isinstance(entry[side], str) else codec.dumps_text(entry[side])
+            if len(text) > _LONGEST_VALUE:
+                entry[side] = shorten(text, _LONGEST_VALUE)
+    return entry
+
+
+def common_start(first: str, second: str) -> int:
+    unequal = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(unequal, min(len(first), len(second)))
+
+
+def log_level_for(recorded: Notifications) -> str | None:
+    """The level to ask for, so that every recorded line can come again."""
+    return next((level for level in mcp.LOG_LEVELS if any(log.get("level") == level for log in recorded.logs)), None)
+
+
+def notification_changes(recorded: Notifications, heard: Notifications, differ: Differ) -> Iterator[tuple[str, Change]]:
+    yield from _in_logs(recorded, heard, differ)
+    if recorded.progress is not None:
+        progress = ABSENT if heard.progress is None else without_none(heard.progress)
+        summary = "Progress is no longer reported" if progress is ABSENT else "The last progress report changed"
+        for change in differ.changes(without_none(recorded.progress), progress, ("notifications", "progress")):
+            yield summary, change
+
+
+def _normal_log(log: Json) -> Json:
+    """FastMCP wraps the text of each line."""
+    data = log.get("data")
+    is_wrapped = isinstance(data, dict) and without_none(data).keys() == {"msg"}
+    return without_none(log | {"data": log["data"]["msg"]} if is_wrapped else log)
+
+
+def _in_logs(recorded: Notifications, heard: Notifications, differ: Differ) -> Iterator[tuple[str, Change]]:
+    strict = replace(differ, learned=None)
+    places = [("notifications", "logs", str(index)) for index in range(len(recorded.logs))]
+    expected, others = list(map(_normal_log, recorded.logs)), list(map(_normal_log, heard.logs))
+    missing = []
+    for log, place in zip(expected, places, strict=True):
+        if (same := next((other for other in others if strict.is_same(log, other, place)), None)) is None:
+            missing.append((log, place))
+        else:
+            others.remove(same)
+    for log, place in zip(expected, places, strict=True):
+        repeats = [other for other in others if strict.is_same(log, other, place)]
+        others = [other for other in others if other not in repeats]
+        if repeats and not recorded.omitted and differ.ignores.path_around(place) is None:
+            summary = "A log line comes more often than it did, so the work before a question may be done again"
+            yield summary, Change(place, ABSENT, repeats[0])
+    for log, place in missing:
+        if differ.ignores.path_around(place) is not None:
+            continue
+        like = next((other for other in others if other.get("level") == log.get("level")), None)
+        if like is None:
+            yield "A log line is no longer sent", Change(place, log, ABSENT)
+        else:
+            others.remove(like)
+            yield from (("A log line changed", change) for change in differ.changes(log, like, place))
 
 
 @dataclass(slots=True, frozen=True)

@@ -257,7 +257,7 @@ class Replay:
                 self._results.missing_announcements.append(entry)
 
     async def _probe(self) -> None:
-        from gateway.migration.probes.run import probe_approvals
+        from gateway.migration.probes.approval import probe_approvals
 
         plan, results = self._plan, self._results
         has_modern_path = any(map(is_modern, results.revisions))
