@@ -105,7 +105,7 @@ class CallReplayer:
         )
 
     def _judge_list(self, recorded: RecordedCall, page: Outcome, listed: list[Json], ids: CallIds) -> ReplayedCall:
-        is_whole = recorded.params.get("cursor") is None and not page.body.get("nextCursor")
+        is_whole = recorded.params.get("cursor") is None and page.body.get("nextCursor") is None
         old = items_in(recorded.method, page)
         old = ids.replaced(old, ("result",)) if recorded.method == "resources/list" else old
         entries = list(graded_entries(recorded.method, old, listed, self.criteria, is_whole=is_whole))

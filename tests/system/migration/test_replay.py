@@ -124,7 +124,8 @@ async def test_only_titles_that_an_sdk_made_up_do_not_count(rig, path):
     forms = [titled("Approval", "Dry Run"), titled("Last chance", None), titled(None, "Pretend")]
     declined = [{"method": ELICIT, "params": params, "answer": {"action": "decline"}} for params in forms]
     write(path, *(line("t", text("decline"), questions=[question]) for question in declined))
-    assert (await replay(path, server)).verdicts == ["same", "different", "different"]
+    # The specification gives a form no title of its own, so only that of a field counts.
+    assert (await replay(path, server)).verdicts == ["same", "same", "different"]
 
 
 async def test_roots_from_outside_a_call_serve_a_port_that_asks_in_it(rig, path):
