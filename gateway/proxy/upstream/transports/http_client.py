@@ -327,7 +327,8 @@ class HttpClient:
 
     async def _probe(self) -> None:
         # Some servers open a session for any request that names none.
-        headers, due = self._default_headers | {names.SESSION: "mcp-era-gateway-probe"}, self._probe_at
+        headers = self._default_headers | {names.SESSION: "mcp-era-gateway-probe", "connection": "close"}
+        due = self._probe_at
         with contextlib.suppress(Fault, TimeoutError):
             async with asyncio.timeout(_PROBE_SECONDS):
                 (await self.send("OPTIONS", self.path, headers)).release()
