@@ -1,4 +1,4 @@
-"""The recipes of docs/issuers.md, as configuration files."""
+"""The recipes of docs/authentication.md, as configuration files."""
 
 import re
 
@@ -7,8 +7,8 @@ from tests.support.tools import ROOT
 
 def issuer_recipe(heading, folder, replacements):
     """Writes the recipe under `heading` with each key of `replacements` replaced, and returns the file."""
-    page = (ROOT / "docs" / "issuers.md").read_text()
-    recipe = re.search(rf"^## {heading}\n\n```yaml\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
+    page = (ROOT / "docs" / "authentication.md").read_text()
+    recipe = re.search(rf"^### {heading}\n\n```yaml\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
     for old, new in replacements.items():
         assert old in recipe
         recipe = recipe.replace(old, str(new))

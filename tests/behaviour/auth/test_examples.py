@@ -7,8 +7,9 @@ import pytest
 from gateway.config.load import load_settings
 from tests.support.tools import ROOT
 
-DOCS = ROOT / "docs"
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", (DOCS / "authentication.md").read_text(), re.DOTALL)
+# The issuers' recipes are parts of a file, and test_issuers.py runs them.
+PAGE = (ROOT / "docs" / "authentication.md").read_text().partition("## Token issuers")[0]
+EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

@@ -33,10 +33,9 @@ def test_the_examples_cover_every_action_and_fit_the_schema():
     assert actions == set(SUBJECTS)
 
 
-@pytest.mark.parametrize("page", ["rules.md", "apps.md"])
-def test_the_rules_in_the_docs_load(tmp_path, page):
+def test_the_rules_in_the_docs_load(tmp_path):
     (tmp_path / "deploy.html").write_text("<p>")
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "rules.md").read_text(), re.S)
     assert blocks
     for block in blocks:
         (path := tmp_path / "rules.yaml").write_text(block)

@@ -217,7 +217,7 @@ def test_validate_names_an_address_that_people_cannot_open(tmp_path, access, cau
 
 
 def test_the_manuals_examples_load(tmp_path):
-    examples = re.findall(r"```yaml\n(upstream.*?)```", (ROOT / "docs" / "reviews.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```yaml\n(upstream.*?)```", (ROOT / "docs" / "approvals.md").read_text(), re.DOTALL)
     for example, access in zip(examples, ["webhook", "sign_in"], strict=True):
         (path := tmp_path / "gateway.yaml").write_text(example)
         variables = {"MCP_GATEWAY_REVIEW__WEBHOOK_SECRET": "0123456789abcdef"}

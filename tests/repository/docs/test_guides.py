@@ -40,7 +40,7 @@ def test_in_front_of_a_server(start_gateway):
 
 
 async def test_approvals_for_hosts_without_forms(rig, start_gateway, tmp_path):
-    (serve, call, await_review), shown = read_guide("hosts-without-forms.md")
+    (serve, call, await_review), shown = read_guide("approvals.md")
     browser, opened = fake_browser(tmp_path)
     gateway = start_gateway(*serve[1:], cwd=tmp_path, env={"BROWSER": browser})
 

@@ -1,4 +1,4 @@
-"""The differences that docs/published-servers.md explains. Any other difference fails the comparison.
+"""The differences that docs/conformance.md explains. Any other difference fails the comparison.
 
 Each function takes the transcripts of the direct run and of the run through the gateway, and removes one difference.
 """

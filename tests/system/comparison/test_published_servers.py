@@ -1,4 +1,4 @@
-"""The same operations, directly and through the gateway. docs/published-servers.md has the expected results."""
+"""The same operations, directly and through the gateway. docs/conformance.md has the expected results."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ ASKING_TOOLS = ("trigger-sampling-request", "trigger-elicitation-request")
 
 
 def documented(server, client):
-    lines = (ROOT / "docs" / "published-servers.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "conformance.md").read_text().splitlines()
     row = [line for line in lines if line.startswith(f"| {server} |")][-1]
     return dict(zip(COLUMNS, [cell.strip() for cell in row.split("|")[2:-1]], strict=True))[client]
 

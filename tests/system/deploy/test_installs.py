@@ -143,7 +143,7 @@ async def test_install_upgrade_and_serve(name, helm, cluster, release, node, ser
 
 
 async def test_the_sidecar_guide(helm, cluster, namespace, node, server, rig, start_process):
-    guide = (ROOT / "docs" / "sidecar.md").read_text()
+    guide = (ROOT / "docs" / "kubernetes.md").read_text().partition("## In front of a Service")[0]
     [command] = re.findall(r"```sh\nhelm (.*?)```", guide, re.DOTALL)
     helm(*shlex.split(command.replace("\\\n", "")), "--namespace", namespace, cwd=ROOT)
     pods = cluster.admit_pods(namespace)
