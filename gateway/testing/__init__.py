@@ -1,1 +1,1 @@
-"""The pytest plugin. docs/testing.md describes it."""
+"""The pytest plugin. docs/migration.md describes it."""

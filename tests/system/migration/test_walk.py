@@ -1,4 +1,4 @@
-"""Runs docs/migration.md and docs/testing.md, and holds their exit statuses and output to what the pages say."""
+"""Runs docs/migration.md, and holds its exit statuses and output to what the page says."""
 
 import json
 import re
@@ -75,6 +75,6 @@ def test_the_documented_migration(folder, start_gateway):
         statuses.append(done.returncode)
     assert statuses == [0, 1, 0, 0, 0, 1, 1]
 
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "testing.md").read_text(), re.DOTALL)
+    [example] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     (folder / "test_billing.py").write_text(with_stand_ins(example))
     assert "12 passed" in run([sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], cwd=folder).stdout
