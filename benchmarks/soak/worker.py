@@ -5,6 +5,7 @@ import itertools
 
 from benchmarks.soak.ledger import SECRET, TAG
 from benchmarks.soak.plan import plan_call
+from gateway.core.exchange.question import META_CANDIDATES
 from tests.support.scripted_clients import META, LegacyClient, ModernClient, accept
 
 USERS = 8
@@ -56,7 +57,9 @@ class Worker:
             "notifications/message",
         )
         # One user's modern calls are one conversation, whose server does not say which of them a log line is for.
-        is_shared = self._plan.era == "modern" and message.get("method") == "notifications/message"
+        # A question from there may go to another of them too, but only if it names the calls that may have asked it.
+        is_loose_in_session = message.get("method") == "notifications/message" or META_CANDIDATES.encode() in reply.raw
+        is_shared = self._plan.era == "modern" and is_loose_in_session
         for found in TAG.finditer(reply.raw):
             if is_shared and int(found[1]) % USERS == self._number % USERS:
                 continue
