@@ -1,5 +1,6 @@
 """What `wrap` and `unwrap` share: finding a host's file, showing a change to it, and saving that safely."""
 
+import copy
 import hashlib
 import json
 import os
@@ -20,6 +21,8 @@ from gateway.config.host_files import COMMAND_NAMES, TYPE_NAMES, URL_NAMES, Entr
 from gateway.config.values import ConfigError
 from gateway.config.wrapped import VARIABLE_PREFIX, CannotWrapError, launcher_of
 from gateway.migration.text import count, printable
+from gateway.telemetry.redaction.scrubber import HIDDEN, Scrubber
+from gateway.telemetry.redaction.secrets import names_credential
 
 # The user's own file comes first, then a project's. A capitalised folder is a variable, which may be unset.
 _HOSTS = {
@@ -44,6 +47,7 @@ _FOLDERS |= {"CONTINUE_GLOBAL_DIR": "~/.continue", "QWEN_HOME": "~/.qwen"}
 # Codex begins a chat without the servers that take over a second to start, and the gateway needs half of one.
 _GRACE = "mcp_optional_startup_grace_ms = 3000  # Added by mcp-era-gateway wrap."
 _SHOWN = (*COMMAND_NAMES, *TYPE_NAMES, "path", "args", "env_vars")
+_OPTION = re.compile(r'(--([\w-]+)(?:", "|[= ]))(?!-)(?:[^"\\ ]|\\.)+')
 _ORIGIN = re.compile(r"^(\w+://)?(?:[^/]*@)?([^/?#]*)")
 
 
@@ -103,7 +107,9 @@ def _as_lines(members: Entry, prefix: str = "") -> Iterator[str]:
         elif name.removeprefix(VARIABLE_PREFIX) in URL_NAMES:
             yield f"{prefix}{name}: {''.join(_ORIGIN.findall(str(value))[0])}/…"
         elif name.removeprefix(VARIABLE_PREFIX) in _SHOWN:
-            yield f"{prefix}{name}: {json.dumps(value, ensure_ascii=False, default=str)}"
+            text = json.dumps(Scrubber().texts(value), ensure_ascii=False, default=str)
+            text = _OPTION.sub(lambda found: f"{found[1]}{HIDDEN}" if names_credential(found[2]) else found[0], text)
+            yield f"{prefix}{name}: {text}"
         else:
             yield f"{prefix}{name}: …"
 
@@ -117,7 +123,8 @@ class HostFile(EditableFile):
     def __init__(self, path: Path) -> None:
         self._path, self._raw = path, read_bytes(path)
         super().__init__(path, as_text(path, self._raw))
-        self.text = re.sub(rf"(?m)^{_GRACE}\r?\n", "", self.text)  # `edited` puts it back while it is needed
+        # `edited` puts the line back while it is needed.
+        self.text, self._has_grace = re.subn(rf"(?m)^{_GRACE}\r?\n", "", self.text)
         self.servers = {location: Server(name, entry) for location, name, entry in servers_in(self.document)}
         self.is_codexs = is_toml(path)
 
@@ -152,8 +159,8 @@ class HostFile(EditableFile):
             )
         for location, entry in changes.items():
             self._show(location, entry)
-        if _GRACE.encode() in raw and _GRACE.encode() not in self._raw:
-            _say(f"+ {_GRACE}", "green")
+        if (_GRACE.encode() in raw) != (_GRACE.encode() in self._raw):
+            _say(f"{'-' if self._has_grace else '+'} {_GRACE}", "red" if self._has_grace else "green")
         if ask and not click.confirm(f"Change {self._path}?"):
             raise click.ClickException("Nothing was changed.")
         try:
@@ -164,7 +171,9 @@ class HostFile(EditableFile):
 
     def edited(self, changes: dict[Location, Entry], edits: Iterable[Edit]) -> bytes | None:
         """None unless the new text means what the old one did, with these entries changed."""
-        text, expected = with_edits(self.text, edits), EditableFile(self._path, self.text).document.data
+        text, expected = with_edits(self.text, edits), copy.deepcopy(self.document.data)
+        if self._has_grace:
+            expected.pop(_GRACE.split()[0], None)
         for location, entry in changes.items():
             value_at(expected, location[:-1])[location[-1]] = entry
         try:

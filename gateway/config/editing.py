@@ -69,7 +69,7 @@ class EditableFile:
         try:
             whole = tomlkit.parse(self.text)
             for location, new in changes.items():
-                _change_table(value_at(whole, location), value_at(self.document.data, location), new)
+                _change_table(whole, location, value_at(self.document.data, location), new)
         except TOMLKitError:
             raise ConfigError(f"{self.document.path}: give each server a heading, such as [mcp_servers.NAME]") from None
         text = tomlkit.dumps(whole)
@@ -208,7 +208,8 @@ def _inline(value: Any) -> str:
     return text if text.isprintable() else json.dumps(value)
 
 
-def _change_table(table: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
+def _change_table(whole: Any, location: Location, old: dict[str, Any], new: dict[str, Any]) -> None:
+    table = value_at(whole, location)
     # tomlkit counts the comments above the next heading as the end of this table, and would add members below them.
     body = table.value.body if isinstance(table, tomlkit.items.Table) else []
     closing = [body.pop() for _ in list(itertools.takewhile(lambda item: item[0] is None, reversed(body)))]
@@ -216,7 +217,7 @@ def _change_table(table: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
         if value == old.get(name):
             continue
         if isinstance(value, dict) and isinstance(old.get(name), dict):
-            _change_table(table[name], old[name], value)
+            _change_table(whole, (*location, name), old[name], value)
         elif isinstance(value, list) and isinstance(old.get(name), list):
             kept = _common_tail(old[name], value)
             for _ in range(len(old[name]) - kept):
@@ -226,12 +227,12 @@ def _change_table(table: Any, old: dict[str, Any], new: dict[str, Any]) -> None:
         elif isinstance(value, dict):
             members = tomlkit.inline_table()
             members.update(value)
-            table[name] = members
+            value_at(whole, location)[name] = members
         else:
-            table[name] = value
+            value_at(whole, location)[name] = value
     for name in [name for name in old if name not in new]:
         item = table.item(name) if body else None
-        del table[name]
+        del value_at(whole, location)[name]  # a view of dotted keys is out of date after each deletion
         text = f"{item.as_string()} {item.trivia.comment}" if isinstance(item, tomlkit.items.Item) else ""
         for comment in filter(None, _TOML_STRING_OR_COMMENT.findall(text)):
             table.add(tomlkit.comment(comment.strip()))

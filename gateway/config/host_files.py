@@ -364,6 +364,9 @@ def _opencodes_tools(data: dict[str, Any], server: str) -> dict[str, Any]:
         # What is left of the glob once it has matched the prefix. A star may go on into the tool's name.
         ends = [end for end in range(1, len(pattern) + 1) if fnmatchcase(prefix, pattern[:end])]
         globs = [glob for end in ends if (glob := pattern[end - 1 :] if pattern[end - 1] == "*" else pattern[end:])]
+        # opencode turns a dot into an underscore. Beside a star, `?` would stand for a letter too often.
+        globs = [re.sub(r"(?<!\*)_(?!\*)", "?", glob) for glob in globs]
+        globs += [glob.replace("_", ".") for glob in globs if "_" in glob]
         if "*" in globs:
             only, hidden = [] if is_off else None, []
         elif is_off:

@@ -172,15 +172,43 @@ def test_wrap_then_unwrap_restores_the_bytes(cli, tmp_path, seed):
         '[mcp_servers]\na = {url = "http://h", http_headers = {K = "v"}} # one\nb = {command = "b"}\n',
         '[mcp_servers.a]\nurl = "http://h"\nhttp_headers.K = "v"\n[mcp_servers.b]\ncommand = "b"\nenv.A = "1"',
         '[mcp_servers.a]\nurl = "http://h"\n[mcp_servers.b]\ncommand = "b"\n[mcp_servers.a.http_headers]\nK = "v"\n',
+        'mcp_servers.a.http_headers.K = "v"\nmcp_servers.b.command = "b"\nmcp_servers.a.url = "http://h"\n'
+        'model = "m"\nmcp_servers.a.http_headers.L = "w"\nmcp_servers.a.enabled = true\n',
     ],
-    ids=["all dotted", "inline", "dotted", "apart"],
+    ids=["all dotted", "inline", "dotted", "apart", "no heading"],
 )
-def test_other_ways_to_write_toml(cli, tmp_path, text):
+def test_other_ways_to_write_toml(cli, tmp_path, home, text):
     (file := tmp_path / "config.toml").write_text(text)
+    before = entries(file)
     cli("wrap", file, "--yes")
-    assert file.read_text().count("--wrapped=") == 2
+    written = file.read_text()
+    assert written.count("--wrapped=") == 2
     cli("unwrap", file, "--yes")
     assert file.read_text() == text
+
+    file.write_text(written)
+    shutil.rmtree(home / ".mcp-era-gateway")
+    cli("unwrap", file, "--yes")
+    assert entries(file) == before | {"b": before["b"] | {"args": []}}
+
+
+@pytest.mark.parametrize("pasted", ["\x7f", "\xe2\x80\x99 \x85 \u2028 \uffff"], ids=ascii)
+def test_any_text_that_json_allows_may_stand_beside_the_servers(cli, tmp_path, pasted):
+    text = json.dumps({"history": [pasted], "mcpServers": {"a": {"command": "a"}}}, ensure_ascii=False)
+    (file := tmp_path / ".claude.json").write_text(text)
+    cli("wrap", file, "--yes")
+    assert json.loads(file.read_text())["history"] == [pasted] and "--wrapped=a" in file.read_text()
+    cli("unwrap", file, "--yes")
+    assert file.read_text() == text
+
+
+def test_the_shown_change_hides_a_secret_among_a_servers_arguments(cli, tmp_path):
+    words = ["postgres://me:hunter2@db/orders", "--api-key=hunter2", "Authorization: Bearer hunter2hunter2hunter2"]
+    words += ["--verbose", "--token", "hunter2", "--figma-key=hunter2"]
+    (file := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": {"command": "a", "args": words}}}))
+    shown = cli("wrap", file, "--yes")
+    assert "@db/orders" in shown and "hunter2" not in shown
+    assert entries(file)["a"]["args"][-len(words) :] == words
 
 
 def test_codex_waits_for_the_gateways_start_while_a_server_is_wrapped(cli, tmp_path):
@@ -193,7 +221,7 @@ def test_codex_waits_for_the_gateways_start_while_a_server_is_wrapped(cli, tmp_p
     assert file.read_text().startswith("#:schema")
     cli("unwrap", file, "--yes", "--server", "a")
     assert grace() == 3000
-    cli("unwrap", file, "--yes")
+    assert "- mcp_optional_startup_grace_ms" in cli("unwrap", file, "--yes")
     assert file.read_text() == text
 
     file.write_text("mcp_optional_startup_grace_ms = 0\n" + text)
