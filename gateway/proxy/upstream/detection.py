@@ -49,8 +49,10 @@ _READY_WAIT_SECONDS = 0.5
 _MAX_SERVER_VERSIONS = 100
 # A note may stem from a passing failure, and a server may learn another era without changing its description.
 _NOTE_SECONDS = 7 * 24 * 3600
+_NOT_YET_SEEN = "?"
 _RULE_IS_GONE = "The tool was not run: it waited for a confirmation that the rules no longer ask for. Call it again."
 _CREDENTIAL_FAULTS = ("upstream_credentials", "token_unavailable", "sign_in_needed")
+_OTHER: dict[Era, Era] = {"legacy": "modern", "modern": "legacy"}
 _PINNED: dict[EraChoice, Era] = {"legacy": "legacy", "modern": "modern"}
 _PREFERRED: dict[EraChoice, Era] = {"prefer-legacy": "legacy", "prefer-modern": "modern"}
 
@@ -169,21 +171,33 @@ class EraNote:
 
     def __init__(self, command: list[str] | None, era: Era) -> None:
         self._path = Path(os.path.expanduser("~/.mcp-era-gateway/eras"), f"v1-{codec.digest([command, era])}")  # noqa: PTH111
+        self._launches = 0
         # The digest of the server's description, or empty if there is no note.
         self.server = ""
         with contextlib.suppress(OSError, ValueError):
             if time.time() - self._path.stat().st_mtime < _NOTE_SECONDS:
                 self.server = self._path.read_text()
 
-    def update(self, server: Server, *, is_other_era: bool, launches: int) -> None:
-        description = codec.digest(server.description)
-        with contextlib.suppress(OSError):
-            if is_other_era and launches > 1:
-                self._path.parent.parent.mkdir(mode=0o700, exist_ok=True)
-                self._path.parent.mkdir(mode=0o700, exist_ok=True)
-                self._path.write_text(description)
-            elif not is_other_era or description != self.server:
+    def count_launch(self) -> None:
+        """The note is made at once, because a host may not wait for the second launch to finish."""
+        self._launches += 1
+        if self._launches > 1 and not self.server:
+            self._write(_NOT_YET_SEEN)
+
+    def settle(self, in_other_era: Server | None) -> None:
+        """Keeps the note only if the other era worked, with the server for which it was made."""
+        description = None if in_other_era is None else codec.digest(in_other_era.description)
+        if description is None or self.server not in (description, _NOT_YET_SEEN):
+            with contextlib.suppress(OSError):
                 self._path.unlink()
+        elif self.server == _NOT_YET_SEEN:
+            self._write(description)
+
+    def _write(self, server: str) -> None:
+        self.server = server
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path.write_text(server)
 
 
 class DetectingUpstream:
@@ -285,7 +299,7 @@ class DetectingUpstream:
         """The first call decides the era of a server that runs only once, and calls that prefer the other follow it."""
         if self._first_detection is not None:
             await asyncio.wait([self._first_detection])
-        era = self.verdicts.get("legacy" if preferred == "modern" else "modern")
+        era = self.verdicts.get(_OTHER[preferred])
         if era is not None and len(self.target.pool):
             self._decide(preferred, era)
             return await self._connect(era, call, channel)
@@ -329,14 +343,26 @@ class DetectingUpstream:
         return len(seen) > 1
 
     async def _detect(self, preferred: Era, call: Call, channel: Channel) -> Connection:
+        if (launcher := self.target.launcher) is None or call.caller.conversation_sign != "connection":
+            return await self._try_eras(preferred, preferred, call, channel)
+        if self._probes:  # the one client on stdio has given up on `server/discover`, whose process is on its way
+            await asyncio.wait(self._probes.values())
+        note = EraNote(self.target.settings.upstream.command, preferred)
+        launcher.on_start = note.count_launch
+        try:
+            connection = await self._try_eras(_OTHER[preferred] if note.server else preferred, preferred, call, channel)
+        except Fault as fault:
+            if fault.reason not in ("startup_timeout", "shutting_down", "session_closed"):
+                note.settle(None)
+            raise
+        finally:
+            launcher.on_start = None
+        note.settle(None if connection.server.era == preferred else connection.server)
+        return connection
+
+    async def _try_eras(self, first: Era, preferred: Era, call: Call, channel: Channel) -> Connection:
         faults: list[Fault] = []
-        eras: tuple[Era, ...] = ("modern", "legacy") if preferred == "modern" else ("legacy", "modern")
-        probe, note, launcher = None, None, self.target.launcher
-        if launcher is not None and call.caller.conversation_sign == "connection":
-            if self._probes:  # the one client on stdio has given up on `server/discover`, whose process is on its way
-                await asyncio.wait(self._probes.values())
-            note, earlier_starts = EraNote(self.target.settings.upstream.command, preferred), launcher.starts
-            eras = eras[::-1] if note.server else eras
+        eras, probe = (first, _OTHER[first]), None
         if self._probe_met_silence:
             eras, self._probe_met_silence = ("legacy", "modern"), False
         if preferred == "modern" and self.target.http is not None:
@@ -360,8 +386,6 @@ class DetectingUpstream:
                     raise  # a server that asks for a pause is not tried again at once
                 faults.append(fault)
                 continue
-            if note is not None and launcher is not None:
-                note.update(connection.server, is_other_era=era != preferred, launches=launcher.starts - earlier_starts)
             if era == "modern" or self.verdicts.get(preferred) != "modern":
                 self._decide(preferred, era)
             if (preferred, era) == ("modern", "legacy"):

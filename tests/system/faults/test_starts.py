@@ -205,6 +205,31 @@ async def test_a_probe_that_killed_a_server_is_not_repeated_until_something_chan
     assert note.exists() == (change == "a week passes")
 
 
+@across(["legacy-stdio"], ["modern"])
+async def test_a_host_that_does_not_wait_for_the_second_launch_needs_none_next_time(pair, tmp_path):
+    async def screen(pipe, message):
+        if message["method"] == "server/discover":
+            pipe.drop()
+        return True
+
+    pair.server.screen = screen
+    (command := SlowCommand(tmp_path, pair.server.command)).finish_starting()
+    async with stdio_host(command.words) as (send, _):
+        send(1, "server/discover", ENVELOPE)
+        await until(lambda: command.launches == 2)
+    pair.server.screen = None
+    probes = len(pair.server.got("server/discover"))
+    assert await run_host(command, "modern") == ("hello", 1)
+    assert len(pair.server.got("server/discover")) == probes
+
+
+async def test_a_command_that_fails_in_both_eras_leaves_no_note(notes):
+    async with stdio_host(["sh", "-c", "read line; exit 1"]) as (send, read):
+        send(1, "initialize", HANDSHAKE)
+        assert "error" in await read()
+    assert list(notes.iterdir()) == []
+
+
 @across(["legacy-stdio"], ["legacy"])
 async def test_a_host_that_gives_up_on_discover_gets_the_process_that_is_starting(pair, tmp_path):
     command = SlowCommand(tmp_path, pair.server.command)

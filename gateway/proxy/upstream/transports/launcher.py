@@ -46,7 +46,7 @@ class Launcher:
         self.keeps_spare = settings.sessions.spare
         # Two processes have served at once. Until then, the gateway starts none beside another without need.
         self.has_run_twice = False
-        self.starts = 0
+        self.on_start: Callable[[], None] | None = None
         self._route = route
         self._settings = settings
         self._command = settings.upstream.command
@@ -133,7 +133,8 @@ class Launcher:
 
     async def start(self, environment: Mapping[str, str]) -> Process:
         """A process that nobody has spoken to. The taker must stop it, or hand it back."""
-        self.starts += 1
+        if self.on_start is not None:
+            self.on_start()
         if not self.has_run_twice:
             self._stop_used()
         if self._crashes > 1:
