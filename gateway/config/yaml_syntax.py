@@ -9,6 +9,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.reader import Reader
 from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tokens import ScalarToken
+from ruamel.yaml.util import RegExp
 
 from gateway.config.files import Location
 from gateway.config.values import ConfigError
@@ -32,7 +33,7 @@ _WORD_BEFORE_COMMENT = re.compile(r"(?:[-+.\deE]+|true|false|null)(?=/[/*])|[^\s
 class _JsonReader(Reader):
     """JSON allows more characters than YAML does, and hosts keep pasted text in their files."""
 
-    NON_PRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
+    NON_PRINTABLE = RegExp("[\0-\x08\x0b\x0c\x0e-\x1f]")
     _printable_ascii = Reader._printable_ascii + b"\x7f"
 
 
