@@ -38,8 +38,9 @@ class Watchdog:
         if self._tick is None:
             self._tick = self.clock.call_later(min(_TICK_SECONDS, within), self._check)
 
-    def forget(self, silence: "SilenceTimer") -> None:
-        self._deadlines.pop(silence, None)
+    def forget(self, silence: "SilenceTimer") -> float | None:
+        """Returns its deadline, if it had one."""
+        return self._deadlines.pop(silence, None)
 
     def _check(self) -> None:
         now = self.clock.now()
@@ -59,11 +60,14 @@ class SilenceTimer:
         self._call = call
         self._task = asyncio.current_task()
         self._open_questions = 0
+        # While it pauses: the time that was left, unless the server has surely spoken of this call since.
+        self._left: float | None = None
         self._is_over = False
         self._allowed_until = 0.0
         watchdog.expect(self, limit)
 
     def sign_of_life(self) -> None:
+        self._left = None
         if not self._open_questions and not self._is_over:
             allowed = self._allowed_until and max(0.0, self._allowed_until - self._watchdog.clock.now())
             self._watchdog.expect(self, allowed + self.limit)
@@ -74,13 +78,20 @@ class SilenceTimer:
         self.sign_of_life()
 
     def pause_for(self, question: Question) -> None:
+        """A carried question is no sign of life, or the questions of other calls would keep a stuck one going."""
         question.when_settled(self._question_settled)
         self._open_questions += 1
-        self._watchdog.forget(self)
+        if (deadline := self._watchdog.forget(self)) is not None:
+            self._left = deadline - self._watchdog.clock.now()
+        if question.rules is None:
+            self.sign_of_life()
 
     def _question_settled(self, _answer: object) -> None:
         self._open_questions -= 1
-        self.sign_of_life()
+        if self._left is None:
+            self.sign_of_life()
+        elif not self._open_questions and not self._is_over:
+            self._watchdog.expect(self, max(self._left, _TICK_SECONDS))
 
     def expire(self) -> None:
         if self._call.is_task:

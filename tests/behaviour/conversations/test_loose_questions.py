@@ -76,6 +76,24 @@ async def test_a_carrier_keeps_its_result_back_until_the_question_has_its_answer
     assert (await asker).text == "yes"
 
 
+async def test_the_questions_that_a_stuck_call_carries_do_not_put_off_its_time_out(rig):
+    server = await served(rig, settings=NO_TURNS | {"sessions.state": "shared", "timeouts.silence": 100})
+    client = await rig.legacy()
+    stuck = await hanging(client)
+    await rig.clock.advance(80)
+    await hanging(client)
+    asking = asyncio.create_task(server.sessions["s1"].ask(ELICIT, form()))
+    await held(server)
+    await rig.clock.advance(1)
+    question = await stuck.next()
+    await rig.clock.advance(50)  # the time that a person takes does not count
+    await client.answer(question, YES["answer"])
+    assert said(await asking) == "yes"
+    await server.sessions["s1"].ask("ping")
+    await rig.clock.advance(25)
+    assert "timeouts.silence" in (await stuck.end()).error["message"]
+
+
 async def test_another_call_takes_over_from_a_carrier_that_is_cancelled(rig):
     server = await served(rig, settings=NO_TURNS | {"sessions.state": "shared"})
     client = await rig.legacy()
