@@ -18,6 +18,8 @@ async def test_the_child_that_asked_lives_until_its_answer_and_no_longer_than_ne
     asked = await client.call("ask", {"label": "before"})
     launcher = rig.gateway.routes["default"].pipeline.upstream.target.launcher
     deployment.edit(upstream=server(new))
+    if era == "legacy":
+        assert "state is gone" in (await client.call("ask", {"label": "refused"})).text
     asked_later = await client.call("ask", {"label": "after"})
     for question, label in ((asked, "before"), (asked_later, "after")):
         answers = dict.fromkeys(question.result["inputRequests"], accept(answer="yes"))

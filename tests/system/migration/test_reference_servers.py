@@ -101,7 +101,7 @@ async def test_each_finding_is_true(name, tmp_path):
     result = await check(command, linger=PATIENCE_SECONDS if EXPECTED[name] >= ASKS_FOR_ROOTS else 1)
     findings = found(result)
     assert findings == EXPECTED[name]
-    assert bool(result.state.signs) == (name == "everything")  # it toggles logs and updates for each session
+    assert result.state is None  # no tool was called, so nothing is known of it
     assert (result.transports, result.uncovered) == (["stdio"], 0)
 
     async with raw(command) as bare, raw(command) as capable:
