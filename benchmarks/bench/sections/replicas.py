@@ -1,4 +1,4 @@
-"""One replica against two, for modern clients of a legacy server, with a real Redis."""
+"""One replica against two, for modern clients of a legacy server that keeps no state, with a real Redis."""
 
 import base64
 import secrets
@@ -30,8 +30,10 @@ async def replicas(options):
         port = free_port()
         store = stage.start([redis, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", stage.folder], port)
         upstream = "--upstream", stage.backend("legacy").url
-        env = {"MCP_GATEWAY_STATE_KEYS": base64.b64encode(secrets.token_bytes(32)).decode()}
-        alone = stage.gateway(*upstream)
+        # With state, the clients would be one conversation, and so all be served by one replica.
+        env = {"MCP_GATEWAY_SESSIONS__STATE": "none"}
+        alone = stage.gateway(*upstream, env=env)
+        env["MCP_GATEWAY_STATE_KEYS"] = base64.b64encode(secrets.token_bytes(32)).decode()
         stored, *pair = (stage.gateway(*upstream, "--store", f"redis://127.0.0.1:{port}", env=env) for _ in range(3))
         setups = (("one, no store", [alone], None), ("one, with a store", [stored], store), ("two", pair, store))
         cases = {
