@@ -42,8 +42,10 @@ class Worker:
         url = f"{self._base_url}/{self._plan.route}/mcp"
         return kind(self._http, url, headers={"Authorization": f"Bearer {SECRET}-{user}"})
 
-    def _approval(self, *, is_meant=True):
-        word = f"{SECRET}-{self._tag}-word{next(self._words)}"
+    def _approval(self, question, *, is_meant=True):
+        """It repeats the question's tag, since a call may carry the question of another."""
+        tag = TAG.search(question["params"]["message"].encode())[0].decode()
+        word = f"{SECRET}-{tag}-word{self._number}.{next(self._words)}"
         if is_meant:
             self._ledger.given.add(word)
         return accept(answer=word)
@@ -100,7 +102,7 @@ class Worker:
                 return LEFT
 
             def retry(asked=asked, **options):
-                answers = {key: self._approval(**options) for key in asked["inputRequests"]}
+                answers = {key: self._approval(question, **options) for key, question in asked["inputRequests"].items()}
                 return {"requestState": asked["requestState"], "inputResponses": answers}
 
             if fault == "has its state stolen":
@@ -157,9 +159,9 @@ class Worker:
         return LEFT if fault == "cancels" else self._ending(message)
 
     async def _answer(self, client, question):
-        fault, approval = self._plan.client_fault, self._approval()
+        fault, approval = self._plan.client_fault, self._approval(question)
         await asyncio.gather(
             *(client.answer(question, approval) for _ in range(1 + (fault == "sends its answer twice")))
         )
         if fault == "changes its answer":
-            await client.answer(question, self._approval(is_meant=False))
+            await client.answer(question, self._approval(question, is_meant=False))

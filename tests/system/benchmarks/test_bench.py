@@ -31,6 +31,14 @@ def bench(*arguments):
     return run([sys.executable, "-m", "benchmarks.bench", *TINY, *arguments], cwd=ROOT, check=False, timeout=280)
 
 
+def test_replicas_are_measured_with_and_without_relaying():
+    done = bench("replicas", "--calls", 200, "--json")
+
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)["sections"]["replicas"]["rows"]
+    assert [row["Replicas"] for row in rows[-2:]] == ["two", "two, every retry relayed"]
+
+
 def test_a_tiny_run_reports_its_figures_and_targets():
     done = bench("small", "elicitation", "https", "parked", "parallel", "listen", "--server", "modern", "--json")
 
